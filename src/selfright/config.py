@@ -1,0 +1,57 @@
+"""The engine's options, checked and in their final form. Both processes read them."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import msgspec
+
+
+class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True):
+    method: Literal["ngram", "suffix", "draft_model"] = "suffix"
+    num_speculative_tokens: int = 16
+    prompt_lookup_min: int = 2
+    prompt_lookup_max: int = 32
+    model: str | None = None  # the draft model: local by the time that a worker sees it
+
+
+class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
+    # A hub name, a folder or a .gguf file. The front end replaces `model` and `tokenizer` with
+    # local paths before a worker sees them.
+    model: str
+    served_model_names: tuple[str, ...] = ()
+    tokenizer: str | None = None
+    skip_tokenizer_init: bool = False
+    revision: str | None = None
+    download_dir: str | None = None
+    load_format: Literal["auto", "safetensors", "pt", "gguf", "dummy"] = "auto"
+    hf_overrides: dict[str, Any] = {}
+    generation_config: str = "auto"  # "auto", "vllm" for neutral defaults, or a folder
+    override_generation_config: dict[str, Any] = {}
+    chat_template: str | None = None  # a file, or the template itself
+    language_model_only: bool = False
+    seed: int | None = None  # seeds the seeds of requests that bring none
+    max_logprobs: int = 20
+
+    backend: Literal["cpu", "torch"] = "cpu"
+    threads: int | None = None  # None follows the CPU quota and affinity
+    dtype: Literal["auto", "float32"] = "auto"
+    quantization: Literal["int8", "int4"] | None = None
+    pack_weights: bool = True
+    kv_cache_dtype: Literal["auto", "int8"] = "auto"
+
+    max_model_len: int | None = None  # None fits the context to memory
+    allow_long_max_model_len: bool = False
+    gpu_memory_utilization: float = 0.9  # on a CPU, the share of the memory limit to use
+    kv_cache_memory_bytes: int | None = None
+    num_gpu_blocks_override: int | None = None
+    block_size: int = 16
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 2048
+    scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
+    enable_prefix_caching: bool = True
+    speculative: SpeculativeConfig | None = SpeculativeConfig()
+
+    max_images_per_prompt: int = 16
+    allowed_media_domains: tuple[str, ...] = ()
+    allowed_local_media_path: str | None = None

@@ -1,0 +1,145 @@
+"""Lazy handles on a checkpoint's tensors.
+
+A handle knows its shape and format and reads nothing until a back end asks, so a model can be
+built and measured without its weights, and loaded a few rows at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Dense:
+    """Plain floats. bfloat16 values travel as uint16, since NumPy lacks the type."""
+
+    dtype: Literal["float32", "float16", "bfloat16"]
+
+
+@dataclass(frozen=True)
+class Fp8:
+    """weight = e4m3(value) * scale, with one scale per `group` inputs of each output."""
+
+    group: int
+
+
+@dataclass(frozen=True)
+class Affine:
+    """weight = value * scale + offset, with one pair per `group` inputs of each output.
+
+    Values are unsigned and below 2**bits. `group` is a multiple of 16, or all the inputs.
+    `compact` promises that each scale is a float16 and each offset is minus a whole number of
+    scales, which halves their storage.
+    """
+
+    bits: Literal[4, 8]
+    group: int
+    compact: bool = False
+
+
+Format = Dense | Fp8 | Affine
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Consecutive outputs of a matrix. Fp8 and Affine values take one uint8 each."""
+
+    values: NDArray[Any]  # [outputs, inputs]
+    scales: Floats | None = None  # [outputs, ceil(inputs / group)]
+    offsets: Floats | None = None  # as scales; Affine only
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """An [outputs, inputs] weight. A back end loads each handle once, however often it is used."""
+
+    name: str
+    outputs: int
+    inputs: int
+    format: Format
+    read: Callable[[int, int], Rows]  # outputs [start, stop); may be called from any thread
+    # Stored column j multiplies input input_order()[j]: GPTQ's act-order, sorted by group.
+    input_order: Callable[[], Ints] | None = None
+    # The fewest bits that --quantization may leave it; None keeps it as it is.
+    min_bits: Literal[4, 8] | None = 4
+
+    def slice(self, start: int, stop: int) -> Matrix:
+        """Outputs [start, stop), for checkpoints that fuse several projections."""
+        return replace(
+            self,
+            name=f"{self.name}[{start}:{stop}]",
+            outputs=stop - start,
+            read=lambda first, last: self.read(start + first, start + last),
+        )
+
+    def take(self, outputs: Ints, label: str) -> Matrix:
+        """The given outputs, in the given order."""
+
+        def read(start: int, stop: int) -> Rows:
+            wanted = outputs[start:stop]
+            first = int(wanted.min())
+            rows = self.read(first, int(wanted.max()) + 1)
+            index = wanted - first
+            return Rows(
+                rows.values[index],
+                None if rows.scales is None else rows.scales[index],
+                None if rows.offsets is None else rows.offsets[index],
+            )
+
+        return replace(self, name=f"{self.name}[{label}]", outputs=len(outputs), read=read)
+
+    def decode(self, start: int = 0, stop: int | None = None) -> Floats:
+        """Outputs [start, stop) as float32, with the inputs in their natural order."""
+        rows = self.read(start, self.outputs if stop is None else stop)
+        decoded = _decode(rows, self.format)
+        if self.input_order is not None:
+            decoded = decoded[:, np.argsort(self.input_order())]
+        return decoded
+
+
+@dataclass(frozen=True, eq=False)
+class Vector:
+    """A small tensor (a norm, a bias), flattened and read as float32."""
+
+    name: str
+    size: int
+    read: Callable[[], Floats]
+
+    def map(self, change: Callable[[Floats], Floats], size: int | None = None) -> Vector:
+        return Vector(self.name, size or self.size, lambda: change(self.read()))
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    matrix: Matrix
+    bias: Vector | None = None
+
+
+def widen_bfloat16(values: NDArray[np.uint16]) -> Floats:
+    return (values.astype(np.uint32) << 16).view(np.float32)
+
+
+def _decode(rows: Rows, format: Format) -> Floats:
+    if isinstance(format, Dense):
+        if format.dtype == "bfloat16":
+            return widen_bfloat16(rows.values)
+        return rows.values.astype(np.float32, copy=False)
+
+    def spread(per_group: Floats | None) -> Floats:
+        assert per_group is not None
+        return np.repeat(per_group, format.group, axis=1)[:, : rows.values.shape[1]]
+
+    if isinstance(format, Fp8):
+        # An e4m3 byte, moved into a float16's place, reads as 1/256 of its value.
+        bits = rows.values.astype(np.uint16)
+        halves = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).astype(np.uint16).view(np.float16)
+        return halves.astype(np.float32) * np.float32(256) * spread(rows.scales)
+    return rows.values.astype(np.float32) * spread(rows.scales) + spread(rows.offsets)
