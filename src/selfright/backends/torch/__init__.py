@@ -1,0 +1,1 @@
+"""Plain PyTorch operations on CPU tensors: the reference for every native kernel."""

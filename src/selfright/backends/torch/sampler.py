@@ -1,0 +1,86 @@
+"""`Draw`'s rules, one after another."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from selfright.backends.interface import NON_FINITE, NOTHING_ALLOWED, Draw, Drawn
+from selfright.backends.torch.step import check_range, indices
+
+
+def sample(logits: torch.Tensor, draw: Draw) -> Drawn:
+    """`logits` is the [rows, width] result of a run."""
+    _check(draw, *logits.shape)
+    row = logits[draw.row]
+    if not row.isfinite().all():
+        return Drawn(NON_FINITE, 0.0, 0, [], [])
+    listed = row[: draw.vocab_limit]
+    token = draw.forced if draw.forced >= 0 else _choose(row, draw)
+    if token < 0 or draw.logprobs < 0:
+        return Drawn(token, 0.0, 0, [], [])
+    logprobs = row.log_softmax(0).float()
+    rank = 1 + int((listed > row[token]).sum())
+    top = listed.argsort(descending=True, stable=True)[: draw.logprobs]
+    return Drawn(token, float(logprobs[token]), rank, top.tolist(), logprobs[top].tolist())
+
+
+def probabilities(row: torch.Tensor, draw: Draw) -> torch.Tensor:
+    """Each token's chance of being drawn; all zeros if none is allowed."""
+    scores = _adjust(row, draw)
+    chances = torch.zeros_like(scores)
+    if scores.max() == -torch.inf:
+        return chances
+    if draw.temperature == 0:
+        chances[scores.argmax()] = 1
+        return chances
+    chances = ((scores - scores.max()) / draw.temperature).exp()  # the best has 1
+    chances[chances < draw.min_p] = 0
+    if 0 < draw.top_k < len(scores):
+        chances[scores < scores.topk(draw.top_k).values[-1]] = 0
+    if draw.top_p < 1:
+        descending = chances.sort(descending=True).values
+        running = descending.cumsum(0)
+        last = torch.searchsorted(running, draw.top_p * running[-1])
+        chances[chances < descending[last]] = 0
+    return chances / chances.sum()
+
+
+def _choose(row: torch.Tensor, draw: Draw) -> int:
+    running = probabilities(row, draw).cumsum(0)
+    if running[-1] == 0:
+        return NOTHING_ALLOWED
+    return int(torch.searchsorted(running, draw.uniform * running[-1], right=True))
+
+
+def _adjust(row: torch.Tensor, draw: Draw) -> torch.Tensor:
+    """The logits after bias and penalties, with minus infinity for what may not be chosen."""
+    scores = row.clone()
+    scores[draw.vocab_limit :] = -torch.inf
+    if draw.allowed is not None:
+        bits = np.unpackbits(draw.allowed.view(np.uint8), bitorder="little")[: len(row)]
+        scores[torch.tensor(np.pad(bits, (0, len(row) - len(bits))) == 0)] = -torch.inf
+    if draw.banned is not None:
+        scores[indices(draw.banned)] = -torch.inf
+    if draw.bias_ids is not None:
+        scores.index_add_(0, indices(draw.bias_ids), torch.tensor(draw.bias_values).double())
+    if draw.history is not None:
+        history = indices(draw.history)
+        seen, penalty = scores[history], draw.repetition_penalty
+        scores[history] = torch.where(seen > 0, seen / penalty, seen * penalty)
+        counts = history[draw.prompt_length :].bincount(minlength=len(row)).double()
+        scores -= draw.frequency_penalty * counts + draw.presence_penalty * counts.sign()
+    return scores
+
+
+def _check(draw: Draw, rows: int, width: int) -> None:
+    check_range("row", np.array([draw.row]), 0, rows)
+    check_range("forced", np.array([draw.forced]), -1, width)
+    if draw.vocab_limit < 1 or not 0 <= draw.uniform < 1:
+        raise ValueError(f"vocab_limit is {draw.vocab_limit}, and uniform is {draw.uniform}")
+    for name in ("history", "bias_ids", "banned"):
+        if (ids := getattr(draw, name)) is not None:
+            check_range(name, ids, 0, width)
+    ids, values = (0 if part is None else len(part) for part in (draw.bias_ids, draw.bias_values))
+    if ids != values:
+        raise ValueError(f"there are {ids} bias_ids, but {values} bias_values")
