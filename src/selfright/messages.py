@@ -20,6 +20,7 @@ class Settled(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: int  # never more than the cache holds, so any admitted sequence fits alone
     pages: int
     states: int
+    fingerprint: str | None = None  # of the checkpoint: a replacement refuses changed files
 
 
 class Fault(msgspec.Struct, frozen=True):
@@ -69,6 +70,14 @@ class Image(msgspec.Struct, frozen=True):
     digest: bytes
 
 
+class Sibling(msgspec.Struct, omit_defaults=True):
+    """Another choice of the same request, so that a large prompt crosses the socket once."""
+
+    id: int
+    choice: int
+    output: list[int] = []
+
+
 class SequenceSpec(msgspec.Struct, kw_only=True, omit_defaults=True):
     """One choice of one request. With `output` filled in, it resumes where it stopped."""
 
@@ -80,7 +89,8 @@ class SequenceSpec(msgspec.Struct, kw_only=True, omit_defaults=True):
     images: list[Image] = []
     cache_salt: str | None = None
     priority: int = 0  # lower goes first, under the priority policy
-    alone: bool = False  # a suspect of a crash: it shares no step with another sequence
+    alone_until: int = 0  # a suspect of a crash shares no step while its output is shorter
+    siblings: list[Sibling] = []  # queued right after it, and like it in all else
 
 
 class Start(msgspec.Struct, tag=True):
@@ -106,6 +116,8 @@ class Ready(msgspec.Struct, tag=True):
     settled: Settled
     vocab_size: int
     notes: list[str] = []  # what was chosen and why, for the start-up log
+    model_config: dict[str, Any] = {}
+    generation_config: dict[str, Any] = {}
 
 
 class Loading(msgspec.Struct, tag=True):
@@ -133,7 +145,7 @@ class Update(msgspec.Struct, omit_defaults=True):
     position: int  # of tokens[0] in the output: a repeat is dropped, a gap is an error
     tokens: list[int] = []
     logprobs: list[TokenLogprobs] | None = None
-    # For prompt tokens 1 onwards, sent whole with the first output token.
+    # For prompt tokens 1 onwards, sent whole with the first output token of choice 0.
     prompt_logprobs: list[TokenLogprobs] | None = None
     cached_tokens: int | None = None  # in the first update only
     finish: Literal["stop", "length", "error"] | None = None  # a stop token is the last of tokens
