@@ -1,0 +1,161 @@
+"""A model's config and tensors, under Hugging Face's names, whatever files they came in."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from selfright.errors import CheckpointError
+from selfright.matrices import Linear, Matrix, Vector
+from selfright.weights.dummy import DummyWeights
+from selfright.weights.folder import FolderWeights
+from selfright.weights.layout import read_json
+
+if TYPE_CHECKING:
+    from selfright.weights.gguf_model import GgufWeights
+
+
+class Weights(Protocol):
+    """One way of storing tensors. Making one checks its files, and reads no tensor."""
+
+    @property
+    def files(self) -> tuple[Path, ...]: ...
+
+    def has(self, name: str) -> bool: ...
+
+    def unused(self) -> list[str]: ...
+
+    def matrix(self, name: str, outputs: int, inputs: int, transposed: bool) -> Matrix: ...
+
+    def vector(self, name: str, size: int) -> Vector: ...
+
+
+class Checkpoint:
+    """`path` is a folder, a GGUF file or, for random weights, a config file alone.
+
+    A folder's weight files are first looked at when a tensor is asked for, or by `check_files`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        load_format: str = "auto",
+        hf_overrides: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.path = Path(path)
+        self.load_format = load_format
+        self._gguf: GgufWeights | None = None
+        self._matrices: dict[tuple[str, int, int, bool], Matrix] = {}
+        self.generation_config: dict[str, Any] = {}
+        if self.path.is_dir():
+            config = self._read_folder()
+        elif self.path.suffix == ".json":
+            config = read_json(self.path)
+        else:
+            from selfright.weights.gguf_model import GgufWeights
+
+            self._gguf = GgufWeights(self.path)
+            config, self.generation_config = self._gguf.config, self._gguf.generation_config
+        fitting = ("gguf",) if self._gguf else ("safetensors", "pt")
+        if load_format not in ("auto", "dummy", *fitting):
+            raise CheckpointError(
+                f"--load-format {load_format} does not fit {self.path}. Use --load-format auto."
+            )
+        self.config = _overridden(config, hf_overrides or {})
+
+    def check_files(self) -> None:
+        """Raises CheckpointError, naming the file, if one is missing, truncated or damaged."""
+        _ = self._weights
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        """Changes whenever the weights' files or the config do. Random weights have none."""
+        if not self._weights.files:
+            return None
+        stats = [(os.path.realpath(file), file.stat()) for file in self._weights.files]
+        facts = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
+        return hashlib.sha256(json.dumps([facts, self.config], default=str).encode()).hexdigest()
+
+    def has(self, name: str) -> bool:
+        """Whether the tensor is stored, plain or quantised. Random weights store nothing."""
+        return self._weights.has(name)
+
+    def matrix(self, name: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
+        """The same handle each time. `transposed` says that it is stored as [inputs, outputs].
+
+        More dimensions are flattened: [experts, a, b] serves as [experts * a, b], and a
+        convolution's [a, b, c, d] as [a, b * c * d].
+        """
+        key = (name, outputs, inputs, transposed)
+        if key not in self._matrices:
+            self._matrices[key] = self._weights.matrix(*key)
+        return self._matrices[key]
+
+    def vector(self, name: str, size: int) -> Vector:
+        return self._weights.vector(name, size)
+
+    def linear(
+        self, prefix: str, outputs: int, inputs: int, bias: bool = False, transposed: bool = False
+    ) -> Linear:
+        matrix = self.matrix(f"{prefix}.weight", outputs, inputs, transposed)
+        return Linear(matrix, self.vector(f"{prefix}.bias", outputs) if bias else None)
+
+    def check_all_used(self, ignore: Iterable[str] = ()) -> None:
+        """Names the tensors that nobody asked for, but for those that match a glob pattern."""
+        patterns = list(ignore)
+        extra = [
+            name
+            for name in self._weights.unused()
+            if not any(fnmatchcase(name, pattern) for pattern in patterns)
+        ]
+        if extra:
+            shown = ", ".join(map(repr, extra[:5])) + (", ..." if len(extra) > 5 else "")
+            raise CheckpointError(
+                f"{self.path} holds {len(extra)} tensor(s) that the model has no use for: {shown}. "
+                "Check that the config and --hf-overrides fit these weights."
+            )
+
+    @cached_property
+    def _weights(self) -> Weights:
+        if self.load_format == "dummy":
+            return DummyWeights(self.config)
+        if self._gguf:
+            return self._gguf
+        if not self.path.is_dir():
+            raise CheckpointError(
+                f"{self.path} is only a config. Give the model's folder, or --load-format dummy."
+            )
+        return FolderWeights(self.path, self.load_format, self.config)
+
+    def _read_folder(self) -> dict[str, Any]:
+        if not (self.path / "config.json").exists():
+            raise CheckpointError(
+                f"{self.path} has no config.json. Give the folder that holds it, or a GGUF file."
+            )
+        config = read_json(self.path / "config.json")
+        if (self.path / "generation_config.json").exists():
+            self.generation_config = read_json(self.path / "generation_config.json")
+        # The first GPTQ and AWQ checkpoints kept their settings in a file of their own.
+        for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+            if "quantization_config" not in config and (self.path / name).exists():
+                config["quantization_config"] = {"quant_method": method} | read_json(
+                    self.path / name
+                )
+        return config
+
+
+def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """As in vLLM, a nested model config is updated, and any other value is replaced whole."""
+    merged = dict(config)
+    for key, value in overrides.items():
+        nested = key in ("text_config", "vision_config") and isinstance(config.get(key), dict)
+        merged[key] = (
+            _overridden(config[key], value) if nested and isinstance(value, dict) else value
+        )
+    return merged

@@ -1,0 +1,80 @@
+"""The weights in a Hugging Face model folder: safetensors or pickles, in one file or many."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+from selfright.errors import CheckpointError
+from selfright.matrices import Matrix, Rows, Vector
+from selfright.weights.layout import damaged, weight_files
+from selfright.weights.quantization import parse_quantization
+from selfright.weights.safetensors import read_safetensors
+from selfright.weights.stored import DENSE, StoredTensor, TensorTable, Transposer
+
+
+class FolderWeights:
+    def __init__(self, folder: Path, load_format: str, config: dict[str, Any]) -> None:
+        self._quantization = parse_quantization(config)
+        self.files = tuple(weight_files(folder, load_format))
+        if not self.files:
+            expected = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}.get(
+                load_format, "model.safetensors or pytorch_model.bin"
+            )
+            raise CheckpointError(
+                f"{folder} holds no weights: it has no {expected}, whole or in shards. "
+                "Download them, or try random ones with --load-format dummy."
+            )
+        self._tensors: TensorTable[StoredTensor] = TensorTable(folder)
+        for path in self.files:
+            for tensor in _read_file(path):
+                if tensor.name in self._tensors:
+                    raise damaged(path, f"it repeats another file's tensor {tensor.name!r}")
+                self._tensors[tensor.name] = tensor
+
+    def has(self, name: str) -> bool:
+        module = name.removesuffix(".weight")
+        spellings = (name, f"{module}.qweight", f"{module}.weight_packed")
+        return any(spelling in self._tensors for spelling in spellings)
+
+    def unused(self) -> list[str]:
+        # Scales for activations and the cache belong to kernels that quantise them statically.
+        static = (".input_scale", ".input_zero_point", ".k_scale", ".v_scale", ".kv_scale")
+        unused = self._tensors.unused()
+        return [name for name in unused if not (self._quantization and name.endswith(static))]
+
+    def matrix(self, name: str, outputs: int, inputs: int, transposed: bool) -> Matrix:
+        plain = self._tensors.get(name)
+        if self._quantization and self.has(name) and not (plain and plain.dtype in DENSE):
+            from selfright.weights.quantized import quantized_matrix
+
+            return quantized_matrix(self._tensors, self._quantization, name, outputs, inputs)
+        tensor = self._tensors.use(name)
+        tensor.check_dtype(*DENSE)
+        format = DENSE[tensor.dtype]
+        if transposed:
+            if tensor.shape != (inputs, outputs):
+                raise tensor.misshapen([inputs, outputs])
+            columns = Transposer(tensor)
+            return Matrix(name, outputs, inputs, format, lambda a, b: Rows(columns.rows(a, b)))
+        # A stack of experts flattens into more outputs, and a convolution into more inputs.
+        leading = (math.prod(tensor.shape[:cut]) for cut in range(1, len(tensor.shape)))
+        if tensor.size != outputs * inputs or outputs not in leading:
+            raise tensor.misshapen([outputs, inputs])
+        return Matrix(name, outputs, inputs, format, lambda a, b: Rows(tensor.rows(a, b, inputs)))
+
+    def vector(self, name: str, size: int) -> Vector:
+        tensor = self._tensors.use(name)
+        tensor.check_dtype(*DENSE)
+        if tensor.size != size:
+            raise tensor.misshapen([size])
+        return Vector(name, size, tensor.floats)
+
+
+def _read_file(path: Path) -> list[StoredTensor]:
+    if path.suffix == ".safetensors":
+        return read_safetensors(path)
+    from selfright.weights.pickles import read_pickle
+
+    return read_pickle(path)

@@ -1,0 +1,167 @@
+"""Turns what a user calls a model into a local path, downloading only if it must."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from selfright.errors import CheckpointError
+from selfright.weights.downloads import HuggingFace, ModelScope, Remote, UnreachableError
+from selfright.weights.layout import entry_files, weight_files
+
+# owner/name, owner/name:Q4_K_M or owner/name/file.gguf
+_HUB_NAME = re.compile(
+    r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)"
+    r"(?::(?P<quant>\w+)|/(?P<file>(?:\w[\w.-]*/)*\w[\w.-]*\.gguf))?",
+    re.ASCII,
+)
+_TOKENIZERS = ("tokenizer.json", "vocab.json", "tokenizer.model")
+# config.json comes last, so a snapshot that has it has all the others.
+_SMALL_FILES = (
+    *_TOKENIZERS,
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "generation_config.json",
+    "quantize_config.json",
+    "quant_config.json",
+    "config.json",
+)
+
+
+def resolve(
+    model: str | os.PathLike[str],
+    revision: str | None = None,
+    download_dir: str | None = None,
+    weights: bool = True,
+    load_format: str = "auto",
+) -> Path:
+    """A model's folder or .gguf file. Once it is cached, this needs no network and no import.
+
+    With `weights` false, only the config and tokenizer are fetched; a GGUF file holds both.
+    """
+    model = os.fspath(model)
+    local = Path(os.path.expanduser(model))
+    if model and os.path.exists(local):
+        return _only_gguf(local).absolute()
+    name = _HUB_NAME.fullmatch(model)
+    if name is None or (model.endswith(".gguf") and not name["file"]):
+        raise CheckpointError(
+            f"The model {model!r} is not a file or folder, nor a hub name such as "
+            "HuggingFaceTB/SmolLM2-360M-Instruct. Check the path."
+        )
+    source = ModelScope if _is_set("VLLM_USE_MODELSCOPE") else HuggingFace
+    remote: Remote = source(name["repo"], revision, download_dir)
+    wanted: _Folder | _GgufFile
+    if name["quant"] or name["file"]:
+        wanted = _GgufFile(name["quant"], name["file"])
+    else:
+        wanted = _Folder(weights and load_format != "dummy", load_format)
+
+    snapshot = remote.cached()
+    found = snapshot and wanted.find(snapshot)
+    if found and (found.is_file() or any((found / file).exists() for file in _TOKENIZERS)):
+        return found
+    try:
+        if _is_set("HF_HUB_OFFLINE") or _is_set("TRANSFORMERS_OFFLINE"):
+            raise UnreachableError("offline mode is on (HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE)")
+        return wanted.download(remote)
+    except UnreachableError as error:
+        if found:
+            return found  # all but a tokenizer, which the user may bring
+        raise CheckpointError(
+            f"The model {model!r} is not a local folder and is not wholly in the cache, and "
+            f"{remote.title} cannot be reached: {error}. Go online once, or give a local folder."
+        ) from None
+
+
+@dataclass(frozen=True)
+class _Folder:
+    weights: bool
+    load_format: str
+
+    def find(self, snapshot: Path) -> Path | None:
+        if not (snapshot / "config.json").exists():
+            return None
+        if not self.weights:
+            return snapshot
+        files = weight_files(snapshot, self.load_format)
+        return snapshot if files and all(file.exists() for file in files) else None
+
+    def download(self, remote: Remote) -> Path:
+        listed = remote.list_files()
+        small = [name for name in _SMALL_FILES if name in listed]
+        entries = entry_files([name for name in listed if "/" not in name], self.load_format)
+        if not small or (self.weights and not entries):
+            hint = "Check the name, and --load-format."
+            if ggufs := sorted(name for name in listed if name.endswith(".gguf")):
+                hint = f"Name one of its GGUF files, such as {remote.repo}/{ggufs[0]}."
+            raise CheckpointError(
+                f"{remote.repo} has no config.json with safetensors or pytorch_model.bin "
+                f"weights. {hint}"
+            )
+        snapshot = remote.fetch(small)
+        if self.weights:
+            remote.fetch(entries)
+            if entries[0].endswith(".json"):
+                remote.fetch([file.name for file in weight_files(snapshot, self.load_format)])
+        return snapshot
+
+
+@dataclass(frozen=True)
+class _GgufFile:
+    quant: str | None
+    file: str | None
+
+    def find(self, snapshot: Path) -> Path | None:
+        cached = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*.gguf")]
+        name = self._choose(cached)
+        if name and all(shard in cached for shard in gguf_shards(name)):
+            return snapshot / name
+        return None
+
+    def download(self, remote: Remote) -> Path:
+        listed = sorted(name for name in remote.list_files() if name.endswith(".gguf"))
+        name = self._choose(listed)
+        if name is None:
+            raise CheckpointError(
+                f"{remote.repo} has no GGUF file for {self.file or self.quant}. "
+                f"Choose from: {', '.join(listed) or 'none'}."
+            )
+        return remote.fetch(gguf_shards(name)) / name
+
+    def _choose(self, names: Collection[str]) -> str | None:
+        if self.file:
+            return self.file if self.file in names else None
+        ending = re.compile(rf"(?i)(^|[-./]){self.quant}(-00001-of-\d{{5}})?\.gguf$")
+        matches = [name for name in names if ending.search(name) and "mmproj" not in name]
+        return min(matches, default=None)
+
+
+def gguf_shards(name: str) -> list[str]:
+    """All parts of a file that llama.cpp has split, or else just the file."""
+    split = re.fullmatch(r"(.*)-\d{5}-of-(00\d{3})\.gguf", name)
+    if split is None or not int(split[2]):
+        return [name]
+    return [f"{split[1]}-{part:05}-of-{split[2]}.gguf" for part in range(1, int(split[2]) + 1)]
+
+
+def _only_gguf(path: Path) -> Path:
+    """A folder that holds one GGUF model and no config stands for that model."""
+    if path.is_dir() and not (path / "config.json").exists():
+        firsts = {gguf_shards(file.name)[0] for file in path.glob("*.gguf")}
+        if len(firsts) == 1:
+            return path / firsts.pop()
+    return path
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")

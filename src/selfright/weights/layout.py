@@ -1,0 +1,78 @@
+"""Which files make up a model folder. It imports nothing heavy, since every launch needs it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from selfright.errors import CheckpointError
+
+MAX_JSON_BYTES = 100 << 20  # what the safetensors format allows its header
+
+_SAFETENSORS = ("model.safetensors.index.json", "model.safetensors")
+_PICKLES = ("pytorch_model.bin.index.json", "pytorch_model.bin")
+
+
+def parse_json(data: bytes, source: object) -> dict[str, Any]:
+    try:
+        parsed = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise damaged(source, f"it is not valid JSON ({error})") from None
+    if not isinstance(parsed, dict):
+        raise damaged(source, "it does not hold a JSON object")
+    return parsed
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            if path.stat().st_size > MAX_JSON_BYTES:
+                raise damaged(path, f"it is over the limit of {MAX_JSON_BYTES:,} bytes for JSON")
+            return parse_json(file.read(), path)
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def damaged(source: object, problem: str) -> CheckpointError:
+    return CheckpointError(f"{source} is damaged: {problem}. Download or copy it again.")
+
+
+def unreadable(path: Path, error: OSError) -> CheckpointError:
+    if isinstance(error, FileNotFoundError):
+        return CheckpointError(f"{path} is missing. Download or copy the model again.")
+    return CheckpointError(f"{path} cannot be read: {error.strerror}. Check the file and its mode.")
+
+
+def entry_files(names: Collection[str], load_format: str = "auto") -> list[str]:
+    """Of a folder's file names: the shard index, or else the weight files themselves."""
+    entries = {"safetensors": _SAFETENSORS, "pt": _PICKLES}.get(
+        load_format, _SAFETENSORS + _PICKLES
+    )
+    for entry in entries:
+        if entry in names:
+            return [entry]
+    if load_format == "pt":
+        return []
+    # Some quantisers name the file after their settings, and write no index.
+    return sorted(name for name in names if name.endswith(".safetensors"))
+
+
+def weight_map(index: Path) -> dict[str, str]:
+    """A shard index: for each tensor, the file beside the index that holds it."""
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise damaged(index, "it has no weight_map")
+    for shard in shards.values():
+        if not isinstance(shard, str) or "/" in shard or not shard.isprintable():
+            raise damaged(index, f"{shard!r} is not the name of a file in its folder")
+    return shards
+
+
+def weight_files(folder: Path, load_format: str = "auto") -> list[Path]:
+    """The files that should hold a folder's weights. A listed shard may yet be missing."""
+    names = entry_files({path.name for path in folder.iterdir()}, load_format)
+    if names and names[0].endswith(".json"):
+        names = sorted(set(weight_map(folder / names[0]).values()))
+    return [folder / name for name in names]
