@@ -1,0 +1,243 @@
+"""Keeps converted weights on disk, so that the next start need not pack or quantise them again.
+
+One file holds one checkpoint in one layout: the matrices' bytes, a JSON index with each one's
+checksum, and a trailer that finds and checks the index. Nothing here can fail a start: whatever
+is missing, damaged or unwritable is converted from the checkpoint instead.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import logging
+import math
+import os
+import shutil
+import struct
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+import xxhash
+
+from selfright.errors import ConfigError
+from selfright.version import __version__
+
+Buffer = Any  # anything contiguous that memoryview accepts
+
+WORTH_KEEPING_SECONDS = 1.0
+_DEFAULT_GB = 20
+_SPARE_DISK_BYTES = 1 << 30  # a cache must never be what fills a disk
+_FORMAT = 1
+_TRAILER = struct.Struct("<QQ")  # the index's length and checksum
+_CHUNK = 1 << 20  # small enough to be checksummed while it is still in the CPU's cache
+_COMPLETE, _PARTIAL = ".weights", ".weights-partial"
+
+_log = logging.getLogger(__name__)
+
+
+class _Entry(msgspec.Struct, array_like=True):
+    offset: int
+    sizes: list[int]
+    checksum: int
+
+
+class _Index(msgspec.Struct):
+    identity: str
+    entries: dict[str, _Entry]
+
+
+class DiskCache:
+    """Call `read` for each matrix, convert those that it lacks, then call `keep` once."""
+
+    def __init__(self, folder: Path, bound: int, identity: str) -> None:
+        self._bound = bound
+        self._identity = identity
+        self._path = folder / (hashlib.sha256(identity.encode()).hexdigest()[:32] + _COMPLETE)
+        self._entries: dict[str, _Entry] = {}
+        self._damaged = False
+        self._missed = False
+        try:
+            with open(self._path, "rb") as file:
+                self._entries = self._read_index(file)
+        except ValueError:
+            self._damaged = True
+        except OSError:
+            return
+        with suppress(OSError):
+            os.utime(self._path)  # eviction goes by this time
+
+    @classmethod
+    def open(cls, fingerprint: str | None, variant: str) -> DiskCache | None:
+        """`variant` names all else that decides the bytes. Dummy weights have no fingerprint."""
+        bound, folder = _bound(), _folder()
+        if fingerprint is None or bound == 0 or folder is None:
+            return None
+        return cls(folder, bound, f"{_FORMAT} {__version__} {variant} {fingerprint}")
+
+    def read(self, key: str, allocate: Callable[[Sequence[int]], Sequence[Buffer]]) -> bool:
+        """Fills the buffers that `allocate` returns for the stored sizes. Safe on any thread.
+
+        After False, those buffers may hold anything.
+        """
+        entry = self._entries.get(key)
+        if entry is None:
+            self._missed = True
+            return False
+        try:
+            # Another process may have replaced the file by now: the checksum tells.
+            with open(self._path, "rb") as file:
+                _read_entry(file, entry, allocate(entry.sizes))
+        except (OSError, ValueError):
+            self._damaged = True
+            return False
+        return True
+
+    def keep(
+        self, matrices: Mapping[str, Sequence[Buffer]], seconds_converting: float
+    ) -> threading.Thread | None:
+        """Starts writing all the matrices, which must not change, if that is worth it."""
+        slow = self._missed and seconds_converting > WORTH_KEEPING_SECONDS
+        if self._damaged:
+            _log.info("The cached weights in %s are damaged, so are being rebuilt.", self._path)
+        elif not slow:
+            return None
+        views = {key: [_bytes(part) for part in parts] for key, parts in matrices.items()}
+        writer = threading.Thread(target=self._store, args=[views], name="disk-cache", daemon=True)
+        writer.start()
+        return writer
+
+    def _read_index(self, file: BinaryIO) -> dict[str, _Entry]:
+        end = file.seek(0, os.SEEK_END) - _TRAILER.size
+        if end < 0:
+            raise ValueError("no trailer")
+        file.seek(end)
+        length, checksum = _TRAILER.unpack(file.read(_TRAILER.size))
+        if length > min(end, 1 << 28):
+            raise ValueError("impossible index length")
+        file.seek(end - length)
+        encoded = file.read(length)
+        if xxhash.xxh3_64_intdigest(encoded) != checksum:
+            raise ValueError("wrong index checksum")
+        try:
+            index = msgspec.json.decode(encoded, type=_Index)
+        except msgspec.DecodeError as error:
+            raise ValueError("not an index") from error
+        if index.identity != self._identity:
+            raise ValueError("another checkpoint's file")
+        return index.entries
+
+    def _store(self, matrices: Mapping[str, Sequence[memoryview]]) -> None:
+        if sys.platform == "linux":  # elsewhere this would slow the whole process, not one thread
+            with suppress(OSError):
+                os.nice(10)
+        folder = self._path.parent
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._path.unlink(missing_ok=True)
+            size = sum(part.nbytes for parts in matrices.values() for part in parts)
+            _make_room(folder, size, self._bound)
+            descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=folder)
+            try:
+                # No fsync: a file that a power cut tears fails its checksums and is rebuilt.
+                with open(descriptor, "wb") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    self._write(file, matrices)
+                    file.flush()
+                    os.replace(partial, self._path)
+            finally:
+                Path(partial).unlink(missing_ok=True)
+        except OSError as error:
+            _log.info(
+                "Converted weights are not kept in %s, so the next start converts them again: %s",
+                folder,
+                error,
+            )
+
+    def _write(self, file: BinaryIO, matrices: Mapping[str, Sequence[memoryview]]) -> None:
+        entries = {}
+        for key, parts in matrices.items():
+            offset, digest = file.tell(), xxhash.xxh3_64()
+            for chunk in _chunks(parts):
+                digest.update(chunk)
+                file.write(chunk)
+            entries[key] = _Entry(offset, [part.nbytes for part in parts], digest.intdigest())
+        encoded = msgspec.json.encode(_Index(self._identity, entries))
+        file.write(encoded + _TRAILER.pack(len(encoded), xxhash.xxh3_64_intdigest(encoded)))
+
+
+def _bytes(buffer: Buffer) -> memoryview:
+    view = memoryview(buffer)
+    return view.cast("B") if view.nbytes else memoryview(b"")
+
+
+def _chunks(parts: Sequence[memoryview]) -> list[memoryview]:
+    return [part[at : at + _CHUNK] for part in parts for at in range(0, part.nbytes, _CHUNK)]
+
+
+def _read_entry(file: Any, entry: _Entry, buffers: Sequence[Buffer]) -> None:
+    parts = [_bytes(buffer) for buffer in buffers]
+    if [part.nbytes for part in parts] != entry.sizes:
+        raise ValueError("wrong sizes")
+    file.seek(entry.offset)
+    digest = xxhash.xxh3_64()
+    for chunk in _chunks(parts):
+        if file.readinto(chunk) != chunk.nbytes:
+            raise ValueError("cut short")
+        digest.update(chunk)
+    if digest.intdigest() != entry.checksum:
+        raise ValueError("wrong checksum")
+
+
+def _make_room(folder: Path, size: int, bound: int) -> None:
+    """Evicts the least recently used files, unless `size` bytes would not fit even then."""
+    if size > bound:
+        raise OSError(f"{size:,} bytes exceed SELFRIGHT_CACHE_GB, which allows {bound:,}")
+    being_written = 0
+    for partial in folder.glob("*" + _PARTIAL):
+        with suppress(FileNotFoundError), open(partial, "rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                being_written += os.fstat(file.fileno()).st_size
+            else:
+                partial.unlink()  # nobody holds its lock, so its writer is dead
+    files = []
+    for path in folder.glob("*" + _COMPLETE):
+        with suppress(FileNotFoundError):
+            status = path.stat()
+            files.append((status.st_mtime_ns, status.st_size, path))
+    held = sum(length for _, length, _ in files)
+    free = shutil.disk_usage(folder).free
+    room = min(bound - being_written, held + free - _SPARE_DISK_BYTES)
+    if size > room:
+        raise OSError(f"there is room for {max(room, 0):,} bytes, and they take {size:,}")
+    for _, length, path in sorted(files):
+        if held + size > room:
+            path.unlink(missing_ok=True)
+            held -= length
+
+
+def _folder() -> Path | None:
+    if given := os.environ.get("SELFRIGHT_CACHE_DIR"):
+        return Path(os.path.expanduser(given))
+    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return base / "selfright" if base.is_absolute() else None  # a user with no home
+
+
+def _bound() -> int:
+    given = os.environ.get("SELFRIGHT_CACHE_GB") or _DEFAULT_GB
+    try:
+        bound = float(given) * (1 << 30)
+    except ValueError:
+        bound = math.nan
+    if not 0 <= bound < math.inf:
+        raise ConfigError(
+            f"SELFRIGHT_CACHE_GB is {given!r}. Set it to a number of GiB, or 0 to keep nothing."
+        )
+    return int(bound)
