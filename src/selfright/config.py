@@ -31,10 +31,14 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     chat_template: str | None = None  # a file, or the template itself
     language_model_only: bool = False
     seed: int | None = None  # seeds the seeds of requests that bring none
-    max_logprobs: int = 20
+    max_logprobs: int = 20  # -1: no limit
+    model_classes: dict[str, str] = {}  # architecture -> "module:Class", from ModelRegistry
+    model_class_path: tuple[str, ...] = ()  # where the worker looks for those modules
 
     backend: Literal["cpu", "torch"] = "cpu"
     threads: int | None = None  # None follows the CPU quota and affinity
+    threads_source: str = "--threads"  # what set `threads`, for the log
+    cpu_affinity: tuple[int, ...] = ()  # the CPUs to keep the worker on, where that is allowed
     dtype: Literal["auto", "float32"] = "auto"
     quantization: Literal["int8", "int4"] | None = None
     pack_weights: bool = True
@@ -53,5 +57,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     speculative: SpeculativeConfig | None = SpeculativeConfig()
 
     max_images_per_prompt: int = 16
+    max_image_bytes: int = 20 * 2**20
+    max_image_pixels: int = 64_000_000
     allowed_media_domains: tuple[str, ...] = ()
     allowed_local_media_path: str | None = None

@@ -1,0 +1,5 @@
+import sys
+
+from selfright.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,96 @@
+"""Reads the YAML file that --config names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from selfright.arguments import values
+from selfright.arguments.flags import Flag, unknown_option
+from selfright.errors import ConfigError
+
+_MAX_BYTES = 2**20
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.1 takes 1e-6 for text; JSON, and everyone who writes it, means a number."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def read_config_file(name: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
+    """The checked values, by the flags' names."""
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"The config file {name} cannot be read: {error.strerror}.") from None
+    if len(data) > _MAX_BYTES:
+        raise ConfigError(f"The config file {name} is larger than the limit of 1 MiB.")
+    try:
+        return _options(_Loader(_decoded(data)), name, flags)
+    except yaml.MarkedYAMLError as error:
+        # The error's own text would quote the line, which may hold a key.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(
+            f"{name}, line {line}: this is not valid YAML: {error.problem}."
+        ) from None
+    except (yaml.YAMLError, UnicodeError, RecursionError) as error:
+        raise ConfigError(f"{name} is not YAML text in UTF-8 or UTF-16: {error}.") from None
+
+
+def _decoded(data: bytes) -> str:
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    # YAML forbids tabs at the ends of lines, where nobody can see them.
+    return re.sub(r"[ \t]+(?=\r|\n|\Z)", "", text)
+
+
+def _options(loader: _Loader, name: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
+    document = loader.get_single_node()
+    if document is None:
+        return {}
+    if not isinstance(document, yaml.MappingNode):
+        raise ConfigError(f"{name} must hold one option to a line, such as `max-model-len: 8192`.")
+    options: dict[str, Any] = {}
+    lines: dict[str, int] = {}
+    for key, node in document.value:
+        line = key.start_mark.line + 1
+        try:
+            flag, negated = _flag(str(key.value), flags)
+            if lines.setdefault(flag.name, line) != line:
+                raise ConfigError(f"{key.value} was already set on line {lines[flag.name]}.")
+            if (value := _value(loader, node)) is not None:
+                options[flag.name] = not flag.read(value) if negated else flag.read(value)
+        except ConfigError as error:
+            raise ConfigError(f"{name}, line {line}: {error}") from None
+    return options
+
+
+def _flag(key: str, flags: Mapping[str, Flag]) -> tuple[Flag, bool]:
+    """The flag that a key names, and whether the key is its no- form."""
+    name = key.strip().lstrip("-").replace("-", "_").lower()
+    if name in flags:
+        return flags[name], False
+    positive = flags.get(name.removeprefix("no_"))
+    if positive and positive.kind is values.switch:
+        return positive, True
+    for flag in flags.values():
+        if flag.short and flag.short.lstrip("-").replace("-", "_") == name:
+            return flag, False
+    raise unknown_option(name, flags)
+
+
+def _value(loader: _Loader, node: yaml.Node) -> Any:
+    """Scalars stay text, as on a command line: YAML would make 83 of the key 0123."""
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag.endswith(":null") else node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(loader, item) for item in node.value]
+    return loader.construct_object(node, deep=True)

@@ -1,0 +1,64 @@
+"""A flag: one option, as a command line, a YAML file and a keyword all see it."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import json
+import reprlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from selfright.arguments.values import Kind
+from selfright.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str  # with underscores
+    kind: Kind
+    default: Any = None
+    help: str | None = None  # None hides it from --help
+    short: str | None = None  # another spelling, such as -tp
+
+    def read(self, value: Any) -> Any:
+        """The checked value. None stands for the default."""
+        if value is None:
+            return self.default
+        return read_value(spelled(self.name), self.kind, value)
+
+    def add_to(self, parser: argparse._ActionsContainer) -> None:
+        """An absent flag parses as None, so that a value from a file can take its place."""
+        names = [spelled(self.name), *([self.short] if self.short else [])]
+        help = self.help.replace("%", "%%") if self.help else argparse.SUPPRESS
+        if self.help and self.default is not False and self.default not in (None, (), [], {}, ""):
+            help += f" (default: {self.default})"
+        options: dict[str, Any] = {"metavar": self.kind.metavar}
+        if self.kind.arity == "none":
+            options = {"action": argparse.BooleanOptionalAction}
+        elif self.kind.arity == "many":
+            options |= {"action": "extend", "nargs": "+"}
+        parser.add_argument(*names, dest=self.name, help=help, **options)
+
+
+def read_value(name: str, kind: Kind, value: Any) -> Any:
+    try:
+        return kind.read(value)
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        reason = f" ({error})" if isinstance(error, json.JSONDecodeError) else ""
+        shown = reprlib.Repr()
+        shown.maxstring = 120
+        raise ConfigError(
+            f"{name} must be {kind.expected}; got {shown.repr(value)}{reason}."
+        ) from None
+
+
+def spelled(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def unknown_option(name: str, known: Iterable[str]) -> ConfigError:
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.7)
+    advice = f"Did you mean {spelled(nearest[0])}?" if nearest else "--help lists the options."
+    return ConfigError(f"There is no option {spelled(name)}. {advice}")

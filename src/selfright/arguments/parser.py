@@ -1,0 +1,104 @@
+"""Reads a command line in vLLM's style, with the YAML file that it may name."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from selfright.arguments import engine_args, values, vllm_only
+from selfright.arguments.engine_args import EngineArgs
+from selfright.arguments.flags import Flag, spelled, unknown_option
+from selfright.errors import ConfigError
+
+
+class ArgumentParser(argparse.ArgumentParser):
+    """Takes underscores for dashes, and raises ConfigError in place of printing pages of usage."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, conflict_handler="resolve", **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{self.prog}: {message}. --help lists the options.")
+
+    def parse(self, argv: Sequence[str]) -> dict[str, Any]:
+        """The options that were given."""
+        given, rest = self.parse_known_args([_with_dashes(word) for word in argv])
+        for word in rest:
+            if word.startswith("-"):  # named without its value, which may be a key
+                known = [action.dest for action in self._actions]
+                raise unknown_option(word.partition("=")[0].lstrip("-").replace("-", "_"), known)
+        if rest:
+            self.error(f"{rest[0]!r} follows no option that takes it")
+        return {name: value for name, value in vars(given).items() if value is not None}
+
+
+def parse_command_line(
+    argv: Sequence[str], prog: str, description: str, flags: Sequence[Flag] = ()
+) -> tuple[EngineArgs, dict[str, Any]]:
+    """The engine's options, and the values of a command's own `flags` by their names."""
+    parser = ArgumentParser(prog=prog, description=description, usage="%(prog)s [MODEL] [options]")
+    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="the same as --model")
+    parser.add_argument("--config", metavar="FILE", help="YAML options; the command line wins")
+    EngineArgs.add_cli_args(parser)
+    own = {flag.name: flag for flag in flags}
+    for flag in (vllm_only.SERVER_FLAGS | own).values():
+        flag.add_to(parser)
+    known = vllm_only.FLAGS | engine_args.FLAGS | own
+
+    words, nested = _take_dotted(argv, known)
+    given = parser.parse(words)
+    if model := given.pop("model_tag", None):
+        if given.setdefault("model", model) != model:
+            parser.error(f"two models were named: {model!r} and {given['model']!r}")
+    if (file := given.pop("config", None)) is not None:
+        from selfright.arguments.config_file import read_config_file
+
+        given = read_config_file(file, known) | given
+    for name, keys, value in nested:
+        given[name] = _with_key(
+            Flag(name, values.json_object, {}).read(given.get(name)), keys, value
+        )
+
+    own_values = {name: flag.read(given.pop(name, None)) for name, flag in own.items()}
+    return EngineArgs(**given), own_values
+
+
+def _with_dashes(word: str) -> str:
+    return re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word)
+
+
+def _take_dotted(
+    argv: Sequence[str], known: Mapping[str, Flag]
+) -> tuple[list[str], list[tuple[str, list[str], Any]]]:
+    """Separates those like `--hf-overrides.rope_theta 1e6`, which set one key of a JSON option."""
+    names = {spelled(name): name for name in known}
+    names |= {flag.short: name for name, flag in known.items() if flag.short}
+    plain, nested = [], []
+    words = iter(argv)
+    for word in words:
+        option, equals, text = _with_dashes(word).partition("=")
+        flag, *keys = option.removesuffix("+").split(".")
+        if not keys or flag not in names:
+            plain.append(word)
+            continue
+        value: Any = text if equals else next(words, None)
+        if value is None:
+            raise ConfigError(f"{option} needs a value.")
+        if option.endswith("+"):
+            value = value.split(",")
+        else:
+            with contextlib.suppress(ValueError):
+                value = json.loads(value)
+        nested.append((names[flag], keys, value))
+    return plain, nested
+
+
+def _with_key(options: Any, keys: Sequence[str], value: Any) -> Any:
+    if not keys:
+        return value
+    options = options if isinstance(options, dict) else {}
+    return options | {keys[0]: _with_key(options.get(keys[0]), keys[1:], value)}

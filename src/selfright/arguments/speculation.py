@@ -1,0 +1,60 @@
+"""Reads vLLM's --speculative-config.
+
+No choice made here can change a token, so what Selfright lacks is passed over, not refused.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from selfright import log
+from selfright.arguments import values
+from selfright.arguments.flags import read_value
+from selfright.config import SpeculativeConfig
+from selfright.errors import ConfigError
+
+logger = log.get_logger(__name__)
+
+_FLAG = "--speculative-config"
+_METHODS = ("ngram", "suffix", "draft_model")
+# Methods that need heads trained for the model. Most families of them have several names.
+_TRAINED_HEADS = ("eagle", "mtp", "medusa", "mlp_speculator", "dflash", "dspark", "dfly")
+_LIMITS = {"num_speculative_tokens": 64, "prompt_lookup_min": 1024, "prompt_lookup_max": 1024}
+
+
+def speculative_config(options: dict[str, Any] | str | None) -> SpeculativeConfig | None:
+    if isinstance(options, str):
+        return None  # "off" is the only word that the flag takes
+    options = {key: value for key, value in (options or {}).items() if value is not None}
+    model = options.pop("model", None)
+    if model in ("ngram", "[ngram]", "suffix"):  # vLLM once named these methods here
+        options.setdefault("method", model.strip("[]"))
+        model = None
+    method: Any = str(options.pop("method", "draft_model" if model else "suffix")).lower()
+    method = method.removesuffix("_gpu")
+    if any(name in method for name in _TRAINED_HEADS):
+        logger.info("%s's method %s has no effect: drafts come from suffix matches.", _FLAG, method)
+        return SpeculativeConfig()
+    if method not in _METHODS:
+        raise ConfigError(f"{_FLAG}'s method must be one of {', '.join(_METHODS)}; got {method!r}.")
+    if (method == "draft_model") != bool(model):
+        raise ConfigError(
+            f'{_FLAG} takes a "model" when, and only when, its method is draft_model.'
+        )
+
+    counts = {
+        key: read_value(f"{_FLAG}'s {key}", values.integer.between(1, limit), options.pop(key))
+        for key, limit in _LIMITS.items()
+        if key in options
+    }
+    usual = SpeculativeConfig()
+    shortest = counts.get("prompt_lookup_min")
+    longest = counts.setdefault("prompt_lookup_max", max(usual.prompt_lookup_max, shortest or 0))
+    if counts.setdefault("prompt_lookup_min", min(usual.prompt_lookup_min, longest)) > longest:
+        raise ConfigError(
+            f"{_FLAG}'s prompt_lookup_min ({shortest}) is above its prompt_lookup_max ({longest})."
+        )
+    for key in options:
+        logger.info("%s's %r has no effect in Selfright.", _FLAG, key)
+    model = model and read_value(f"{_FLAG}'s model", values.path, model)
+    return SpeculativeConfig(method=method, model=model, **counts)

@@ -1,0 +1,203 @@
+"""vLLM's options that Selfright does not act on.
+
+One that only tunes vLLM's internals is accepted, and logged as having no effect. One that would
+change results, or weaken a protection, is refused, unless its value asks for nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from selfright.arguments import values
+from selfright.arguments.flags import Flag, spelled
+from selfright.errors import ConfigError
+
+# In these lists, a trailing ? marks a switch and a trailing * a list. Short forms follow a comma.
+_ENGINE_NO_EFFECT = """
+    additional_config aggregate_engine_logging? all2all_backend allow_deprecated_quantization?
+    async_scheduling? async_scheduling_depth attention_backend attention_config,-ac
+    cache_aware_admission_threshold cache_aware_admission_window calculate_kv_scales?
+    checkpoint_prepare_on_startup? code_revision collect_detailed_traces* compilation_config,-cc
+    cp_kv_cache_interleave_size cpu_distributed_timeout_seconds cpu_offload_gb cpu_offload_params*
+    cuda_graph_sizes* cudagraph_capture_sizes* cudagraph_metrics? custom_histogram_buckets
+    dbo_decode_token_threshold dbo_prefill_token_threshold dbo_schedule dcp_comm_backend
+    dcp_kv_cache_interleave_size dcp_q_replicate? disable_async_output_proc? disable_cascade_attn?
+    disable_chunked_mm_input? disable_custom_all_reduce? disable_hybrid_kv_cache_manager?
+    disable_log_requests? disable_mm_preprocessor_cache? disable_nccl_for_dp_synchronization?
+    distributed_timeout_seconds dp_sync_interval enable_batch_sharded_sampling?
+    enable_chunked_prefill? enable_cumem_allocator? enable_dbo? enable_ep_weight_filter?
+    enable_extensible_kv_cache? enable_fault_tolerance? enable_flashinfer_autotune? enable_hc_sp?
+    enable_layerwise_nvtx_tracing? enable_logging_iteration_details?
+    enable_mamba_cache_stochastic_rounding? enable_mamba_shared_prefix_checkpoint?
+    enable_mfu_metrics? enable_nccl_comm_suspend? enable_shm_tensor_arena? encoder_cache_size
+    enforce_eager? engram_config eplb_config expert_placement_strategy fail_on_environ_validation?
+    fault_tolerance_config gdn_prefill_backend guided_decoding_backend ignore_patterns*
+    ir_op_priority jit_monitor_mode jit_monitor_verbose? kda_decode_backend kda_prefill_backend
+    kernel_config kv_cache_dtype_skip_layers* kv_cache_metrics? kv_cache_metrics_sample
+    kv_offloading_backend kv_offloading_size kv_sharing_fast_prefill? linear_backend log_level
+    logging_config long_prefill_token_threshold long_prefill_token_threshold_adaptive?
+    mamba_backend mamba_block_size mamba_cache_dtype mamba_cache_mode mamba_cache_philox_rounds
+    mamba_prefill_backend mamba_ssm_cache_dtype mamba_ssu_algorithm master_addr master_port
+    max_async_kv_loads_per_step max_cudagraph_capture_size max_long_partial_prefills
+    max_num_active_seqs max_num_inflight_kv_loads max_num_partial_prefills
+    max_num_scheduled_tokens max_parallel_loading_workers max_seq_len_to_capture
+    mm_device_do_normalize? mm_encoder_attn_backend mm_encoder_attn_dtype
+    mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_path
+    mm_encoder_tp_mode mm_hasher_algorithm mm_ipc_gpu_memory_gb mm_processor_cache_gb
+    mm_processor_cache_type mm_processor_device mm_shm_cache_buffer_name
+    mm_shm_cache_max_object_size_mb mm_tensor_ipc model_impl model_loader_extra_config moe_backend
+    monokernel? num_lookahead_slots num_scheduler_steps numa_bind? numa_bind_cpus* numa_bind_nodes*
+    offload_backend offload_group_size offload_num_in_group offload_params* offload_prefetch_step
+    optimization_level,-O otlp_traces_endpoint per_request_spec_decode_metrics performance_mode
+    pp_microbatch_min_tokens preemption_mode prefill_schedule_interval
+    prefix_cache_retention_interval prefix_caching_hash_algo prefix_match_unit profiler_config
+    pt_load_map_location ray_workers_use_nsight? renderer_num_workers replayssm_buffer_len
+    safetensors_load_strategy safetensors_prefetch_block_size safetensors_prefetch_num_threads
+    scheduler_delay_factor scheduler_reserve_full_isl? show_hidden_metrics_for_version
+    shuffle_safetensors_files? shutdown_timeout skip_mm_profiling? sleep_mode_backend
+    sleep_mode_offload_cudagraph? sleep_preserve_parameter_names* sparse_indexer_topk_backend
+    stream_interval swa_bounded_replay? swap_space tokenizer_pool_size trust_remote_code?
+    ubatch_size use_fp64_gumbel? use_replayssm? use_tqdm_on_load? use_v2_block_manager?
+    watchdog_config watermark
+"""
+_SERVER_NO_EFFECT = """
+    api_server_count,-asc cohere_format cohere_is_reasoning_model? disable_access_log_for_endpoints
+    disable_frontend_multiprocessing? disable_uvicorn_access_log? dp_supervisor_probe_interval_s
+    dp_supervisor_probe_failure_threshold dp_supervisor_probe_timeout_s
+    enable_flash_late_interaction? enable_log_deltas? enable_log_outputs? enable_offline_docs?
+    enable_per_request_metrics? enable_reasoning? enable_request_id_headers?
+    enable_server_load_tracking? fingerprint_mode fingerprint_value h11_max_header_count
+    h11_max_incomplete_event_size log_config_file log_error_stack? max_log_len
+    sse_keep_alive_interval
+"""
+
+# Each entry is the advice for some options, and those options. After =, the values that ask for
+# nothing; false, zero and empty values never ask for anything.
+_ENGINE_REFUSED = {
+    "Selfright runs one worker on all of this machine's CPUs. For more capacity, run several "
+    "servers behind a load balancer.": """
+        tensor_parallel_size,-tp=1 pipeline_parallel_size,-pp=1 data_parallel_size,-dp=1
+        decode_context_parallel_size,-dcp=1 prefill_context_parallel_size,-pcp=1 nnodes,-n=1
+        node_rank,-r distributed_executor_backend=mp|uni worker_use_ray? enable_eplb?
+        enable_expert_parallel?,-ep enable_elastic_ep? elastic_ep_max_dp_size
+        data_parallel_rank,-dpn data_parallel_start_rank,-dpr data_parallel_size_local,-dpl=1
+        data_parallel_address,-dpa data_parallel_rpc_port,-dpp data_parallel_backend,-dpb=mp
+        data_parallel_hybrid_lb?,-dph data_parallel_external_lb?,-dpe
+        data_parallel_multi_port_external_lb?,-dpm data_parallel_coordinator_startup_timeout_seconds
+        kv_transfer_config kv_events_config ec_transfer_config ec_events_config ec_manager_config
+        mm_encoder_only?
+    """,
+    "Selfright runs on the CPU.": "device=auto|cpu device_ids",
+    "LoRA adapters are not supported. Merge the adapter into its model (peft's "
+    "merge_and_unload), and load the result.": """
+        enable_lora? lora_modules* max_loras=1 max_lora_rank=16 max_cpu_loras=1 lora_dtype=auto
+        max_expert_lora_rank lora_split_k_reduction enable_tower_connector_lora? default_mm_loras
+        fully_sharded_loras? lora_target_modules* enable_lora_embedding_modules?
+        specialize_active_lora? enable_mixed_moe_lora_format? enable_moe_shared_loras?
+        max_lora_cls_labels
+    """,
+    "Selfright generates text; it has no embedding, scoring or diffusion models.": """
+        runner=auto|generate task=auto|generate convert=auto|none pooler_config
+        override_pooler_config diffusion_config,-dc io_processor_plugin
+    """,
+    "Selfright reads Hugging Face tokenizer files, and --tokenizer can name other ones.": """
+        tokenizer_mode=auto|hf|slow tokenizer_revision=main
+    """,
+    "Selfright reads the model's own config.json, and --hf-overrides changes what it says.": """
+        hf_config_path config_format=auto|hf rope_scaling rope_theta disable_sliding_window?
+    """,
+    "Use --quantization int8 or int4.": "quantization_config",
+    "Use --speculative-config.": """
+        spec_method spec_model spec_tokens speculative_model num_speculative_tokens
+        ngram_prompt_lookup_max ngram_prompt_lookup_min
+    """,
+    "Logprobs are those of the raw logits.": "logprobs_mode=raw_logprobs",
+    "Use a request's logit_bias, allowed_token_ids, bad_words or structured_outputs.": """
+        logits_processors* masked_token_ids* watermark_config
+    """,
+    "Prompts are text, token ids and images, resized as the checkpoint's own files say.": """
+        enable_prompt_embeds? enable_mm_embeds? media_io_kwargs mm_processor_kwargs
+        interleave_mm_strings? video_pruning_rate video_pruning_method
+    """,
+    "Outputs hold text, token ids and logprobs.": """
+        enable_return_routed_experts? return_sampling_mask? enable_trace_replay? aux_output_config
+    """,
+    "ModelRegistry.register_model adds a model family; the worker cannot be replaced.": """
+        model_class_overrides worker_cls=auto worker_extension_cls scheduler_cls
+    """,
+    "Stop the engine and start another: that takes seconds.": """
+        enable_sleep_mode? weight_transfer_config
+    """,
+    "Grammars are always enforced by llguidance. The server chooses its reasoning parser from "
+    "the chat template, or from --reasoning-parser.": """
+        structured_outputs_config reasoning_config reasoning_parser reasoning_parser_plugin
+    """,
+    "The server's queue is limited by --max-num-queued-reqs.": "max_num_queued_tokens",
+}
+_SERVER_REFUSED = {
+    "Selfright serves HTTP on --host and --port.": """
+        grpc? grpc_port uds headless? headless_client_handshake_address enable_scale_out?
+        data_parallel_supervisor_port mm_tensor_refs_config tokens_only?
+    """,
+    "Put a reverse proxy in front of the server for that.": """
+        middleware ssl_ca_certs ssl_cert_reqs ssl_ciphers enable_ssl_refresh? allow_credentials?
+        allowed_methods=["*"] allowed_headers=["*"] disable_fastapi_docs? max_tokenize_tokens
+    """,
+    "Prompts are shaped by --chat-template and --default-chat-template-kwargs.": """
+        chat_template_content_format=auto trust_request_chat_template? trust_request_mm_kwargs?
+        response_role=assistant reasoning_effort_map exclude_tools_when_tool_choice_none?
+        anthropic_disabled_thinking_effort=auto
+    """,
+    "Tools are run by the client, and a request can mark them strict.": """
+        tool_server tool_strict_level
+    """,
+    "A request can ask for return_token_ids, and for usage in stream_options.": """
+        return_tokens_as_token_ids? enable_force_include_usage?
+    """,
+}
+
+_REASONS = {
+    "trust_remote_code": "no checkpoint's code ever runs",
+    "enforce_eager": "nothing is compiled at run time",
+    "enable_chunked_prefill": "prompts are always chunked, which changes no result",
+    "swap_space": "preempted requests are recomputed",
+    "disable_log_requests": "requests are logged only with --enable-log-requests",
+    "log_level": "set VLLM_LOGGING_LEVEL",
+    "enable_fault_tolerance": "a failed worker is always replaced",
+}
+_SUFFIX_KINDS = {"?": values.switch, "*": values.several}
+
+
+def _flag(entry: str) -> Flag:
+    name, _, short = entry.partition("=")[0].partition(",")
+    kind = _SUFFIX_KINDS.get(name[-1], values.anything)
+    return Flag(name.rstrip("?*"), kind, short=short or None)
+
+
+def _flags(lists: Iterable[str]) -> dict[str, Flag]:
+    return {flag.name: flag for entries in lists for flag in map(_flag, entries.split())}
+
+
+ENGINE_FLAGS = _flags([_ENGINE_NO_EFFECT, *_ENGINE_REFUSED.values()])
+SERVER_FLAGS = _flags([_SERVER_NO_EFFECT, *_SERVER_REFUSED.values()])
+FLAGS = ENGINE_FLAGS | SERVER_FLAGS
+
+
+def dismiss(name: str, value: Any) -> str:
+    """The log's line about one of FLAGS. Raises ConfigError if it cannot be passed over."""
+    value = FLAGS[name].read(value)
+    for advice, entries in (_ENGINE_REFUSED | _SERVER_REFUSED).items():
+        for entry in entries.split():
+            if _flag(entry).name == name and not _asks_nothing(name, value, entry):
+                shown = "" if value is True else f" {str(value)[:80]}"
+                raise ConfigError(f"{spelled(name)}{shown} is not supported. {advice}")
+    reason = _REASONS.get(name)
+    return f"{spelled(name)} has no effect" + (f": {reason}." if reason else " in Selfright.")
+
+
+def _asks_nothing(name: str, value: Any, entry: str) -> bool:
+    if name == "structured_outputs_config" and value:
+        return set(Flag(name, values.json_object).read(value)) <= {"backend"}
+    neutral = ["0", "{}", "[]", *entry.partition("=")[2].split("|")]
+    return not value or str(value).strip().lower().replace("'", '"') in neutral

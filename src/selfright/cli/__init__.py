@@ -1,0 +1,1 @@
+"""The `selfright` command: one module for each of its commands."""

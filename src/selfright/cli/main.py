@@ -1,0 +1,61 @@
+"""The `selfright` command. Only the module of the chosen command is imported."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+
+from selfright.errors import SelfrightError
+from selfright.version import __version__
+
+_COMMANDS = {
+    "serve": "serve a model over the OpenAI and Anthropic APIs",
+    "chat": "talk to a running server",
+    "doctor": "check this host, and whether a model fits it, without loading anything",
+    "bench": "measure latency, throughput or a server",
+}
+_USAGE = "\n".join(
+    [
+        "usage: selfright COMMAND [options]\n",
+        *(f"  {name:8}{purpose}" for name, purpose in _COMMANDS.items()),
+        "\n`selfright COMMAND --help` lists a command's options.",
+    ]
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help", "help"):
+        print(_USAGE)
+    elif name in ("-v", "--version"):
+        print(__version__)
+    elif name in _COMMANDS:
+        return run(lambda words: import_module(f"selfright.cli.{name}").main(words), rest)
+    else:
+        print(f"{_USAGE}\n\nselfright: there is no command {name!r}.", file=sys.stderr)
+        return 2
+    return 0
+
+
+def run(command: Callable[[list[str]], int | None], argv: Sequence[str]) -> int:
+    """A command's exit status. An error raised on purpose ends as its message, with no traceback."""
+    from selfright import log
+
+    try:
+        log.configure()
+        status = command(list(argv)) or 0
+        sys.stdout.flush()
+        return status
+    except SelfrightError as error:
+        sys.stdout.flush()
+        print(f"selfright: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

@@ -1,0 +1,25 @@
+"""The forms that a prompt can take, under vLLM's names."""
+
+from __future__ import annotations
+
+from typing import Any, TypedDict
+
+
+class _PromptOptions(TypedDict, total=False):
+    multi_modal_data: dict[str, Any]  # {"image": a PIL image, or a list of them}
+    cache_salt: str  # only requests with the same salt share cached prefixes
+
+
+class TextPrompt(_PromptOptions):
+    prompt: str
+
+
+class _TokensOptions(_PromptOptions, total=False):
+    prompt: str  # the text that the ids came from, repeated in the output
+
+
+class TokensPrompt(_TokensOptions):
+    prompt_token_ids: list[int]
+
+
+PromptType = str | list[int] | TextPrompt | TokensPrompt
