@@ -1,0 +1,238 @@
+"""The engine for asyncio: vLLM's AsyncLLM, and the streams that the server reads."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence, Sized
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from selfright.errors import EngineDeadError, RequestError
+from selfright.frontend.engine import Engine
+from selfright.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from selfright.frontend.preparation import CheckedParams
+    from selfright.frontend.request import Request
+    from selfright.inputs import PromptType
+    from selfright.outputs import RequestOutput
+    from selfright.sampling_params import RequestOutputKind
+    from selfright.text.tokenizer import Tokenizer
+
+# Up to this many characters or items, preparing a request is quicker than a trip to a thread.
+_INLINE_SIZE = 2048
+# Enough that a few slow schemas or downloads leave threads for everyone else.
+_PREPARING_THREADS = 16
+
+
+class OutputStream:
+    """One request's outputs. Dropping it aborts the request.
+
+    Waiting for the next output may be cancelled without losing anything. If the request fails,
+    the output that it had made comes first, and then its error is raised.
+    """
+
+    def __init__(self, engine: Engine, request: Request) -> None:
+        self.request_id = request.request_id
+        self.prompt_token_ids = request.prompt_token_ids
+        self._engine = engine
+        self._request = request
+        self._news = asyncio.Event()
+        self._ended = False
+        request.loop, request.notify = asyncio.get_running_loop(), self._news.set
+
+    def __aiter__(self) -> OutputStream:
+        return self
+
+    async def __anext__(self) -> RequestOutput:
+        while not self._ended:
+            self._news.clear()
+            output = self._request.take()
+            if output is None:
+                await self._news.wait()
+                continue
+            self._ended = output.finished
+            if not (output.finished and self._request.error):
+                return output
+            if self._keeps_tokens(output):
+                return output
+        error, self._request.error = self._request.error, None
+        raise error or StopAsyncIteration
+
+    def abort(self) -> None:
+        if not self._request.finished:
+            self._engine.supervisor.abort([self._request])
+
+    __del__ = abort
+
+    def _keeps_tokens(self, output: RequestOutput) -> bool:
+        """Strips the failure from a last output, and says whether the rest is worth giving."""
+        output.finished = False
+        for choice in output.outputs:
+            if choice.finish_reason == "error":
+                choice.finish_reason = choice.stop_reason = None
+        return self._request.streams_deltas and any(choice.token_ids for choice in output.outputs)
+
+
+class AsyncLLM:
+    def __init__(self, engine: Engine) -> None:
+        """The engine may still be loading."""
+        self.engine = engine
+        self._started = False
+        self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "selfright-prepare")
+
+    @classmethod
+    def from_engine_args(cls, engine_args: Any) -> AsyncLLM:
+        """Returns once the model has loaded, or raises with the reason why it cannot."""
+        engine = Engine(
+            engine_args.create_engine_config(), log_stats=not engine_args.disable_log_stats
+        )
+        engine.wait_ready()
+        return cls(engine)
+
+    async def wait_ready(self) -> None:
+        if self._started or self.engine.healthy:
+            self._started = True
+            return
+        # No thread waits for the worker, or a cancelled wait would hold up the process's exit.
+        try:
+            await self._off_loop(getattr, self.engine, "tokenizer")
+        except Exception:
+            self.engine.shutdown()
+            raise
+        await asyncio.wrap_future(self.engine.supervisor.started)
+        self.engine.wait_ready()
+        self._started = True
+
+    async def wait_dead(self) -> Exception | None:
+        """Returns when the engine has stopped: with the cause, or None if it was shut down."""
+        return await asyncio.wrap_future(self.engine.supervisor.stopped)
+
+    async def check(
+        self, params: SamplingParams, output_kind: RequestOutputKind | None = None
+    ) -> CheckedParams:
+        """For parameters that many prompts share: pass the result to `prepare` in their place."""
+        await self.wait_ready()
+        if _params_are_light(params):
+            return self.engine.check(params, output_kind)
+        checked: CheckedParams = await self._off_loop(self.engine.check, params, output_kind)
+        return checked
+
+    async def prepare(
+        self,
+        prompt: PromptType,
+        params: SamplingParams | CheckedParams,
+        request_id: str,
+        **options: Any,
+    ) -> Request:
+        """As Engine.prepare, but anything slow is done away from the event loop."""
+        await self.wait_ready()
+        prepare = partial(self.engine.prepare, prompt, params, request_id, **options)
+        if _prompt_is_light(prompt) and _params_are_light(params):
+            return prepare()
+        request: Request = await self._off_loop(prepare)
+        return request
+
+    def start(
+        self, requests: Sequence[Request], queue_limit: int | None = None
+    ) -> list[OutputStream]:
+        """Starts all of the requests, or raises UnavailableError and starts none.
+
+        `queue_limit` is the most sequences that may wait, though an idle engine refuses nothing.
+        """
+        streams = [OutputStream(self.engine, request) for request in requests]
+        self.engine.supervisor.submit(requests, queue_limit)
+        return streams
+
+    async def add_request(
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams,
+        *,
+        queue_limit: int | None = None,
+        **options: Any,
+    ) -> OutputStream:
+        """Unlike `generate`, this refuses a bad request before anything is iterated."""
+        request = await self.prepare(prompt, params, request_id, **options)
+        return self.start([request], queue_limit)[0]
+
+    async def generate(
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams,
+        request_id: str,
+        *,
+        lora_request: None = None,
+        priority: int = 0,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Leaving the iteration early, or cancelling it, aborts the request."""
+        if lora_request is not None:
+            raise RequestError(
+                "lora_request is not supported: merge the adapter into the checkpoint.",
+                "lora_request",
+            )
+        stream = await self.add_request(request_id, prompt, sampling_params, priority=priority)
+        try:
+            async for output in stream:
+                yield output
+        finally:
+            stream.abort()
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        for name in [request_id] if isinstance(request_id, str) else request_id:
+            self.engine.abort(name)
+
+    def get_tokenizer(self) -> Tokenizer:
+        tokenizer = self.engine.tokenizer
+        if tokenizer is None:
+            raise ValueError("There is no tokenizer, because skip_tokenizer_init is set.")
+        return tokenizer
+
+    async def reset_prefix_cache(self) -> bool:
+        self.engine.reset_prefix_cache()
+        return True
+
+    async def check_health(self) -> None:
+        """Raises once the engine has stopped for good. A recovery is not a failure."""
+        if self.errored:
+            raise EngineDeadError(str(self.engine.failure or "The engine has been shut down."))
+
+    @property
+    def errored(self) -> bool:
+        return self.engine.supervisor.stopped.done()
+
+    @property
+    def is_running(self) -> bool:
+        return not self.errored
+
+    async def drain(self, seconds: float) -> None:
+        """Refuses new work at once. After `seconds`, open streams raise UnavailableError."""
+        self.engine.supervisor.drain(seconds)
+        await asyncio.wrap_future(self.engine.supervisor.drained)
+
+    def shutdown(self) -> None:
+        self.engine.shutdown()
+
+    async def _off_loop(self, function: Any, *arguments: Any) -> Any:
+        return await asyncio.wrap_future(self._threads.submit(function, *arguments))
+
+
+def _prompt_is_light(prompt: Any) -> bool:
+    if isinstance(prompt, Mapping):
+        if prompt.get("multi_modal_data"):
+            return False
+        return all(_is_small(part) for part in prompt.values())
+    return _is_small(prompt)
+
+
+def _params_are_light(params: object) -> bool:
+    if not isinstance(params, SamplingParams):
+        return True
+    lists = (params.stop, params.stop_token_ids, params.logit_bias, params.allowed_token_ids)
+    return not (params.structured_outputs or params.bad_words) and all(map(_is_small, lists))
+
+
+def _is_small(value: object) -> bool:
+    return not isinstance(value, Sized) or len(value) <= _INLINE_SIZE

@@ -1,0 +1,204 @@
+"""The engine's Prometheus metrics, under vLLM's names, in a registry of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import prometheus_client as prometheus
+
+if TYPE_CHECKING:
+    from selfright.config import EngineConfig
+    from selfright.frontend.request import Choice, Request
+    from selfright.messages import Settled, Stats
+
+_TOKEN_SECONDS = (
+    *(0.001, 0.005, 0.01, 0.02, 0.025, 0.04, 0.05, 0.06, 0.075, 0.08, 0.1, 0.15, 0.2, 0.25, 0.3),
+    *(0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
+)
+_REQUEST_SECONDS = (
+    *(0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60),
+    *(120, 240, 480, 960, 1920, 7680),
+)
+_TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+_FINISH_REASONS = ("stop", "length", "abort", "error")
+
+
+@dataclass
+class Metric:
+    """One series as `LLM.get_metrics` returns it."""
+
+    name: str
+    labels: dict[str, str]
+
+
+@dataclass
+class Counter(Metric):
+    value: float
+
+
+@dataclass
+class Gauge(Metric):
+    value: float
+
+
+@dataclass
+class Histogram(Metric):
+    count: int
+    sum: float
+    buckets: dict[str, int]  # cumulative, by upper bound
+
+
+class Metrics:
+    """Written by the supervisor's thread, and read from any. A request of n choices counts as n."""
+
+    CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+    def __init__(self, model_name: str) -> None:
+        self.registry = prometheus.CollectorRegistry()
+        self._labels = {"model_name": model_name, "engine": "0"}
+        gauge, counter, histogram = self._gauge, self._counter, self._histogram
+
+        self._running = gauge("vllm:num_requests_running", "Requests in the model's batch.")
+        self._waiting = gauge("vllm:num_requests_waiting", "Requests waiting for their turn.")
+        self._cache_usage = [
+            gauge(f"vllm:{name}_cache_usage_perc", "The share of the cache in use; 1 is all.")
+            for name in ("kv", "gpu")
+        ]
+
+        self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens processed.")
+        self._generation_tokens = counter("vllm:generation_tokens", "Tokens generated.")
+        finished = prometheus.Counter(
+            "vllm:request_success",
+            "Finished requests.",
+            [*self._labels, "finished_reason"],
+            registry=self.registry,
+        )
+        self._finished = {
+            reason: finished.labels(**self._labels, finished_reason=reason)
+            for reason in _FINISH_REASONS
+        }
+        self._from_stats = {
+            field: counter(name, meaning)
+            for field, name, meaning in (
+                ("preemptions", "vllm:num_preemptions", "Requests put back for want of cache."),
+                ("prefix_queries", "vllm:prefix_cache_queries", "Tokens looked up in the cache."),
+                ("prefix_hits", "vllm:prefix_cache_hits", "Tokens found in the cache."),
+                ("drafts", "vllm:spec_decode_num_drafts", "Drafts proposed."),
+                ("draft_tokens", "vllm:spec_decode_num_draft_tokens", "Tokens in drafts."),
+                ("accepted_tokens", "vllm:spec_decode_num_accepted_tokens", "Draft tokens kept."),
+                ("step_seconds", "selfright:step_seconds", "Time spent in steps."),
+                ("kernel_seconds", "selfright:kernel_seconds", "The kernels' share of that time."),
+            )
+        }
+        self.restarts = counter("selfright:worker_restarts", "Workers started to replace one.")
+        self.resumed = counter("selfright:resumed_streams", "Streams handed to a new worker.")
+        self.blamed = counter("selfright:blamed_requests", "Requests failed for crashing workers.")
+
+        self._first_token = histogram("time_to_first_token", "From arrival.", _TOKEN_SECONDS)
+        self._inter_token = histogram("inter_token_latency", "Between outputs.", _TOKEN_SECONDS)
+        self._per_token = histogram(
+            "request_time_per_output_token", "A request's mean, after its first.", _TOKEN_SECONDS
+        )
+        self._end_to_end = histogram("e2e_request_latency", "From arrival to the end.")
+        self._queue_time = histogram("request_queue_time", "Until the first step.")
+        self._prefill_time = histogram("request_prefill_time", "From then to the first token.")
+        self._decode_time = histogram("request_decode_time", "From the first token to the last.")
+        self._prompt_length = histogram("request_prompt", "Prompt lengths.", _TOKENS, "tokens")
+        self._output_length = histogram("request_generation", "Output lengths.", _TOKENS, "tokens")
+
+    def render(self) -> bytes:
+        return prometheus.generate_latest(self.registry)
+
+    def snapshot(self) -> list[Metric]:
+        series: list[Metric] = []
+        for family in self.registry.collect():
+            if family.type == "histogram":
+                values = {s.name.removeprefix(family.name): s.value for s in family.samples}
+                buckets = {s.labels["le"]: int(s.value) for s in family.samples if "le" in s.labels}
+                count, total = int(values["_count"]), values["_sum"]
+                series.append(Histogram(family.name, dict(self._labels), count, total, buckets))
+            else:
+                kind = Counter if family.type == "counter" else Gauge
+                series += [
+                    kind(family.name, dict(sample.labels), sample.value)
+                    for sample in family.samples
+                    if not sample.name.endswith("_created")
+                ]
+        return series
+
+    def totals(self) -> dict[str, float]:
+        """Each counter's and gauge's value by its name, summed over its labels."""
+        totals: dict[str, float] = {}
+        for metric in self.snapshot():
+            if isinstance(metric, Counter | Gauge):
+                totals[metric.name] = totals.get(metric.name, 0.0) + metric.value
+        return totals
+
+    def describe_cache(self, config: EngineConfig, settled: Settled) -> None:
+        facts = self._labels | {
+            "block_size": str(config.block_size),
+            "num_gpu_blocks": str(settled.pages),
+            "cache_dtype": config.kv_cache_dtype,
+            "enable_prefix_caching": str(config.enable_prefix_caching),
+            "gpu_memory_utilization": str(config.gpu_memory_utilization),
+        }
+        info = prometheus.Gauge(
+            "vllm:cache_config_info", "The cache's settings.", facts, registry=self.registry
+        )
+        info.labels(**facts).set(1)
+
+    def set_levels(self, running: int, waiting: int, cache_usage: float) -> None:
+        self._running.set(running)
+        self._waiting.set(waiting)
+        for gauge in self._cache_usage:
+            gauge.set(cache_usage)
+
+    def count_step(self, stats: Stats) -> None:
+        for field, counter in self._from_stats.items():
+            if amount := getattr(stats, field):
+                counter.inc(amount)
+
+    def count_tokens(self, request: Request, count: int, previous_at: float, now: float) -> None:
+        """`previous_at` is when this choice last had a token: 0 if these are its first."""
+        self._generation_tokens.inc(count)
+        if previous_at:
+            self._inter_token.observe(now - previous_at)
+        else:
+            self._prompt_tokens.inc(len(request.prompt_token_ids))
+            self._first_token.observe(now - request.arrived_at)
+
+    def count_finish(self, request: Request, choice: Choice, now: float) -> None:
+        self._finished[choice.finish_reason or "error"].inc()
+        if choice.finish_reason not in ("stop", "length"):
+            return
+        decode_time = choice.last_token_at - choice.first_token_at
+        self._end_to_end.observe(now - request.arrived_at)
+        self._queue_time.observe(choice.scheduled_at - request.timings.queued_ts)
+        self._prefill_time.observe(choice.first_token_at - choice.scheduled_at)
+        self._decode_time.observe(decode_time)
+        if len(choice.tokens) > 1:
+            self._per_token.observe(decode_time / (len(choice.tokens) - 1))
+        self._prompt_length.observe(len(request.prompt_token_ids))
+        self._output_length.observe(len(choice.tokens))
+
+    def _gauge(self, name: str, meaning: str) -> prometheus.Gauge:
+        family = prometheus.Gauge(name, meaning, self._labels, registry=self.registry)
+        return family.labels(**self._labels)
+
+    def _counter(self, name: str, meaning: str) -> prometheus.Counter:
+        family = prometheus.Counter(name, meaning, self._labels, registry=self.registry)
+        return family.labels(**self._labels)
+
+    def _histogram(
+        self,
+        name: str,
+        meaning: str,
+        buckets: Sequence[float] = _REQUEST_SECONDS,
+        unit: str = "seconds",
+    ) -> prometheus.Histogram:
+        family = prometheus.Histogram(
+            f"vllm:{name}_{unit}", meaning, self._labels, buckets=buckets, registry=self.registry
+        )
+        return family.labels(**self._labels)

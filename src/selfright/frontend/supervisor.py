@@ -1,0 +1,245 @@
+"""The background thread that owns the journal and the worker, and the door to it for other threads.
+
+Nothing here refers to the Engine, so dropping an Engine is enough to stop all this.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import select
+import socket
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from selfright.config import EngineConfig
+from selfright.errors import EngineDeadError, SelfrightError, UnavailableError
+from selfright.frontend.journal import Journal
+from selfright.frontend.launcher import WorkerProcess
+from selfright.frontend.metrics import Metrics
+from selfright.frontend.replica import Replica
+from selfright.frontend.request import Request
+from selfright.frontend.status_log import StatusLog
+from selfright.frontend.watchdog import Patience
+from selfright.messages import Ready
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+_JOIN_SECONDS = 10.0
+
+
+class Supervisor:
+    def __init__(
+        self, worker: WorkerProcess, config: EngineConfig, patience: Patience, log_stats: bool
+    ) -> None:
+        self.metrics = Metrics(config.served_model_names[0])
+        self.started: Future[Ready] = _promise()
+        self.drained: Future[None] = _promise()
+        self.stopped: Future[SelfrightError | None] = _promise()  # holds why, unless it was told to
+        self._max_running = config.max_num_seqs
+        self._journal = Journal(config, self.metrics)
+        self._replica = Replica(
+            worker, config, patience, self._journal, self.metrics, self.started.set_result
+        )
+        self._status_log = StatusLog(self.metrics) if log_stats else None
+        self._commands: deque[Callable[[float], None]] = deque()
+        self._bell, self._bell_rope = socket.socketpair()
+        self._bell_rope.setblocking(False)
+        self._door = threading.Lock()  # guards the next two
+        self._refusal: SelfrightError | None = None
+        self._admitted = 0  # sequences, ever
+        self._drain_until: float | None = None
+        self._stopping = False
+        self._process_id = os.getpid()
+        self._thread = threading.Thread(target=self._run, name="selfright-supervisor", daemon=True)
+        self._thread.start()
+
+    @property
+    def ready(self) -> bool:
+        return self._replica.ready and self._refusal is None
+
+    @property
+    def live_requests(self) -> int:
+        return self._journal.request_count
+
+    def submit(self, requests: Sequence[Request], queue_limit: int | None = None) -> None:
+        """Admits all of the requests, or raises and admits none."""
+        if os.getpid() != self._process_id:
+            raise EngineDeadError(
+                "This engine belongs to the process that built it, and this is a fork of that "
+                "process. Build the engine after forking."
+            )
+        if any(request.timings.queued_ts for request in requests):
+            raise ValueError("A prepared request can be run only once.")
+        sequences = sum(len(request.choices) for request in requests)
+        with self._door:
+            if self._refusal:
+                raise type(self._refusal)(*self._refusal.args)
+            if queue_limit is not None:
+                self._check_queue(sequences, queue_limit)
+            self._admitted += sequences
+            now = time.monotonic()
+            for request in requests:
+                request.timings.queued_ts = now
+            self._command(lambda _: self._add(requests))
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        """Takes no lock, so that a finalizer may call it."""
+        self._command(lambda now: self._end(requests, None, now))
+
+    def abort_named(self, request_id: str) -> None:
+        self._command(lambda now: self._end(self._journal.named(request_id), None, now))
+
+    def reset_prefix_cache(self) -> None:
+        self._command(lambda _: self._replica.reset_prefix_cache())
+
+    def drain(self, seconds: float) -> None:
+        """Refuses new work, and fails what is still unfinished after `seconds`."""
+
+        def set_deadline(now: float) -> None:
+            self._drain_until = min(now + seconds, self._drain_until or math.inf)
+
+        with self._door:
+            self._refusal = self._refusal or UnavailableError(
+                "The engine is shutting down and takes no new work. Send the request again."
+            )
+            self._command(set_deadline)
+
+    def stop(self) -> None:
+        """Returns once the worker is gone. Takes no lock, so that a finalizer may call it."""
+        if os.getpid() != self._process_id:
+            return
+        self._stopping = True
+        self._command(lambda _: None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_JOIN_SECONDS)
+
+    def _check_queue(self, sequences: int, limit: int) -> None:
+        live = self._admitted - self._journal.retired
+        stats = self._replica.stats
+        places = stats.running if stats.waiting else self._max_running
+        if live and live + sequences - places > limit:
+            raise UnavailableError(
+                f"The queue is full: {max(live - places, 0)} sequences are waiting, this request "
+                f"adds {sequences}, and the limit is {limit} (--max-num-queued-reqs). "
+                "Try again shortly."
+            )
+
+    def _command(self, command: Callable[[float], None]) -> None:
+        if not self.stopped.done():
+            self._commands.append(command)
+            with suppress(OSError):  # it is ringing already, or the thread has just ended
+                self._bell_rope.send(b"!")
+
+    # All that follows runs on the thread.
+
+    def _run(self) -> None:
+        failure: SelfrightError | None = None
+        try:
+            while not self._stopping:
+                self._turn()
+        except SelfrightError as error:
+            failure = error.with_traceback(None)
+        except BaseException as error:
+            failure = EngineDeadError(
+                f"{traceback.format_exc()}The engine has stopped, because its supervisor raised "
+                f"{type(error).__name__}: {error}\nThis is a fault in Selfright: please report it."
+            )
+        self._close(failure)
+
+    def _turn(self) -> None:
+        events = self._wait()
+        now = time.monotonic()
+        self._replica.listen(events, now)
+        if self._bell.fileno() in events:
+            self._bell.recv(4096)
+        self._obey(now)
+        if self._drain_until is not None and now >= self._drain_until:
+            error = "The engine shut down before this request had finished. Send it again."
+            self._end(self._journal.requests(), UnavailableError(error), now)
+        self._replica.tend(time.monotonic())
+        self._publish()
+        if self._status_log:
+            self._status_log.tick(now, busy=len(self._journal) > 0)
+        if self._drain_until is not None and not self._journal and not self.drained.done():
+            self.drained.set_result(None)
+
+    def _wait(self) -> dict[int, int]:
+        """With nothing to do there is no deadline, so an idle engine never wakes."""
+        now = time.monotonic()
+        poller = select.poll()
+        poller.register(self._bell, select.POLLIN)
+        deadlines = [
+            self._replica.watch(poller, now),
+            self._status_log.due_at if self._status_log else None,
+            self._drain_until if self._journal else None,
+        ]
+        due = min((deadline for deadline in deadlines if deadline is not None), default=None)
+        return dict(poller.poll(None if due is None else math.ceil(max(due - now, 0) * 1000)))
+
+    def _obey(self, now: float) -> None:
+        while self._commands:
+            self._commands.popleft()(now)
+
+    def _add(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            self._journal.add(request)
+
+    def _end(self, requests: Iterable[Request], error: SelfrightError | None, now: float) -> None:
+        for request in requests:
+            # Each gets its own, because raising an exception ties the caller's frames to it.
+            self._journal.end(request, error and type(error)(*error.args), now)
+
+    def _publish(self) -> None:
+        """Sets the gauges, then wakes the callers: each event loop once, whatever its streams."""
+        stats, live = self._replica.stats, len(self._journal)
+        running = min(stats.running, live)
+        self.metrics.set_levels(running, live - running, stats.cache_usage)
+        calls: dict[AbstractEventLoop | None, list[Callable[[], object]]] = {}
+        for request in self._journal.take_news():
+            if request.notify:
+                calls.setdefault(request.loop, []).append(request.notify)
+        _call_all(calls.pop(None, []))
+        for loop, notifications in calls.items():
+            with suppress(RuntimeError):  # the loop has closed, so nobody is listening
+                assert loop is not None
+                loop.call_soon_threadsafe(_call_all, notifications)
+
+    def _close(self, failure: SelfrightError | None) -> None:
+        refusal = failure or UnavailableError("The engine has been shut down.")
+        with self._door:
+            self._refusal = refusal
+        try:
+            self._replica.close()
+            now = time.monotonic()
+            self._obey(now)
+            self._end(self._journal.requests(), refusal, now)
+        finally:
+            if not self.started.done():
+                self.started.set_exception(type(refusal)(*refusal.args))
+            # `stopped` is set first, so that a caller who gets an error finds the engine unhealthy.
+            self.stopped.set_result(failure)
+            self._publish()
+            if not self.drained.done():
+                self.drained.set_result(None)
+            self._bell.close()
+            self._bell_rope.close()
+
+
+def _promise() -> Future[Any]:
+    """A future that no waiter can cancel for the others."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+def _call_all(calls: Iterable[Callable[[], object]]) -> None:
+    for call in calls:
+        call()
