@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -14,24 +15,25 @@ from selfright.backends.torch.cache import PagedRows, StateSlots
 from selfright.backends.torch.operations import TorchOps, Value
 from selfright.backends.torch.sampler import sample
 from selfright.backends.torch.step import Needs, Step
+from selfright.backends.torch.survey import Survey
 from selfright.backends.torch.weights import Weights
 from selfright.errors import ConfigError
 from selfright.matrices import Floats
 from selfright.ops import Forward, Ops
 
-_LIVE_VALUES = 8  # an estimate of how many of a layer's widest values are alive at once
+_Watch = Callable[[str, partial[Any]], Any]
 
 
 class _Watched:
     """Passes each call of an operation through `watch(name, call)`."""
 
-    def __init__(self, ops: TorchOps, watch: Callable[[str, Callable[[], Any]], Any]) -> None:
+    def __init__(self, ops: TorchOps, watch: _Watch) -> None:
         self._ops = ops
         self._watch = watch
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         operation = getattr(self._ops, name)
-        return lambda *args, **kwargs: self._watch(name, lambda: operation(*args, **kwargs))
+        return lambda *args, **kwargs: self._watch(name, partial(operation, *args, **kwargs))
 
 
 class TorchProgram:
@@ -44,14 +46,11 @@ class TorchProgram:
         self._options = options
         self._pages = self._states = 0
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._widest_values = 0
         self.layers: list[PagedRows | StateSlots] = []
         ops = TorchOps(Step.empty(), weights.declare, needs, self.layers, options.cache_dtype)
-        self._result = self._call(ops, self._measure)
-
-    @property
-    def activation_bytes(self) -> int:
-        return 8 * _LIVE_VALUES * self._widest_values
+        survey = Survey(needs)
+        self._result = self._call(ops, survey.watch)
+        self.activation_bytes = survey.activation_bytes
 
     def allocate_cache(self, pages: int, states: int) -> None:
         self._pages, self._states = pages, states
@@ -75,18 +74,8 @@ class TorchProgram:
     def timings(self) -> dict[str, float]:
         return dict(self._seconds)
 
-    def _call(self, ops: TorchOps, watch: Callable[[str, Callable[[], Any]], Any]) -> torch.Tensor:
+    def _call(self, ops: TorchOps, watch: _Watch) -> torch.Tensor:
         return cast(Value, self._forward(cast(Ops, _Watched(ops, watch)))).data
-
-    def _measure(self, name: str, call: Callable[[], Any]) -> Any:
-        try:
-            result = call()
-        except RuntimeError as error:  # how PyTorch reports a wrong shape
-            raise ValueError(f"{name}: {error}") from error
-        rows = self._needs.max_outputs if self._needs.selects else self._needs.max_rows
-        width = sum(value.width for value in (result if isinstance(result, list) else [result]))
-        self._widest_values = max(self._widest_values, rows * width)
-        return result
 
     def _time(self, name: str, call: Callable[[], Any]) -> Any:
         progress = self._options.progress

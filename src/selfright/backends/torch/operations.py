@@ -112,7 +112,6 @@ class TorchOps:
         return Value(x.data[indices(self._step.batch.outputs)])
 
     def merge_rows(self, x: Value, factor: int) -> Value:
-        self._needs.row_factors.add(factor)
         return Value(x.data.reshape(len(x.data) // factor, x.width * factor))
 
     def split(self, x: Value, widths: Sequence[int]) -> list[Value]:
@@ -256,10 +255,11 @@ class TorchOps:
         experts: Sequence[Expert],
         activation: Activation,
     ) -> Value:
-        if logits.width != len(experts) or not 0 < router.top_k <= len(experts):
-            raise ValueError(
-                f"cannot choose {router.top_k} of {len(experts)} experts by {logits.width} logits"
-            )
+        if logits.width != len(experts):
+            raise ValueError(f"{logits.width} logits cannot route {len(experts)} experts")
+        eligible = len(experts) // router.groups * min(router.top_groups, router.groups)
+        if not 0 < router.top_k <= eligible:
+            raise ValueError(f"cannot choose {router.top_k} of {eligible} eligible experts")
         bias = 0.0 if router.bias is None else self._weight(router.bias)
         chosen, weights = route(logits.data, router, bias)
         result = x.blank(experts[0].down.outputs)

@@ -22,7 +22,7 @@ class Needs:
     embedding_width: int = 0
     positions: int | None = None  # the position table's length
     input_widths: dict[int, int] = field(default_factory=dict)
-    row_factors: set[int] = field(default_factory=set)
+    row_factors: set[tuple[bool, int]] = field(default_factory=set)  # (of outputs, factor)
     selects: bool = False
     paged: bool = False
     state: bool = False
@@ -108,9 +108,9 @@ class Step:
         for index, width in needs.input_widths.items():
             given = batch.inputs[index] if index < len(batch.inputs) else None
             _check_shape(f"inputs[{index}]", given, rows, width)
-        for factor in needs.row_factors:
-            if rows % factor:
-                raise ValueError(f"the batch's {rows} rows cannot be merged by {factor}")
+        for selected, factor in needs.row_factors:
+            if (count := len(batch.outputs) if selected else rows) % factor:
+                raise ValueError(f"the batch's {count} rows cannot be merged by {factor}")
         if needs.selects:
             check_range("outputs", batch.outputs, 0, rows)
             if len(batch.outputs) > needs.max_outputs:
