@@ -1,0 +1,151 @@
+"""The blocks that families are put together from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from selfright.matrices import Linear, Vector
+from selfright.models.source import Scope, split_outputs, with_min_bits
+from selfright.ops import Activation, Attention, Ops, Rope, Tensor
+
+Angles = Mapping[Rope, Tensor]
+Norm = Callable[[Ops, Tensor], Tensor]
+
+
+class Mixer(Protocol):
+    """The half of a layer in which tokens see each other. It adds `residual` to its result."""
+
+    @property
+    def rope(self) -> Rope | None: ...
+
+    def __call__(self, ops: Ops, x: Tensor, angles: Angles, residual: Tensor | None) -> Tensor: ...
+
+
+class FeedForward(Protocol):
+    """The half of a layer that takes each token alone. It adds `residual` to its result."""
+
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class RMSNorm:
+    weight: Vector
+    eps: float
+
+    def zero_centred(self) -> RMSNorm:
+        """For checkpoints that store each weight less one."""
+        return RMSNorm(self.weight.map(lambda weight: weight + 1), self.eps)
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.weight, self.eps)
+
+
+class LayerNorm:
+    def __init__(self, scope: Scope, size: int, eps: float) -> None:
+        self.weight = (scope / "weight").vector(size)
+        self.bias = (scope / "bias").vector(size)
+        self.eps = eps
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.layer_norm(x, self.weight, self.bias, self.eps)
+
+
+@dataclass(frozen=True)
+class MLP:
+    up: Linear
+    down: Linear
+    activation: Activation
+
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None) -> Tensor:
+        return ops.linear(ops.linear(x, self.up, self.activation), self.down, residual=residual)
+
+
+@dataclass(frozen=True)
+class GatedMLP:
+    gate: Linear
+    up: Linear
+    down: Linear
+    activation: Activation
+
+    @classmethod
+    def load(
+        cls, scope: Scope, hidden: int, inner: int, activation: Activation, bias: bool = False
+    ) -> GatedMLP:
+        return cls(
+            (scope / "gate_proj").linear(inner, hidden, bias),
+            (scope / "up_proj").linear(inner, hidden, bias),
+            (scope / "down_proj").linear(hidden, inner, bias),
+            activation,
+        )
+
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None) -> Tensor:
+        inner = ops.gated_linear(x, self.gate, self.up, self.activation)
+        return ops.linear(inner, self.down, residual=residual)
+
+
+@dataclass(frozen=True)
+class SelfAttention:
+    spec: Attention
+    qkv: Sequence[Linear]
+    output: Linear
+    rope: Rope | None = None
+    qk_norms: tuple[Norm, Norm] | None = None  # of each head, before rope
+    output_gate: Linear | None = None
+    causal: bool = True
+
+    def __call__(self, ops: Ops, x: Tensor, angles: Angles, residual: Tensor | None) -> Tensor:
+        gates = [] if self.output_gate is None else [self.output_gate]
+        q, k, v, *gate = ops.linears(x, [*self.qkv, *gates])
+        if self.qk_norms is not None:
+            q, k = self.qk_norms[0](ops, q), self.qk_norms[1](ops, k)
+        if self.rope is not None:
+            q = ops.rope(q, angles[self.rope], self.spec.head_dim)
+            k = ops.rope(k, angles[self.rope], self.spec.head_dim)
+        attend = ops.paged_attention if self.causal else ops.dense_attention
+        mixed = attend(q, k, v, self.spec)
+        if gate:
+            mixed = ops.gate(mixed, gate[0], "sigmoid")
+        return ops.linear(mixed, self.output, residual=residual)
+
+
+# Errors in keys and values are cached, and read by every later token, so both keep 8 bits.
+def load_qkv(scope: Scope, hidden: int, queries: int, keys: int, bias: bool) -> list[Linear]:
+    return [
+        (scope / "q_proj").linear(queries, hidden, bias),
+        (scope / "k_proj").linear(keys, hidden, bias, min_bits=8),
+        (scope / "v_proj").linear(keys, hidden, bias, min_bits=8),
+    ]
+
+
+def split_qkv(fused: Linear, queries: int, keys: int) -> list[Linear]:
+    q, k, v = split_outputs(fused, queries, keys, keys)
+    return [q, with_min_bits(k, 8), with_min_bits(v, 8)]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Each half normalises its input, and adds its result to it."""
+
+    mixer_norm: Norm
+    mixer: Mixer
+    mlp_norm: Norm
+    mlp: FeedForward
+
+    def mix(self, ops: Ops, x: Tensor, angles: Angles) -> Tensor:
+        return self.mixer(ops, self.mixer_norm(ops, x), angles, x)
+
+    def feed_forward(self, ops: Ops, x: Tensor) -> Tensor:
+        return self.mlp(ops, self.mlp_norm(ops, x), x)
+
+
+def run_layers(ops: Ops, x: Tensor, layers: Sequence[Layer], select_outputs: bool) -> Tensor:
+    ropes = dict.fromkeys(layer.mixer.rope for layer in layers)
+    angles = {rope: ops.rope_angles(rope) for rope in ropes if rope is not None}
+    for layer in layers:
+        x = layer.mix(ops, x, angles)
+        if select_outputs and layer is layers[-1]:
+            x = ops.select_outputs(x)  # no other row matters from here on
+        x = layer.feed_forward(ops, x)
+    return x

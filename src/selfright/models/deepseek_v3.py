@@ -1,0 +1,145 @@
+"""DeepSeek V3: latent attention, and experts that are routed by group."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from selfright.matrices import Dense, Matrix, Rows
+from selfright.models.blocks import Angles, FeedForward, GatedMLP, Mixer, RMSNorm
+from selfright.models.experts import MixtureOfExperts
+from selfright.models.llama import Llama
+from selfright.models.rope import RopeSettings, yarn_gain
+from selfright.models.source import Scope, Source, split_heads, split_outputs
+from selfright.ops import Ops, Rope, Router, Tensor
+
+_LATENT_EPS = 1e-6  # whatever rms_norm_eps says, as in the authors' code
+
+
+class _LatentAttention:
+    """Only the latent row is cached, and it is never expanded into keys and values.
+
+    Each head's key projection is applied to its query instead, and its value projection to its
+    result. That is one form for prefill and decode, so both give the same bits.
+    """
+
+    def __init__(self, scope: Scope, model: DeepseekV3) -> None:
+        settings, hidden, heads = model.settings, model.hidden, model.heads
+        rank = settings.size("kv_lora_rank")
+        plain = settings.size("qk_nope_head_dim")
+        self.rotary = settings.size("qk_rope_head_dim")
+        values = settings.size("v_head_dim")
+        bias = settings.flag("attention_bias", False)
+        self.rope = model.rope
+        self.interleaved = settings.flag("rope_interleave", True)
+        self.scale = (plain + self.rotary) ** -0.5 * model.attention_gain
+
+        compress = (scope / "kv_a_proj_with_mqa").linear(rank + self.rotary, hidden, bias, 8)
+        self.inputs = split_outputs(compress, rank, self.rotary)
+        self.latent_norm = RMSNorm((scope / "kv_a_layernorm.weight").vector(rank), _LATENT_EPS)
+
+        queries = heads * (plain + self.rotary)
+        self.query_norm = None
+        if q_rank := settings.optional_size("q_lora_rank"):
+            self.inputs.append((scope / "q_a_proj").linear(q_rank, hidden, bias))
+            self.query_norm = RMSNorm((scope / "q_a_layernorm.weight").vector(q_rank), _LATENT_EPS)
+            query = (scope / "q_b_proj").linear(queries, q_rank)
+        else:
+            query = (scope / "q_proj").linear(queries, hidden)
+        self.queries = split_heads(query, plain, self.rotary)
+
+        expand = (scope / "kv_b_proj").linear(heads * (plain + values), rank, min_bits=None).matrix
+        expand = _as_dense(expand, exact=model.source.config.dtype == "float32")
+        starts = range(0, expand.outputs, plain + values)
+        self.into_latent = [_transposed(expand.slice(at, at + plain)) for at in starts]
+        self.out_of_latent = [expand.slice(at + plain, at + plain + values) for at in starts]
+        self.output = (scope / "o_proj").linear(hidden, heads * values, bias)
+
+    def __call__(self, ops: Ops, x: Tensor, angles: Angles, residual: Tensor | None) -> Tensor:
+        latent, k_rope, *compressed_query = ops.linears(x, self.inputs)
+        if self.query_norm is not None:
+            x = self.query_norm(ops, compressed_query[0])
+        q_plain, q_rope = ops.linears(x, self.queries)
+        mixed = ops.latent_attention(
+            ops.head_linear(q_plain, self.into_latent),
+            ops.rope(q_rope, angles[self.rope], self.rotary, self.interleaved),
+            self.latent_norm(ops, latent),
+            ops.rope(k_rope, angles[self.rope], self.rotary, self.interleaved),
+            self.scale,
+        )
+        values = ops.head_linear(mixed, self.out_of_latent)
+        return ops.linear(values, self.output, residual=residual)
+
+
+def _as_dense(matrix: Matrix, exact: bool) -> Matrix:
+    """Scales run along a matrix's inputs, so it must be decoded before it can be transposed."""
+    if isinstance(matrix.format, Dense):
+        return matrix
+    dense = Dense("float32" if exact else "float16")
+
+    def read(start: int, stop: int) -> Rows:
+        return Rows(matrix.decode(start, stop).astype(dense.dtype))
+
+    return replace(matrix, format=dense, read=read, input_order=None)
+
+
+def _transposed(matrix: Matrix) -> Matrix:
+    def read(start: int, stop: int) -> Rows:
+        return Rows(np.ascontiguousarray(matrix.read(0, matrix.outputs).values.T[start:stop]))
+
+    name = f"{matrix.name}.T"
+    return replace(matrix, name=name, outputs=matrix.inputs, inputs=matrix.outputs, read=read)
+
+
+class DeepseekV3(Llama):
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self.settings.only("scoring_func", "sigmoid")
+        self.settings.only("topk_method", "noaux_tc")
+        self.settings.only("moe_layer_freq", 1)
+        self.settings.only("index_topk")
+        # The layers after the last predict further tokens, for drafting.
+        extra = self.settings.count("num_nextn_predict_layers", 1, least=0)
+        source.ignored.extend(f"model.layers.{self.depth + index}.*" for index in range(extra))
+
+    @cached_property
+    def rope(self) -> Rope:
+        rotary = self.settings.size("qk_rope_head_dim")
+        return RopeSettings(self.settings).build(rotary, self.source.max_model_len)
+
+    @cached_property
+    def attention_gain(self) -> float:
+        """YaRN's gain, which here covers the columns that rope leaves alone as well."""
+        rope = RopeSettings(self.settings)
+        if rope.kind == "default" or not rope.parameters.values.get("mscale_all_dim"):
+            return 1.0
+        return yarn_gain(rope.factor, rope.parameters.number("mscale_all_dim")) ** 2
+
+    def mixer(self, layer: Scope, index: int) -> Mixer:
+        return _LatentAttention(layer / "self_attn", self)
+
+    def mlp(self, scope: Scope, index: int) -> FeedForward:
+        settings = self.settings
+        if index < settings.count("first_k_dense_replace", least=0):
+            return super().mlp(scope, index)
+        count, groups = settings.count("n_routed_experts"), settings.count("n_group", 1)
+        if count % groups or (groups > 1 and count < 2 * groups):
+            raise settings.error("n_group", f"{count} experts must make equal groups of 2 or more")
+        router = Router(
+            settings.count("num_experts_per_tok"),
+            scoring="sigmoid",
+            normalize=settings.flag("norm_topk_prob", True),
+            scale=settings.number("routed_scaling_factor"),
+            bias=(scope / "gate.e_score_correction_bias").vector(count),
+            groups=groups,
+            top_groups=settings.count("topk_group", 1),
+        )
+        if router.top_groups > groups:
+            raise settings.error("topk_group", f"there are only {groups} groups")
+        shared = None
+        if sharing := settings.count("n_shared_experts", 0, least=0):
+            inner = sharing * settings.size("moe_intermediate_size")
+            shared = GatedMLP.load(scope / "shared_experts", self.hidden, inner, self.activation)
+        return MixtureOfExperts(scope, settings, count, router, self.activation, shared)

@@ -1,0 +1,119 @@
+"""Llama. Most other families are this one with a method or two replaced."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from selfright.models.blocks import (
+    FeedForward,
+    GatedMLP,
+    Layer,
+    Mixer,
+    Norm,
+    RMSNorm,
+    SelfAttention,
+    load_qkv,
+)
+from selfright.models.decoder import Decoder
+from selfright.models.rope import RopeSettings
+from selfright.models.source import Scope, Source
+from selfright.ops import Attention, Ops, Rope, Tensor
+
+
+class Llama(Decoder):
+    # Where the layers and the head may lie, the published name first.
+    body_names: tuple[str, ...] = ("model",)
+    head_names: tuple[str, ...] = ("lm_head",)
+    activation_key = "hidden_act"
+    has_qk_norms = False
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        settings = self.settings
+        self.hidden = settings.size("hidden_size")
+        self.heads = settings.count("num_attention_heads")
+        self.kv_heads = settings.count("num_key_value_heads", self.heads)
+        if self.heads % self.kv_heads:
+            raise settings.error("num_key_value_heads", f"it must divide the {self.heads} heads")
+        self.head_dim = settings.size("head_dim", self.hidden // self.heads)
+        self.depth = settings.count("num_hidden_layers")
+        self.eps = settings.number("rms_norm_eps", 1e-6)
+        self.activation = settings.activation(self.activation_key, "silu")
+        settings.only("is_causal", True)
+        settings.only("dual_chunk_attention_config")
+
+        body = source.root.find(*self.body_names, holding="embed_tokens.weight")
+        self.embedding = self.load_embedding(body / "embed_tokens", self.hidden)
+        self.layers = [self.layer(body / "layers" / index, index) for index in range(self.depth)]
+        self.final_norm = self.norm(body / "norm", self.hidden)
+        head = source.root.find(*self.head_names, holding="weight")
+        self.head = self.load_head(head, self.embedding)
+
+    def embed(self, ops: Ops) -> Tensor:
+        return ops.embed(self.embedding)
+
+    def finish(self, ops: Ops, x: Tensor) -> Tensor:
+        return self.final_norm(ops, x)
+
+    def layer(self, scope: Scope, index: int) -> Layer:
+        return Layer(
+            self.norm(scope / "input_layernorm", self.hidden),
+            self.mixer(scope, index),
+            self.norm(scope / "post_attention_layernorm", self.hidden),
+            self.mlp(scope / "mlp", index),
+        )
+
+    def norm(self, scope: Scope, size: int) -> RMSNorm:
+        return RMSNorm((scope / "weight").vector(size), self.eps)
+
+    def mixer(self, layer: Scope, index: int) -> Mixer:
+        bias = self.settings.flag("attention_bias", False)
+        return self.attention(layer / "self_attn", index, qkv_bias=bias, output_bias=bias)
+
+    def attention(
+        self, scope: Scope, index: int, qkv_bias: bool, output_bias: bool
+    ) -> SelfAttention:
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        return SelfAttention(
+            self.attention_spec(index),
+            load_qkv(scope, self.hidden, queries, keys, qkv_bias),
+            (scope / "o_proj").linear(self.hidden, queries, output_bias),
+            self.rope_of(index),
+            self.qk_norms(scope),
+        )
+
+    def attention_spec(self, index: int) -> Attention:
+        scale = self.head_dim**-0.5
+        return Attention(self.heads, self.kv_heads, self.head_dim, scale, self.window(index))
+
+    def qk_norms(self, scope: Scope) -> tuple[Norm, Norm] | None:
+        if not self.has_qk_norms:
+            return None
+        size = self.head_dim
+        return self.norm(scope / "q_norm", size), self.norm(scope / "k_norm", size)
+
+    def window(self, index: int) -> int | None:
+        return None
+
+    def layer_is(self, index: int, kind: str, default: bool) -> bool:
+        """Whether `layer_types` gives this layer `kind` in place of full attention."""
+        if not self.settings.has("layer_types"):
+            return default
+        kinds = self.settings.items("layer_types", str)
+        if len(kinds) < self.depth or kinds[index] not in (kind, "full_attention"):
+            raise self.settings.error(
+                "layer_types", f"each of the {self.depth} layers must be {kind} or full_attention"
+            )
+        return bool(kinds[index] == kind)
+
+    @cached_property
+    def rope(self) -> Rope:
+        return RopeSettings(self.settings).build(self.head_dim, self.source.max_model_len)
+
+    def rope_of(self, index: int) -> Rope:
+        return self.rope
+
+    def mlp(self, scope: Scope, index: int) -> FeedForward:
+        inner = self.settings.size("intermediate_size")
+        bias = self.settings.flag("mlp_bias", False)
+        return GatedMLP.load(scope, self.hidden, inner, self.activation, bias)

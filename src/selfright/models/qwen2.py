@@ -1,0 +1,28 @@
+"""Qwen2 and Qwen2.5: Llama with biased queries, keys and values."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from selfright.models.blocks import Mixer
+from selfright.models.llama import Llama
+from selfright.models.source import Scope
+
+
+class QwenWindows(Llama):
+    """Qwen's sliding window is off unless asked for, and then spares the first layers."""
+
+    defaults: ClassVar = {"sliding_window": 4096}
+
+    def window(self, index: int) -> int | None:
+        settings = self.settings
+        if not settings.flag("use_sliding_window", False):
+            return None
+        late = index >= settings.count("max_window_layers", 28, least=0)
+        slides = self.layer_is(index, "sliding_attention", default=late)
+        return settings.optional_size("sliding_window") if slides else None
+
+
+class Qwen2(QwenWindows):
+    def mixer(self, layer: Scope, index: int) -> Mixer:
+        return self.attention(layer / "self_attn", index, qkv_bias=True, output_bias=False)

@@ -1,0 +1,86 @@
+"""What a family is built from: a checkpoint's settings and tensors, and the engine's options."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from selfright.config import EngineConfig
+from selfright.matrices import Ints, Linear, Matrix, Vector
+
+if TYPE_CHECKING:
+    from selfright.weights.checkpoint import Checkpoint
+
+Bits = Literal[4, 8] | None
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The tensors under one name: `scope / "mlp" / "up_proj"`. Nothing is read."""
+
+    checkpoint: Checkpoint
+    name: str = ""
+
+    def __truediv__(self, child: str | int) -> Scope:
+        return Scope(self.checkpoint, f"{self.name}.{child}".strip("."))
+
+    def exists(self) -> bool:
+        """Whether a tensor has exactly this name. Never true of dummy weights."""
+        return self.checkpoint.has(self.name)
+
+    def find(self, *children: str, holding: str) -> Scope:
+        """The first child that holds the given tensor, or else the first: the published name."""
+        scopes = [self / child for child in children]
+        return next((scope for scope in scopes if (scope / holding).exists()), scopes[0])
+
+    def vector(self, size: int) -> Vector:
+        return self.checkpoint.vector(self.name, size)
+
+    def matrix(self, outputs: int, inputs: int, min_bits: Bits = 4) -> Matrix:
+        return replace(self.checkpoint.matrix(self.name, outputs, inputs), min_bits=min_bits)
+
+    def linear(self, outputs: int, inputs: int, bias: bool = False, min_bits: Bits = 4) -> Linear:
+        return with_min_bits(self.checkpoint.linear(self.name, outputs, inputs, bias), min_bits)
+
+
+@dataclass(frozen=True)
+class Source:
+    checkpoint: Checkpoint
+    config: EngineConfig
+    max_model_len: int
+    # Patterns of tensors that the family leaves unused on purpose. Any other is an error.
+    ignored: list[str] = field(default_factory=lambda: ["*.rotary_emb.inv_freq"])
+
+    @property
+    def root(self) -> Scope:
+        return Scope(self.checkpoint)
+
+
+def with_min_bits(layer: Linear, min_bits: Bits) -> Linear:
+    return Linear(replace(layer.matrix, min_bits=min_bits), layer.bias)
+
+
+def split_outputs(layer: Linear, *widths: int) -> list[Linear]:
+    """The projections that a checkpoint stores one after another in one tensor."""
+    return [
+        Linear(layer.matrix.slice(start, stop), _take(layer.bias, np.arange(start, stop)))
+        for start, stop in pairwise(accumulate(widths, initial=0))
+    ]
+
+
+def split_heads(layer: Linear, *widths: int) -> list[Linear]:
+    """The projections that a checkpoint interleaves: every head holds its part of each."""
+    heads = np.arange(layer.matrix.outputs, dtype=np.int32).reshape(-1, sum(widths))
+    parts = []
+    for start, stop in pairwise(accumulate(widths, initial=0)):
+        outputs = heads[:, start:stop].ravel()
+        matrix = layer.matrix.take(outputs, f"heads, {start}:{stop}")
+        parts.append(Linear(matrix, _take(layer.bias, outputs)))
+    return parts
+
+
+def _take(bias: Vector | None, outputs: Ints) -> Vector | None:
+    return None if bias is None else bias.map(lambda values: values[outputs], len(outputs))

@@ -1,0 +1,57 @@
+"""Drives a model on a back end directly, so that every logit can be compared."""
+
+import os
+
+import numpy as np
+
+from selfright.backends import create_backend
+from selfright.backends.interface import BackendOptions, Batch
+from selfright.config import EngineConfig
+from selfright.models.registry import build_model
+from selfright.weights.checkpoint import Checkpoint
+
+BACKEND = os.environ.get("SELFRIGHT_BACKEND", "cpu")
+_PAGE = 16
+
+
+def build(folder, max_model_len=256, **options):
+    config = EngineConfig(model=str(folder), **options)
+    checkpoint = Checkpoint(folder, config.load_format, config.hf_overrides)
+    return build_model(checkpoint, config, max_model_len)
+
+
+def logprobs(model, tokens, prefill=None, exact=True, backend=BACKEND, isa=None):
+    """[len(tokens), vocabulary]: the first `prefill` tokens in one step, and then one a step."""
+    cache_dtype = "float32" if exact else "float16"
+    options = BackendOptions(exact=exact, cache_dtype=cache_dtype, page_size=_PAGE, isa=isa)
+    device = create_backend(backend, options)
+    program = device.record(model.forward, len(tokens), len(tokens))
+    device.load()
+    pages = -(-len(tokens) // _PAGE)
+    stateful = device.footprint().state_bytes > 0
+    device.allocate_cache(pages, int(stateful))
+
+    tokens = _ints(tokens)
+    stops = range(prefill or len(tokens), len(tokens) + 1)
+    logits = []
+    for start, stop in zip([0, *stops], stops, strict=False):
+        rows = stop - start
+        batch = Batch(
+            tokens=tokens[start:stop],
+            row_starts=_ints([0, rows]),
+            computed=_ints([start]),
+            pages=_ints([range(pages)]),
+            outputs=_ints(range(rows)),
+        )
+        if stateful:
+            batch.state_in = _ints([0 if start else -1])
+            batch.state_out = _ints([-1] * (rows - 1) + [0])
+        program.run(batch)
+        logits.append(program.result().astype(np.float64))
+    shifted = np.concatenate(logits)
+    shifted -= shifted.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def _ints(values):
+    return np.array(values, np.int32)

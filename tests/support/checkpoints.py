@@ -1,0 +1,81 @@
+"""Small random checkpoints, built and saved by transformers, and kept on disk between runs.
+
+They are built in a process of their own, so a test that uses one need not import torch.
+"""
+
+import fcntl
+import hashlib
+import json
+import shutil
+import subprocess
+import sys
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from tests.support.checkpoint_recipes import RECIPES
+
+# One recipe for each family. RECIPES also holds their other layouts and options.
+FAMILIES = (
+    "llama",
+    "mistral",
+    "phi3",
+    "gemma3",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "deepseek_v3",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "opt",
+    "gpt2",
+)
+
+_HERE = Path(__file__).resolve().parent
+_REPOSITORY = _HERE.parents[1]
+
+
+def random_checkpoint(family, tokenizer=False):
+    """A shared folder, which no test may change: see `edited_copy`.
+
+    It has 512 tokens, a context of 256 and no tokenizer; or, with `tokenizer`, SmolLM2's
+    vocabulary and chat template and a context of 4,096. Token 2 ends a sequence.
+    """
+    assert family in RECIPES, f"{family} is not one of {', '.join(RECIPES)}"
+    folder = _cache_folder() / (f"{family}+tokenizer" if tokenizer else family)
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with open(folder.parent / "lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not folder.exists():
+                # Importing torch costs more than building, so the likely next ones come along.
+                names = {folder.name, *RECIPES, "llama+tokenizer", "qwen3_5+tokenizer"}
+                command = [sys.executable, "-m", "tests.support.checkpoint_builder"]
+                subprocess.run([*command, folder.parent, *names], cwd=_REPOSITORY, check=True)
+    return folder
+
+
+def reference(family):
+    """Random tokens [160], and transformers' float32 logprobs [160, 512] after each of them."""
+    with np.load(random_checkpoint(family) / "reference.npz") as saved:
+        return saved["tokens"], saved["logprobs"]
+
+
+def edited_copy(source, folder, edit=None):
+    """A private copy of a checkpoint. `edit` changes the dict in its config.json, in place."""
+    shutil.copytree(source, folder)
+    config = json.loads((folder / "config.json").read_text())
+    if edit:
+        edit(config)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@cache
+def _cache_folder():
+    digest = hashlib.sha256(version("transformers").encode())
+    for name in ("checkpoint_recipes.py", "checkpoint_builder.py"):
+        digest.update((_HERE / name).read_bytes())
+    return _REPOSITORY / "build" / "test-checkpoints" / digest.hexdigest()[:12]
