@@ -1,0 +1,104 @@
+"""One client's connection, with a deadline on everything that we wait for from it."""
+
+from __future__ import annotations
+
+import asyncio
+import http
+from typing import Any
+
+import msgspec
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from selfright.server.failures import HttpError, openai_envelope
+from selfright.server.options import ServerOptions
+
+
+class Connection(HttpToolsProtocol):
+    """Drops a client that neither asks nor reads. How long a body may take is up to the route."""
+
+    def __init__(self, options: ServerOptions, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._options = options
+        self._deadline: asyncio.TimerHandle | None = None
+        self._header_bytes: int | None = 0  # None while a body is due
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(high=self._options.max_unsent_bytes)
+        self._wait_for_client()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_waiting()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        limit = self._options.max_header_bytes
+        if self._header_bytes is not None:
+            # The parser would collect headers without end, so it gets no more than may be one.
+            room = limit - self._header_bytes
+            self._header_bytes += min(len(data), room)
+            super().data_received(data[:room])
+            data = data[room:]
+        if not data or self.transport.is_closing():
+            return
+        if self._header_bytes is None:
+            super().data_received(data)
+        elif self._header_bytes < limit:
+            self.data_received(data)
+        else:
+            self._refuse(431, f"The headers are over {limit} bytes (--max-header-bytes).")
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = None
+        if not self.flow.write_paused:
+            self._stop_waiting()
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._header_bytes = 0
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self.cycle.response_complete:
+            self._wait_for_client()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._wait_for_client()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self.cycle is not None and not self.cycle.response_complete:
+            self._stop_waiting()
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(400, "The request is not valid HTTP.")
+
+    def _refuse(self, status: int, message: str) -> None:
+        body = msgspec.json.encode(openai_envelope(HttpError(status, message)))
+        self.transport.write(
+            f"HTTP/1.1 {status} {http.HTTPStatus(status).phrase}\r\nconnection: close\r\n"
+            f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n".encode()
+            + body
+        )
+        self.transport.close()
+
+    def _wait_for_client(self) -> None:
+        self._stop_waiting()
+        self._deadline = self.loop.call_later(
+            self._options.client_timeout, self._time_up, self.transport.get_write_buffer_size()
+        )
+
+    def _stop_waiting(self) -> None:
+        if self._deadline is not None:
+            self._deadline.cancel()
+
+    def _time_up(self, unsent_before: int) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        if unsent < unsent_before:
+            self._wait_for_client()  # it reads, however slowly
+        elif unsent:
+            self.transport.abort()
+        else:
+            self.transport.close()

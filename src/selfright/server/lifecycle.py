@@ -1,0 +1,129 @@
+"""Runs the server from its first connection to its last, and ends it for the right reason."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import gc
+import logging
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from ssl import SSLContext
+
+import uvicorn
+import uvloop
+
+from selfright.frontend.async_llm import AsyncLLM
+from selfright.frontend.engine import Engine
+from selfright.log import get_logger
+from selfright.server.app import build_app
+from selfright.server.connection import Connection
+from selfright.server.listener import BACKLOG, url_of
+from selfright.server.options import ServerOptions
+from selfright.server.service import Service
+
+logger = get_logger(__name__)
+
+_LAST_WORDS_SECONDS = 2  # for error events to reach their clients, once the engine has stopped
+_SWITCH_SECONDS = 0.001  # how long a busy thread may keep the event loop out of the interpreter
+
+
+def serve(
+    engine: Engine,
+    options: ServerOptions,
+    listener: socket.socket,
+    tls: SSLContext | None,
+    log_requests: bool,
+) -> None:
+    """Returns after a signal. Raises what kept the engine from starting, or made it give up."""
+
+    async def run() -> None:
+        service = Service(AsyncLLM(engine), options, log_requests)
+        server = _Server(service, tls, url_of(listener, tls is not None))
+        try:
+            await server.serve([listener])
+        finally:
+            service.close()
+        if server.failure is not None:
+            raise server.failure
+
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    _route_uvicorn_logs(options.uvicorn_log_level)
+    uvloop.run(run())
+
+
+def _route_uvicorn_logs(level_name: str) -> None:
+    level = uvicorn.config.LOG_LEVELS[level_name]
+    ours = get_logger("selfright")
+    logging.getLogger("uvicorn").handlers = ours.handlers
+    logging.getLogger("uvicorn.access").setLevel(max(level, ours.getEffectiveLevel()))
+    # At info, uvicorn only narrates its own start and end, which we report ourselves.
+    logging.getLogger("uvicorn.error").setLevel(logging.WARNING if level == logging.INFO else level)
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service, tls: SSLContext | None, url: str) -> None:
+        options = service.options
+        config = uvicorn.Config(
+            build_app(service),
+            http=functools.partial(Connection, options),  # type: ignore[arg-type]
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=not options.disable_uvicorn_access_log,
+            backlog=BACKLOG,
+            timeout_keep_alive=2**20,  # Connection has the deadline
+            timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+        )
+        config.load()
+        config.ssl = tls
+        super().__init__(config)
+        self.failure: BaseException | None = None
+        self._service = service
+        self._url = url
+        self._stop = asyncio.Event()
+        self._stop_now = asyncio.Event()
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        yield
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGINT or self._stop.is_set():
+            self._stop_now.set()
+        self._stop.set()
+
+    async def main_loop(self) -> None:
+        """Sleeps until there is a reason to stop. uvicorn's own wakes ten times a second."""
+        engine_ends = asyncio.create_task(self._run_engine())
+        await _first(engine_ends, asyncio.create_task(self._stop.wait()))
+        llm, seconds = self._service.llm, self._service.options.shutdown_timeout
+        if not self._service.loaded:
+            self._service.abandon_load()
+            return
+        if self.failure is None and not self._stop_now.is_set():
+            logger.info("Stopping: new work is refused, and open requests have %g s.", seconds)
+            draining = asyncio.create_task(llm.drain(seconds))
+            await _first(draining, asyncio.create_task(self._stop_now.wait()))
+        await llm.drain(0)
+
+    async def _run_engine(self) -> None:
+        try:
+            await self._service.load()
+            gc.freeze()  # what exists now stays, so no collection need walk it again
+            names = ", ".join(self._service.engine.config.served_model_names)
+            logger.info("Application startup complete. Serving %s at %s", names, self._url)
+            self.failure = await self._service.llm.wait_dead()
+        except Exception as error:
+            self.failure = error
+
+
+async def _first(*tasks: asyncio.Task[object]) -> None:
+    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()

@@ -1,0 +1,78 @@
+"""The port and the certificate: both are tried before any weight is loaded."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import resource
+import socket
+from typing import TYPE_CHECKING
+
+from selfright.errors import ConfigError
+from selfright.server.options import ServerOptions
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+BACKLOG = 4096
+_OPEN_FILES = 65536
+
+
+def listen(host: str | None, port: int) -> socket.socket:
+    """Listens as well as binds: until then, a second server could bind the same port."""
+    _allow_many_connections()
+    try:
+        if not host:
+            both = socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if both else socket.AF_INET
+            return socket.create_server(
+                ("", port), family=family, backlog=BACKLOG, dualstack_ipv6=both
+            )
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(address, family=family, backlog=BACKLOG)
+    except (OSError, UnicodeError) as error:
+        where = f"port {port}" + (f" on {host}" if host else "")
+        code = getattr(error, "errno", None)
+        if code == errno.EADDRINUSE:
+            advice = "it is already in use. Stop the program that has it, or choose another --port"
+        elif code == errno.EACCES:
+            advice = "that needs privileges. Choose a --port of 1024 or above"
+        else:
+            advice = f"{error}. --host must be an address of this machine"
+        raise ConfigError(f"Cannot listen on {where}: {advice}.") from None
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 open files is less than the queue holds."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def tls_context(options: ServerOptions) -> SSLContext | None:
+    if options.ssl_certfile is None:
+        if options.ssl_keyfile is not None:
+            raise ConfigError("--ssl-keyfile needs --ssl-certfile too.")
+        return None
+    import ssl
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        # With no password given, OpenSSL would wait for one on the terminal.
+        context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile, password="")
+    except OSError as error:
+        key = f" and --ssl-keyfile {options.ssl_keyfile}" if options.ssl_keyfile else ""
+        raise ConfigError(
+            f"Cannot use --ssl-certfile {options.ssl_certfile}{key}: {error}. TLS needs a PEM "
+            "certificate and the unencrypted private key that belongs to it."
+        ) from None
+    return context
+
+
+def url_of(listener: socket.socket, tls: bool) -> str:
+    host, port = listener.getsockname()[:2]
+    shown = {"::": "0.0.0.0"}.get(host, f"[{host}]" if ":" in host else host)
+    return f"{'https' if tls else 'http'}://{shown}:{port}"

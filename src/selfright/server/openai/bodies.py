@@ -1,0 +1,241 @@
+"""The bodies of OpenAI's requests, with vLLM's additions. Null always means "not given"."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+from msgspec import Meta
+
+from selfright.errors import RequestError
+from selfright.sampling_params import StructuredOutputsParams
+from selfright.server.fields import Body
+
+Object = dict[str, Any]
+Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+RequestId = Annotated[str, Meta(max_length=256)]
+CacheSalt = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+def _described(required: list[str], **properties: Any) -> Meta:
+    """For an object that the text layer checks: it takes more spellings than are listed here."""
+    return Meta(extra_json_schema={"required": required, "properties": properties})
+
+
+_STRING = {"type": "string"}
+_PART = {
+    "type": "object",
+    "properties": {
+        "type": {"enum": ["text", "image_url", "refusal", "thinking"]},
+        "text": _STRING,
+        "image_url": {"type": "object", "properties": {"url": _STRING}, "required": ["url"]},
+    },
+}
+_CALLED = {"type": "object", "properties": {"name": _STRING, "arguments": _STRING}}
+_CALL = {"type": "object", "properties": {"id": _STRING, "function": _CALLED}}
+_FUNCTION = {
+    "type": "object",
+    "required": ["name"],
+    "properties": {
+        "name": _STRING,
+        "description": _STRING,
+        "parameters": {"type": "object"},
+        "strict": {"type": ["boolean", "null"]},
+    },
+}
+Message = Annotated[
+    Object,
+    _described(
+        ["role"],
+        role={**_STRING, "examples": ["system", "developer", "user", "assistant", "tool"]},
+        content={"anyOf": [_STRING, {"type": "array", "items": _PART}, {"type": "null"}]},
+        name=_STRING,
+        reasoning=_STRING,
+        tool_calls={"type": ["array", "null"], "items": _CALL},
+        tool_call_id=_STRING,
+    ),
+]
+Tool = Annotated[Object, _described(["function"], type={"const": "function"}, function=_FUNCTION)]
+
+
+class StructuredOutputs(Body, kw_only=True, omit_defaults=True):
+    """Exactly one of the first six."""
+
+    json: str | Object | bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    structural_tag: str | Object | None = None
+    disable_any_whitespace: bool | None = None
+    whitespace_pattern: str | None = None
+
+    REFUSED: ClassVar[dict[str, str]] = {
+        "disable_additional_properties": "put additionalProperties: false in the schema"
+    }
+
+
+class JsonSchemaFormat(Body, kw_only=True):
+    schema: Object | bool | None = None
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # a schema is always enforced
+
+
+class ResponseFormat(Body, kw_only=True):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: JsonSchemaFormat | None = None
+    # A structural tag is either `format`, or `structures` with their `triggers`.
+    format: Object | None = None
+    structures: list[Object] | None = None
+    triggers: list[str] | None = None
+
+    REFUSED: ClassVar[dict[str, str]] = {"schema": "put it in response_format.json_schema.schema"}
+
+    def constraint(self) -> Object | None:
+        if self.type == "json_schema":
+            if self.json_schema is None:
+                param = "response_format.json_schema"
+                raise RequestError(f"{param} is required when the type is json_schema.", param)
+            schema = self.json_schema.schema
+            return {"json_object": True} if schema is None else {"json": schema}
+        if self.type == "structural_tag":
+            return {"structural_tag": _given(self)}
+        return {"json_object": True} if self.type == "json_object" else None
+
+
+class StreamOptions(Body, kw_only=True):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Sampling(Body, kw_only=True, omit_defaults=True):
+    """The fields that SamplingParams has under the same name and with the same meaning."""
+
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    prompt_logprobs: int | None = None
+    detokenize: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    logit_bias: dict[str, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+    def sampling(self) -> Object:
+        """The arguments of Service.sampling_params."""
+        given = {name: getattr(self, name) for name in Sampling.__struct_fields__}
+        constraints = {name: kind for name, kind in self._constraints().items() if kind}
+        if len(constraints) > 1:
+            names = " and ".join(constraints)
+            raise RequestError(f"{names} each constrain the output; give one.", min(constraints))
+        given["structured_outputs"] = next(
+            (StructuredOutputsParams(**kind) for kind in constraints.values()), None
+        )
+        if self.stop == "":  # a form's empty box
+            del given["stop"]
+        return given
+
+    def _constraints(self) -> dict[str, Object | None]:
+        return {"structured_outputs": self.structured_outputs and _given(self.structured_outputs)}
+
+
+class Generation(Sampling, kw_only=True):
+    """What completions and chat completions share."""
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    guided_json: str | Object | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+    best_of: int | None = None
+    add_special_tokens: bool | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    request_id: RequestId | None = None
+    cache_salt: CacheSalt | None = None
+    priority: Priority | None = None
+
+    REFUSED: ClassVar[dict[str, str]] = {
+        "use_beam_search": "beam search is in the Python API, as LLM.beam_search",
+        "logits_processors": "use logit_bias, allowed_token_ids, bad_words or structured_outputs",
+        "structural_tag": "put it in structured_outputs",
+        "suffix": "put the model's own fill-in-the-middle tokens in prompt",
+        "prompt_embeds": "send text or token ids",
+        "mm_processor_kwargs": "resize the image before sending it",
+        "kv_transfer_params": "every request is computed here from start to end",
+        "functions": "use tools",
+        "function_call": "use tool_choice",
+        "audio": "replies are text",
+        "web_search_options": "offer a search function in tools",
+    }
+
+    def sampling(self) -> Object:
+        if self.best_of is not None and self.best_of > max(self.n or 1, 1):
+            raise RequestError(
+                "best_of above n is not supported: ask for that many choices with logprobs, and "
+                "keep the best.",
+                "best_of",
+            )
+        return super().sampling()
+
+    def _constraints(self) -> dict[str, Object | None]:
+        constraints = super()._constraints()
+        constraints["response_format"] = self.response_format and self.response_format.constraint()
+        for kind in ("json", "regex", "choice", "grammar"):
+            if (value := getattr(self, f"guided_{kind}")) is not None:
+                constraints[f"guided_{kind}"] = {kind: value}
+        if self.guided_whitespace_pattern is not None:
+            for constraint in filter(None, constraints.values()):
+                constraint.setdefault("whitespace_pattern", self.guided_whitespace_pattern)
+        return constraints
+
+
+class CompletionRequest(Generation, kw_only=True):
+    prompt: str | list[int | str | list[int]]  # one prompt or a batch, as text or as token ids
+    max_tokens: int | None = 16  # null runs to the end of the context
+    logprobs: int | None = None
+    echo: bool | None = None
+
+
+class ChatCompletionRequest(Generation, kw_only=True):
+    messages: list[Message]
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Meta(ge=-1)] | None = None
+    tools: list[Tool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Object | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
+    include_reasoning: bool | None = None
+    echo: bool | None = None
+    documents: list[Object] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: Object | None = None
+
+
+def _given(body: Body) -> Object:
+    return {k: v for k, v in msgspec.structs.asdict(body).items() if v is not None}

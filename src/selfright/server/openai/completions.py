@@ -1,0 +1,153 @@
+"""/v1/completions."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
+
+from starlette.responses import Response
+
+from selfright.errors import RequestError
+from selfright.frontend.request import Request
+from selfright.outputs import CompletionOutput, PromptLogprobs
+from selfright.sampling_params import RequestOutputKind
+from selfright.server.openai.bodies import CompletionRequest
+from selfright.server.openai.chunks import Framing, heading
+from selfright.server.openai.logprobs import CompletionLogprobs, TokenNames, prompt_logprobs
+from selfright.server.replies import EventStream, encoded
+from selfright.server.routing import Call
+from selfright.server.service import Service, check_count, new_id
+from selfright.server.submission import Submission
+
+
+async def complete(call: Call, body: CompletionRequest) -> Response:
+    service = call.service
+    reply_id = new_id("cmpl-", body.request_id)
+    top = heading(reply_id, "text_completion", service.model_name(body.model))
+    requests = await service.in_thread(prepare_completions, service, body, reply_id)
+    submission = service.submit(requests)
+    framing = Framing(service, top, submission.usage, body.stream_options)
+    choices = _Choices(service, body, requests, submission)
+    if body.stream:
+        return EventStream(_stream(framing, choices), submission.abort)
+    try:
+        finished = {choice["index"]: encoded(choice) async for choice in choices}
+    finally:
+        submission.abort()
+    return framing.whole([finished[index] for index in range(len(finished))])
+
+
+async def _stream(framing: Framing, choices: _Choices) -> AsyncGenerator[bytes, None]:
+    async for choice in choices:
+        yield framing.chunk(choice)
+    yield framing.ending()
+
+
+def prepare_completions(service: Service, body: CompletionRequest, reply_id: str) -> list[Request]:
+    """One request for each prompt. It blocks, so it belongs in a thread."""
+    options = service.options
+    sampling = body.sampling() | {"logprobs": body.logprobs}
+    if _only_echoes(body):
+        sampling["max_tokens"] = 1  # the prompt's logprobs come with a first token, which we drop
+    if body.echo and body.logprobs is not None and body.prompt_logprobs is None:
+        sampling["prompt_logprobs"] = body.logprobs
+    kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
+    params = service.sampling_params(**sampling, output_kind=kind)
+    prompts = _prompts(body.prompt)
+    check_count("prompt", len(prompts), options.max_prompts, "--max-prompts", "prompts")
+    check_count(
+        "n", len(prompts) * params.n, options.max_choices, "--max-choices", "choices in all"
+    )
+    return service.prepare(
+        [prompt | {"cache_salt": body.cache_salt} for prompt in prompts],
+        params,
+        reply_id,
+        body.priority or 0,
+        add_special_tokens=body.add_special_tokens is not False,
+    )
+
+
+def _only_echoes(body: CompletionRequest) -> bool:
+    return bool(body.echo) and body.max_tokens == 0
+
+
+def _prompts(given: str | list[int | str | list[int]]) -> list[dict[str, Any]]:
+    if isinstance(given, str):
+        return [{"prompt": given}]
+    kind = type(given[0]) if given else int
+    if not all(type(item) is kind for item in given):
+        raise RequestError(
+            "prompt must be a string, a list of strings, a list of token ids, or a list of such "
+            "lists; this one is a mixture.",
+            "prompt",
+        )
+    if kind is int:
+        return [{"prompt_token_ids": given}]
+    return [{"prompt" if kind is str else "prompt_token_ids": item} for item in given]
+
+
+class _Choices:
+    """The engine's outputs as OpenAI's choices: whole, or a stretch at a time."""
+
+    def __init__(
+        self,
+        service: Service,
+        body: CompletionRequest,
+        requests: list[Request],
+        submission: Submission,
+    ) -> None:
+        self._service = service
+        self._body = body
+        self._requests = requests
+        self._submission = submission
+        self._names = TokenNames(service.engine.tokenizer, body.return_tokens_as_token_ids)
+        self._prompt_logprobs: dict[int, PromptLogprobs] = {}
+        self._begun: dict[int, CompletionLogprobs] = {}
+
+    async def __aiter__(self) -> AsyncIterator[dict[str, Any]]:
+        async for prompt, output, choice in self._submission:
+            if output.prompt_logprobs is not None:
+                self._prompt_logprobs[prompt] = output.prompt_logprobs
+            if _only_echoes(self._body):
+                self._submission.usage.completion_tokens -= len(choice.token_ids)
+                choice = CompletionOutput(choice.index, "", [], finish_reason="length")
+            index = prompt * self._requests[prompt].params.n + choice.index
+            if self._is_long(index, prompt, choice):
+                yield await self._service.in_thread(self._format, index, prompt, choice)
+            else:
+                yield self._format(index, prompt, choice)
+
+    def _is_long(self, index: int, prompt: int, choice: CompletionOutput) -> bool:
+        with_prompt = index not in self._begun and prompt in self._prompt_logprobs
+        return with_prompt or len(choice.logprobs or ()) > 64
+
+    def _format(self, index: int, prompt: int, choice: CompletionOutput) -> dict[str, Any]:
+        body, request = self._body, self._requests[prompt]
+        text, tokens = choice.text, choice.token_ids
+        rankings: PromptLogprobs = list(choice.logprobs or ())
+        extra: dict[str, Any] = {"token_ids": choice.token_ids} if body.return_token_ids else {}
+        if index not in self._begun:
+            self._begun[index] = CompletionLogprobs(self._names)
+            if body.echo:
+                text = self._prompt_text(request) + text
+                tokens = request.prompt_token_ids + tokens
+                rankings = self._prompt_logprobs.get(prompt, []) + rankings
+            if body.return_token_ids:
+                extra["prompt_token_ids"] = request.prompt_token_ids
+            if body.prompt_logprobs is not None:
+                extra["prompt_logprobs"] = prompt_logprobs(self._prompt_logprobs.get(prompt))
+        logprobs = self._begun.pop(index) if choice.finish_reason else self._begun[index]
+        return {
+            "index": index,
+            "text": text,
+            "logprobs": None if body.logprobs is None else logprobs.next(tokens, rankings),
+            "finish_reason": choice.finish_reason,
+            "stop_reason": choice.stop_reason,
+            **extra,
+        }
+
+    def _prompt_text(self, request: Request) -> str:
+        if request.prompt is not None and request.params.truncate_prompt_tokens is None:
+            return request.prompt
+        tokenizer = self._service.engine.tokenizer
+        return tokenizer.decode(request.prompt_token_ids) if tokenizer else ""

@@ -1,0 +1,86 @@
+"""/openapi.json, made at first use from the very types that check requests, and its two viewers."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from starlette.responses import HTMLResponse, Response
+
+from selfright.server.replies import json_reply
+from selfright.server.routing import Call, Endpoint
+from selfright.version import __version__
+
+_PAGE = '<!DOCTYPE html><html lang="en"><meta charset="utf-8"><title>Selfright</title>{}</html>'
+_SWAGGER = """
+<link rel="stylesheet" href="https://cdn.jsdelivr.net/npm/swagger-ui-dist@5/swagger-ui.css">
+<div id="api"></div>
+<script src="https://cdn.jsdelivr.net/npm/swagger-ui-dist@5/swagger-ui-bundle.js"></script>
+<script>SwaggerUIBundle({url: "openapi.json", dom_id: "#api", validatorUrl: null})</script>
+"""
+_REDOC = """
+<redoc spec-url="openapi.json"></redoc>
+<script src="https://cdn.jsdelivr.net/npm/redoc@2/bundles/redoc.standalone.js"></script>
+"""
+_SECURITY = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
+
+
+def routes_describing(endpoints: Sequence[Endpoint]) -> list[Endpoint]:
+    described = functools.cache(lambda: _describe(endpoints))
+
+    async def document(call: Call) -> Response:
+        root = call.http.scope["root_path"]
+        servers = {"servers": [{"url": root}]} if root else {}
+        return json_reply(await call.service.in_thread(described) | servers)
+
+    async def page(viewer: str, call: Call) -> Response:
+        return HTMLResponse(_PAGE.format(viewer))
+
+    return [
+        Endpoint("GET", path, handler, "The API's description", needs_model=False)
+        for path, handler in (
+            ("/openapi.json", document),
+            ("/docs", functools.partial(page, _SWAGGER)),
+            ("/redoc", functools.partial(page, _REDOC)),
+        )
+    ]
+
+
+def _describe(endpoints: Sequence[Endpoint]) -> dict[str, Any]:
+    kinds = list(dict.fromkeys(kind for endpoint in endpoints for kind in endpoint.bodies))
+    references, schemas = msgspec.json.schema_components(
+        kinds, ref_template="#/components/schemas/{name}"
+    )
+    reference = dict(zip(kinds, references, strict=True))
+    paths: dict[str, dict[str, Any]] = {}
+    for endpoint in endpoints:
+        path = endpoint.path.replace(":path}", "}")
+        operation: dict[str, Any] = {
+            "summary": endpoint.summary,
+            "security": [] if endpoint.public else [{name: []} for name in _SECURITY],
+            "parameters": [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                for name in re.findall(r"{(\w+)}", path)
+            ],
+            "responses": {
+                "200": {"description": "The reply: server-sent events, if stream is true"},
+                "default": {"description": "A refusal, which says what to change"},
+            },
+        }
+        if forms := [reference[kind] for kind in endpoint.bodies]:
+            schema = forms[0] if len(forms) == 1 else {"anyOf": forms}
+            content = {"application/json": {"schema": schema}}
+            operation["requestBody"] = {"required": True, "content": content}
+        paths.setdefault(path, {})[endpoint.method.lower()] = operation
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Selfright", "version": __version__},
+        "paths": paths,
+        "components": {"schemas": schemas, "securitySchemes": _SECURITY},
+    }

@@ -1,0 +1,83 @@
+"""The server's own options. This module is read before the worker is spawned, so it stays light."""
+
+# ruff: noqa: RUF009 (_option returns a dataclass field, not a shared default)
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from selfright.arguments import values
+from selfright.arguments.flags import Flag
+
+_MIB = 1024 * 1024
+_count = values.size.between(1)
+_seconds = values.number.between(0.001)
+_log_level = values.choice("critical", "error", "warning", "info", "debug", "trace")
+
+
+def _option(kind: values.Kind, default: Any, help: str, secret: bool = False) -> Any:
+    return field(repr=not secret, metadata={"flag": (kind, default, help)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str | None = _option(values.text, None, "the address to listen on (default: all)")
+    port: int = _option(values.integer.between(0, 65535), 8000, "0 picks a free one")
+    api_key: list[str] = _option(
+        values.texts, [], "keys, of which a request needs one (default: VLLM_API_KEY)", secret=True
+    )
+    root_path: str = _option(values.text, "", "the path under which a proxy shows this server")
+    allowed_origins: list[str] = _option(values.texts, ["*"], "CORS: origins")
+    allowed_methods: list[str] = _option(values.texts, ["*"], "CORS: methods")
+    allowed_headers: list[str] = _option(values.texts, ["*"], "CORS: request headers")
+    allow_credentials: bool = _option(values.switch, False, "CORS: allow cookies")
+    ssl_certfile: str | None = _option(values.path, None, "a PEM certificate chain; turns on TLS")
+    ssl_keyfile: str | None = _option(values.path, None, "its private key, if in another file")
+    uvicorn_log_level: str = _option(_log_level, "info", "above info, requests go unlisted")
+    disable_uvicorn_access_log: bool = _option(values.switch, False, "list no HTTP requests")
+
+    default_chat_template_kwargs: dict[str, Any] = _option(
+        values.json_object, {}, "template variables, under each request's own"
+    )
+    trust_request_chat_template: bool = _option(
+        values.switch, False, "let a request bring its own chat_template"
+    )
+    enable_auto_tool_choice: bool = _option(values.switch, True, "let the model choose to call")
+    tool_call_parser: str | None = _option(values.text, None, "default: from the chat template")
+    reasoning_parser: str | None = _option(values.text, None, "default: from the chat template")
+    tool_parser_plugin: str | None = _option(values.path, None, "a file that adds tool parsers")
+    reasoning_parser_plugin: str | None = _option(
+        values.path, None, "a file that adds reasoning parsers"
+    )
+    enable_prompt_tokens_details: bool = _option(values.switch, True, "put cached_tokens in usage")
+    enable_tokenizer_info_endpoint: bool = _option(values.switch, False, "serve /tokenizer_info")
+
+    max_body_bytes: int = _option(_count, 32 * _MIB, "the largest request body")
+    max_bytes_in_flight: int = _option(_count, 256 * _MIB, "of all open requests' bodies")
+    max_header_bytes: int = _option(_count, 64 * 1024, "of a request's line and headers")
+    max_json_depth: int = _option(values.integer.between(8, 512), 256, "a body's nesting")
+    max_json_items: int = _option(_count, _MIB, "strings, arrays and objects in a body")
+    max_messages: int = _option(_count, 32768, "in a request")
+    max_stop_strings: int = _option(_count, 4096, "in a request")
+    max_tools: int = _option(_count, 2048, "in a request")
+    max_prompts: int = _option(_count, 2048, "in a request")
+    max_n: int = _option(_count, 16384, "choices for one prompt")
+    max_choices: int = _option(_count, 65536, "choices for all of a request's prompts")
+    max_tokenize_tokens: int = _option(_count, _MIB, "tokens that are counted or decoded at once")
+    max_schema_bytes: int = _option(_count, 4 * _MIB, "the largest schema or grammar")
+    max_schema_depth: int = _option(values.integer.between(1, 256), 128, "a schema's nesting")
+    schema_compile_timeout: float = _option(_seconds, 10.0, "seconds to compile a schema")
+    max_num_queued_reqs: int = _option(
+        values.size.between(0), 4096, "sequences that may wait; more get 503"
+    )
+    max_unsent_bytes: int = _option(_count, _MIB, "held for a client before its stream pauses")
+    client_timeout: float = _option(
+        _seconds, 60.0, "seconds that a client may go without reading, sending or asking"
+    )
+    shutdown_timeout: float = _option(
+        values.number.between(0), 25.0, "seconds that open requests get after SIGTERM"
+    )
+
+
+FLAGS = [Flag(option.name, *option.metadata["flag"]) for option in fields(ServerOptions)]

@@ -1,0 +1,185 @@
+"""What every route shares: the key, the body and its limits, disconnects, the error envelope."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import hmac
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from selfright.server.failures import HttpError, openai_envelope
+from selfright.server.fields import to_body
+from selfright.server.json_body import parse_json
+from selfright.server.replies import json_reply
+from selfright.server.service import Service, large_request
+
+# Bodies up to this size are parsed on the event loop, and are let in even while large ones have
+# used up the bytes in flight: the queue's limit is what bounds them.
+_SMALL_BODY = 64 * 1024
+
+
+@dataclass(frozen=True)
+class Call:
+    service: Service
+    http: Request  # for the headers, the path and the query; its body has been read
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A route. `handler` takes a Call, and then the body if `bodies` lists the forms of one.
+
+    A handler refuses by raising. It is cancelled if its client disconnects.
+    """
+
+    method: str
+    path: str
+    handler: Callable[..., Awaitable[Response]]
+    summary: str
+    bodies: tuple[type[msgspec.Struct], ...] = ()
+    envelope: Callable[[HttpError], dict[str, Any]] = openai_envelope
+    public: bool = False  # needs no key
+    needs_model: bool = True  # waits while the model is first being loaded
+
+
+class _Disconnected(Exception):
+    pass
+
+
+class EndpointApp:
+    """An Endpoint as an ASGI application."""
+
+    def __init__(self, service: Service, endpoint: Endpoint) -> None:
+        self._service = service
+        self._endpoint = endpoint
+        self._key_digests = [_digest(key.encode()) for key in service.options.api_key]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        upload = _Upload(self._service)
+        try:
+            self._check_key(request)
+            await upload.read(request)
+        except HttpError as error:
+            upload.release()
+            await self._refusal(error)(scope, receive, send)
+        except _Disconnected:
+            upload.release()
+        else:
+            answer = asyncio.create_task(self._answer(request, upload, send))
+            # With the body read, the only message left is the one that ends the exchange.
+            ended = asyncio.ensure_future(receive())
+            try:
+                await asyncio.wait((answer, ended), return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                answer.cancel()
+                ended.cancel()
+                upload.release()
+            if answer.done():
+                answer.result()
+
+    def _check_key(self, request: Request) -> None:
+        if self._endpoint.public or not self._key_digests:
+            return
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        offered = [request.headers.get("x-api-key", "")]
+        if scheme.lower() == "bearer":
+            offered.append(token.strip())
+        # Comparing digests hides the key's length too.
+        matches = [
+            hmac.compare_digest(_digest(key.encode("latin-1")), digest)
+            for key in offered
+            for digest in self._key_digests
+        ]
+        if not any(matches):
+            raise HttpError(
+                401,
+                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or as "
+                "'x-api-key: KEY'.",
+                code="invalid_api_key",
+            )
+
+    async def _answer(self, request: Request, upload: _Upload, send: Send) -> None:
+        endpoint, service = self._endpoint, self._service
+        large_request.set(upload.size > _SMALL_BODY)
+        try:
+            arguments: list[Any] = [Call(service, request)]
+            if endpoint.bodies and large_request.get():
+                arguments.append(await service.in_thread(self._parse, upload))
+            elif endpoint.bodies:
+                arguments.append(self._parse(upload))
+            if endpoint.needs_model:
+                await service.wait_loaded()
+            response = await endpoint.handler(*arguments)
+        except Exception as error:
+            response = self._refusal(HttpError.of(error))
+        await response(request.scope, request.receive, send)
+
+    def _parse(self, upload: _Upload) -> Any:
+        options = self._service.options
+        parsed = parse_json(upload.take(), options.max_json_depth, options.max_json_items)
+        return to_body(parsed, self._endpoint.bodies)
+
+    def _refusal(self, error: HttpError) -> Response:
+        return json_reply(self._endpoint.envelope(error), error.status, error.headers)
+
+
+class _Upload:
+    """A body. Its bytes count as in flight until the reply ends: what they became is still held."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._chunks: list[bytes] = []
+        self.size = 0
+
+    async def read(self, request: Request) -> None:
+        service, options = self._service, self._service.options
+        self._check_size(int(request.headers.get("content-length", 0)))
+        more = True
+        while more:
+            try:
+                message = await asyncio.wait_for(request.receive(), options.client_timeout)
+            except asyncio.TimeoutError:
+                raise HttpError(
+                    408, f"The body stalled for {options.client_timeout:g} s (--client-timeout)."
+                ) from None
+            if message["type"] == "http.disconnect":
+                raise _Disconnected
+            chunk, more = message.get("body", b""), message.get("more_body", False)
+            self._chunks.append(chunk)
+            self.size += len(chunk)
+            service.bytes_in_flight += len(chunk)
+            self._check_size(self.size)
+            crowded = service.bytes_in_flight > max(options.max_bytes_in_flight, self.size)
+            if crowded and self.size > _SMALL_BODY:
+                raise HttpError(
+                    503,
+                    f"The server already holds {options.max_bytes_in_flight} bytes of requests "
+                    "(--max-bytes-in-flight). Try again shortly.",
+                )
+
+    def take(self) -> bytes:
+        chunks, self._chunks = self._chunks, []
+        return b"".join(chunks)
+
+    def release(self) -> None:
+        self._service.bytes_in_flight -= self.size
+
+    def _check_size(self, size: int) -> None:
+        limit = self._service.options.max_body_bytes
+        if size > limit:
+            raise HttpError(
+                413,
+                f"The body has at least {size} bytes; the limit is {limit} (--max-body-bytes).",
+                code="request_too_large",
+            )
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()

@@ -1,0 +1,193 @@
+"""What the routes share: the engine, the options, and the steps that every request takes."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from selfright.errors import RequestError, UnavailableError
+from selfright.frontend.async_llm import AsyncLLM
+from selfright.log import get_logger
+from selfright.sampling_params import SamplingParams
+from selfright.server.failures import HttpError
+from selfright.server.options import ServerOptions
+from selfright.server.submission import Submission
+from selfright.text.grammar import set_limits
+from selfright.text.reply import ChatFormat
+from selfright.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from selfright.frontend.request import Request
+
+logger = get_logger(__name__)
+
+_T = TypeVar("_T")
+large_request: ContextVar[bool] = ContextVar("large_request", default=False)
+
+
+def new_id(prefix: str, chosen: str | None = None) -> str:
+    return prefix + (chosen or uuid.uuid4().hex)
+
+
+def check_count(param: str, count: int, limit: int, flag: str, what: str) -> None:
+    if count > limit:
+        shown = count if count < 10**30 else "too many"
+        raise RequestError(
+            f"{param} asks for {shown} {what}; the limit is {limit} ({flag}).", param
+        )
+
+
+@contextmanager
+def prompt_field(name: str) -> Iterator[None]:
+    """For a body that has another name for what the engine calls the prompt."""
+    try:
+        yield
+    except RequestError as error:
+        if error.param == "prompt":
+            error.param = name
+        raise
+
+
+class Service:
+    def __init__(self, llm: AsyncLLM, options: ServerOptions, log_requests: bool) -> None:
+        self.llm = llm
+        self.engine = llm.engine
+        self.options = options
+        self.started = int(time.time())
+        self.bytes_in_flight = 0
+        self._log_requests = log_requests
+        self.loaded = False
+        self._load_ended = asyncio.Event()
+        self._chat_format: ChatFormat | None = None
+        # Large requests queue apart, and few run at once: they can neither keep small ones
+        # waiting nor crowd the event loop out of the interpreter.
+        self._small_work = ThreadPoolExecutor(16, "selfright-request")
+        self._large_work = ThreadPoolExecutor(2, "selfright-large-request")
+
+    async def load(self) -> None:
+        options = self.options
+        set_limits(
+            options.max_schema_bytes, options.max_schema_depth, options.schema_compile_timeout
+        )
+        await self.in_thread(self._choose_chat_format)  # a wrong name need not wait for the weights
+        await self.llm.wait_ready()
+        self.loaded = True
+        self._load_ended.set()
+
+    def _choose_chat_format(self) -> None:
+        options, tokenizer = self.options, self.engine.tokenizer
+        if tokenizer is not None:
+            plugins = (options.tool_parser_plugin, options.reasoning_parser_plugin)
+            self._chat_format = ChatFormat(
+                tokenizer, options.tool_call_parser, options.reasoning_parser, plugins
+            )
+            logger.info("%s", self._chat_format.description)
+
+    def abandon_load(self) -> None:
+        self._load_ended.set()
+
+    async def wait_loaded(self) -> None:
+        if not self._load_ended.is_set():
+            try:
+                await asyncio.wait_for(self._load_ended.wait(), self.options.client_timeout)
+            except asyncio.TimeoutError:
+                raise UnavailableError("The model is still loading. Try again shortly.") from None
+        if not self.loaded:
+            raise UnavailableError("The server stopped before its model had loaded.")
+
+    def close(self) -> None:
+        for pool in (self._small_work, self._large_work):
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self.engine.tokenizer is None:
+            raise _no_tokenizer()
+        return self.engine.tokenizer
+
+    @property
+    def chat_format(self) -> ChatFormat:
+        if self._chat_format is None:
+            raise _no_tokenizer()
+        return self._chat_format
+
+    def model_name(self, requested: str | None) -> str:
+        """The name for the reply. A request may use any of the served names, or none."""
+        names = self.engine.config.served_model_names
+        if requested and requested not in names:
+            raise HttpError(
+                404,
+                f"The model {requested[:200]!r} does not exist. This server has: "
+                f"{', '.join(names)}.",
+                "model",
+                "model_not_found",
+            )
+        return names[0]
+
+    def sampling_params(self, **given: Any) -> SamplingParams:
+        """What is None or absent takes the checkpoint's default. max_tokens has no other."""
+        given = {name: value for name, value in given.items() if value is not None}
+        if isinstance(given.get("stop"), list):
+            limit = self.options.max_stop_strings
+            check_count("stop", len(given["stop"]), limit, "--max-stop-strings", "strings")
+        params = SamplingParams(**{"max_tokens": None, **self.engine.default_sampling, **given})
+        check_count("n", params.n, self.options.max_n, "--max-n", "choices")
+        return params
+
+    async def in_thread(self, work: Callable[..., _T], *arguments: Any) -> _T:
+        pool = self._large_work if large_request.get() else self._small_work
+        return await asyncio.get_running_loop().run_in_executor(pool, work, *arguments)
+
+    def tokenize(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
+        """For counting: the text need not fit the context. It blocks."""
+        limit = self.options.max_tokenize_tokens
+        too_long = RequestError(f"{param} has over {limit} tokens (--max-tokenize-tokens).", param)
+        try:
+            ids = self.tokenizer.encode_prompt(text, limit, add_special_tokens, param=param)
+        except RequestError as error:
+            raise too_long if error.code == "context_length_exceeded" else error from None
+        if len(ids) > limit:
+            raise too_long
+        return ids
+
+    def prepare(
+        self,
+        prompts: Sequence[Any],
+        params: SamplingParams,
+        request_id: str,
+        priority: int,
+        add_special_tokens: bool = True,
+    ) -> list[Request]:
+        """Checks and tokenizes every prompt, and compiles any grammar once. It blocks."""
+        prepare = partial(
+            self.engine.prepare, priority=priority, add_special_tokens=add_special_tokens
+        )
+        checked = self.engine.check(params)
+        return [prepare(prompt, checked, request_id) for prompt in prompts]
+
+    def submit(self, requests: Sequence[Request]) -> Submission:
+        """Starts all of the prepared requests, or none."""
+        streams = self.llm.start(list(requests), queue_limit=self.options.max_num_queued_reqs)
+        if self._log_requests:
+            for request in requests:
+                logger.info(
+                    "Request %r: %d prompt tokens, %.1000r.",
+                    request.request_id,
+                    len(request.prompt_token_ids),
+                    request.params,
+                )
+        return Submission(streams)
+
+
+def _no_tokenizer() -> RequestError:
+    return RequestError(
+        "This server has no tokenizer (--skip-tokenizer-init). Send token ids to /v1/completions "
+        "or /inference/v1/generate."
+    )
