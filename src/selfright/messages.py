@@ -56,7 +56,6 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     allowed_token_ids: tuple[int, ...] | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()
     grammar: str | None = None  # llguidance source, already checked
-    grammar_after: tuple[int, ...] = ()  # the grammar waits until the output holds these tokens
 
 
 class Image(msgspec.Struct, frozen=True):

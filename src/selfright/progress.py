@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 _COUNTER = 0  # uint64; csrc/progress.h shares this offset
 _ALLOWANCE = 8  # float64
+_SIGNAL_SENDER = 16  # int64; csrc/progress.h shares this offset
 _PHASE = slice(64, 128)
 _OPERATION = slice(128, 256)  # csrc/progress.h shares this range
 _RUNNING = 256  # uint64 count, then as many sequence ids
@@ -58,6 +59,11 @@ class ProgressPage:
     @property
     def allowance(self) -> float:
         return float(struct.unpack_from("d", self.memory, _ALLOWANCE)[0])
+
+    @property
+    def signal_sender(self) -> int:
+        """The pid of an outsider that sent a crash signal, -1 if it is hidden, or else 0."""
+        return int(struct.unpack_from("q", self.memory, _SIGNAL_SENDER)[0])
 
     @property
     def operation(self) -> str:

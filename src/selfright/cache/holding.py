@@ -1,0 +1,29 @@
+"""One sequence's share of the cache."""
+
+from __future__ import annotations
+
+from array import array
+from dataclasses import dataclass, field
+
+from selfright.cache.keys import PageKeys
+
+NO_STATE = -1
+
+
+@dataclass(slots=True, eq=False)
+class Holding:
+    """A position counts tokens: the state at position p has seen tokens [0, p)."""
+
+    keys: PageKeys
+    pages: array[int]
+    computed: int  # tokens whose results are in the cache
+    promised: set[bytes] = field(default_factory=set)  # keys of pages that it is to publish
+
+    own_state: int = NO_STATE  # the slot that it alone may write
+    state: int = NO_STATE  # the slot with the state at `computed`: its own, or a snapshot
+    saves: dict[int, int] = field(default_factory=dict)  # this step's writes: position -> slot
+    landmarks: tuple[int, ...] = ()  # positions whose snapshots are worth keeping
+    rolling: bytes | None = None  # the key of its latest other snapshot
+
+    def held_states(self) -> set[int]:
+        return {self.own_state, self.state, *self.saves.values()} - {NO_STATE}

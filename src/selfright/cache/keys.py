@@ -1,0 +1,46 @@
+"""The names of a sequence's pages. Equal keys mean equal contents."""
+
+from __future__ import annotations
+
+import struct
+from array import array
+from collections.abc import Sequence
+from hashlib import blake2b
+
+from selfright.messages import Image
+
+
+class PageKeys:
+    """Key i covers pages 0 to i, their images and the salt.
+
+    The hash is cryptographic, so that no prompt can be made to read another's pages.
+    `tokens` is the sequence's own list, which may grow.
+    """
+
+    def __init__(
+        self,
+        tokens: list[int],
+        page_size: int,
+        salt: str | None = None,
+        images: Sequence[Image] = (),
+    ) -> None:
+        self._tokens = tokens
+        self._page_size = page_size
+        root = b"" if salt is None else b"salt:" + salt.encode(errors="surrogatepass")
+        self._chain = [blake2b(root, digest_size=32, person=b"root").digest()]
+        # An image joins the chain at the page where it starts, and so marks all that follow.
+        self._images: dict[int, bytes] = {}
+        for image in images:
+            page = image.start // page_size
+            shape = (image.start, image.length, image.height, image.width, len(image.digest))
+            mark = struct.pack("<5Q", *shape) + image.digest
+            self._images[page] = self._images.get(page, b"") + mark
+
+    def __getitem__(self, page: int) -> bytes:
+        """The page must be full."""
+        chain, size = self._chain, self._page_size
+        for index in range(len(chain) - 1, page + 1):
+            tokens = array("i", self._tokens[index * size : (index + 1) * size]).tobytes()
+            contents = chain[-1] + tokens + self._images.get(index, b"")
+            chain.append(blake2b(contents, digest_size=32).digest())
+        return chain[page + 1]

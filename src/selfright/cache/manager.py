@@ -1,0 +1,148 @@
+"""The cache as the scheduler sees it: match, acquire, reserve, commit, release and audit."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Collection
+from typing import NamedTuple
+
+from selfright.cache.holding import NO_STATE, Holding
+from selfright.cache.keys import PageKeys
+from selfright.cache.pool import Pool
+from selfright.cache.states import States
+
+# A chat prompt ends with a few tokens that open the reply, and that the next turn may spell
+# differently. A snapshot before them serves that turn, other choices and plain repeats.
+_REPLY_OPENING_TOKENS = 8
+
+
+class Match(NamedTuple):
+    """A prefix that the cache has. It is stale once the cache changes."""
+
+    pages: list[int]
+    tokens: int
+    snapshot: int
+    shared_tokens: int  # more than `tokens` if a hybrid model has pages there but no snapshot
+    growing: bool  # a live sequence is about to publish the next page
+
+
+class Cache:
+    def __init__(self, pages: int, states: int, page_size: int, share_prefixes: bool) -> None:
+        self.page_size = page_size
+        self.shares_prefixes = share_prefixes
+        self._pages = Pool(pages)
+        self._states = States(states, page_size, share_prefixes) if states else None
+        self._promised: set[bytes] = set()
+
+    @property
+    def usage(self) -> float:
+        """The share that live sequences hold, of the fuller pool."""
+        return max(1 - pool.available / pool.size for pool in self._pools())
+
+    def match(self, keys: PageKeys, limit: int) -> Match:
+        """The longest usable prefix of at most `limit` tokens."""
+        pages: list[int] = []
+        growing = False
+        for index in range(limit // self.page_size if self.shares_prefixes else 0):
+            page = self._pages.find(keys[index])
+            if page is None:
+                growing = keys[index] in self._promised
+                break
+            pages.append(page)
+        shared_tokens = len(pages) * self.page_size
+        snapshot = NO_STATE
+        while self._states and pages:
+            if (found := self._states.find(keys[len(pages) - 1])) is not None:
+                snapshot = found
+                break
+            pages.pop()
+        return Match(pages, len(pages) * self.page_size, snapshot, shared_tokens, growing)
+
+    def acquire(self, keys: PageKeys, match: Match, length: int, spare: int = 0) -> Holding | None:
+        """Room for `length` tokens, if `spare` pages would remain. Otherwise nothing changes."""
+        needed = -(-length // self.page_size)
+        in_use = sum(map(self._pages.is_held, match.pages))
+        if needed - in_use + spare > self._pages.available:
+            return None
+        if self._states and not self._states.available:
+            return None
+        for page in match.pages:
+            self._pages.hold(page)
+        holding = Holding(keys, array("i", match.pages), match.tokens)
+        self._grow(holding, length)
+        if self.shares_prefixes:
+            unpublished = range(match.shared_tokens // self.page_size, length // self.page_size)
+            holding.promised = {keys[index] for index in unpublished} - self._promised
+            self._promised |= holding.promised
+        if self._states:
+            end_of_turn = max(length - _REPLY_OPENING_TOKENS, 0)
+            holding.landmarks = (end_of_turn - end_of_turn % self.page_size, match.shared_tokens)
+            self._states.start(holding, match.snapshot)
+        return holding
+
+    def reserve(self, holding: Holding, stop: int) -> bool:
+        """Prepares a step that computes tokens up to `stop`. False if the pages have run out."""
+        missing = stop - len(holding.pages) * self.page_size
+        if missing > 0:
+            if missing > self._pages.available * self.page_size:
+                return False
+            self._grow(holding, stop)
+        if self._states:
+            self._states.reserve(holding, stop)
+        return True
+
+    def reserve_drafts(self, holding: Holding, stop: int, count: int) -> int:
+        """Adds up to `count` tokens, which may be rejected, to a reserved step. Says how many."""
+        count = min(count, (len(holding.pages) + self._pages.available) * self.page_size - stop)
+        if self._states:
+            count = min(count, self._states.available)
+            self._states.reserve_drafts(holding, stop, count)
+        self._grow(holding, stop + count)
+        return count
+
+    def commit(self, holding: Holding, computed: int) -> None:
+        """After a step that succeeded: `computed` is its stop, plus the drafts accepted."""
+        filled = range(holding.computed // self.page_size, computed // self.page_size)
+        holding.computed = computed
+        if filled and self.shares_prefixes:
+            for index in filled:
+                key = holding.keys[index]
+                self._pages.publish(holding.pages[index], key)
+                if key in holding.promised:
+                    holding.promised.remove(key)
+                    self._promised.remove(key)
+        if self._states:
+            self._states.commit(holding)
+
+    def release(self, holding: Holding, failed: bool = False) -> None:
+        """What a failed sequence computed or read is suspect, so it is withdrawn."""
+        self._promised -= holding.promised
+        if failed and self.shares_prefixes:
+            for index in range(holding.computed // self.page_size):
+                for pool in self._pools():
+                    pool.withdraw_key(holding.keys[index])
+        # The last pages go idle first, so a prefix is evicted from its end.
+        for page in reversed(holding.pages):
+            self._pages.drop(page)
+        if self._states:
+            for slot in holding.held_states():
+                self._states.drop(slot)
+
+    def forget_prefixes(self) -> None:
+        for pool in self._pools():
+            pool.withdraw_all()
+
+    def audit(self, holdings: Collection[Holding]) -> None:
+        """Raises AssertionError unless `holdings` account for exactly all that is in use."""
+        self._pages.audit(page for holding in holdings for page in holding.pages)
+        if self._states:
+            self._states.audit(slot for holding in holdings for slot in holding.held_states())
+        promised = {key for holding in holdings for key in holding.promised}
+        assert promised == self._promised, "a page is awaited that nobody will compute"
+
+    def _pools(self) -> list[Pool]:
+        return [self._pages, self._states] if self._states else [self._pages]
+
+    def _grow(self, holding: Holding, tokens: int) -> None:
+        while len(holding.pages) * self.page_size < tokens:
+            holding.pages.append(self._pages.take())

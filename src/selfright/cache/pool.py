@@ -1,0 +1,91 @@
+"""Numbered slots that are shared by count, and found again by the key of their contents."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+
+
+class Pool:
+    """A slot is held, idle (published, with no holder), free, or fresh (never used).
+
+    Bookkeeping grows with use, not with `size`, as the memory behind the slots does.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # longest idle first
+        self._free: list[int] = []
+        self._first_fresh = 0
+        self._slot_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return self.size - len(self._holders)
+
+    def take(self) -> int:
+        """A slot to write to. Free ones come before fresh ones, which would grow the process."""
+        if not self._free and self._first_fresh == self.size:
+            self.withdraw(next(iter(self._idle)))
+        if self._free:
+            slot = self._free.pop()
+        else:
+            slot = self._first_fresh
+            self._first_fresh += 1
+        self._holders[slot] = 1
+        return slot
+
+    def is_held(self, slot: int) -> bool:
+        return slot in self._holders
+
+    def hold(self, slot: int) -> None:
+        """Shares a slot that `find` returned."""
+        self._idle.pop(slot, None)
+        self._holders[slot] = self._holders.get(slot, 0) + 1
+
+    def drop(self, slot: int) -> None:
+        self._holders[slot] -= 1
+        if self._holders[slot] == 0:
+            del self._holders[slot]
+            if slot in self._key_of:
+                self._idle[slot] = None
+            else:
+                self._free.append(slot)
+
+    def find(self, key: bytes) -> int | None:
+        return self._slot_of.get(key)
+
+    def publish(self, slot: int, key: bytes) -> bool:
+        """Freezes a held slot and offers it to others, unless one has the same contents."""
+        if key in self._slot_of:
+            return False
+        self._slot_of[key] = slot
+        self._key_of[slot] = key
+        return True
+
+    def withdraw(self, slot: int) -> None:
+        """Nobody finds the slot again, but its holders keep it."""
+        if slot in self._key_of:
+            del self._slot_of[self._key_of.pop(slot)]
+        if slot in self._idle:
+            del self._idle[slot]
+            self._free.append(slot)
+
+    def withdraw_key(self, key: bytes) -> None:
+        if key in self._slot_of:
+            self.withdraw(self._slot_of[key])
+
+    def withdraw_all(self) -> None:
+        for slot in list(self._key_of):
+            self.withdraw(slot)
+
+    def audit(self, held: Iterable[int]) -> None:
+        """`held` lists each slot once for each of its holders."""
+        assert Counter(held) == self._holders, "a slot's count differs from its holders"
+        used = sorted([*self._holders, *self._idle, *self._free])
+        assert used == list(range(self._first_fresh)), "a slot is lost, or in two places"
+        assert self._first_fresh <= self.size, "the pool is overdrawn"
+        assert {key: slot for slot, key in self._key_of.items()} == self._slot_of, "a stale key"
+        assert self._key_of.keys() - self._holders.keys() == self._idle.keys(), "a stale idle slot"

@@ -1,0 +1,169 @@
+"""The step loop: schedule, draft, run, apply. It knows no socket, so tests drive it directly."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from itertools import count
+
+from selfright.engine.grammar import GrammarCompiler
+from selfright.engine.pace import Pace
+from selfright.engine.runner import Runner
+from selfright.engine.sampler import fail
+from selfright.engine.scheduler import Scheduler
+from selfright.engine.sequence import Chunk, Sequence
+from selfright.engine.speculation.proposer import Proposer
+from selfright.errors import RequestError
+from selfright.messages import SequenceSpec, Sibling, Stats, Step, Update
+from selfright.progress import ProgressPage
+
+
+class StepLoop:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        pace: Pace,
+        grammars: GrammarCompiler,
+        proposer: Proposer | None,
+        progress: ProgressPage | None,
+        vocab_size: int,
+        context: int,
+    ) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        self.pace = pace
+        self.proposer = proposer
+        self.vocab_size = vocab_size
+        self.context = context
+        self._grammars = grammars
+        self._progress = progress
+        self._live: dict[int, Sequence] = {}
+        self._arrivals = count()
+        self._refusals: list[Update] = []
+
+    @property
+    def busy(self) -> bool:
+        """Some sequence has yet to be reported as finished."""
+        return bool(self._live or self._refusals)
+
+    @property
+    def runnable(self) -> bool:
+        """False while all that is left waits for a grammar."""
+        return bool(self.scheduler.running or self.scheduler.waiting or self._refusals)
+
+    def submit(self, specs: Iterable[SequenceSpec]) -> None:
+        for spec in specs:
+            problem = self._problem(spec)
+            for choice in (Sibling(spec.id, spec.choice, spec.output), *spec.siblings):
+                self.abort([choice.id])  # a sequence that is sent again starts afresh
+                update = Update(choice.id, len(choice.output))
+                if problem:
+                    self._refusals.append(fail(update, RequestError(problem)))
+                elif len(choice.output) >= max(spec.sampling.max_tokens, 1):
+                    update.finish = "length"
+                    self._refusals.append(update)
+                else:
+                    sequence = self._live[choice.id] = Sequence(spec, choice, next(self._arrivals))
+                    if self._grammars.prepare(sequence):
+                        self.scheduler.add(sequence)
+
+    def abort(self, ids: Iterable[int]) -> None:
+        for sequence in filter(None, map(self._live.get, ids)):
+            if self._grammars.cancel(sequence):
+                del self._live[sequence.id]
+            else:
+                self._retire(sequence)
+
+    def reset_prefix_cache(self) -> None:
+        self.scheduler.cache.forget_prefixes()
+        for keeper in (self.proposer, self.runner.images):
+            if keeper:
+                keeper.forget()
+
+    def collect_grammars(self) -> None:
+        """Queues the sequences whose grammars have been compiled. Call it between steps."""
+        for sequence, error in self._grammars.finished():
+            if error is None:
+                self.scheduler.add(sequence)
+            else:
+                del self._live[sequence.id]
+                update = Update(sequence.id, len(sequence.resumed_output))
+                self._refusals.append(fail(update, error))
+
+    def step(self) -> Step:
+        started = time.perf_counter()
+        scheduler, stats = self.scheduler, self.scheduler.stats
+        updates, self._refusals = self._refusals, []
+        if chunks := scheduler.schedule():
+            if self._progress:
+                self._progress.running = [chunk.sequence.id for chunk in chunks]
+            self._add_drafts(chunks)
+            results = self.runner.run(chunks)
+            kernels = self.runner.kernel_time()
+            self.pace.observe(chunks, kernels.total, kernels.attention)
+            stats.kernel_seconds = kernels.total
+            for chunk, update in zip(chunks, results, strict=True):
+                if self._apply(chunk, update):
+                    updates.append(update)
+            if self._progress:
+                self._progress.running = []
+                self._progress.advance()
+
+        stats.running = len(scheduler.running)
+        stats.waiting = len(self._live) - stats.running
+        stats.cache_usage = scheduler.cache.usage
+        stats.step_seconds = time.perf_counter() - started
+        scheduler.stats = Stats()
+        return Step(updates, stats)
+
+    def _problem(self, spec: SequenceSpec) -> str | None:
+        """The front end checks all this too. Here it keeps a slip there from stopping the rest."""
+        if not spec.prompt:
+            return "The prompt is empty."
+        if len(spec.prompt) + max(spec.sampling.max_tokens - 1, 0) > self.context:
+            return (
+                f"A prompt of {len(spec.prompt)} tokens and max_tokens {spec.sampling.max_tokens} "
+                f"do not fit the context of {self.context} tokens."
+            )
+        for tokens in (spec.prompt, spec.output, *(sibling.output for sibling in spec.siblings)):
+            if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocab_size:
+                return f"A token id is outside the range 0 to {self.vocab_size - 1}."
+        if spec.images and not self.runner.images:
+            return "This model takes no images, or was started with --language-model-only."
+        return None
+
+    def _add_drafts(self, chunks: list[Chunk]) -> None:
+        if self.proposer is None:
+            return
+        # While a prompt is being read, a guessed row would displace a certain one.
+        if any(chunk.stop - chunk.start > 1 or not chunk.samples for chunk in chunks):
+            return
+        stats, rows = self.scheduler.stats, self.scheduler.limits.outputs - len(chunks)
+        for chunk, drafts in self.proposer.propose(chunks, rows):
+            self.scheduler.add_drafts(chunk, drafts)
+            stats.drafts += bool(chunk.drafts)
+            stats.draft_tokens += len(chunk.drafts)
+
+    def _apply(self, chunk: Chunk, update: Update) -> bool:
+        """Says whether the update holds any news."""
+        sequence = chunk.sequence
+        if update.fault is None:
+            accepted = max(len(update.tokens) - 1, 0)
+            self.scheduler.commit(chunk, accepted)
+            self.scheduler.stats.accepted_tokens += accepted
+        if update.finish:
+            # Constraints that cannot be met cast no doubt on the pages, which others may share.
+            failed = update.fault is not None and update.fault.type != RequestError.__name__
+            self._retire(sequence, failed)
+        if not sequence.announced:
+            sequence.announced = True
+            update.cached_tokens = sequence.cached_tokens
+            return True
+        return bool(update.tokens or update.finish)
+
+    def _retire(self, sequence: Sequence, failed: bool = False) -> None:
+        del self._live[sequence.id]
+        self.scheduler.remove(sequence, failed)
+        if self.proposer:
+            self.proposer.release(sequence)

@@ -1,0 +1,118 @@
+"""One sequence's sampling parameters, as the next `Draw` and the reason to stop.
+
+All of it follows from the spec and the tokens so far, so a resumed sequence draws the same.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable
+from hashlib import blake2b
+from typing import Literal
+
+import numpy as np
+
+from selfright.backends.interface import Draw
+from selfright.engine.grammar import Grammar
+from selfright.engine.sequence import Sequence
+from selfright.matrices import Ints
+
+_pack_draw = struct.Struct("<3Q").pack
+
+
+def uniform(seed: int, choice: int, position: int) -> float:
+    """The random number in [0, 1) that picks output token `position`."""
+    digest = blake2b(_pack_draw(seed % 2**64, choice, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def _bitmask(ids: Iterable[int], vocab_size: int) -> Ints:
+    bits = np.zeros(-(-vocab_size // 32) * 32, np.uint8)
+    bits[list(ids)] = 1
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+class Rules:
+    def __init__(self, sequence: Sequence, vocab_size: int) -> None:
+        # The sequence's list, not the sequence: a cycle would leave its memory to the collector.
+        self._tokens = sequence.tokens
+        self._prompt_length = sequence.prompt_length
+        self._choice = sequence.choice
+        self._sampling = sampling = sequence.spec.sampling
+        self._stop_ids = frozenset(sampling.stop_token_ids)
+        self._draw = Draw(
+            row=0,
+            vocab_limit=min(sampling.vocab_limit, vocab_size),
+            temperature=sampling.temperature,
+            top_k=sampling.top_k if 0 < sampling.top_k < vocab_size else 0,
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            logprobs=-1 if sampling.logprobs is None else sampling.logprobs,
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            repetition_penalty=sampling.repetition_penalty,
+            prompt_length=sequence.prompt_length,
+        )
+        if sampling.logit_bias:
+            self._draw.bias_ids = np.array(list(sampling.logit_bias), np.int32)
+            self._draw.bias_values = np.array(list(sampling.logit_bias.values()), np.float32)
+
+        self._history: Ints | None = None
+        if (
+            sampling.presence_penalty
+            or sampling.frequency_penalty
+            or sampling.repetition_penalty != 1
+        ):
+            self._history = np.empty(sequence.max_length + 1, np.int32)
+            self._history[: len(self._tokens)] = self._tokens
+
+        self._allowed: Ints | None = None
+        if sampling.allowed_token_ids is not None:
+            self._draw.allowed = self._allowed = _bitmask(sampling.allowed_token_ids, vocab_size)
+
+        self._word_endings: dict[tuple[int, ...], list[int]] = {}
+        for word in filter(None, sampling.bad_words):
+            self._word_endings.setdefault(word[:-1], []).append(word[-1])
+        self._opening_lengths = {len(opening) for opening in self._word_endings}
+
+        self._grammar: Grammar | None = None
+        if sequence.grammar is not None:
+            self._grammar = Grammar(sequence.grammar, self._tokens[self._prompt_length :])
+
+    def draw(self, row: int) -> Draw:
+        """For the next token. It is valid until the next call."""
+        draw, length = self._draw, len(self._tokens)
+        position = length - self._prompt_length
+        draw.row = row
+        if draw.temperature:
+            draw.uniform = uniform(self._sampling.seed, self._choice, position)
+        if self._history is not None:
+            draw.history = self._history[:length]
+        if self._grammar:
+            mask = self._grammar.mask()
+            draw.allowed = mask if self._allowed is None else mask & self._allowed
+        if self._word_endings or position <= self._sampling.min_tokens:
+            draw.banned = self._banned(position)
+        return draw
+
+    def accept(self, token: int) -> Literal["stop", "length"] | None:
+        """Appends the token, and says why the sequence ends with it, if it does."""
+        if self._history is not None:
+            self._history[len(self._tokens)] = token
+        self._tokens.append(token)
+        if token in self._stop_ids or (self._grammar and self._grammar.advance(token)):
+            return "stop"
+        if len(self._tokens) - self._prompt_length >= self._sampling.max_tokens:
+            return "length"
+        return None
+
+    def _banned(self, position: int) -> Ints | None:
+        banned: list[int] = []
+        # A grammar that is complete leaves nothing but the end, whatever min_tokens asks.
+        if position < self._sampling.min_tokens and not (self._grammar and self._grammar.complete):
+            banned += (token for token in self._stop_ids if token < self._draw.vocab_limit)
+        for length in self._opening_lengths:
+            if length <= position:
+                opening = tuple(self._tokens[len(self._tokens) - length :])
+                banned += self._word_endings.get(opening, ())
+        return np.array(banned, np.int32) if banned else None

@@ -1,0 +1,126 @@
+"""Turns a step's logits into each sequence's news. Whatever goes wrong fails one sequence."""
+
+from __future__ import annotations
+
+from selfright.backends.interface import NON_FINITE, Draw, Drawn, Program
+from selfright.engine.rules import Rules
+from selfright.engine.sequence import Chunk, Sequence
+from selfright.errors import RequestError, RequestFailedError
+from selfright.messages import Fault, TokenLogprobs, Update
+
+_Turn = tuple[Chunk, Update, int]  # the int is its next row of logits
+
+
+def fail(update: Update, error: BaseException) -> Update:
+    update.finish, update.fault = "error", Fault.of(error)
+    return update
+
+
+def _logprobs(drawn: Drawn) -> TokenLogprobs:
+    return TokenLogprobs(drawn.logprob, drawn.rank, drawn.top_ids, drawn.top_logprobs)
+
+
+def _refusal(drawn: Drawn, position: int) -> Exception:
+    if drawn.token == NON_FINITE:
+        return RequestFailedError(
+            f"The model gave NaN or infinite logits for token {position} of this sequence. Its "
+            "weights may be damaged, or its activations too large for 16 bits: try --dtype float32."
+        )
+    return RequestError(
+        "No token is left to choose: allowed_token_ids, bad_words, min_tokens and "
+        "structured_outputs together rule out every one. Relax one of them."
+    )
+
+
+class Sampler:
+    def __init__(self, program: Program, vocab_size: int) -> None:
+        self._program = program
+        self._vocab_size = vocab_size
+
+    def sample(self, chunks: list[Chunk]) -> list[Update]:
+        """One update for each chunk of the last run. New tokens are appended to the sequences."""
+        updates: list[Update] = []
+        turns: list[_Turn] = []
+        row = 0
+        for chunk in chunks:
+            sequence = chunk.sequence
+            update = Update(sequence.id, sequence.output_length, [])
+            updates.append(update)
+            if sequence.prompt_logprobs is not None:
+                try:
+                    self._score_prompt(chunk, row, update)
+                except Exception as error:
+                    fail(update, error)
+            row += chunk.outputs
+            if chunk.samples and update.finish is None:
+                turns.append((chunk, update, row - 1 - len(chunk.drafts)))
+        # A draft's row is sampled only once the draft has proved to be the token drawn, so it
+        # meets exactly the penalties, bans and grammar that it would have met a step later.
+        while turns:
+            turns = self._sample_round(turns)
+        return updates
+
+    def _score_prompt(self, chunk: Chunk, first_row: int, update: Update) -> None:
+        sequence = chunk.sequence
+        sampling, scores = sequence.spec.sampling, sequence.prompt_logprobs
+        assert scores is not None and sampling.prompt_logprobs is not None
+        limit = min(sampling.vocab_limit, self._vocab_size)
+        draws = [
+            Draw(row, limit, logprobs=sampling.prompt_logprobs, forced=token)
+            for row, token in enumerate(
+                sequence.tokens[chunk.first_output + 1 : chunk.stop + 1], first_row
+            )
+        ]
+        for drawn in self._program.sample(draws) if draws else ():
+            if drawn.token < 0:
+                raise _refusal(drawn, len(scores) + 1)
+            scores.append(_logprobs(drawn))
+        if chunk.samples:
+            update.prompt_logprobs, sequence.prompt_logprobs = scores, None
+
+    def _sample_round(self, turns: list[_Turn]) -> list[_Turn]:
+        """Draws a token for each turn, and returns the turns whose draft it was."""
+        draws: list[Draw] = []
+        drawing: list[_Turn] = []
+        for turn in turns:
+            chunk, update, row = turn
+            try:
+                draws.append(self._rules(chunk.sequence).draw(row))
+                drawing.append(turn)
+            except Exception as error:
+                fail(update, error)
+        following: list[_Turn] = []
+        for (chunk, update, row), drawn in zip(drawing, self._draw(draws), strict=True):
+            if isinstance(drawn, Exception):
+                fail(update, drawn)
+                continue
+            try:
+                if self._accept(chunk, update, drawn):
+                    following.append((chunk, update, row + 1))
+            except Exception as error:
+                fail(update, error)
+        return following
+
+    def _rules(self, sequence: Sequence) -> Rules:
+        if sequence.rules is None:
+            sequence.rules = Rules(sequence, self._vocab_size)
+        return sequence.rules
+
+    def _draw(self, draws: list[Draw]) -> list[Drawn | Exception]:
+        try:
+            return list(self._program.sample(draws)) if draws else []
+        except Exception as error:
+            if len(draws) == 1:
+                return [error]
+            return [self._draw([draw])[0] for draw in draws]
+
+    def _accept(self, chunk: Chunk, update: Update, drawn: Drawn) -> bool:
+        sequence, count = chunk.sequence, len(update.tokens)
+        if drawn.token < 0:
+            raise _refusal(drawn, len(sequence.tokens))
+        update.finish = self._rules(sequence).accept(drawn.token)
+        update.tokens.append(drawn.token)
+        if sequence.spec.sampling.logprobs is not None:
+            update.logprobs = [*(update.logprobs or ()), _logprobs(drawn)]
+        drafts = chunk.drafts
+        return update.finish is None and count < len(drafts) and drafts[count] == drawn.token

@@ -1,0 +1,76 @@
+"""A sequence as the worker knows it, and its share of one step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from selfright.cache.holding import Holding
+from selfright.cache.keys import PageKeys
+from selfright.messages import SequenceSpec, Sibling, TokenLogprobs
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+    from selfright.engine.rules import Rules
+
+
+class Sequence:
+    """There is no prefill or decode phase: only `tokens` against `holding.computed`."""
+
+    holding: Holding  # only while it is running
+
+    def __init__(self, spec: SequenceSpec, choice: Sibling, arrival: int) -> None:
+        self.id = choice.id
+        self.choice = choice.choice
+        self.spec = spec
+        self.arrival = arrival
+        self.prompt_length = len(spec.prompt)
+        self.max_length = self.prompt_length + spec.sampling.max_tokens
+        self.resumed_output = choice.output
+        self.alone = len(choice.output) < spec.alone_until
+        self.keys: PageKeys | None = None
+        self.cached_tokens: int | None = None  # set when it is first admitted
+        self.announced = False
+        self.grammar: LLMatcher | None = None  # compiled, and shared: never advanced
+        self.rules: Rules | None = None
+        # Entry i scores prompt token i + 1. None if they are not wanted, or already sent.
+        scores = spec.sampling.prompt_logprobs is not None and not (self.choice or choice.output)
+        self.prompt_logprobs: list[TokenLogprobs] | None = [] if scores else None
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        """Prompt, then output. Made at first use, so that queued choices share one prompt."""
+        return self.spec.prompt + self.resumed_output
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def first_output_row(self) -> int:
+        """The first position whose logits are still needed: no prefix hit may pass it."""
+        if self.prompt_logprobs is None:
+            return len(self.tokens) - 1
+        return len(self.prompt_logprobs)
+
+
+@dataclass(slots=True, eq=False)
+class Chunk:
+    """Known tokens [start, stop) of a sequence, then its drafts."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+    first_output: int  # logits are wanted from this position to the end of the drafts
+    samples: bool  # it reaches the last known token, so it yields a new one
+    drafts: list[int] = field(default_factory=list)
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start + len(self.drafts)
+
+    @property
+    def outputs(self) -> int:
+        return self.stop - self.first_output + len(self.drafts)
