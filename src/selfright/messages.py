@@ -56,6 +56,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     allowed_token_ids: tuple[int, ...] | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()
     grammar: str | None = None  # llguidance source, already checked
+    grammar_seconds: float = 10.0  # the longest that it may take to compile
 
 
 class Image(msgspec.Struct, frozen=True):

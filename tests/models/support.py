@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+from safetensors.numpy import load_file, save_file
 
 from selfright.backends import create_backend
 from selfright.backends.interface import BackendOptions, Batch
@@ -55,3 +56,31 @@ def logprobs(model, tokens, prefill=None, exact=True, backend=BACKEND, isa=None)
 
 def _ints(values):
     return np.array(values, np.int32)
+
+
+def edit_tensors(folder, edit):
+    """`edit` changes a dict of the checkpoint's tensors in place. They must not be bfloat16."""
+    tensors = load_file(folder / "model.safetensors")
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def transformers_logprobs(model, tokens, **inputs):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor([list(tokens)]), **inputs).logits[0].log_softmax(-1).numpy()
+
+
+def of_next_tokens(all_logprobs, tokens):
+    """Each token's logprob, from the second on."""
+    return all_logprobs[np.arange(len(tokens) - 1), np.asarray(tokens[1:])]
+
+
+def reported(output):
+    """The tokens of a RequestOutput, and the logprobs that it reports for all but the first."""
+    choice = output.outputs[0]
+    tokens = [*output.prompt_token_ids, *choice.token_ids]
+    entries = [*output.prompt_logprobs[1:], *choice.logprobs]
+    pairs = zip(entries, tokens[1:], strict=True)
+    return tokens, np.array([entry[token].logprob for entry, token in pairs])

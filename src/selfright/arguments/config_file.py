@@ -48,8 +48,9 @@ def read_config_file(name: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
 
 def _decoded(data: bytes) -> str:
     text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    # YAML forbids tabs at the ends of lines, where nobody can see them.
-    return re.sub(r"[ \t]+(?=\r|\n|\Z)", "", text)
+    # PyYAML refuses tabs at the end of a line and after a key, where they look like spaces.
+    text = "\n".join(line.rstrip(" \t") for line in re.split("\r\n?|\n", text))
+    return re.sub(r"(?m)^( *[\w-]+:)[ \t]+", r"\1 ", text)
 
 
 def _options(loader: _Loader, name: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
@@ -64,11 +65,12 @@ def _options(loader: _Loader, name: str, flags: Mapping[str, Flag]) -> dict[str,
         line = key.start_mark.line + 1
         try:
             flag, negated = _flag(str(key.value), flags)
-            if lines.setdefault(flag.name, line) != line:
+            if flag.name in lines:
                 raise ConfigError(f"{key.value} was already set on line {lines[flag.name]}.")
+            lines[flag.name] = line
             if (value := _value(loader, node)) is not None:
                 options[flag.name] = not flag.read(value) if negated else flag.read(value)
-        except ConfigError as error:
+        except ValueError as error:  # ours, or PyYAML's about an impossible date
             raise ConfigError(f"{name}, line {line}: {error}") from None
     return options
 

@@ -1,5 +1,7 @@
 """The engine's options. This one table serves the command line, YAML files and keywords."""
 
+# ruff: noqa: RUF009 (_option returns a dataclass field, not a shared default)
+
 from __future__ import annotations
 
 import argparse
@@ -37,7 +39,7 @@ _DTYPE = Kind(
 def _option(
     group: str, kind: Kind, help: str, default: Any = None, short: str | None = None
 ) -> Any:
-    return field(default=default, metadata=dict(group=group, kind=kind, help=help, short=short))
+    return field(default=default, metadata={"group": group, "flag": (kind, default, help, short)})
 
 
 @dataclass(init=False)
@@ -224,13 +226,4 @@ class EngineArgs:
 
 AsyncEngineArgs = EngineArgs
 
-FLAGS = {
-    option.name: Flag(
-        option.name,
-        option.metadata["kind"],
-        option.default,
-        option.metadata["help"],
-        option.metadata["short"],
-    )
-    for option in fields(EngineArgs)
-}
+FLAGS = {option.name: Flag(option.name, *option.metadata["flag"]) for option in fields(EngineArgs)}

@@ -51,9 +51,9 @@ def parse_command_line(
 
     words, nested = _take_dotted(argv, known)
     given = parser.parse(words)
-    if model := given.pop("model_tag", None):
-        if given.setdefault("model", model) != model:
-            parser.error(f"two models were named: {model!r} and {given['model']!r}")
+    model = given.pop("model_tag", None)
+    if model and given.setdefault("model", model) != model:
+        parser.error(f"two models were named: {model!r} and {given['model']!r}")
     if (file := given.pop("config", None)) is not None:
         from selfright.arguments.config_file import read_config_file
 

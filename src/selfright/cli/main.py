@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run(command: Callable[[list[str]], int | None], argv: Sequence[str]) -> int:
-    """A command's exit status. An error raised on purpose ends as its message, with no traceback."""
+    """A command's exit status. A SelfrightError ends as its message, with no traceback."""
     from selfright import log
 
     try:

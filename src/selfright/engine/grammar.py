@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
     from llguidance import LLMatcher, LLTokenizer
 
-COMPILE_SECONDS = 10.0
 _THREADS = 4  # so that a huge grammar holds up no small one
 _CACHED_GRAMMARS = 64
 _CACHED_CHARACTERS = 8 << 20
@@ -63,6 +62,7 @@ class Grammar:
 
 @dataclass
 class _Job:
+    seconds: float
     future: Future[LLMatcher] = field(init=False)
     deadline: float | None = None  # set once a thread takes it up
     sequences: dict[int, Sequence] = field(default_factory=dict)
@@ -79,6 +79,10 @@ class GrammarCompiler:
         self._jobs: dict[str, _Job] = {}
         self._compiled: OrderedDict[str, LLMatcher] = OrderedDict()  # least recently used first
 
+    @property
+    def longest_deadline(self) -> float:
+        return max((job.seconds for job in self._jobs.values()), default=0.0)
+
     def prepare(self, sequence: Sequence) -> bool:
         """True if the sequence can start now. Otherwise `finished` will yield it."""
         source = sequence.spec.sampling.grammar
@@ -93,7 +97,7 @@ class GrammarCompiler:
                 from concurrent.futures import ThreadPoolExecutor
 
                 self._threads = ThreadPoolExecutor(_THREADS, "grammar")
-            job = self._jobs[source] = _Job()
+            job = self._jobs[source] = _Job(sequence.spec.sampling.grammar_seconds)
             job.future = self._threads.submit(self._compile, source, job)
         self._jobs[source].sequences[sequence.id] = sequence
         return False
@@ -116,8 +120,8 @@ class GrammarCompiler:
             elif job.deadline is not None and time.monotonic() > job.deadline:
                 # The thread cannot be stopped, but llguidance's own limits will end its work.
                 error = RequestError(
-                    f"The structured output took over the limit of {COMPILE_SECONDS:g} s to "
-                    "compile. Simplify the schema or grammar.",
+                    f"The structured output took over the limit of {job.seconds:g} s to compile "
+                    "(--schema-compile-timeout). Simplify the schema or grammar.",
                     "structured_outputs",
                 )
             else:
@@ -136,14 +140,12 @@ class GrammarCompiler:
             compiled.popitem(last=False)
 
     def _compile(self, source: str, job: _Job) -> LLMatcher:
-        from llguidance import LLMatcher
-
-        from selfright.text.grammar.check import LIMITS
+        from selfright.text.grammar.vocabulary import new_matcher
 
         with self._tokenizer_lock:
             self._tokenizer = self._tokenizer or self._load_tokenizer()
-        job.deadline = time.monotonic() + COMPILE_SECONDS
-        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LIMITS)
+        job.deadline = time.monotonic() + job.seconds
+        matcher = new_matcher(self._tokenizer, source)
         # The first mask builds most of the lexer, and every copy inherits that work.
         matcher.compute_bitmask()
         _check(matcher)

@@ -36,7 +36,7 @@ class StepLoop:
         self.proposer = proposer
         self.vocab_size = vocab_size
         self.context = context
-        self._grammars = grammars
+        self.grammars = grammars
         self._progress = progress
         self._live: dict[int, Sequence] = {}
         self._arrivals = count()
@@ -65,12 +65,12 @@ class StepLoop:
                     self._refusals.append(update)
                 else:
                     sequence = self._live[choice.id] = Sequence(spec, choice, next(self._arrivals))
-                    if self._grammars.prepare(sequence):
+                    if self.grammars.prepare(sequence):
                         self.scheduler.add(sequence)
 
     def abort(self, ids: Iterable[int]) -> None:
         for sequence in filter(None, map(self._live.get, ids)):
-            if self._grammars.cancel(sequence):
+            if self.grammars.cancel(sequence):
                 del self._live[sequence.id]
             else:
                 self._retire(sequence)
@@ -83,7 +83,7 @@ class StepLoop:
 
     def collect_grammars(self) -> None:
         """Queues the sequences whose grammars have been compiled. Call it between steps."""
-        for sequence, error in self._grammars.finished():
+        for sequence, error in self.grammars.finished():
             if error is None:
                 self.scheduler.add(sequence)
             else:

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 _IMPORT_SECONDS = 120.0
 _PLAN_SECONDS = 300.0
 _READ_SECONDS = 60.0  # between two reports of bytes loaded
-_GRAMMAR_SECONDS = 60.0  # the vocabulary is built first, and grammars may queue
+_VOCABULARY_SECONDS = 60.0  # before the first grammar
 _GRAMMAR_POLL_SECONDS = 0.002
 _REPORT_SECONDS = 0.1
 
@@ -164,7 +164,7 @@ def _serve(loop: StepLoop, link: Link, progress: ProgressPage, messages: list[To
         if loop.runnable:
             messages = link.receive(0)
         elif loop.busy:
-            enter("compiling a grammar", _GRAMMAR_SECONDS)
+            enter("compiling a grammar", _VOCABULARY_SECONDS + loop.grammars.longest_deadline)
             messages = link.receive(_GRAMMAR_POLL_SECONDS)
         else:
             enter("idle")
@@ -174,6 +174,7 @@ def _serve(loop: StepLoop, link: Link, progress: ProgressPage, messages: list[To
 def main(socket_fd: int, progress_fd: int) -> NoReturn:
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the front end's to handle
+    sys.setswitchinterval(0.0005)  # a step that returns from the kernels must not queue for the GIL
     link, progress = Link(socket_fd), ProgressPage(progress_fd)
     try:
         loop, early = _start(link, progress)

@@ -105,6 +105,9 @@ def _examine_signal(worker: WorkerProcess, number: int) -> Death:
         how = "ran out of memory and was killed by the kernel's OOM killer (SIGKILL)"
         return _death(worker, how, _USE_LESS_MEMORY, detail)
     name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
+    if sender := worker.progress.signal_sender:
+        how = f"was killed by {name} from " + (f"pid {sender}" if sender > 0 else "another process")
+        return _death(worker, how, _FIND_THE_SENDER, from_outside=True)
     from_outside = number not in _CRASH_SIGNALS
     advice = _SIGNAL_ADVICE.get(number, _FIND_THE_SENDER if from_outside else _BUG)
     return _death(worker, f"was killed by {name}", advice, from_outside=from_outside)

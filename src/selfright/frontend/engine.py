@@ -20,6 +20,7 @@ from selfright.errors import EngineDeadError, SelfrightError, UnavailableError
 from selfright.frontend.launcher import WorkerProcess, worker_environment
 from selfright.frontend.watchdog import Patience
 from selfright.messages import Settled, Start
+from selfright.models.registry import ModelRegistry
 
 if TYPE_CHECKING:
     from selfright.frontend.metrics import Metrics
@@ -46,7 +47,7 @@ class Engine:
                 "Check the limits on memory, processes and open files."
             ) from error
         try:
-            self.config = _with_local_paths(config)
+            self.config = ModelRegistry.attach(_with_local_paths(config))
             worker.send(Start(self.config))
 
             from selfright.frontend.generation_config import check_options
@@ -113,6 +114,11 @@ class Engine:
     @property
     def live_requests(self) -> int:
         return self.supervisor.live_requests
+
+    @property
+    def worker_pid(self) -> int | None:
+        """None between one worker and the next."""
+        return self.supervisor.worker_pid
 
     def encode(
         self, text: str, add_special_tokens: bool = True, truncate: int | None = None

@@ -76,7 +76,7 @@ class Journal:
             heapq.heappush(self._backlog, (rank, self._next_id))
             self._next_id += 1
 
-    def apply(self, update: Update, now: float) -> bool:
+    def apply(self, update: Update, began: float, now: float) -> bool:
         """Whether the update brought a new token. Whatever goes wrong fails its request alone."""
         sequence = self._sent.get(update.id)
         if sequence is None:  # it ended here first, by an abort or a stop string
@@ -84,7 +84,7 @@ class Journal:
         request, choice = sequence.request, sequence.choice
         previous_at = choice.last_token_at
         try:
-            added = request.apply(choice, update, now)
+            added = request.apply(choice, update, began, now)
         except BaseException as error:  # a panic in the tokenizer's Rust is not an Exception
             self._fail(request, Fault.of(error), "its output was being decoded", error, now)
             return False

@@ -31,9 +31,10 @@ _workers: weakref.WeakSet[WorkerProcess] = weakref.WeakSet()
 
 def worker_environment() -> dict[str, str]:
     """Taken once, so that every replacement starts as the first worker did."""
+    paths = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), *sys.path]
     return os.environ | {
         # The worker finds the modules that we find, and none that merely lie in its folder.
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+        "PYTHONPATH": os.pathsep.join(dict.fromkeys(map(os.path.abspath, paths))),
         "PYTHONSAFEPATH": "1",
         "PYTHONFAULTHANDLER": "1",
         "PYTHONUNBUFFERED": "1",

@@ -58,13 +58,18 @@ class Replica:
         self._settled: Settled | None = None
         self._ready_at: float | None = None
         self._died_at = self._restart_at = 0.0
-        self._loading_logged_at = time.monotonic()
+        self._loading_logged_at: float | None = None
         self._first_death: Death | None = None
         self._deaths = 0  # in a row
 
     @property
     def ready(self) -> bool:
         return self._ready_at is not None
+
+    @property
+    def worker_pid(self) -> int | None:
+        worker = self._worker
+        return worker.pid if worker else None
 
     def watch(self, poller: select.poll, now: float) -> float | None:
         """Registers what to wait for, and returns when to be called in any case."""
@@ -138,10 +143,11 @@ class Replica:
         self.stats = step.stats
         self._metrics.count_step(step.stats)
         for update in step.updates:
-            if self._journal.apply(update, now):
+            if self._journal.apply(update, now - step.stats.step_seconds, now):
                 self._deaths = 0
 
     def _on_loading(self, loading: Loading, now: float) -> None:
+        self._loading_logged_at = self._loading_logged_at or now
         if now - self._loading_logged_at >= _LOADING_LOG_SECONDS:
             self._loading_logged_at = now
             done, total = map(host.format_bytes, (loading.done_bytes, loading.total_bytes))
@@ -170,7 +176,7 @@ class Replica:
     def _restart(self) -> None:
         self._metrics.restarts.inc()
         self._watchdog.rest()
-        self._loading_logged_at = time.monotonic()
+        self._loading_logged_at = None
         try:
             self._worker = WorkerProcess(self._environment)
         except OSError as error:
@@ -196,9 +202,9 @@ class Replica:
             self._judge(death, now)
         if self._deaths > self._patience.max_restarts:
             raise EngineDeadError(
-                f"{self._first_death.evidence}The engine has stopped, because SELFRIGHT_MAX_RESTARTS "
-                f"is {self._patience.max_restarts} and {self._deaths} workers in a row died "
-                f"without delivering a token. The first cause:\n"
+                f"{self._first_death.evidence}The engine has stopped: {self._deaths} workers in a "
+                f"row died without delivering a token, and SELFRIGHT_MAX_RESTARTS is "
+                f"{self._patience.max_restarts}. The first cause:\n"
                 f"{self._first_death.summary}\n{self._first_death.advice}"
             )
         delay = self._patience.backoff(self._deaths)

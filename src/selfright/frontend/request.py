@@ -100,15 +100,18 @@ class Request:
         # The first output carries the prompt's logprobs, so the other choices wait for them.
         return self.sampling.prompt_logprobs is None or bool(self.choices[0].tokens)
 
-    def apply(self, choice: Choice, update: Update, now: float) -> int:
-        """Adds the update's new tokens, up to any stop string. Returns how many were added."""
+    def apply(self, choice: Choice, update: Update, began: float, now: float) -> int:
+        """Adds the update's new tokens, up to any stop string. Returns how many were added.
+
+        `began` is when the step that made them began.
+        """
         known = len(choice.tokens)
         if update.position > known:
             raise RuntimeError(f"token {update.position} arrived while token {known} was due")
         with self._lock:
             if not choice.scheduled_at:
-                choice.scheduled_at = now
-                self.timings.scheduled_ts = self.timings.scheduled_ts or now
+                choice.scheduled_at = max(began, self.timings.queued_ts)
+                self.timings.scheduled_ts = self.timings.scheduled_ts or choice.scheduled_at
             if self._cached_tokens is None:
                 self._cached_tokens = update.cached_tokens
             if update.prompt_logprobs is not None and self._prompt_logprobs is None:

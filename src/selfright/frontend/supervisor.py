@@ -69,6 +69,10 @@ class Supervisor:
     def live_requests(self) -> int:
         return self._journal.request_count
 
+    @property
+    def worker_pid(self) -> int | None:
+        return self._replica.worker_pid
+
     def submit(self, requests: Sequence[Request], queue_limit: int | None = None) -> None:
         """Admits all of the requests, or raises and admits none."""
         if os.getpid() != self._process_id:

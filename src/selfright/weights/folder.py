@@ -10,6 +10,7 @@ from selfright.errors import CheckpointError
 from selfright.matrices import Matrix, Rows, Vector
 from selfright.weights.layout import damaged, weight_files
 from selfright.weights.quantization import parse_quantization
+from selfright.weights.quantized import quantized_matrix
 from selfright.weights.safetensors import read_safetensors
 from selfright.weights.stored import DENSE, StoredTensor, TensorTable, Transposer
 
@@ -39,36 +40,38 @@ class FolderWeights:
         return any(spelling in self._tensors for spelling in spellings)
 
     def unused(self) -> list[str]:
-        # Scales for activations and the cache belong to kernels that quantise them statically.
-        static = (".input_scale", ".input_zero_point", ".k_scale", ".v_scale", ".kv_scale")
         unused = self._tensors.unused()
-        return [name for name in unused if not (self._quantization and name.endswith(static))]
+        if self._quantization is None:
+            return unused
+        # Fixed scales for activations and the cache: ours are measured as the model runs.
+        spare = [".input_scale", ".input_zero_point", ".k_scale", ".v_scale", ".kv_scale"]
+        if self._quantization.layout == "gptq":
+            spare.append("_proj.bias")  # AutoGPTQ gave zeros to each layer that had no bias
+        return [name for name in unused if not name.endswith(tuple(spare))]
 
     def matrix(self, name: str, outputs: int, inputs: int, transposed: bool) -> Matrix:
         plain = self._tensors.get(name)
         if self._quantization and self.has(name) and not (plain and plain.dtype in DENSE):
-            from selfright.weights.quantized import quantized_matrix
-
             return quantized_matrix(self._tensors, self._quantization, name, outputs, inputs)
         tensor = self._tensors.use(name)
         tensor.check_dtype(*DENSE)
         format = DENSE[tensor.dtype]
         if transposed:
             if tensor.shape != (inputs, outputs):
-                raise tensor.misshapen([inputs, outputs])
+                raise tensor.misshapen(inputs, outputs)
             columns = Transposer(tensor)
             return Matrix(name, outputs, inputs, format, lambda a, b: Rows(columns.rows(a, b)))
         # A stack of experts flattens into more outputs, and a convolution into more inputs.
         leading = (math.prod(tensor.shape[:cut]) for cut in range(1, len(tensor.shape)))
         if tensor.size != outputs * inputs or outputs not in leading:
-            raise tensor.misshapen([outputs, inputs])
+            raise tensor.misshapen(outputs, inputs)
         return Matrix(name, outputs, inputs, format, lambda a, b: Rows(tensor.rows(a, b, inputs)))
 
     def vector(self, name: str, size: int) -> Vector:
         tensor = self._tensors.use(name)
         tensor.check_dtype(*DENSE)
         if tensor.size != size:
-            raise tensor.misshapen([size])
+            raise tensor.misshapen(size)
         return Vector(name, size, tensor.floats)
 
 

@@ -108,7 +108,8 @@ class _Folder:
                 f"{remote.repo} has no config.json with safetensors or pytorch_model.bin "
                 f"weights. {hint}"
             )
-        snapshot = remote.fetch(small)
+        templates = [n for n in listed if re.fullmatch(r"additional_chat_templates/\w+\.jinja", n)]
+        snapshot = remote.fetch(templates + small)
         if self.weights:
             remote.fetch(entries)
             if entries[0].endswith(".json"):

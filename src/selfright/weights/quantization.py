@@ -19,6 +19,7 @@ class Quantization:
     bits: Literal[4, 8] = 8
     group: int | None = None  # inputs that share a scale; None for all of them
     block_outputs: int = 1  # outputs that share a scale
+    act_order: bool = False  # a group's inputs are scattered, as an index tensor says
     zeros_less_one: bool = False  # GPTQ's first format stores each zero point minus one
     skipped: tuple[str, ...] = ()  # modules left as floats: parts of names, or "re:" patterns
 
@@ -72,8 +73,10 @@ def _parse(options: dict[str, Any]) -> Quantization:
     _require("bits", bits, (4, 8))
     version = options.get("checkpoint_format") or options.get("format") or "gptq"
     _require("checkpoint_format", version, ("gptq", "gptq_v2"))
+    _require("dynamic", any(rule[:2] != "-:" for rule in options.get("dynamic") or ()), (False,))
     _require("is_marlin_format", bool(options.get("is_marlin_format")), (False,))
-    return Quantization("gptq", bits, group, zeros_less_one=version == "gptq", skipped=skipped)
+    act_order = group is not None and bool(options.get("desc_act", True))
+    return Quantization("gptq", bits, group, 1, act_order, version == "gptq", skipped)
 
 
 def _parse_compressed(options: dict[str, Any], skipped: tuple[str, ...]) -> Quantization:
@@ -96,7 +99,8 @@ def _parse_compressed(options: dict[str, Any], skipped: tuple[str, ...]) -> Quan
         else:
             layout: Literal["packed", "int8"] = "packed" if packed else "int8"
             group = _group(weights.get("group_size"))
-            found.append(Quantization(layout, bits, group, skipped=skipped))
+            act_order = weights.get("actorder") in (True, "group", "dynamic")
+            found.append(Quantization(layout, bits, group, 1, act_order, skipped=skipped))
     if len(set(found)) != 1:
         raise CheckpointError(
             f"quantization_config has {len(set(found))} different weight schemes in config_groups, "

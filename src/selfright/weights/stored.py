@@ -75,7 +75,13 @@ class StoredTensor:
         return self.read(start * width, stop * width).reshape(stop - start, width)
 
     def floats(self, start: int = 0, stop: int | None = None) -> Floats:
-        values = self.read(start, stop)
+        return self._widen(self.read(start, stop))
+
+    def float_columns(self, start: int, stop: int) -> Floats:
+        """Columns [start, stop) of a small 2-D tensor, as rows."""
+        return self._widen(self.read().reshape(self.shape)[:, start:stop].T.copy())
+
+    def _widen(self, values: NDArray[Any]) -> Floats:
         if self.dtype == "BF16":
             return widen_bfloat16(values)
         return values.astype(np.float32, copy=False)
@@ -87,11 +93,8 @@ class StoredTensor:
                 f"{' or '.join(dtypes)} is needed. Check quantization_config in config.json."
             )
 
-    def misshapen(self, expected: object) -> CheckpointError:
-        return CheckpointError(
-            f"The tensor {self.name} in {self.path} has shape {list(self.shape)}, but the config "
-            f"calls for {expected}. Check that the config and --hf-overrides fit these weights."
-        )
+    def misshapen(self, *expected: int) -> CheckpointError:
+        return misshapen(self.name, self.path, self.shape, expected)
 
 
 _Tensor = TypeVar("_Tensor")
@@ -166,6 +169,15 @@ def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
             yield file, os.fstat(file.fileno()).st_size
     except OSError as error:
         raise unreadable(path, error) from None
+
+
+def misshapen(
+    name: str, path: Path, shape: tuple[int, ...], expected: tuple[int, ...]
+) -> CheckpointError:
+    return CheckpointError(
+        f"The tensor {name} in {path} has shape {list(shape)}, but the config calls for "
+        f"{list(expected)}. Check that the config and --hf-overrides fit these weights."
+    )
 
 
 def truncated(path: Path, size: int, needed: int) -> CheckpointError:

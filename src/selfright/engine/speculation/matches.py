@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterator
 
 _CODE_POINTS = 0x110000
 _MEMORY_GRAM = 4
 _MEMORY_TOKENS = 1 << 15  # in each of two generations
 
-# The chance that a match goes on, before any evidence, by length: 1, 2-3, 4-7, 8-15, 16 or more.
-_PRIOR = (0.05, 0.15, 0.35, 0.6, 0.85)
+# Kinds of match, by their least length, and the chance that one goes on before any evidence.
+_LENGTHS = (1, 2, 3, 4, 6, 8, 16)
+_PRIOR = (0.05, 0.15, 0.25, 0.35, 0.45, 0.6, 0.85)
 _PRIOR_WEIGHT = 3.0
 _DECAY = 0.95
 
@@ -93,7 +95,7 @@ class Follower:
 
     @staticmethod
     def _kind(length: int) -> int:
-        return min(length.bit_length(), len(_PRIOR)) - 1
+        return bisect_right(_LENGTHS, length) - 1
 
     def _note(self, hit: bool) -> None:
         kind = self._kind(self._length)

@@ -1,0 +1,1 @@
+"""Measurements of Selfright against llama.cpp and against this machine's limits."""

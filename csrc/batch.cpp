@@ -1,0 +1,62 @@
+#include "batch.h"
+
+#include "cache.h"
+#include "check.h"
+
+namespace selfright {
+
+void check_indices(Batch::Ints indices, int64_t low, int64_t high, const char* what) {
+  for (const int32_t index : indices) {
+    check(index >= low && index < high, what, " ", index, " is not in [", low, ", ", high, ")");
+  }
+}
+
+void Batch::prepare(int max_rows, int max_outputs) {
+  check(!tokens.empty() && tokens.size() <= size_t(max_rows), "a batch has ", tokens.size(),
+        " rows, but the program takes 1 to ", max_rows);
+  check(outputs.size() <= size_t(max_outputs), "a batch has ", outputs.size(),
+        " outputs, but the program takes at most ", max_outputs);
+  check(row_starts.size() == computed.size() + 1 && row_starts.front() == 0 &&
+            row_starts.back() == rows(),
+        "row_starts must run from 0 to the ", rows(), " rows, over ", sequences(), " sequences");
+  check_indices(row_starts, 0, rows() + 1, "row start");
+  check_indices(computed, 0, 1 << 30, "computed length");
+  check_indices(outputs, 0, rows(), "output row");
+  check_indices(embedded_rows, 0, rows(), "embedded row");
+  check(embeddings.rows == embedded_rows.size(), "there are ", embeddings.rows, " embeddings for ",
+        embedded_rows.size(), " embedded rows");
+  check(rope_positions.empty() || rope_positions.size() == 3 * tokens.size(),
+        "rope_positions must be [3, ", rows(), "]");
+
+  sequence_of.resize(rows());
+  positions.resize(rows());
+  for (int sequence = 0; sequence < sequences(); ++sequence) {
+    const int first = row_starts[sequence];
+    check(first < row_starts[sequence + 1], "sequence ", sequence, " has no rows");
+    for (int row = first; row < row_starts[sequence + 1]; ++row) {
+      sequence_of[row] = sequence;
+      positions[row] = computed[sequence] + row - first;
+    }
+  }
+}
+
+void Batch::check_pages(const Cache& cache) const {
+  check(pages.size() == sequences() * pages_width, "pages must have a row for each of ",
+        sequences(), " sequences");
+  for (int sequence = 0; sequence < sequences(); ++sequence) {
+    const size_t needed = positions[row_starts[sequence + 1] - 1] / cache.page_size + 1;
+    check(needed <= pages_width, "sequence ", sequence, " needs ", needed, " pages, but lists ",
+          pages_width);
+    check_indices({pages_of(sequence), needed}, 0, cache.pages.entries(), "page");
+  }
+}
+
+void Batch::check_states(const Cache& cache) const {
+  check(state_in.size() == computed.size() && state_out.size() == tokens.size(),
+        "this model needs a state_in for each sequence and a state_out for each row");
+  check(cache.states.entries() > 0, "this model needs state slots, but none is allocated");
+  check_indices(state_in, -1, cache.states.entries(), "state slot");
+  check_indices(state_out, -1, cache.states.entries(), "state slot");
+}
+
+}  // namespace selfright

@@ -1,0 +1,99 @@
+// The two pools that outlive a step: pages of keys and values, and slots of recurrent state.
+//
+// A page or slot holds all layers side by side, so the memory in use is one run from the start.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "check.h"
+#include "memory.h"
+
+namespace selfright {
+
+enum class CacheType { float32, float16, int8 };
+
+// A strip is 16 consecutive tokens of one head: keys as [key_dim][16], so that a lane scores a
+// token; values as [16][padded value_dim], so that a lane owns an output; and for int8, 16 key
+// scales and 16 value scales. A latent layer has no keys: its rows serve as both.
+constexpr int kStrip = 16;
+
+struct PagedLayer {
+  size_t element_bytes() const {
+    return type == CacheType::float32 ? 4 : type == CacheType::float16 ? 2 : 1;
+  }
+  int row_width() const { return round_up(latent ? key_dim : value_dim, kStrip); }
+  size_t values_offset() const { return latent ? 0 : element_bytes() * kStrip * key_dim; }
+  size_t scales_offset() const { return values_offset() + element_bytes() * kStrip * row_width(); }
+  size_t strip_bytes() const {
+    const size_t scales = type == CacheType::int8 ? 2 * kStrip * sizeof(float) : 0;
+    return round_up(scales_offset() + scales, kCacheLine);
+  }
+  size_t bytes() const { return strip_bytes() * kv_heads * (page_size / kStrip); }
+
+  // The strip that holds `position`, in the sequence whose page list is `pages`.
+  std::byte* strip(const int32_t* pages, int head, int position) const {
+    const size_t index = size_t(head) * (page_size / kStrip) + position % page_size / kStrip;
+    return base + pages[position / page_size] * page_bytes + index * strip_bytes();
+  }
+
+  CacheType type;
+  int page_size;
+  int kv_heads;
+  int key_dim;
+  int value_dim;
+  bool latent;
+  std::byte* base = nullptr;  // of this layer in page 0
+  size_t page_bytes = 0;
+};
+
+struct StateLayer {
+  float* slot(int index) const { return reinterpret_cast<float*>(base + index * slot_bytes); }
+
+  std::byte* base;
+  size_t slot_bytes;
+};
+
+// Equal entries, of which each layer declares its part before any is allocated.
+class Pool {
+ public:
+  // Returns the part's offset in every entry.
+  size_t declare(size_t bytes) {
+    check(!region_, "a layer was declared after the cache was allocated");
+    const size_t offset = declared_;
+    declared_ += round_up(bytes, kCacheLine);
+    return offset;
+  }
+
+  // An odd number of cache lines: with an even stride, one layer's pages would crowd into a few
+  // sets of the CPU's caches.
+  size_t entry_bytes() const { return declared_ ? declared_ | kCacheLine : 0; }
+
+  void allocate(int entries) {
+    check(entries >= 0, "a cache cannot have ", entries, " entries");
+    region_ = std::make_unique<Region>(entries * entry_bytes());
+    entries_ = entries;
+  }
+
+  int entries() const { return entries_; }
+  std::byte* data() const { return region_->data(); }
+
+ private:
+  size_t declared_ = 0;
+  int entries_ = 0;
+  std::unique_ptr<Region> region_;
+};
+
+struct Cache {
+  Cache(CacheType type_, int page_size_) : type(type_), page_size(page_size_) {
+    check(page_size > 0 && page_size % kStrip == 0, "a page must hold a multiple of ", kStrip,
+          " tokens, not ", page_size);
+  }
+
+  const CacheType type;
+  const int page_size;
+  Pool pages;
+  Pool states;
+};
+
+}  // namespace selfright

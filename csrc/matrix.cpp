@@ -1,0 +1,135 @@
+#include "matrix.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "check.h"
+#include "kernels.h"
+
+namespace selfright {
+
+Layout::Layout(Format format_, int inputs, int group_, bool compact_)
+    : format(format_), compact(compact_) {
+  check(inputs >= 1 && inputs <= 1 << 24, "a matrix cannot have ", inputs, " inputs");
+  const bool grouped = (is_affine() || format == Format::fp8) && group_ < inputs;
+  if (is_rotated()) {
+    block = kRotation;
+  } else if (is_affine()) {
+    block = grouped && group_ % 32 != 0 ? 16 : 32;
+  } else {
+    block = 4;
+  }
+  check(!grouped || (group_ > 0 && group_ % block == 0), "a group of ", group_,
+        " weights is not a multiple of ", block);
+  depth = round_up(inputs, block);
+  group = grouped ? group_ : format == Format::rotated4 ? kRotation : depth;
+}
+
+int Layout::bits() const {
+  switch (format) {
+    case Format::float32:
+      return 32;
+    case Format::fp8:
+    case Format::affine8:
+    case Format::rotated8:
+      return 8;
+    case Format::affine4:
+    case Format::rotated4:
+      return 4;
+    default:
+      return 16;
+  }
+}
+
+size_t Layout::group_header_bytes() const {
+  if (is_affine()) return compact ? kPanelLine : 2 * kPanelLine;
+  if (format == Format::rotated4) return kPanelLine / 2;
+  return format == Format::fp8 || format == Format::rotated8 ? kPanelLine : 0;
+}
+
+size_t Layout::packed_header_bytes() const {
+  if (format != Format::packed_bfloat16) return 0;
+  return round_up(16 + size_t(divide_up(depth / 4, 8)), kCacheLine);
+}
+
+size_t Layout::max_panel_bytes() const {
+  return packed_header_bytes() + groups() * group_header_bytes() +
+         size_t(depth) * kPanel * bits() / 8;
+}
+
+Matrix::Matrix(std::string name_, int outputs_, int inputs_, Layout source_, Format format)
+    : name(std::move(name_)),
+      outputs(outputs_),
+      inputs(inputs_),
+      source(source_),
+      layout(format, inputs, source.group, source.compact) {
+  check(outputs >= 1 && outputs <= 1 << 28, name, " cannot have ", outputs, " outputs");
+  check(!source.is_rotated() && source.format != Format::packed_bfloat16 &&
+            (format == source.format || layout.is_rotated() ||
+             (format == Format::packed_bfloat16 && source.format == Format::bfloat16)),
+        name, " cannot be converted to that format");
+}
+
+size_t Matrix::max_bytes() const { return table_bytes() + panels() * layout.max_panel_bytes(); }
+
+size_t Matrix::expected_bytes() const {
+  if (layout.format != Format::packed_bfloat16) return max_bytes();
+  // Trained weights take 12.1 to 12.2 bits each.
+  return max_bytes() - size_t(panels()) * kPanel * layout.depth * 15 / 32;
+}
+
+void Matrix::append(const Kernels& kernels, Arena& arena, const SourceRows& rows) {
+  const int end = loaded_outputs_ + rows.count;
+  check(rows.count > 0 && (end == outputs || (end < outputs && end % kPanel == 0)), name,
+        ": outputs must be loaded once each, in whole panels");
+  const size_t groups = source.groups();
+  if (source.format == Format::fp8) {
+    // The decoder multiplies each scale by 2^120.
+    check(std::none_of(rows.scales, rows.scales + rows.count * groups,
+                       [](float scale) { return std::abs(scale) >= 256; }),
+          name, " has an FP8 scale of 256 or more, which no trained weight needs");
+  }
+  if (loaded_outputs_ == 0) {
+    reserve(arena, max_bytes());
+    offsets()[0] = table_bytes();
+  }
+  const size_t row_bytes = size_t(inputs) * divide_up(source.bits(), 8);
+  for (int row = 0; row < rows.count; row += kPanel) {
+    const SourceRows part{rows.values + row * row_bytes,
+                          rows.scales ? rows.scales + row * groups : nullptr,
+                          rows.offsets ? rows.offsets + row * groups : nullptr,
+                          std::min(kPanel, rows.count - row)};
+    uint64_t* offset = offsets() + (loaded_outputs_ + row) / kPanel;
+    offset[1] = offset[0] + kernels.pack_panel(*this, part, data() + offset[0]);
+  }
+  loaded_outputs_ = end;
+  if (loaded()) arena.keep(bytes());
+}
+
+std::byte* Matrix::reserve(Arena& arena, size_t bytes) {
+  check(bytes >= table_bytes() && bytes <= max_bytes(), name, " cannot take ", bytes, " bytes");
+  data_ = arena.reserve(bytes);
+  reserved_ = bytes;
+  loaded_outputs_ = 0;
+  return data();
+}
+
+void Matrix::adopt() {
+  bool whole = data_ && offsets()[0] == table_bytes() && offsets()[panels()] == reserved_;
+  for (int index = 0; whole && index < panels(); ++index) {
+    whole = layout.format == Format::packed_bfloat16
+                ? panel_bytes(index) <= layout.max_panel_bytes()
+                : panel_bytes(index) == layout.max_panel_bytes();
+  }
+  check(whole, name, ": the stored panels are damaged");
+  loaded_outputs_ = outputs;
+}
+
+void Matrix::set_order(std::vector<int32_t> order) {
+  check(order.size() == size_t(inputs) &&
+            std::all_of(order.begin(), order.end(), [&](int i) { return i >= 0 && i < inputs; }),
+        name, ": the input order must list each of its ", inputs, " inputs");
+  order_ = std::move(order);
+}
+
+}  // namespace selfright

@@ -1,0 +1,78 @@
+#include "memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <bit>
+#include <cerrno>
+#include <cstring>
+#include <new>
+#include <string>
+#include <system_error>
+
+namespace selfright {
+namespace {
+constexpr size_t kHugePage = size_t{2} << 20;
+constexpr size_t kArenaRegion = size_t{256} << 20;
+}  // namespace
+
+Region::Region(size_t bytes) : mapped_(round_up(bytes, kHugePage) + kHugePage), size_(bytes) {
+  mapping_ = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE,
+                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (mapping_ == MAP_FAILED) {
+    throw std::system_error(errno, std::generic_category(),
+                            "could not reserve " + std::to_string(bytes >> 20) + " MiB of memory");
+  }
+  data_ = reinterpret_cast<std::byte*>(round_up(reinterpret_cast<uintptr_t>(mapping_), kHugePage));
+#ifdef MADV_HUGEPAGE
+  // Only a wish: a container may forbid it.
+  if (bytes >= kHugePage) madvise(data_, bytes, MADV_HUGEPAGE);
+#endif
+}
+
+Region::~Region() { munmap(mapping_, mapped_); }
+
+std::shared_ptr<std::byte> Arena::reserve(size_t bytes) {
+  if (!region_ || used_ + bytes > region_->size()) {
+    region_ = std::make_shared<Region>(std::max(bytes, kArenaRegion));
+    used_ = 0;
+  }
+  last_ = used_;
+  keep(bytes);
+  return {region_, region_->data() + last_};
+}
+
+void Arena::keep(size_t bytes) { used_ = last_ + round_up(bytes, kCacheLine); }
+
+void Scratch::grow(size_t bytes) {
+  const size_t capacity = round_up(std::max(bytes, capacity_ + capacity_ / 2), kCacheLine);
+  void* data = std::aligned_alloc(kCacheLine, capacity);
+  if (!data) throw std::bad_alloc();
+  data_.reset(data);
+  capacity_ = capacity;
+}
+
+uint64_t checksum(const std::byte* data, size_t size) {
+  // Each mix is one-to-one in both arguments, so no change to a single word goes unnoticed.
+  const auto mix = [](uint64_t sum, uint64_t word) {
+    return std::rotl(sum ^ word, 29) * 0x9E3779B97F4A7C15;
+  };
+  uint64_t lanes[8] = {1, 2, 3, 4, 5, 6, 7, 8};
+  const auto absorb = [&](const std::byte* line) {
+    for (int lane = 0; lane < 8; ++lane) {
+      uint64_t word;
+      std::memcpy(&word, line + 8 * lane, 8);
+      lanes[lane] = mix(lanes[lane], word);
+    }
+  };
+  size_t at = 0;
+  for (; at + kCacheLine <= size; at += kCacheLine) absorb(data + at);
+  std::byte tail[kCacheLine] = {};
+  std::copy(data + at, data + size, tail);
+  absorb(tail);
+  uint64_t sum = size;
+  for (uint64_t lane : lanes) sum = mix(sum, lane);
+  return sum;
+}
+
+}  // namespace selfright

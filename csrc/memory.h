@@ -1,0 +1,80 @@
+// Memory for weights, caches and scratch work.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <vector>
+
+namespace selfright {
+
+constexpr size_t kCacheLine = 64;
+
+template <class T>
+constexpr T divide_up(T value, std::type_identity_t<T> divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+constexpr T round_up(T value, std::type_identity_t<T> multiple) {
+  return divide_up(value, multiple) * multiple;
+}
+
+// Zeroed address space that costs nothing until it is touched, in huge pages where allowed.
+class Region {
+ public:
+  explicit Region(size_t bytes);
+  ~Region();
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+
+  std::byte* data() const { return data_; }
+  size_t size() const { return size_; }
+
+ private:
+  void* mapping_;
+  size_t mapped_;
+  std::byte* data_;
+  size_t size_;
+};
+
+// Lays matrices end to end, so that they share huge pages although the packed size of each is
+// known only once it is written. One arena serves one thread, and one matrix at a time.
+class Arena {
+ public:
+  // Room for up to `bytes`, which lives as long as the pointer does.
+  std::shared_ptr<std::byte> reserve(size_t bytes);
+  // Hands back all of the last reservation but its first `bytes`.
+  void keep(size_t bytes);
+
+ private:
+  std::shared_ptr<Region> region_;
+  size_t last_ = 0;
+  size_t used_ = 0;
+};
+
+// A buffer that grows to its largest use. Kernels keep one per thread and purpose.
+class Scratch {
+ public:
+  // Earlier contents and pointers are lost.
+  template <class T>
+  T* get(size_t count) {
+    if (count * sizeof(T) > capacity_) grow(count * sizeof(T));
+    return static_cast<T*>(data_.get());
+  }
+
+ private:
+  struct Free {
+    void operator()(void* data) const { std::free(data); }
+  };
+  void grow(size_t bytes);
+
+  std::unique_ptr<void, Free> data_;
+  size_t capacity_ = 0;
+};
+
+// Notices damage, at memory speed. It is no defence against a forger.
+uint64_t checksum(const std::byte* data, size_t size);
+
+}  // namespace selfright

@@ -1,0 +1,48 @@
+// Vector types of the width that the including instruction-set header has chosen.
+//
+// Arithmetic, comparisons and shifts come from the compiler's vector extensions. Each header adds
+// only what those cannot say well:
+//   kTileRows, kTileVectors  the tile of accumulators that fits its registers
+//   fma                      a * b + c, fused if the hardware can
+//   load_halves, store_halves, load_bytes    kLanes float16 or int8 values, as floats
+//   any                      whether a comparison held in some lane
+//   look_up, zip_low, zip_high, unzip_low    byte shuffles within each 16 bytes
+//   dot_bytes                sum + four products of an unsigned and a signed byte, in each lane
+// If it multiplies bytes only in pairs, it defines SELFRIGHT_PAIRED_BYTES with multiply_pairs and
+// add_pairs. If it has a bfloat16 dot product, it defines SELFRIGHT_BFLOAT16_DOTS with
+// dot_bfloat16. If its dot_bytes takes signed weights, kByteShift is the 128 to take off them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace selfright::SELFRIGHT_ISA {
+
+constexpr int kVectorBytes = SELFRIGHT_VECTOR_BYTES;
+constexpr int kLanes = kVectorBytes / 4;
+
+using F32 = float __attribute__((vector_size(kVectorBytes)));
+using I32 = int32_t __attribute__((vector_size(kVectorBytes)));
+using U32 = uint32_t __attribute__((vector_size(kVectorBytes)));
+using I16 = int16_t __attribute__((vector_size(kVectorBytes)));
+using U16 = uint16_t __attribute__((vector_size(kVectorBytes)));
+using U8 = uint8_t __attribute__((vector_size(kVectorBytes)));
+
+template <class T = F32>
+INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+}  // namespace selfright::SELFRIGHT_ISA

@@ -1,0 +1,145 @@
+#include "thread_pool.h"
+
+#include <chrono>
+#include <climits>
+#include <utility>
+
+#include "check.h"
+
+#ifdef __linux__
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+namespace selfright {
+namespace {
+
+// Long enough to bridge the gap between two operations. Any longer, and a thread would keep its
+// core from the preempted thread that it is waiting for.
+constexpr std::chrono::microseconds kSpin{100};
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("yield");
+#endif
+}
+
+}  // namespace
+
+void ThreadPool::Signal::wait_while(uint32_t old) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpin;
+  do {
+    for (int i = 0; i < 32; ++i) {
+      if (value.load(std::memory_order_acquire) != old) return;
+      relax();
+    }
+  } while (std::chrono::steady_clock::now() < deadline);
+  ++sleepers;
+  while (value.load() == old) {
+#ifdef __linux__
+    // Not std::atomic::wait, which yields first and has lost wake-ups in older libstdc++.
+    syscall(SYS_futex, &value, FUTEX_WAIT_PRIVATE, old, nullptr, nullptr, 0);
+#else
+    value.wait(old);
+#endif
+  }
+  --sleepers;
+}
+
+void ThreadPool::Signal::wake() {
+  if (sleepers.load() == 0) return;
+#ifdef __linux__
+  syscall(SYS_futex, &value, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
+#else
+  value.notify_all();
+#endif
+}
+
+ThreadPool::ThreadPool(int threads, Progress progress) : threads_(threads), progress_(progress) {
+  check(threads >= 1 && threads <= 4096, "threads must be from 1 to 4096, not ", threads);
+  shares_ = std::make_unique<Share[]>(threads);
+  try {
+    for (int thread = 1; thread < threads; ++thread) {
+      helpers_.emplace_back([this, thread] { serve(thread); });
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
+  stopping_ = true;
+  ++generation_.value;
+  generation_.wake();
+  for (std::thread& helper : helpers_) helper.join();
+}
+
+void ThreadPool::dispatch(size_t count, const void* task, Call call) {
+  if (count <= 1 || threads_ == 1) {
+    for (size_t i = 0; i < count; ++i) {
+      call(task, i);
+      progress_.advance();
+    }
+    return;
+  }
+  check(count <= INT_MAX, "too many tasks: ", count);
+  task_ = task;
+  call_ = call;
+  unfinished_.value.store(count, std::memory_order_relaxed);
+  const auto boundary = [&](uint64_t thread) { return (count * thread + threads_ - 1) / threads_; };
+  for (int thread = 0; thread < threads_; ++thread) {
+    shares_[thread].range.store(boundary(thread + 1) << 32 | boundary(thread),
+                                std::memory_order_release);
+  }
+  ++generation_.value;
+  generation_.wake();
+  work(0);
+  while (const uint32_t left = unfinished_.value.load(std::memory_order_acquire)) {
+    unfinished_.wait_while(left);
+  }
+  if (failed_.load(std::memory_order_relaxed)) {
+    failed_ = false;
+    std::rethrow_exception(std::exchange(error_, nullptr));
+  }
+}
+
+void ThreadPool::work(int thread) {
+  uint32_t done = 0;
+  for (int offset = 0; offset < threads_; ++offset) {
+    std::atomic<uint64_t>& range = shares_[(thread + offset) % threads_].range;
+    uint64_t seen = range.load(std::memory_order_relaxed);
+    while (uint32_t(seen) < seen >> 32) {
+      // A stale `seen` that happens to match claims a task of the current run, which is as good.
+      if (!range.compare_exchange_weak(seen, seen + 1, std::memory_order_acquire,
+                                       std::memory_order_relaxed)) {
+        continue;
+      }
+      try {
+        call_(task_, uint32_t(seen));
+      } catch (...) {
+        if (!failed_.exchange(true)) error_ = std::current_exception();
+      }
+      if (thread == 0) progress_.advance();
+      ++done;
+      ++seen;
+    }
+  }
+  if (done != 0 && unfinished_.value.fetch_sub(done) == done) unfinished_.wake();
+}
+
+void ThreadPool::serve(int thread) {
+  for (;;) {
+    const uint32_t generation = generation_.value.load();
+    if (stopping_) return;
+    work(thread);
+    generation_.wait_while(generation);
+  }
+}
+
+}  // namespace selfright

@@ -1,0 +1,70 @@
+// Runs numbered tasks on a fixed set of threads, the caller among them.
+//
+// Each thread starts on its own share of the tasks, which keeps its memory reads consecutive, and
+// then takes from the others. A run ends when its tasks are done, not when every thread has shown
+// up: a thread that is asleep, or has lost its core, holds nobody back.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "progress.h"
+
+namespace selfright {
+
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads, Progress progress = Progress());
+  ~ThreadPool();
+
+  int threads() const { return threads_; }
+  const Progress& progress() const { return progress_; }
+
+  // Calls task(i) once for each i in [0, count), and rethrows the first exception of any.
+  // One caller at a time; a task may not call run.
+  template <class Task>
+  void run(size_t count, const Task& task) {
+    dispatch(count, &task, [](const void* t, size_t i) { (*static_cast<const Task*>(t))(i); });
+  }
+
+ private:
+  using Call = void (*)(const void*, size_t);
+
+  // The next task in the low half, and the end in the high half.
+  struct alignas(128) Share {
+    std::atomic<uint64_t> range{0};
+  };
+
+  // A number that threads can wait on: they spin briefly, then sleep.
+  struct alignas(128) Signal {
+    std::atomic<uint32_t> value{0};
+    std::atomic<uint32_t> sleepers{0};
+    void wait_while(uint32_t old);
+    void wake();
+  };
+
+  void dispatch(size_t count, const void* task, Call call);
+  void work(int thread);
+  void serve(int thread);
+  void stop();
+
+  const int threads_;
+  const Progress progress_;
+  std::unique_ptr<Share[]> shares_;
+  std::vector<std::thread> helpers_;
+  // Read only by a thread that holds a task, so they cannot change under it.
+  const void* task_ = nullptr;
+  Call call_ = nullptr;
+  std::exception_ptr error_;
+  std::atomic<bool> failed_{false};
+  std::atomic<bool> stopping_{false};
+  Signal generation_;
+  Signal unfinished_;
+};
+
+}  // namespace selfright

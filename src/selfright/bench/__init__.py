@@ -1,0 +1,1 @@
+"""What `selfright bench` measures with: prompts, an HTTP load generator, summaries and plots."""

@@ -1,0 +1,140 @@
+"""Checks OpenAI-style messages and tools, and brings their many spellings to one form."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from selfright.errors import RequestError
+from selfright.text.template import Message
+
+_TEXT_FIELDS = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "refusal": "refusal",
+}
+_IMAGE_FIELDS = ("image_url", "image_pil", "image")
+_PASSED_ON = ("name", "tool_call_id", "prefix")
+
+
+def read_messages(messages: Any) -> tuple[list[Message], list[Any]]:
+    """The messages, and their images in order.
+
+    Every content comes back as a list of {"type": "text", "text": ...} and {"type": "image"} parts,
+    and every tool call with its arguments as a dict.
+    """
+    if not isinstance(messages, list | tuple) or not messages:
+        _refuse("messages", "must be a list of one or more messages")
+    images: list[Any] = []
+    return [_message(m, f"messages[{i}]", images) for i, m in enumerate(messages)], images
+
+
+def read_tools(tools: Any) -> list[dict[str, Any]]:
+    """Each tool as {"type": "function", "function": {"name": ..., ...}}."""
+    if not isinstance(tools, list | tuple | None):
+        _refuse("tools", "must be a list")
+    checked = []
+    for index, given in enumerate(tools or ()):
+        where = f"tools[{index}]"
+        tool = _fields(given, where)
+        if tool.get("type", "function") != "function":
+            _refuse(f"{where}.type", "must be 'function'")
+        bare = {name: value for name, value in tool.items() if name != "type"}
+        function = _fields(tool.get("function", bare), f"{where}.function")
+        if not _string(function.get("name"), f"{where}.function.name"):
+            _refuse(f"{where}.function.name", "must not be empty")
+        if not isinstance(function.get("parameters", {}), dict):
+            _refuse(f"{where}.function.parameters", "must be a JSON schema object")
+        checked.append({"type": "function", "function": function})
+    return checked
+
+
+def text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def _refuse(where: str, problem: str) -> NoReturn:
+    raise RequestError(f"{where} {problem}.", where)
+
+
+def _fields(value: Any, where: str) -> dict[str, Any]:
+    """Null means absent. The SDKs' own reply objects are often passed back as they came."""
+    if hasattr(value, "model_dump"):
+        value = value.model_dump()
+    if not isinstance(value, Mapping):
+        _refuse(where, "must be an object")
+    return {name: field for name, field in value.items() if field is not None}
+
+
+def _string(value: Any, where: str) -> str:
+    if not isinstance(value, str):
+        _refuse(where, "must be a string")
+    return value
+
+
+def _message(given: Any, where: str, images: list[Any]) -> Message:
+    fields = _fields(given, where)
+    role = _string(fields.get("role"), f"{where}.role")
+    content = fields.get("content", fields.get("refusal", []))
+    if not isinstance(content, str | list | tuple):
+        _refuse(f"{where}.content", "must be a string or a list of parts")
+    message: Message = {"role": "tool" if role == "function" else role, "content": []}
+    reasoning = _string(
+        fields.get("reasoning", fields.get("reasoning_content", "")), f"{where}.reasoning"
+    )
+    for index, given_part in enumerate([content] if isinstance(content, str) else content):
+        here = f"{where}.content[{index}]"
+        part = text_part(given_part) if isinstance(given_part, str) else _fields(given_part, here)
+        if part.get("type") == "thinking":
+            reasoning += _string(part.get("thinking"), f"{here}.thinking")
+        elif (checked := _part(part, here, images)).get("text") != "":
+            message["content"].append(checked)
+    if reasoning:
+        message["reasoning"] = reasoning
+    message |= {name: fields[name] for name in _PASSED_ON if name in fields}
+    calls = fields.get("tool_calls") or []
+    if not isinstance(calls, list | tuple):
+        _refuse(f"{where}.tool_calls", "must be a list")
+    if "function_call" in fields and not calls:
+        calls = [{"function": fields["function_call"]}]
+    if calls:
+        message["tool_calls"] = [_call(c, f"{where}.tool_calls[{i}]") for i, c in enumerate(calls)]
+    return message
+
+
+def _part(part: dict[str, Any], where: str, images: list[Any]) -> dict[str, str]:
+    image_field = next((name for name in _IMAGE_FIELDS if name in part), None)
+    kind = _string(part.get("type", image_field or "text"), f"{where}.type")
+    if kind in _TEXT_FIELDS:
+        field = _TEXT_FIELDS[kind]
+        return text_part(_string(part.get(field), f"{where}.{field}"))
+    if kind not in (*_IMAGE_FIELDS, "input_image"):
+        _refuse(f"{where}.type", f"is {kind[:40]!r}, but only text and images are supported")
+    if image_field is not None:  # a bare placeholder stands for an image that is given apart
+        source = part[image_field]
+        if isinstance(source, Mapping):
+            source = _string(source.get("url"), f"{where}.{image_field}.url")
+        images.append(source)
+    elif kind != "image":
+        _refuse(where, "holds no image")
+    return {"type": "image"}
+
+
+def _call(given: Any, where: str) -> dict[str, Any]:
+    fields = _fields(given, where)
+    function = _fields(fields.get("function"), f"{where}.function")
+    name = _string(function.get("name"), f"{where}.function.name")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments.strip() or "{}", strict=False) or {}
+        except (ValueError, RecursionError) as error:
+            _refuse(f"{where}.function.arguments", f"is not valid JSON: {error}")
+    if not isinstance(arguments, dict):
+        _refuse(f"{where}.function.arguments", "must be a JSON object")
+    call: dict[str, Any] = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    if "id" in fields:
+        call["id"] = _string(fields["id"], f"{where}.id")
+    return call

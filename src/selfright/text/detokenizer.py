@@ -1,0 +1,77 @@
+"""Turns one sequence's tokens into text as they arrive, at a constant cost for each."""
+
+from __future__ import annotations
+
+import codecs
+from typing import TYPE_CHECKING
+
+from selfright.text.markers import MARKERS
+from selfright.text.stop_strings import StopStrings
+
+if TYPE_CHECKING:
+    from selfright.sampling_params import SamplingParams
+    from selfright.text.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Detokenizer:
+    """Text is released once it is whole characters and cannot be the start of a stop string."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, params: SamplingParams, stops: StopStrings | None = None
+    ) -> None:
+        self.stop: str | None = None  # the stop string that ended the text
+        self._tokenizer = tokenizer
+        self._utf8 = _Utf8Decoder(errors="replace")
+        self._skipped = tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        # A grammar takes markers for text, so dropping one would break what it enforced.
+        self._kept = params.keep_special_tokens + (MARKERS if params.structured_outputs else ())
+        self._join_added = not (params.skip_special_tokens or params.spaces_between_special_tokens)
+        self._after_added = False
+        self._stops = StopStrings(params.stop_strings) if stops is None else stops
+        self._include_stop = params.include_stop_str_in_output
+        self._unstoppable = params.min_tokens  # tokens still to come that no stop string may end
+        self._prefix = self._stops.start
+        self._held = ""
+
+    def add(self, token_id: int) -> str:
+        """The text that this token releases. Nothing follows once `stop` is set."""
+        if self.stop is not None:
+            return ""
+        text = self._utf8.decode(self._bytes(token_id))
+        if not self._stops:
+            return text
+        self._unstoppable -= 1
+        return self._release(text)
+
+    def finish(self) -> str:
+        """What was held back: a partial stop string, and U+FFFD for an unfinished character."""
+        if self.stop is not None:
+            return ""
+        rest, self._held = self._held + self._utf8.decode(b"", final=True), ""
+        return rest
+
+    def _bytes(self, token_id: int) -> bytes:
+        added = self._tokenizer.added_tokens_decoder.get(token_id)
+        after_added, self._after_added = self._after_added, added is not None
+        if added is not None:
+            if token_id in self._skipped and added.content not in self._kept:
+                return b""
+            if after_added and self._join_added:  # without any space that the decoder would add
+                return str(added.content).encode()
+        return self._tokenizer.token_bytes(token_id)
+
+    def _release(self, text: str) -> str:
+        for count, character in enumerate(text, 1):
+            self._prefix = self._stops.advance(self._prefix, character)
+            if self._prefix.match is not None and self._unstoppable < 0:
+                self.stop = self._prefix.match
+                text = self._held + text[:count]
+                return text if self._include_stop else text[: -len(self.stop)]
+        if self._include_stop:
+            return text
+        text = self._held + text
+        released = len(text) - self._prefix.length
+        self._held = text[released:]
+        return text[:released]

@@ -1,0 +1,175 @@
+"""Assembles one llguidance grammar from schemas, patterns and text. Methods return Lark terms."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+from selfright.errors import RequestError
+from selfright.text.grammar.limits import SCHEMA_LIMITS
+
+# Enough for compact and for indented JSON. Unbounded, a small model writes blanks for ever.
+BOUNDED_WHITESPACE = r" |\n[ \t]{0,32}"
+ANY_TEXT = "/(?s:.*)/"
+
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.M)
+_LARK_RULE = re.compile(r"^[ \t]*[?!]?(\w+)(?:\[[^\]\n]*\])?[ \t]*:", re.M)
+_PLAINER_REASONS = {
+    "Unimplemented keys:": "these keywords are not supported:",
+    "oneOf constraints are not supported. Enable 'coerce_one_of' option to approximate oneOf with "
+    "anyOf": "oneOf is supported only where its branches exclude each other; use anyOf",
+    "anyOf is empty": "an enum or anyOf is empty, or nothing in it is allowed",
+}
+
+
+class CheckedGrammar(str):
+    """Source that has compiled. Only this package makes one, so no request can pose as one."""
+
+
+class Grammar:
+    """`param` is the request field that errors name."""
+
+    def __init__(self, param: str) -> None:
+        self.param = param
+        self._rules: dict[tuple[str, bool], str] = {}
+        self._nested: list[dict[str, str]] = []
+        self._bytes = 0
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise RequestError(f"{self.param} cannot be enforced: {reason.rstrip('.')}.", self.param)
+
+    @staticmethod
+    def text(text: str) -> str:
+        return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+    def rule(self, body: str, lazy: bool = False) -> str:
+        """A name for the body. A lazy one holds only text and patterns, and ends at first match."""
+        return self._rules.setdefault((body, lazy), f"rule_{len(self._rules)}")
+
+    def either(self, options: Iterable[str]) -> str:
+        return self.rule(" | ".join(dict.fromkeys(options)))
+
+    def choice(self, texts: Sequence[str]) -> str:
+        self._count("".join(texts))
+        return f"/{'|'.join(map(_escaped, texts))}/" if any(texts) else '""'
+
+    def text_until(self, *markers: str) -> str:
+        """Any text, up to and with the first marker."""
+        return self.rule(f"{ANY_TEXT} ({' | '.join(map(self.text, markers))})", lazy=True)
+
+    def members(self, members: Sequence[tuple[str, bool]], separator: str = "") -> str:
+        """(term, required) pairs in order, with the separator between those that appear."""
+        first = rest = '""'
+        for term, required in reversed(members):
+            present = f"{term} {rest}"
+            first = self.rule(present if required else f"{present} | {first}")
+            present = f"{self.text(separator)} {present}"
+            rest = self.rule(present if required else f"{present} | {rest}")
+        return first
+
+    def regex(self, pattern: str) -> str:
+        from llguidance import regex_to_lark
+
+        self._count(pattern)
+        # The whole text must match anyway, and llguidance takes no anchors.
+        pattern = re.sub(r"\A(?:\^|\\A)|(?<!\\)((?:\\\\)*)(?:\$|\\[Zz])\Z", r"\1", pattern)
+        return f"/{regex_to_lark(pattern, 'd')}/" if pattern else '""'
+
+    def json(self, schema: Any, whitespace: str | None = BOUNDED_WHITESPACE) -> str:
+        """A JSON value that the schema admits. With `whitespace` None, it has no blanks."""
+        schema = self.parse(schema)
+        if not isinstance(schema, dict | bool):
+            self.refuse(f"a JSON schema is an object, not {type(schema).__name__}")
+        spacing = (
+            {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
+        )
+        schema = {"allOf": [schema]} if isinstance(schema, bool) else schema
+        # Ours replace any options that the schema brings: those could switch keywords off.
+        return self.rule("%json " + self._dump(schema | {"x-guidance": spacing}))
+
+    def nested(self, grammar: str) -> str:
+        """A whole grammar, in GBNF or Lark."""
+        from selfright.text.grammar.check import convert_gbnf
+
+        self._count(grammar)
+        if _GBNF_RULE.search(grammar):
+            try:
+                grammar = convert_gbnf(grammar)
+            except ValueError as error:
+                self.refuse(str(error))
+        elif (rules := _LARK_RULE.findall(grammar)) and "start" not in rules:
+            grammar = f"{grammar}\nstart: {rules[0]}"
+        name = f"nested_{len(self._nested)}"
+        self._nested.append({"name": name, "lark_grammar": grammar})
+        return f"@{name}"
+
+    def parse(self, document: Any) -> Any:
+        """A JSON document, given as text or already parsed, once its depth is known to be sane."""
+        if isinstance(document, str):
+            self._check_size(len(document))
+            try:
+                document = json.loads(document)
+            except RecursionError:
+                self._refuse_depth()
+            except ValueError as error:
+                self.refuse(f"it is not valid JSON: {error}")
+        level = [document]
+        for _ in range(SCHEMA_LIMITS.depth + 1):
+            containers = [node for node in level if isinstance(node, dict | list | tuple)]
+            if not containers:
+                return document
+            level = [c for n in containers for c in (n.values() if isinstance(n, dict) else n)]
+            self._check_size(len(level))
+        self._refuse_depth()
+
+    def compile(self, start: str) -> CheckedGrammar:
+        from selfright.text.grammar.check import find_problem
+
+        rules = (f"{n}{'[lazy]' * lazy}: {body}" for (body, lazy), n in self._rules.items())
+        main = {"lark_grammar": "\n".join([f"start: {start}", *rules])}
+        source = json.dumps({"grammars": [main, *self._nested]})
+        if problem := find_problem(source):
+            self.refuse(_plain_reason(problem))
+        return CheckedGrammar(source)
+
+    def _dump(self, schema: dict[str, Any]) -> str:
+        try:
+            text = json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        except (TypeError, ValueError) as error:
+            self.refuse(f"it is not valid JSON: {error}")
+        self._count(text)
+        return text
+
+    def _count(self, text: str) -> None:
+        try:
+            self._bytes += len(text.encode())
+        except UnicodeEncodeError:
+            self.refuse("it holds a lone surrogate, which is not valid Unicode")
+        self._check_size(self._bytes)
+
+    def _check_size(self, size: int) -> None:
+        if size > SCHEMA_LIMITS.bytes:
+            self.refuse(
+                f"it is larger than the limit of {SCHEMA_LIMITS.bytes} bytes (--max-schema-bytes)"
+            )
+
+    def _refuse_depth(self) -> NoReturn:
+        self.refuse(
+            f"it is nested deeper than the limit of {SCHEMA_LIMITS.depth} (--max-schema-depth)"
+        )
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\x00-/:-@\[-`{-\x7f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def _plain_reason(problem: str) -> str:
+    """Without llguidance's quotation of our own source, and in a user's terms."""
+    lines = [line for line in problem.splitlines() if not re.match(r"\s*(\d+ \||\^+\s*$)", line)]
+    reason = re.sub(r"\s+", " ", " ".join(lines)).strip()
+    reason = re.sub(r"^at \d+\(\d+\): (?=failed to compile JSON|.*%json)", "", reason)
+    for theirs, ours in _PLAINER_REASONS.items():
+        reason = reason.replace(theirs, ours)
+    return reason

@@ -1,0 +1,1 @@
+"""Splits a model's reply into reasoning, content and tool calls, streamed or whole alike."""

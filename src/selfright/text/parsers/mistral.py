@@ -1,0 +1,66 @@
+"""Mistral: [TOOL_CALLS] and a JSON list of calls, or (newer) [TOOL_CALLS]name[ARGS]{...}."""
+
+from __future__ import annotations
+
+import secrets
+import string
+from collections.abc import Sequence
+
+from selfright.text.grammar.builder import Grammar
+from selfright.text.markers import MISTRAL_ARGUMENTS as ARGUMENTS
+from selfright.text.markers import MISTRAL_CALL_ID as CALL_ID
+from selfright.text.markers import MISTRAL_CALLS as CALLS
+from selfright.text.parsers.reader import Reader, Reading
+from selfright.text.parsers.tool_format import (
+    Call,
+    Emit,
+    Schemas,
+    ToolFormat,
+    call_from_object,
+    json_calls,
+    repeated,
+    to_json,
+)
+
+
+class Mistral(ToolFormat):
+    name = "mistral"
+    openers = (CALLS,)
+    markers = (CALLS, ARGUMENTS, CALL_ID)
+
+    @classmethod
+    def recognises(cls, template: str) -> bool:
+        return CALLS in template
+
+    def read(self, reader: Reader, tools: Schemas, emit: Emit) -> Reading[None]:
+        yield from reader.expect(CALLS)
+        yield from reader.spaces()
+        if (yield from reader.accept("[")):
+            while True:
+                emit(call_from_object((yield from reader.json_object())))
+                separator = yield from reader.expect(",", "]")
+                reader.take()
+                if separator == "]":
+                    return
+        name = yield from reader.name()
+        if (yield from reader.accept(CALL_ID)):
+            yield from reader.name()  # models repeat ids, so each call gets a fresh one
+        yield from reader.accept(ARGUMENTS)
+        emit(Call(name, (yield from reader.json_object())))
+
+    def write(self, calls: Sequence[Call]) -> str:
+        if ARGUMENTS in self.template:
+            return "".join(CALLS + c.name + ARGUMENTS + to_json(c.arguments) for c in calls)
+        return CALLS + to_json([vars(call) for call in calls])
+
+    def grammar(self, grammar: Grammar, tools: Schemas, parallel: bool) -> dict[str, str]:
+        if ARGUMENTS in self.template:
+            call = json_calls(grammar, tools, lambda name: name + ARGUMENTS)
+            return {CALLS: repeated(grammar, call, [CALLS], parallel)}
+        body = json_calls(grammar, tools, lambda name: f'{{"name": {to_json(name)}, "arguments": ')
+        calls = repeated(grammar, body + ' "}"', [", "], parallel)
+        return {CALLS: f'("[" | " [") {calls} "]"'}
+
+    def new_id(self) -> str:
+        """Mistral's templates refuse any other shape."""
+        return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

@@ -1,0 +1,92 @@
+"""A tool's parameters one by one, for the formats that do not write them as a JSON object."""
+
+from __future__ import annotations
+
+import ast
+import json
+import warnings
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote
+
+from selfright.text.grammar.builder import Grammar
+from selfright.text.parsers.reader import MalformedError
+
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
+_OBJECT_KEYWORDS = {
+    "type",
+    "properties",
+    "required",
+    "additionalProperties",
+    "$defs",
+    "definitions",
+}
+_JSON_NAMES = {"true": True, "false": False, "null": None}
+_MAX_BRANCHES = 64  # followed through $ref and anyOf, which may form a loop
+
+
+def each_parameter(grammar: Grammar, tool: dict[str, Any]) -> Iterator[tuple[str, Any, bool]]:
+    """Each parameter's name, its own whole schema, and whether it is required."""
+    if others := sorted(tool.keys() - _OBJECT_KEYWORDS - _ANNOTATIONS):
+        grammar.refuse(f"this model's format for calls does not support {others} on `parameters`")
+    properties, required = tool.get("properties", {}), tool.get("required", [])
+    if not isinstance(properties, dict):
+        grammar.refuse("`properties` must be an object")
+    if not isinstance(required, list) or not all(isinstance(name, str) for name in required):
+        grammar.refuse("`required` must be a list of names")
+    needed = set(required)
+    undeclared = {n: tool.get("additionalProperties", {}) for n in required if n not in properties}
+    for name, schema in (properties | undeclared).items():
+        if '"$ref"' in json.dumps(schema):  # references are relative to the tool's schema
+            pointer = quote(name.replace("~", "~0").replace("/", "~1"))
+            tool_with_id = tool | {"$id": "urn:tool", "properties": properties | undeclared}
+            schema = {"$ref": f"urn:tool#/properties/{pointer}", "$defs": {"tool": tool_with_id}}
+        yield name, schema, name in needed
+
+
+def branches(tool: dict[str, Any], name: str) -> list[dict[str, Any]]:
+    """The alternatives that a parameter's schema allows, without their annotations."""
+    properties = tool.get("properties")
+    pending = [properties.get(name)] if isinstance(properties, dict) else [None]
+    found = []
+    for _ in range(_MAX_BRANCHES):
+        if not pending:
+            return found
+        schema = pending.pop()
+        keywords = schema.keys() - _ANNOTATIONS if isinstance(schema, dict) else set()
+        if keywords == {"$ref"}:
+            pending.append(_referenced(tool, schema["$ref"]))
+        elif keywords == {"anyOf"} and isinstance(schema["anyOf"], list):
+            pending += schema["anyOf"]
+        elif "type" in keywords and isinstance(schema["type"], list):
+            pending += [schema | {"type": kind} for kind in schema["type"]]
+        else:
+            found.append({keyword: schema[keyword] for keyword in keywords})
+    return [{}]
+
+
+def _referenced(tool: dict[str, Any], reference: Any) -> Any:
+    node: Any = tool
+    for step in str(reference).split("/")[1:]:
+        node = node.get(step) if isinstance(node, dict) else None
+    return node
+
+
+def read_literal(text: str) -> Any:
+    """A value in JSON or in Python's notation: models mix the two."""
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        with warnings.catch_warnings():  # about escapes such as "\d"
+            warnings.simplefilter("ignore")
+            tree = ast.parse(text.strip(), mode="eval")
+        return ast.literal_eval(_JsonNames().visit(tree))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        raise MalformedError from None
+
+
+class _JsonNames(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(_JSON_NAMES[node.id]) if node.id in _JSON_NAMES else node

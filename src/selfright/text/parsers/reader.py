@@ -1,0 +1,176 @@
+"""Reads a text that is still arriving.
+
+Every method that reads is a generator, which yields when it needs more text. A parser is therefore
+straight-line code, joined by `yield from`, and cannot tell where the text was cut. Nothing is read
+twice, and no more than a marker's length is ever left unread while waiting.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Generator
+from functools import lru_cache
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
+Reading = Generator[None, None, _Result]
+
+_SPACES = re.compile(r"\s*")
+_NAME = re.compile(r"[\w.:/-]*")
+_JSON_PLAIN = re.compile(r"[\s\w,:.+-]*")
+_IN_STRING = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
+
+
+class MalformedError(Exception):
+    """The text is not what the format prescribes. What was read of it becomes content."""
+
+
+class Reader:
+    def __init__(self) -> None:
+        self._text = ""
+        self._at = 0
+        self._ended = False
+        self._read: list[str] = []  # since the last take()
+
+    def feed(self, text: str) -> None:
+        self._text = self._text[self._at :] + text
+        self._at = 0
+
+    def end(self) -> None:
+        self._ended = True
+
+    def take(self) -> str:
+        """All that was read since the last take."""
+        text = "".join(self._read)
+        self._read.clear()
+        return text
+
+    def at_end(self) -> Reading[bool]:
+        while self._at == len(self._text) and not self._ended:
+            yield
+        return self._at == len(self._text)
+
+    def peek(self, *options: str) -> Reading[str | None]:
+        """Which of these comes next, if any; it stays unread. None may begin another."""
+        while True:
+            for option in options:
+                if self._text.startswith(option, self._at):
+                    return option
+            if self._ended or not self._may_begin(self._at, options):
+                return None
+            yield
+
+    def accept(self, *options: str) -> Reading[str | None]:
+        """Reads one of these if it comes next."""
+        found = yield from self.peek(*options)
+        if found is not None:
+            self._advance(self._at + len(found))
+        return found
+
+    def expect(self, *options: str) -> Reading[str]:
+        """Reads blanks, and then one of these."""
+        yield from self.spaces()
+        found = yield from self.accept(*options)
+        if found is None:
+            raise MalformedError
+        return found
+
+    def spaces(self) -> Reading[str]:
+        return (yield from self.run(_SPACES))
+
+    def name(self) -> Reading[str]:
+        """Reads blanks, and then a tool's or a parameter's name."""
+        yield from self.spaces()
+        name = yield from self.run(_NAME)
+        if not name:
+            raise MalformedError
+        return name
+
+    def run(self, characters: re.Pattern[str]) -> Reading[str]:
+        """Reads as much as matches. The pattern must be one character class, starred."""
+        first = len(self._read)
+        while True:
+            match = characters.match(self._text, self._at)
+            assert match is not None
+            self._advance(match.end())
+            if self._at < len(self._text) or self._ended:
+                return "".join(self._read[first:])
+            yield
+
+    def pass_on(self, markers: tuple[str, ...], sink: Callable[[str], None]) -> Reading[str | None]:
+        """Hands text to `sink` as it arrives, up to a marker (which stays unread) or the end."""
+        while True:
+            match = _any_of(markers).search(self._text, self._at) if markers else None
+            end = match.start() if match else len(self._text)
+            if match is None and not self._ended:
+                tail = range(max(self._at, end - max(map(len, markers), default=0)), end)
+                end = next((at for at in tail if self._may_begin(at, markers)), end)
+            if end > self._at:
+                sink(self._advance(end))
+            if match or self._ended:
+                return match[0] if match else None
+            yield
+
+    def until(self, marker: str) -> Reading[str]:
+        """Reads up to and with the marker, and gives the text before it."""
+        pieces: list[str] = []
+        yield from self.pass_on((marker,), pieces.append)
+        yield from self.expect(marker)
+        return "".join(pieces)
+
+    def string(self, quote: str) -> Reading[None]:
+        """Reads the rest of a string whose opening quote, of one character or three, was read."""
+        while True:
+            yield from self.run(_IN_STRING[quote[0]])
+            if (yield from self.accept(quote)):
+                return
+            if (yield from self.character()) == "\\":
+                yield from self.character()
+
+    def character(self) -> Reading[str]:
+        if (yield from self.at_end()):
+            raise MalformedError
+        return self._advance(self._at + 1)
+
+    def captured(self, reading: Reading[Any]) -> Reading[str]:
+        """The text that `reading` reads."""
+        first = len(self._read)
+        yield from reading
+        return "".join(self._read[first:])
+
+    def json_object(self) -> Reading[dict[str, Any]]:
+        """Reads blanks, and then a JSON object. Markers inside its strings are only text."""
+        text = yield from self.captured(self._brackets())
+        try:
+            # Models often leave raw newlines in a string. What they mean is plain.
+            return dict(json.loads(text.lstrip(), strict=False))
+        except (ValueError, RecursionError):
+            raise MalformedError from None
+
+    def _brackets(self) -> Reading[None]:
+        yield from self.expect("{")
+        depth = 1
+        while depth:
+            yield from self.run(_JSON_PLAIN)
+            found = yield from self.expect('"', "{", "}", "[", "]")
+            if found == '"':
+                yield from self.string(found)
+            else:
+                depth += 1 if found in "{[" else -1
+
+    def _advance(self, end: int) -> str:
+        text = self._text[self._at : end]
+        self._at = end
+        self._read.append(text)
+        return text
+
+    def _may_begin(self, at: int, options: tuple[str, ...]) -> bool:
+        """Whether the text from `at` is a proper beginning of an option."""
+        left = len(self._text) - at
+        return any(left < len(o) and o.startswith(self._text[at:]) for o in options)
+
+
+@lru_cache(maxsize=64)
+def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, markers)))

@@ -1,0 +1,80 @@
+"""How models mark their thinking, and whether a reply begins inside it."""
+
+from __future__ import annotations
+
+import enum
+from typing import ClassVar
+
+from selfright.text.markers import THINK_END, THINK_START
+
+
+class Thinking(enum.Enum):
+    OPEN = enum.auto()  # the reply begins as reasoning
+    POSSIBLE = enum.auto()  # it is reasoning only if it begins with the start marker
+    OFF = enum.auto()  # it is all content
+
+
+class ReasoningFormat:
+    """One instance serves every request, so it keeps no state of a reply."""
+
+    name: ClassVar[str]
+    start: ClassVar[str] = THINK_START
+    end: ClassVar[str] = THINK_END
+
+    def __init__(self, template: str = "") -> None:
+        self.template = template
+
+    @classmethod
+    def recognises(cls, template: str) -> bool:
+        """Whether a chat template's source shows that its model thinks in this format."""
+        return False
+
+    def thinks_unprompted(self, requested: bool | None) -> bool:
+        """Whether a reply is reasoning from its first word, on a template that shows no markers."""
+        return False
+
+    def state_after(self, prompt: str, prefill: str | None, requested: bool | None) -> Thinking:
+        """`prefill` is the unfinished message that the prompt ends with, if it is one."""
+        tail = prompt.rstrip()
+        if tail.endswith(self.start):
+            return Thinking.OPEN
+        if prefill:
+            is_open = self.start in prefill.rpartition(self.end)[2]
+            return Thinking.OPEN if is_open else Thinking.OFF
+        if tail.endswith(self.end):
+            return Thinking.OFF
+        if self.end not in self.template and self.thinks_unprompted(requested):
+            return Thinking.OPEN
+        return Thinking.POSSIBLE
+
+
+class Qwen3(ReasoningFormat):
+    name = "qwen3"
+
+    @classmethod
+    def recognises(cls, template: str) -> bool:
+        return THINK_START in template or THINK_END in template
+
+
+class DeepSeekR1(ReasoningFormat):
+    name = "deepseek_r1"
+
+    @classmethod
+    def recognises(cls, template: str) -> bool:
+        return THINK_END in template and "end▁of▁sentence" in template
+
+    def thinks_unprompted(self, requested: bool | None) -> bool:
+        return requested is not False
+
+
+class DeepSeekV3(ReasoningFormat):
+    """V3.1 and later think only when asked to."""
+
+    name = "deepseek_v3"
+
+    @classmethod
+    def recognises(cls, template: str) -> bool:
+        return DeepSeekR1.recognises(template) and "thinking is defined" in template
+
+    def thinks_unprompted(self, requested: bool | None) -> bool:
+        return bool(requested)

@@ -1,0 +1,348 @@
+"""The tokenizer: what the engine needs, and what scripts use of a transformers tokenizer."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from selfright.errors import RequestError
+from selfright.text.encoding import BatchEncoding, pad_batch
+from selfright.text.spelling import Spelling
+from selfright.text.tokenizer_files import (
+    NAMED_TOKENS,
+    Settings,
+    read_template_option,
+    read_tokenizer,
+)
+
+if TYPE_CHECKING:
+    import tokenizers
+
+    from selfright.text.template import ChatTemplate
+
+# Callers bring their own threads. The library's pool ignores the CPU quota, would queue a short
+# prompt behind a long one, and prints a warning whenever the user's process forks.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+_PIECE = 16384  # characters of a long text that are counted at a time
+_CUT_ALLOWANCE = 32  # tokens; a cut changes only the few around it
+_EXACT_BELOW = 16 * _PIECE  # shorter texts are quick to encode whole
+_NO_LENGTH_LIMIT = int(1e30)
+
+
+class _TokenId:
+    """eos_token_id and its kin follow their tokens. Scripts assign either."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._role = name.removesuffix("_id")
+
+    def __get__(self, tokenizer: Tokenizer, owner: type | None = None) -> int | None:
+        token = getattr(tokenizer, self._role, None)
+        return None if token is None else tokenizer._token_id(token)
+
+    def __set__(self, tokenizer: Tokenizer, token_id: int | None) -> None:
+        token = None if token_id is None else tokenizer.convert_ids_to_tokens(token_id)
+        setattr(tokenizer, self._role, token)
+
+
+class Tokenizer:
+    """Safe to share between threads. Encoding releases the GIL."""
+
+    is_fast = True
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    unk_token: str | None
+    bos_token_id = _TokenId()
+    eos_token_id = _TokenId()
+    pad_token_id = _TokenId()
+    unk_token_id = _TokenId()
+    sep_token_id = _TokenId()
+    cls_token_id = _TokenId()
+    mask_token_id = _TokenId()
+
+    def __init__(self, backend: tokenizers.Tokenizer, settings: Settings, name: str = "") -> None:
+        self.backend_tokenizer = backend
+        self.name_or_path = name
+        self.model_max_length: int = settings.get("model_max_length") or _NO_LENGTH_LIMIT
+        self.padding_side: str = settings.get("padding_side", "right")
+        self.truncation_side: str = settings.get("truncation_side", "right")
+        self.additional_special_tokens: list[str] = settings.get("additional_special_tokens", [])
+        for role in NAMED_TOKENS:
+            setattr(self, role, settings.get(role) or None)
+        templates = settings.get("chat_template") or {}
+        self.chat_template: str | dict[str, str] | None = (
+            templates["default"] if list(templates) == ["default"] else templates or None
+        )
+        self.added_tokens_decoder: dict[int, Any] = backend.get_added_tokens_decoder()
+        added = self.added_tokens_decoder
+        self.special_ids = frozenset(index for index, token in added.items() if token.special)
+        self.vocab_size: int = backend.get_vocab_size(with_added_tokens=False)
+        # Models often pad their vocabulary: ids from here on have no text.
+        self.vocab_limit = max(self.vocab_size, max(added, default=0) + 1)
+        self._spelling = Spelling(backend)
+        self._swallows_spaces = any(token.lstrip or token.rstrip for token in added.values())
+
+    @classmethod
+    def load(cls, path: str | Path, chat_template: str | None = None) -> Tokenizer:
+        """From a local folder or .gguf file. `chat_template` is a file, or a template's source."""
+        tokenizer = cls(*read_tokenizer(Path(path)), name=str(path))
+        if chat_template is not None:
+            tokenizer.chat_template = read_template_option(chat_template)
+        return tokenizer
+
+    def encode_prompt(
+        self,
+        text: str,
+        limit: int,
+        add_special_tokens: bool = True,
+        keep_last: int | None = None,
+        param: str = "prompt",
+    ) -> list[int]:
+        """Encodes a user's text, in a time that `limit` bounds however long the text is.
+
+        A text far past `limit` tokens is refused. One a little past it is returned whole, for the
+        caller to refuse with its exact length. With `keep_last`, only that many tokens are kept.
+        """
+        if len(text) > _EXACT_BELOW:
+            wanted = limit if keep_last is None else min(keep_last, limit)
+            start, at_least = self._find_tail(text, wanted, param)
+            if at_least > limit and (keep_last is None or keep_last > limit):
+                raise RequestError(
+                    f"This model's maximum context length is {limit} tokens, but {param} has "
+                    f"{len(text)} characters, which make at least {at_least} tokens. "
+                    f"Shorten it, or raise --max-model-len.",
+                    param,
+                    "context_length_exceeded",
+                )
+            text = text[start:]
+        ids = self._encode([text], add_special_tokens, param)[0]
+        return ids if keep_last is None else ids[-keep_last:]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text. It may be part of a character."""
+        return self._spelling[token_id]
+
+    def token_text(self, token_id: int) -> str:
+        """For logprobs, which may rank a padded id: that has no text."""
+        if token_id >= self.vocab_limit:
+            return ""
+        return self._spelling[token_id].decode(errors="replace")
+
+    def template(self, choice: str | None = None, with_tools: bool = False) -> ChatTemplate:
+        """The compiled chat template. `choice` is a template's name, or its source."""
+        from selfright.text.template import compile_template
+
+        return compile_template(self.get_chat_template(choice, [{}] if with_tools else None))
+
+    def info(self) -> dict[str, Any]:
+        """The tokenizer's settings, as /tokenizer_info gives them."""
+        return {
+            "tokenizer_class": type(self).__name__,
+            "model_max_length": self.model_max_length,
+            "vocab_size": self.vocab_size,
+            **{role: getattr(self, role) for role in NAMED_TOKENS},
+            "additional_special_tokens": self.additional_special_tokens,
+            "chat_template": self.chat_template,
+        }
+
+    def _find_tail(self, text: str, wanted: int, param: str) -> tuple[int, int]:
+        """The start of a tail with over `wanted` tokens (or 0), and a floor on how many it has."""
+        start, floor = len(text), 0
+        while start > 0 and floor <= wanted:
+            piece = text[max(start - _PIECE, 0) : start]
+            start -= len(piece)
+            if self._swallows_spaces:  # an added token in the next piece may absorb any number
+                piece = piece.strip()
+            floor += max(len(self._encode([piece], False, param)[0]) - _CUT_ALLOWANCE, 0)
+        return start, floor
+
+    def _encode(self, texts: list[str], add_special_tokens: bool, param: str) -> list[list[int]]:
+        for text in texts:
+            check_unicode(text, param)
+        # Only the batch methods release the GIL.
+        encodings = self.backend_tokenizer.encode_batch_fast(
+            texts, add_special_tokens=add_special_tokens
+        )
+        return [encoding.ids for encoding in encodings]
+
+    # From here on, the names, defaults and results are those of transformers.
+
+    def __len__(self) -> int:
+        return self.vocab_limit
+
+    @property
+    def special_tokens_map(self) -> dict[str, str]:
+        return {role: token for role in NAMED_TOKENS if (token := getattr(self, role))}
+
+    @property
+    def all_special_tokens(self) -> list[str]:
+        tokens = [*self.special_tokens_map.values(), *self.additional_special_tokens]
+        return list(dict.fromkeys(tokens))
+
+    @property
+    def all_special_ids(self) -> list[int | None]:
+        return [self._token_id(token) for token in self.all_special_tokens]
+
+    def __call__(
+        self,
+        text: str | Sequence[str],
+        add_special_tokens: bool = True,
+        padding: bool | str = False,
+        truncation: bool | str | None = None,
+        max_length: int | None = None,
+        return_tensors: str | None = None,
+        return_attention_mask: bool = True,
+    ) -> BatchEncoding:
+        single = isinstance(text, str)
+        texts = [text] if isinstance(text, str) else list(text)
+        length = max_length or self.model_max_length
+        if truncation is None:
+            truncation = max_length is not None and not padding
+        if truncation and truncation != "do_not_truncate":
+            rows = [self._encode_truncated(t, add_special_tokens, length) for t in texts]
+        else:
+            rows = self._encode(texts, add_special_tokens, "text")
+        batch = pad_batch(rows, padding, length, self.pad_token_id, self.padding_side)
+        if not return_attention_mask:
+            del batch["attention_mask"]
+        if return_tensors is not None:
+            return batch.as_tensors(return_tensors)
+        return BatchEncoding({name: rows[0] for name, rows in batch.items()}) if single else batch
+
+    def encode(self, text: str, add_special_tokens: bool = True, **options: Any) -> Any:
+        return self(text, add_special_tokens, **options)["input_ids"]
+
+    def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
+        return list(self.convert_ids_to_tokens(self.encode(text, add_special_tokens)))
+
+    def decode(
+        self,
+        token_ids: Any,
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool | None = None,  # transformers ignores it for BPE too
+    ) -> Any:
+        ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+        ids = [ids] if isinstance(ids, Integral) else list(ids)
+        if ids and not isinstance(ids[0], Integral):
+            return self.batch_decode(ids, skip_special_tokens)
+        return self.backend_tokenizer.decode_batch([ids], skip_special_tokens)[0]
+
+    def batch_decode(
+        self,
+        sequences: Iterable[Any],
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool | None = None,
+    ) -> list[str]:
+        rows = sequences.tolist() if hasattr(sequences, "tolist") else list(sequences)
+        if rows and isinstance(rows[0], Integral):
+            rows = [rows]
+        return [self.decode(row, skip_special_tokens) for row in rows]
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        if isinstance(tokens, str):
+            return self._token_id(tokens)
+        return [self._token_id(token) for token in tokens]
+
+    def convert_ids_to_tokens(self, ids: Any, skip_special_tokens: bool = False) -> Any:
+        if isinstance(ids, Integral):
+            return self.backend_tokenizer.id_to_token(ids)
+        skipped = set(self.all_special_ids) if skip_special_tokens else set()
+        return [self.backend_tokenizer.id_to_token(i) for i in map(int, ids) if i not in skipped]
+
+    def convert_tokens_to_string(self, tokens: list[str]) -> str:
+        decoder = self.backend_tokenizer.decoder
+        return " ".join(tokens) if decoder is None else str(decoder.decode(tokens))
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self.backend_tokenizer.get_vocab(with_added_tokens=True))
+
+    def get_added_vocab(self) -> dict[str, int]:
+        return {token.content: index for index, token in sorted(self.added_tokens_decoder.items())}
+
+    def get_chat_template(
+        self, chat_template: str | None = None, tools: Sequence[Any] | None = None
+    ) -> str:
+        own = self.chat_template
+        named = own if isinstance(own, dict) else {"default": own} if own else {}
+        if chat_template is not None:
+            return named.get(chat_template, chat_template)
+        name = "tool_use" if tools is not None and "tool_use" in named else "default"
+        if name not in named:
+            others = f" by default (it has {', '.join(sorted(named))})" if named else ""
+            raise RequestError(
+                f"This model has no chat template{others}. Give it one with --chat-template "
+                "(chat_template= in Python), or send plain text as a completion.",
+                "messages",
+            )
+        return named[name]
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Any],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        documents: Sequence[Mapping[str, str]] | None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        tokenize: bool = True,
+        padding: bool | str = False,
+        truncation: bool = False,
+        max_length: int | None = None,
+        return_tensors: str | None = None,
+        return_dict: bool = True,
+        **variables: Any,
+    ) -> Any:
+        template = self.template(chat_template, with_tools=tools is not None)
+        variables = {**self.special_tokens_map, "documents": documents, **variables}
+        batched = bool(conversation) and isinstance(conversation[0], list | tuple)
+        texts = [
+            template.render(
+                [{k: v for k, v in dict(message).items() if v is not None} for message in chat],
+                tools,
+                add_generation_prompt,
+                continue_final_message,
+                variables,
+            )
+            for chat in (conversation if batched else [conversation])
+        ]
+        text = texts if batched else texts[0]
+        if not tokenize:
+            return text
+        encoded = self(text, False, padding, truncation, max_length, return_tensors)
+        return encoded if return_dict else encoded["input_ids"]
+
+    def _token_id(self, token: str) -> int | None:
+        index: int | None = self.backend_tokenizer.token_to_id(token)
+        if index is None and self.unk_token not in (None, token):
+            return self.unk_token_id
+        return index
+
+    def _encode_truncated(self, text: str, add_special_tokens: bool, length: int) -> list[int]:
+        """Special tokens around the text survive. The backend's own setting is not thread-safe."""
+        check_unicode(text, "text")
+        backend = self.backend_tokenizer
+        encoding = backend.encode_batch([text], add_special_tokens=False)[0]
+        room = length - (backend.num_special_tokens_to_add(False) if add_special_tokens else 0)
+        if len(encoding) > room:
+            encoding.truncate(max(room, 0), direction=self.truncation_side)
+        return list(backend.post_process(encoding, add_special_tokens=add_special_tokens).ids)
+
+
+def check_unicode(text: str, param: str) -> None:
+    """JSON can carry half of a surrogate pair, which is no character and has no bytes."""
+    if not isinstance(text, str):
+        raise RequestError(f"{param} must be a string; got {type(text).__name__}.", param)
+    if text.isascii():
+        return
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"{param} is not valid Unicode: it holds the lone surrogate "
+            f"U+{ord(text[error.start]):04X}. An emoji may have been cut in half.",
+            param,
+        ) from None

@@ -1,0 +1,158 @@
+"""A worker that is killed or frozen is replaced, and its streams carry on to the same bits."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+
+from selfright.config import EngineConfig, SpeculativeConfig
+from selfright.sampling_params import SamplingParams, StructuredOutputsParams
+from selfright.weights.checkpoint import Checkpoint
+from tests.faults.support import (
+    DEADLINE,
+    SHORT_FREEZE,
+    count,
+    in_background,
+    interrupted,
+    poison,
+    running_engine,
+    stream_all,
+    tiny_config,
+    varied_jobs,
+    wait_until,
+)
+from tests.support.checkpoints import FAMILIES, random_checkpoint
+
+
+def assert_recovers(config, faults, jobs, position=36):
+    with running_engine(config, faults.environment) as engine:
+        undisturbed = stream_all(engine, jobs)
+        assert interrupted(engine, faults, jobs, signal.SIGKILL, position) == undisturbed
+        assert count(engine, "worker_restarts") == 1
+        assert count(engine, "resumed_streams") >= 1
+    assert {reply.finish[0] for reply in undisturbed.values()} <= {"stop", "length"}
+    return undisturbed
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_resumes_to_the_same_bits(family, faults):
+    assert_recovers(tiny_config(family), faults, varied_jobs())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": "float32"},
+        {"pack_weights": False},
+        {"quantization": "int8"},
+        {"quantization": "int4"},
+        {"kv_cache_dtype": "int8"},
+        {"speculative": None, "enable_prefix_caching": False, "max_num_seqs": 2},
+    ],
+    ids=lambda options: ",".join(f"{name}={value}" for name, value in options.items()),
+)
+def test_every_precision_resumes_to_the_same_bits(options, faults):
+    assert_recovers(tiny_config(**options), faults, varied_jobs())
+
+
+def test_a_draft_model_resumes_to_the_same_bits(faults):
+    draft = SpeculativeConfig(
+        method="draft_model", model=str(random_checkpoint("llama")), num_speculative_tokens=3
+    )
+    assert_recovers(tiny_config(speculative=draft), faults, varied_jobs())
+
+
+def test_a_grammar_resumes_where_it_was(faults):
+    pattern = StructuredOutputsParams(regex=r"(\d\.[a-c],){15}done")
+    params = SamplingParams(seed=3, max_tokens=100, logprobs=1, structured_outputs=pattern)
+    replies = assert_recovers(tiny_config(tokenizer=True), faults, [("Go:", params)], position=25)
+    assert replies[0, 0].text.count(",") == 15
+    assert replies[0, 0].text.endswith("done")
+
+
+def test_a_request_with_an_image_resumes(faults):
+    config = tiny_config("qwen3_5", tokenizer=True)
+    placeholder = Checkpoint(config.model).config["image_token_id"]
+    picture = np.random.default_rng(0).integers(0, 256, (64, 64, 3), dtype=np.uint8)
+    prompt = {"prompt_token_ids": [30, placeholder, 31], "multi_modal_data": {"image": picture}}
+    params = SamplingParams(seed=1, max_tokens=120, ignore_eos=True, logprobs=1)
+    assert_recovers(config, faults, [(prompt, params)], position=100)
+
+
+def test_a_request_with_no_seed_keeps_the_one_that_it_was_given(faults):
+    jobs = [([5, 6, 7], SamplingParams(max_tokens=50, ignore_eos=True))]
+    with running_engine(tiny_config(seed=11), faults.environment) as engine:
+        undisturbed = stream_all(engine, jobs)
+        assert stream_all(engine, jobs) != undisturbed
+    with running_engine(tiny_config(seed=11), faults.environment) as engine:
+        assert interrupted(engine, faults, jobs, signal.SIGKILL) == undisturbed
+
+
+def test_a_stopped_worker_is_noticed_within_ten_seconds_by_default(faults, engine_log):
+    with running_engine(tiny_config(), faults.environment) as engine:
+        undisturbed = stream_all(engine, varied_jobs())
+        frozen = engine.worker_pid
+        replies = in_background(interrupted, engine, faults, varied_jobs(), signal.SIGSTOP)
+        faults.wait_held()
+        wait_until(lambda: engine.worker_pid != frozen, seconds=10)
+        assert replies.result(DEADLINE) == undisturbed
+    assert any("frozen by a stop signal (SIGSTOP) while running a step" in m for m in engine_log)
+
+
+def test_a_worker_that_dies_or_freezes_while_idle_is_replaced(faults):
+    with running_engine(tiny_config(), faults.environment | SHORT_FREEZE) as engine:
+        undisturbed = stream_all(engine, varied_jobs())
+        os.kill(engine.worker_pid, signal.SIGTERM)
+        wait_until(lambda: count(engine, "worker_restarts") == 1 and engine.ready)
+        os.kill(engine.worker_pid, signal.SIGSTOP)
+        assert stream_all(engine, varied_jobs()) == undisturbed
+        assert count(engine, "worker_restarts") == 2
+
+
+def test_a_slow_step_is_not_a_freeze(faults):
+    with running_engine(tiny_config(), faults.environment | SHORT_FREEZE) as engine:
+        began = time.monotonic()
+        replies = stream_all(engine, [(poison("slow"), SamplingParams(max_tokens=1))])
+        assert time.monotonic() - began > 2 * float(SHORT_FREEZE["SELFRIGHT_FREEZE_TIMEOUT"])
+        assert replies[0, 0].tokens
+        assert count(engine, "worker_restarts") == 0
+
+
+def test_the_kernels_show_progress_within_one_starved_step(smollm):
+    """The worker gets a fortieth of a core, so one real prefill outlasts the freeze timeout."""
+    config = EngineConfig(model=str(smollm), skip_tokenizer_init=True, threads=1)
+    with running_engine(config, SHORT_FREEZE) as engine:
+        worker = engine.worker_pid
+        request = engine.prepare(list(range(100, 500)), SamplingParams(max_tokens=1), "starved")
+        outputs = in_background(list, engine.run([request]))
+        for _ in range(16):
+            time.sleep(0.005)
+            os.kill(worker, signal.SIGSTOP)
+            time.sleep(0.2)
+            os.kill(worker, signal.SIGCONT)
+        assert not request.timings.scheduled_ts, "a step ended, so this showed nothing"
+        assert outputs.result(DEADLINE)[-1].outputs[0].token_ids
+        assert engine.worker_pid == worker
+
+
+def test_the_cheapest_sequences_resume_first(faults):
+    config = tiny_config(max_num_batched_tokens=32, max_num_seqs=4, speculative=None)
+    params = SamplingParams(max_tokens=100, ignore_eos=True, temperature=0)
+    with running_engine(config, faults.environment) as engine:
+        prompts = {"long": list(range(100, 240)), "middle": list(range(300, 370)), "short": [9]}
+        requests = {name: engine.prepare(ids, params, name) for name, ids in prompts.items()}
+        faults.set(hold_at=170)
+        outputs = in_background(list, engine.run(requests.values()))
+        faults.wait_held()
+        before = {name: len(request.choices[0].tokens) for name, request in requests.items()}
+        assert all(before.values())
+        os.kill(engine.worker_pid, signal.SIGKILL)
+        wait_until(lambda: count(engine, "worker_restarts"))
+        faults.set(hold_at=120)  # which only the long one has to pass as it is recomputed
+        faults.wait_held()
+        wait_until(lambda: len(requests["short"].choices[0].tokens) > before["short"] + 1)
+        assert len(requests["long"].choices[0].tokens) <= before["long"] + 1
+        faults.set()
+        outputs.result(DEADLINE)

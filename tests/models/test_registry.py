@@ -1,0 +1,96 @@
+"""A family from another package reaches the worker, which is a process of its own."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from selfright import LLM, ModelRegistry, SamplingParams
+from selfright.errors import ConfigError
+from tests.models.support import of_next_tokens, reported
+from tests.support.checkpoints import edited_copy, random_checkpoint, reference
+
+# The example in docs/models.md, but for its name.
+PLUGIN = """
+from selfright.models.llama import Llama
+
+class Harbour(Llama):
+    def window(self, index):
+        return self.settings.size("horizon")
+"""
+
+
+@pytest.fixture(autouse=True)
+def empty_registry(monkeypatch):
+    monkeypatch.setattr(ModelRegistry, "_registered", {})
+
+
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    folder = tmp_path / "site"
+    folder.mkdir()
+    (folder / "harbour_models.py").write_text(PLUGIN)
+    monkeypatch.syspath_prepend(folder)
+    yield folder
+    sys.modules.pop("harbour_models", None)
+
+
+def assert_runs_as_mistral(tmp_path):
+    def rename(config):
+        config.update(architectures=["HarbourForCausalLM"], horizon=config.pop("sliding_window"))
+
+    folder = edited_copy(random_checkpoint("mistral"), tmp_path / "model", rename)
+    tokens, expected = reference("mistral")
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0, logprobs=0, detokenize=False)
+    with LLM(folder, skip_tokenizer_init=True, dtype="float32") as llm:
+        [output] = llm.generate({"prompt_token_ids": tokens.tolist()}, params, use_tqdm=False)
+    tokens, actual = reported(output)
+    assert np.abs(actual - of_next_tokens(expected, tokens)).max() < 0.001
+    assert "HarbourForCausalLM" in ModelRegistry.get_supported_archs()
+
+
+def test_a_registered_class(package, tmp_path):
+    from harbour_models import Harbour
+
+    ModelRegistry.register_model("HarbourForCausalLM", Harbour)
+    assert_runs_as_mistral(tmp_path)
+
+
+def test_a_registered_name_is_imported_only_by_the_worker(package, tmp_path):
+    ModelRegistry.register_model("HarbourForCausalLM", "harbour_models:Harbour")
+    assert_runs_as_mistral(tmp_path)
+    assert "harbour_models" not in sys.modules
+
+
+def test_an_entry_point(package, tmp_path, monkeypatch):
+    metadata = package / "harbour_models-1.0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: harbour-models\nVersion: 1.0")
+    (metadata / "entry_points.txt").write_text(
+        "[selfright.models]\nHarbourForCausalLM = harbour_models:Harbour\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(package), prepend=os.pathsep)
+    assert_runs_as_mistral(tmp_path)
+
+
+def test_a_class_that_cannot_be_imported_is_named():
+    ModelRegistry.register_model("LlamaForCausalLM", "no_such_package:Model")
+    with pytest.raises(Exception, match="no_such_package:Model cannot be imported"):
+        LLM(random_checkpoint("llama"), skip_tokenizer_init=True)
+
+
+def test_a_class_in_the_script_itself_is_refused():
+    script = "import selfright\nclass Mine: ...\nselfright.ModelRegistry.register_model('X', Mine)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "cannot import __main__:Mine. Define the class at the top level" in done.stderr
+
+
+def test_a_local_class_or_a_malformed_name_is_refused():
+    class Local: ...
+
+    with pytest.raises(ConfigError, match="top level of a module"):
+        ModelRegistry.register_model("X", Local)
+    with pytest.raises(ConfigError, match="module:Class"):
+        ModelRegistry.register_model("X", "harbour_models.Harbour")

@@ -1,0 +1,206 @@
+"""Same request, same bits: tokens and logprobs never depend on what else the engine is doing."""
+
+import hashlib
+import random
+from functools import cache
+
+import pytest
+from msgspec.structs import replace
+
+from selfright.config import SpeculativeConfig
+from selfright.engine.speculation.draft_model import DraftModelProposer
+from selfright.messages import Image, Sibling
+from selfright.sampling_params import StructuredOutputsParams
+from selfright.text.grammar import compile_grammar
+from tests.support.checkpoint_recipes import IMAGE_TOKEN
+from tests.support.checkpoints import FAMILIES, random_checkpoint
+from tests.support.step_loop import Client, sequence, start_loop
+
+PRECISIONS = {
+    "default": {},
+    "float32": {"dtype": "float32"},
+    "int8": {"quantization": "int8"},
+    "int4": {"quantization": "int4"},
+    "int8-cache": {"kv_cache_dtype": "int8"},
+}
+SETUPS = [f"{family}/{precision}" for family in FAMILIES for precision in PRECISIONS]
+# What only some checkpoints can show: pictures, grammars, and contexts of many attention spans.
+SETUPS += ["qwen3_5/default/images", "qwen3_5/int8/images"]
+SETUPS += ["llama/default/grammar", "qwen3_5/default/grammar"]
+SETUPS += ["llama/default/long", "llama/int8-cache/long"]
+
+
+def tokens(seed, length):
+    return random.Random(seed).choices(range(7, 512), k=length)
+
+
+def picture(seed, start, rows, columns):
+    pixels = random.Random(seed).randbytes(rows * 32 * columns * 32 * 3)
+    digest = hashlib.sha256(pixels).digest()
+    return Image(start, rows * columns, rows * 32, columns * 32, pixels, digest)
+
+
+def requests(extra):
+    """Greedy and seeded, with all that makes a draw depend on the tokens before it."""
+    length = 1100 if extra == "long" else 75
+    greedy = sequence(1, tokens(1, length), 22, temperature=0.0, logprobs=3)
+    seeded = sequence(
+        2,
+        tokens(1, 40) + tokens(2, 9),
+        22,
+        {"siblings": [Sibling(3, 1)]},
+        temperature=0.9,
+        top_p=0.95,
+        top_k=50,
+        logprobs=2,
+        prompt_logprobs=1,
+        presence_penalty=0.3,
+        frequency_penalty=0.2,
+        repetition_penalty=1.2,
+        min_tokens=12,
+        stop_token_ids=tuple(range(20, 30)),
+    )
+    if extra == "images":
+        greedy.images = [picture(1, 5, 4, 6), picture(2, 60, 3, 4)]
+        seeded.images = [picture(3, 5, 4, 6)]  # the same tokens and place, but another picture
+        for spec in (greedy, seeded):
+            for image in spec.images:
+                spec.prompt[image.start : image.start + image.length] = [IMAGE_TOKEN] * image.length
+    if extra == "grammar":
+        schema = {"type": "array", "items": {"enum": ["alpha beta", 12345]}, "minItems": 3}
+        grammar = compile_grammar(StructuredOutputsParams(json=schema))
+        for spec in (greedy, seeded):
+            spec.sampling = replace(spec.sampling, grammar=grammar, stop_token_ids=(2,), min_tokens=0)
+    return [greedy, seeded]
+
+
+def crowd(count=15):
+    return [sequence(100 + id, tokens(100 + id, 1 + 3 * id), 6 + id) for id in range(count)]
+
+
+class Setup:
+    def __init__(self, name):
+        family, precision, self.extra = [*name.split("/"), None][:3]
+        self.folder = random_checkpoint(family, tokenizer=self.extra in ("grammar", "long"))
+        self.options = PRECISIONS[precision]
+        self.specs = requests(self.extra)
+        # One at a time, each in a single chunk, with nothing cached.
+        self.alone = self.client(max_num_seqs=1, enable_prefix_caching=False).run(*self.specs)
+        assert all(reply.fault is None for reply in self.alone), self.alone
+        assert len(self.alone[1].prompt_logprobs) == len(self.specs[1].prompt) - 1
+
+    def client(self, **options):
+        options = {"num_gpu_blocks_override": 256, "states": 64, **self.options, **options}
+        client = Client(start_loop(self.folder, **options))
+        client.loop.pace.observe = lambda *_: None  # so that the clock decides nothing here
+        return client
+
+
+_setup = cache(Setup)
+
+
+@pytest.fixture(params=SETUPS)
+def setup(request):
+    return _setup(request.param)
+
+
+def test_among_others_and_again_from_the_prefix_cache(setup):
+    client, others = setup.client(), crowd()
+    assert client.run(*others[:7], *setup.specs, *others[7:])[7:10] == setup.alone
+    again = client.run(*setup.specs)
+    assert again == setup.alone
+    assert again[0].cached_tokens >= len(setup.specs[0].prompt) - 24
+
+
+@pytest.mark.parametrize(("rows", "threads"), [(1, 1), (7, 2), (33, 3)])
+def test_at_any_chunk_size_and_thread_count(setup, rows, threads):
+    client = setup.client(max_num_batched_tokens=rows, threads=threads)
+    assert client.run(*setup.specs) == setup.alone
+
+
+def test_after_preemption(setup):
+    pages = len(setup.specs[0].prompt) // 16 + 4
+    for sharing in (True, False):
+        client = setup.client(
+            num_gpu_blocks_override=pages, states=4, enable_prefix_caching=sharing
+        )
+        # It starts small, outranks the rest, and grows until they must give way.
+        hog = sequence(0, tokens(0, 15), 52)
+        assert client.run(hog, *setup.specs)[1:] == setup.alone
+        assert client.totals["preemptions"]
+
+
+def test_resumed_by_a_new_worker(setup):
+    greedy, seeded = setup.specs
+    cuts = [len(reply.tokens) * share // 4 for reply, share in zip(setup.alone, (1, 2, 3), strict=True)]
+    outputs = [reply.tokens[:cut] for reply, cut in zip(setup.alone, cuts, strict=True)]
+    resumed = setup.client().run(
+        replace(greedy, output=outputs[0]),
+        replace(seeded, output=outputs[1], siblings=[Sibling(3, 1, outputs[2])]),
+    )
+    for reply, whole, cut in zip(resumed, setup.alone, cuts, strict=True):
+        assert (reply.tokens, reply.logprobs) == (whole.tokens, whole.logprobs[cut:])
+        assert reply.finish == whole.finish
+
+
+class Oracle:
+    """Drafts the true continuation, spoilt here and there. A random model copies nothing."""
+
+    def __init__(self, replies):
+        self.truth = {id: reply.tokens for id, reply in enumerate(replies, 1)}
+        self.rng = random.Random(0)
+
+    def propose(self, chunks, rows):
+        for chunk in chunks:
+            ahead = self.truth[chunk.sequence.id][chunk.sequence.output_length : -1]
+            ahead = ahead[: self.rng.randint(1, 7)]
+            yield chunk, [token if self.rng.random() < 0.7 else 9 for token in ahead]
+
+    def release(self, sequence):
+        pass
+
+
+def test_with_drafts_right_and_wrong(setup):
+    client = setup.client()
+    client.loop.proposer = Oracle(setup.alone)
+    assert client.run(*setup.specs) == setup.alone
+    assert client.totals["draft_tokens"] > client.totals["accepted_tokens"] > 0
+    client.loop.proposer = None  # nothing that a rejected draft wrote may be found later
+    longer = replace(setup.specs[0], output=setup.alone[0].tokens[:-1])
+    assert client.run(longer)[0].logprobs == setup.alone[0].logprobs[-1:]
+
+
+FEW = ["llama/default", "qwen3_5/default", "llama/int4", "llama/default/grammar"]
+
+
+@pytest.mark.parametrize("setup", FEW, indirect=True)
+def test_with_suffix_drafts(setup):
+    client = setup.client(speculative=SpeculativeConfig())
+    for _ in range(2):  # the second time, its own earlier output is there to match
+        assert client.run(setup.specs[0]) == setup.alone[:1]
+    assert client.totals["accepted_tokens"]
+
+
+@pytest.mark.parametrize("drafter", ["itself", "qwen2"])
+@pytest.mark.parametrize("setup", FEW[:2], indirect=True)
+def test_with_a_draft_model(setup, drafter, monkeypatch):
+    monkeypatch.setattr(DraftModelProposer, "_best_depth", lambda *_: 3)  # no small model here pays
+    folder = setup.folder if drafter == "itself" else random_checkpoint(drafter)
+    client = setup.client(speculative=SpeculativeConfig(method="draft_model", model=str(folder)))
+    assert client.run(setup.specs[0]) == setup.alone[:1]
+    if drafter == "itself":
+        assert client.totals["accepted_tokens"] == client.totals["draft_tokens"] > 0
+    assert client.run(*setup.specs) == setup.alone
+
+
+@pytest.mark.parametrize("setup", [f"{family}/default" for family in FAMILIES], indirect=True)
+def test_with_weights_unpacked_and_pages_of_another_size(setup):
+    assert setup.client(pack_weights=False, block_size=32).run(*setup.specs) == setup.alone
+
+
+def test_the_comparison_can_fail():
+    assert _setup("llama/default").alone != _setup("llama/float32").alone
+    pictured = _setup("qwen3_5/default/images")
+    other = replace(pictured.specs[0], id=9, images=[picture(9, 5, 4, 6), picture(2, 60, 3, 4)])
+    first, second = pictured.client().run(pictured.specs[0], other)
+    assert first == pictured.alone[0] != second

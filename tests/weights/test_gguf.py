@@ -1,0 +1,129 @@
+"""GGUF tensors against the gguf package, and whole files against transformers."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+from selfright.errors import CheckpointError
+from selfright.weights.checkpoint import Checkpoint
+from selfright.weights.hub import resolve
+from tests.models.support import build, logprobs
+from tests.support.checkpoints import random_checkpoint, reference
+from tests.weights.gguf_files import llama_cpp_source, write_gguf
+from tests.weights.support import decode_in_pieces
+
+# Each recipe, and those of its settings that no published model has and so GGUF cannot hold.
+CONVERTED = {
+    "llama": (),
+    "llama_linear": (),
+    "mistral": ("model_type", "sliding_window"),
+    "qwen2_yarn": (),
+    "qwen3": (),
+    "qwen3_moe": ("mlp_only_layers",),
+    "gemma3": ("layer_types", "query_pre_attn_scalar"),
+    "phi3_longrope": (),
+}
+
+
+@pytest.mark.parametrize(
+    "kind", ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
+)
+def test_each_type_decodes_as_the_gguf_package_does(kind, tmp_path):
+    number = gguf.GGMLQuantizationType[kind]
+    block, size = gguf.GGML_QUANT_SIZES[number]
+    data = np.random.default_rng(0).integers(0, 256, (30 * 512 // block, size), np.uint8)
+    # Random bytes, but for one bit in each float's exponent, which keeps it finite.
+    data[:, {"Q6_K": [209]}.get(kind, [1, 3][: size // 2])] &= 0xBF
+    data = data.reshape(30, -1)
+    path = write_gguf(tmp_path / "a.gguf", {"output.weight": (data, kind)})
+    matrix = Checkpoint(path).matrix("lm_head.weight", 30, 512)
+    expected = gguf.dequantize(data, number)
+    # Q6_K's 24-bit products are rounded twice here, and once there.
+    tolerance = 4e-7 * np.abs(expected).max() if kind == "Q6_K" else 0
+    np.testing.assert_allclose(decode_in_pieces(matrix), expected, rtol=0, atol=tolerance)
+    if kind[0] == "Q":
+        assert matrix.format.bits == (4 if kind[1] == "4" else 8)
+        assert matrix.format.compact == kind.endswith("_0")
+
+
+def test_a_split_quantised_file_matches_transformers_reading_of_it(tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    random = np.random.default_rng(0)
+    layer = {"attn_q": (64, 64), "attn_k": (32, 64), "attn_v": (32, 64), "attn_output": (64, 64)}
+    layer |= {"ffn_gate": (96, 64), "ffn_up": (96, 64), "ffn_down": (64, 96)}
+    shapes = {f"blk.0.{name}": shape for name, shape in layer.items()}
+    shapes |= {"token_embd": (128, 64), "output": (128, 64)}
+    tensors = {
+        f"{name}.weight": random.normal(1, 0.2, 64).astype(np.float32)
+        for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")
+    }
+    for index, (name, shape) in enumerate(shapes.items()):
+        kind = ("Q8_0", "Q4_0", "Q5_1", "Q4_1")[index % 4]
+        weights = random.normal(0, 0.25, shape).astype(np.float32)
+        tensors[f"{name}.weight"] = (gguf.quantize(weights, gguf.GGMLQuantizationType[kind]), kind)
+    metadata = {"{}.block_count": 1, "{}.feed_forward_length": 96, "{}.context_length": 256}
+    metadata |= {"{}.attention.head_count_kv": 1, "{}.rope.freq_base": 300.0, "{}.vocab_size": 128}
+    metadata |= {"{}.attention.layer_norm_rms_epsilon": 0.01, "{}.rope.dimension_count": 32}
+    write_gguf(tmp_path / "a.gguf", tensors, metadata=metadata)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file="a.gguf", dtype=torch.float32)
+    tokens = random.integers(128, size=40)
+    with torch.no_grad():
+        expected = model(torch.tensor(tokens)[None]).logits[0].log_softmax(-1).numpy()
+
+    (split := tmp_path / "split").mkdir()
+    write_gguf(split / "a.gguf", tensors, metadata=metadata, split_max_tensors=5)
+    assert resolve(split) == split / "a-00001-of-00003.gguf"
+    for path in (tmp_path / "a.gguf", resolve(split)):
+        assert np.abs(logprobs(build(path), tokens, prefill=36) - expected).max() < 1e-3
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    source, output = llama_cpp_source(), tmp_path_factory.mktemp("converted")
+    script = Path(__file__).with_name("convert_with_llama_cpp.py")
+    folders = map(random_checkpoint, CONVERTED)
+    subprocess.run([sys.executable, script, source, output, *folders], check=True)
+    return output
+
+
+@pytest.mark.parametrize("recipe", CONVERTED)
+def test_what_llama_cpp_converts_matches_transformers(recipe, converted):
+    config = json.loads((random_checkpoint(recipe) / "config.json").read_text())
+    overrides = {key: config[key] for key in CONVERTED[recipe]}
+    tokens, expected = reference(recipe)
+    found = logprobs(build(converted / f"{recipe}.gguf", hf_overrides=overrides), tokens)
+    assert np.abs(found - expected).max() < 1e-3
+
+
+def test_generation_defaults_and_every_end_of_a_turn(tmp_path):
+    metadata = {
+        "general.sampling.top_p": 0.95,
+        "general.sampling.top_k": 20,
+        "tokenizer.ggml.tokens": ["<|eot_id|>", "</s>", "<|im_end|>", "<|start|>"],
+        "tokenizer.ggml.token_type": [3, 3, 1, 3],
+        "tokenizer.ggml.eos_token_id": 1,
+    }
+    checkpoint = Checkpoint(write_gguf(tmp_path / "a.gguf", {}, metadata=metadata))
+    assert checkpoint.generation_config == {"top_p": 0.95, "top_k": 20, "eos_token_id": [1, 0]}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"architecture": "mamba"}, "architecture 'mamba'.*llama, qwen2, qwen3"),
+        ({"metadata": {"{}.expert_count": 8}}, "'llama' with experts"),
+        ({"tensors": {"x": (np.zeros((1, 84), np.uint8), "Q2_K")}}, "'x'.*type Q2_K.*Q4_K_M"),
+        ({"endianess": gguf.GGUFEndian.BIG}, "not little-endian"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(options, message, tmp_path):
+    path = write_gguf(tmp_path / "a.gguf", **{"tensors": {}} | options)
+    with pytest.raises(CheckpointError, match=message):
+        Checkpoint(path)

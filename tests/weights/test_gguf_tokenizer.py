@@ -1,0 +1,60 @@
+"""Embedded tokenizers against the originals, and against the ids that llama.cpp expects."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from selfright.errors import CheckpointError
+from selfright.text.tokenizer import Tokenizer
+from tests.weights.gguf_files import byte_level_metadata, llama_cpp_source, write_gguf
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("llama-bpe", [128000]),
+        ("llama-spm", [1]),
+        ("phi-3", [1]),
+        ("qwen2", []),
+        ("qwen35", []),
+        ("gpt-2", []),
+        ("deepseek-coder", []),
+    ],
+)
+def test_real_vocabularies_give_the_expected_ids(name, start):
+    path = llama_cpp_source() / "models" / f"ggml-vocab-{name}.gguf"
+    tokenizer = Tokenizer.load(path)
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = Path(f"{path}.out").read_text().splitlines()
+    assert len(texts) > 40
+    for text, line in zip(texts, lines, strict=True):
+        ids = [int(token) for token in line.split()]
+        assert tokenizer.encode(text) == start + ids
+        assert tokenizer.decode(ids) == text
+
+
+def test_smollm_is_rebuilt_with_its_template(smollm, shared_data, tmp_path):
+    template = json.loads((smollm / "tokenizer_config.json").read_text())["chat_template"]
+    metadata = byte_level_metadata(smollm, "smollm") | {
+        "tokenizer.ggml.eos_token_id": 2,
+        "tokenizer.chat_template": template,
+    }
+    rebuilt = Tokenizer.load(write_gguf(tmp_path / "a.gguf", {}, metadata=metadata))
+    original = Tokenizer.load(smollm)
+    text = (shared_data / "wikitext2_test.txt").read_text()[
+        :20_000
+    ] + " 1234  ½ é 🦙\n\n\t<|im_end|> "
+    ids = original.encode(text)
+    assert rebuilt.encode(text) == ids
+    assert rebuilt.decode(ids, skip_special_tokens=True) == text.replace("<|im_end|>", "")
+    assert (rebuilt.eos_token_id, rebuilt.vocab_limit) == (2, 49152)
+    chat = [{"role": "user", "content": "Hello"}]
+    assert rebuilt.apply_chat_template(chat) == original.apply_chat_template(chat)
+
+
+def test_an_unknown_pre_tokenizer_is_refused_by_name(tmp_path):
+    metadata = {"model": "gpt2", "pre": "novel", "tokens": ["a"], "token_type": [1]}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
+    with pytest.raises(CheckpointError, match=r"'novel'.*--tokenizer"):
+        Tokenizer.load(write_gguf(tmp_path / "a.gguf", {}, metadata=metadata))

@@ -1,0 +1,168 @@
+"""The real Hugging Face client against a hub on loopback, and a stand-in for ModelScope's."""
+
+import hashlib
+import json
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from selfright.errors import CheckpointError
+from selfright.weights.hub import resolve
+
+SMALL = {"config.json", "tokenizer.json", "generation_config.json"}
+SHARDS = {"one.safetensors", "two.safetensors"}
+INDEX = "model.safetensors.index.json"
+GGUFS = {"m-Q4_K_M.gguf", "m-F16.gguf", "m-BF16.gguf", "mmproj-F16.gguf"}
+SPLIT = {"big/m-Q8_0-00001-of-00002.gguf", "big/m-Q8_0-00002-of-00002.gguf"}
+UNWANTED = {"pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", "modeling.py"}
+REPOS = {"team/model": SMALL | SHARDS | UNWANTED | {INDEX}, "team/gguf": GGUFS | SPLIT}
+COMMIT = "a" * 40
+
+
+def content(name):
+    index = {"weight_map": {shard: shard for shard in sorted(SHARDS)}}
+    return json.dumps(index if name == INDEX else {"name": name}).encode()
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.partition("?")[0].removeprefix("/api/models")
+        _, owner, name, kind, revision, *file = path.split("/")
+        repo, file = f"{owner}/{name}", "/".join(file)
+        status, headers, body = 200, {"X-Repo-Commit": COMMIT}, content(file)
+        if self.server.down:
+            status = 503
+        elif repo == "team/gated":
+            status, headers = 403, {"X-Error-Code": "GatedRepo"}
+        elif repo not in REPOS:
+            status, headers = 404, {"X-Error-Code": "RepoNotFound"}
+        elif revision not in ("main", COMMIT):
+            status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
+        elif kind == "revision":
+            siblings = [{"rfilename": name} for name in REPOS[repo]]
+            body = json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode()
+        elif self.command == "GET":
+            self.server.sent.append(file)
+        self.send_response(status)
+        headers |= {"ETag": hashlib.sha1(body).hexdigest(), "Content-Length": str(len(body))}
+        for header in headers.items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    from huggingface_hub import constants
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.sent, server.down = [], False
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setenv("HF_ENDPOINT", url)
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+        yield server
+        server.shutdown()
+
+
+def test_only_what_is_needed_is_downloaded_and_only_once(hub):
+    folder = resolve("team/model", weights=False)
+    assert set(hub.sent) == SMALL
+    assert hub.sent[-1] == "config.json"
+    assert resolve("team/model", load_format="dummy") == resolve("team/model") == folder
+    assert sorted(hub.sent) == sorted(SMALL | SHARDS | {INDEX})
+
+    hub.down = True
+    assert resolve("team/model", revision=COMMIT) == folder
+    script = (
+        "import sys; from selfright.weights.hub import resolve; "
+        "print(resolve('team/model'), {'huggingface_hub', 'numpy'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{folder} set()\n"
+
+
+def test_an_interrupted_download_is_finished(hub, monkeypatch):
+    shard = resolve("team/model") / "two.safetensors"
+    shard.unlink()
+    hub.down = True
+    with pytest.raises(CheckpointError, match=r"not wholly in the cache.*HTTP 503"):
+        resolve("team/model")
+    hub.down = False
+    with monkeypatch.context() as offline:
+        offline.setenv("HF_HUB_OFFLINE", "1")
+        with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE"):
+            resolve("team/model")
+    resolve("team/model")
+    assert shard.exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "files"),
+    [
+        ("team/gguf:q4_k_m", {"m-Q4_K_M.gguf"}),
+        ("team/gguf:F16", {"m-F16.gguf"}),
+        ("team/gguf/m-BF16.gguf", {"m-BF16.gguf"}),
+        ("team/gguf:Q8_0", SPLIT),
+    ],
+)
+def test_a_gguf_file_by_its_type_or_name(hub, name, files):
+    path = resolve(name)
+    assert set(hub.sent) == files
+    assert path.read_bytes() == content(min(files))
+    hub.down = True
+    assert resolve(name) == path
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "message"),
+    [
+        ("team/typo", None, "'team/typo' is not a local folder.*no such model"),
+        ("team/gated", None, "gated.*HF_TOKEN"),
+        ("team/model", "v9", "no revision 'v9'"),
+        ("team/gguf", None, "Name one of its GGUF files"),
+        ("team/gguf:Q3_K", None, "no GGUF file for Q3_K.*m-Q4_K_M"),
+        ("/no/such/folder", None, "not a file or folder"),
+        ("models/a.gguf", None, "not a file or folder"),
+        ("", None, "not a file or folder"),
+    ],
+)
+def test_a_bad_name_says_what_to_do(hub, name, revision, message):
+    with pytest.raises(CheckpointError, match=message):
+        resolve(name, revision)
+
+
+def test_modelscope(monkeypatch, tmp_path):
+    def get_model_files(model_id, revision, recursive):
+        return [{"Path": name, "Type": "blob"} for name in REPOS[model_id]]
+
+    def snapshot_download(model_id, revision, local_dir, allow_patterns):
+        Path(local_dir).mkdir(parents=True, exist_ok=True)
+        for name in REPOS[model_id] & set(allow_patterns):
+            Path(local_dir, name).write_bytes(content(name))
+
+    monkeypatch.setenv("VLLM_USE_MODELSCOPE", "True")
+    monkeypatch.setenv("MODELSCOPE_CACHE", str(tmp_path))
+    api = SimpleNamespace(get_model_files=get_model_files)
+    client = SimpleNamespace(HubApi=lambda: api, snapshot_download=snapshot_download)
+    monkeypatch.setitem(sys.modules, "modelscope", client)
+    folder = resolve("team/model")
+    assert {file.name for file in folder.iterdir()} == SMALL | SHARDS | {INDEX}
+
+    monkeypatch.setitem(sys.modules, "modelscope", None)
+    assert resolve("team/model") == folder
+    with pytest.raises(CheckpointError, match=r"selfright\[modelscope\]"):
+        resolve("team/model", revision="v2")
