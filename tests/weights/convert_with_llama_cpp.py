@@ -11,6 +11,8 @@ def main(source, output, *folders):
     import gguf
     from conversion import get_model_class
 
+    # Our Qwen3-MoE has one dense layer, as no published one has.
+    gguf.MODEL_TENSORS[gguf.MODEL_ARCH.QWEN3MOE] += gguf.MODEL_TENSORS[gguf.MODEL_ARCH.QWEN3]
     for folder in folders:
         config = json.loads((folder / "config.json").read_text())
         copy = shutil.copytree(folder, output / folder.name)
