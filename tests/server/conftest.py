@@ -1,6 +1,13 @@
+import contextlib
+
 import pytest
 
+from tests.support.checkpoints import random_checkpoint
+from tests.support.openai_spec import OpenAISpec
 from tests.support.server import Server
+from tests.support.traffic import COMPLETIONS, data_of, post
+
+PATIENT = {"SELFRIGHT_FREEZE_TIMEOUT": "600"}  # so that a test can hold the worker still
 
 
 @pytest.fixture(scope="session")
@@ -20,3 +27,52 @@ def client(server):
     """The official OpenAI client."""
     with server.openai() as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def spec(shared_data):
+    return OpenAISpec(shared_data / "openai_openapi.json")
+
+
+@pytest.fixture(scope="session")
+def tiny_model():
+    """Random weights with SmolLM2's tokenizer: for tests where the words do not matter."""
+    return random_checkpoint("llama", tokenizer=True)
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_model):
+    """The tiny model, with default limits."""
+    with Server(tiny_model, "--kv-cache-memory-bytes", "64M", env=PATIENT) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def cramped(tiny_model):
+    """The tiny model, with limits that a test can reach quickly."""
+    flags = [
+        *("--max-num-seqs", 4, "--max-num-queued-reqs", 8, "--kv-cache-memory-bytes", "64M"),
+        *("--client-timeout", 2, "--max-unsent-bytes", "64K", "--max-bytes-in-flight", "1M"),
+        *("--schema-compile-timeout", 0.001),
+    ]
+    with Server(tiny_model, *flags, env=PATIENT) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def bystander(server):
+    """`with bystander():` a stream that is already running must end as it would have alone."""
+    request = {"prompt": "The lifeboat", "max_tokens": 12, "ignore_eos": True, "seed": 7}
+    alone = post(server, COMPLETIONS, **request)["choices"][0]["text"]
+
+    @contextlib.contextmanager
+    def running():
+        with server.http.stream("POST", COMPLETIONS, json=request | {"stream": True}) as response:
+            lines = response.iter_lines()
+            first = next(lines)
+            yield
+            chunks = data_of([first, *lines])
+        assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == alone
+        assert post(server, COMPLETIONS, **request | {"max_tokens": 1})["choices"]
+
+    return running

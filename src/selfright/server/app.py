@@ -11,13 +11,16 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from selfright.server import inference, openapi, operations, tokens
+from selfright.server.anthropic import routes as anthropic
 from selfright.server.failures import HttpError, openai_envelope
 from selfright.server.openai import routes as openai
 from selfright.server.replies import json_reply
+from selfright.server.responses import routes as responses
 from selfright.server.routing import EndpointApp
 from selfright.server.service import Service
 
-_API = [*openai.ROUTES, *tokens.ROUTES, *inference.ROUTES, *operations.ROUTES]
+_MODULES = (openai, responses, anthropic, tokens, inference, operations)
+_API = [endpoint for module in _MODULES for endpoint in module.ROUTES]
 ROUTES = [*_API, *openapi.routes_describing(_API)]
 
 
@@ -47,4 +50,5 @@ async def _no_route(request: Request, error: Exception) -> Response:
     refusal = HttpError(
         error.status_code, f"There is no route {request.method} {path}; /docs lists the routes."
     )
-    return json_reply(openai_envelope(refusal), refusal.status, error.headers)
+    envelope = anthropic.envelope if "/v1/messages" in path else openai_envelope
+    return json_reply(envelope(refusal), refusal.status, error.headers)

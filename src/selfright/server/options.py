@@ -71,6 +71,9 @@ class ServerOptions:
     max_num_queued_reqs: int = _option(
         values.size.between(0), 4096, "sequences that may wait; more get 503"
     )
+    max_response_store_bytes: int = _option(
+        values.size.between(0), 64 * _MIB, "kept for previous_response_id and background responses"
+    )
     max_unsent_bytes: int = _option(_count, _MIB, "held for a client before its stream pauses")
     client_timeout: float = _option(
         _seconds, 60.0, "seconds that a client may go without reading, sending or asking"
