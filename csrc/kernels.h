@@ -73,6 +73,9 @@ struct Router {
   int top_groups;
 };
 
+// Rows are routed this many at a time, which bounds the copies that grouping makes.
+constexpr int kExpertRows = 512;
+
 struct Expert {
   const Matrix* gate;
   const Matrix* up;

@@ -3,9 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <bit>
 #include <cerrno>
-#include <cstring>
 #include <new>
 #include <string>
 #include <system_error>
@@ -50,29 +48,6 @@ void Scratch::grow(size_t bytes) {
   if (!data) throw std::bad_alloc();
   data_.reset(data);
   capacity_ = capacity;
-}
-
-uint64_t checksum(const std::byte* data, size_t size) {
-  // Each mix is one-to-one in both arguments, so no change to a single word goes unnoticed.
-  const auto mix = [](uint64_t sum, uint64_t word) {
-    return std::rotl(sum ^ word, 29) * 0x9E3779B97F4A7C15;
-  };
-  uint64_t lanes[8] = {1, 2, 3, 4, 5, 6, 7, 8};
-  const auto absorb = [&](const std::byte* line) {
-    for (int lane = 0; lane < 8; ++lane) {
-      uint64_t word;
-      std::memcpy(&word, line + 8 * lane, 8);
-      lanes[lane] = mix(lanes[lane], word);
-    }
-  };
-  size_t at = 0;
-  for (; at + kCacheLine <= size; at += kCacheLine) absorb(data + at);
-  std::byte tail[kCacheLine] = {};
-  std::copy(data + at, data + size, tail);
-  absorb(tail);
-  uint64_t sum = size;
-  for (uint64_t lane : lanes) sum = mix(sum, lane);
-  return sum;
 }
 
 }  // namespace selfright

@@ -74,7 +74,4 @@ class Scratch {
   size_t capacity_ = 0;
 };
 
-// Notices damage, at memory speed. It is no defence against a forger.
-uint64_t checksum(const std::byte* data, size_t size);
-
 }  // namespace selfright

@@ -34,4 +34,8 @@ class Progress {
   std::byte* page_;
 };
 
+// From now on, a crash signal that another process sends leaves the sender in the page behind `fd`,
+// so that no request is blamed for it. The signal then takes its earlier course.
+void note_signal_senders(int fd);
+
 }  // namespace selfright

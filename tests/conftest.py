@@ -12,6 +12,11 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_weight_cache(tmp_path_factory):
+    os.environ["SELFRIGHT_CACHE_DIR"] = str(tmp_path_factory.mktemp("weight-cache"))
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """The folder of public test data, which lies beside the checkout."""

@@ -32,11 +32,7 @@ INLINE U8 unzip_low(U16 a, U16 b) {
 
 #ifdef SELFRIGHT_VNNI
 INLINE I32 dot_bytes(I32 sum, U8 weights, I32 x) {
-#ifdef SELFRIGHT_EMULATE
-  return I32(_mm256_dpbusd_epi32(__m256i(sum), __m256i(weights), __m256i(x)));
-#else
   return I32(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(weights), __m256i(x)));
-#endif
 }
 #else
 #define SELFRIGHT_PAIRED_BYTES

@@ -22,6 +22,37 @@ constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kAccumulators = kTileRows * kTileVectors;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+// Stops the compiler from regrouping a chain of sums, which would spill the tile's registers.
+template <class V>
+INLINE void pin([[maybe_unused]] V& sum) {
+#if defined(__x86_64__) && !defined(SELFRIGHT_EMULATE)
+  __asm__("" : "+v"(sum));
+#elif defined(__aarch64__)
+  __asm__("" : "+w"(sum));
+#endif
+}
+
+// Fetches the weights that come next, a little at a time, so that memory and arithmetic overlap.
+// A prefetch may run past the end of its buffer: it cannot fault.
+struct Prefetcher {
+  Prefetcher(const std::byte* from, size_t bytes, size_t fetches)
+      : at(uintptr_t(from)), stride(std::min(kCacheLine, divide_up(bytes, fetches))) {}
+
+  template <int kFetches>
+  INLINE void fetch() {
+    UNROLL for (int i = 0; i < kFetches; ++i) {
+      __builtin_prefetch(reinterpret_cast<const void*>(at));
+      at += stride;
+    }
+  }
+
+  uintptr_t at;
+  size_t stride;
+};
+
+// How far ahead a single pass over the weights fetches them: memory's latency times its rate.
+constexpr size_t kStreamAhead = 1536;
+
 INLINE F32 splat(float x) { return x - F32{}; }
 INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
 INLINE F32 abs(F32 x) { return F32(U32(x) & 0x7FFFFFFF); }
@@ -63,11 +94,11 @@ INLINE V swap_lanes(V x) {
   }(x, std::make_integer_sequence<int, kLanes>());
 }
 
-// Combines the lanes that are multiples of kLast apart, in a fixed tree. Each gets its result.
-template <int kLast = 1, int kDistance = kLanes / 2, class V, class Combine>
+// Combines all lanes in a fixed tree. Each gets the result.
+template <int kDistance = kLanes / 2, class V, class Combine>
 INLINE V across_lanes(V x, Combine combine) {
   x = combine(x, swap_lanes<kDistance>(x));
-  if constexpr (kDistance > kLast) return across_lanes<kLast, kDistance / 2>(x, combine);
+  if constexpr (kDistance > 1) return across_lanes<kDistance / 2>(x, combine);
   return x;
 }
 
@@ -111,6 +142,17 @@ INLINE void with_constant(int count, Body body) {
     if (count < kMost) return with_constant<kMost - 1>(count, body);
   }
   body(std::integral_constant<int, kMost>());
+}
+
+// Calls body(first, count) on nearly equal runs of at most kMost rows: a last tile of one row would
+// leave the arithmetic units idle.
+template <int kMost, class Body>
+INLINE void for_tiles(int rows, Body body) {
+  for (int first = 0, tiles = divide_up(rows, kMost); tiles > 0; --tiles) {
+    const int count = divide_up(rows - first, tiles);
+    with_constant<kMost>(count, [&](auto constant) INLINED { body(first, constant); });
+    first += count;
+  }
 }
 
 // Within 2 ulp. Exactly 0 below -87, capped above 88, and NaN for NaN.

@@ -1,0 +1,81 @@
+cmake_minimum_required(VERSION 3.20)
+project(selfright LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+# Least capable first. Where several builds instantiate the same standard template, the linker keeps
+# the first copy, which is then one that all of them can run.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(all_isas portable avx2 avxvnni avx512 avx512vnni avx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(all_isas portable neon)
+else()
+  set(all_isas portable)
+endif()
+
+set(SELFRIGHT_ISAS "${all_isas}" CACHE STRING "Instruction sets to build the kernels for")
+set(SELFRIGHT_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
+option(SELFRIGHT_WERROR "Treat warnings as errors" OFF)
+option(SELFRIGHT_EMULATE "Build every x86 set for AVX2, on an <immintrin.h> that emulates it" OFF)
+
+# Contraction would let the compiler round one sum in two ways, and break the same-bits promise.
+set(options -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
+if(SELFRIGHT_WERROR)
+  list(APPEND options -Werror)
+endif()
+if(SELFRIGHT_SANITIZE)
+  list(APPEND options -fsanitize=${SELFRIGHT_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${SELFRIGHT_SANITIZE})
+endif()
+if(SELFRIGHT_EMULATE)
+  add_compile_definitions(SELFRIGHT_EMULATE)
+endif()
+
+# For each set: its header, its compiler flags and its definitions.
+set(avx2 -mavx2 -mfma -mf16c)
+set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+set(isa_portable portable)
+set(isa_neon neon -march=armv8.2-a+dotprod)
+set(isa_avx2 avx2 ${avx2})
+set(isa_avxvnni avx2 ${avx2} -mavxvnni -DSELFRIGHT_VNNI)
+set(isa_avx512 avx512 ${avx512})
+set(isa_avx512vnni ${isa_avx512} -mavx512vnni -DSELFRIGHT_VNNI)
+set(isa_avx512bf16 ${isa_avx512vnni} -mavx512bf16 -DSELFRIGHT_BFLOAT16_DOTS)
+
+find_package(Threads REQUIRED)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+add_library(core STATIC csrc/batch.cpp csrc/isa.cpp csrc/matrix.cpp csrc/memory.cpp
+            csrc/operations.cpp csrc/program.cpp csrc/progress.cpp csrc/thread_pool.cpp)
+target_include_directories(core PUBLIC csrc)
+target_compile_options(core PUBLIC ${options})
+target_link_libraries(core PUBLIC Threads::Threads)
+
+foreach(isa IN LISTS all_isas)
+  if(NOT isa IN_LIST SELFRIGHT_ISAS)
+    continue()
+  endif()
+  set(flags ${isa_${isa}})
+  list(POP_FRONT flags header)
+  if(SELFRIGHT_EMULATE)
+    list(FILTER flags EXCLUDE REGEX "^-mavx(512|vnni)")
+  endif()
+  add_library(kernels_${isa} STATIC csrc/kernels/table.cpp)
+  target_include_directories(kernels_${isa} PRIVATE csrc)
+  target_compile_options(kernels_${isa} PRIVATE ${options} ${flags})
+  target_compile_definitions(kernels_${isa} PRIVATE SELFRIGHT_ISA=${isa}
+                             SELFRIGHT_ISA_HEADER="simd/${header}.h")
+  set_property(SOURCE csrc/isa.cpp APPEND PROPERTY COMPILE_DEFINITIONS SELFRIGHT_HAS_${isa})
+  target_link_libraries(core PUBLIC kernels_${isa})
+endforeach()
+
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP csrc/bindings.cpp)
+target_link_libraries(_native PRIVATE core)
+install(TARGETS _native LIBRARY DESTINATION selfright/backends/cpu)

@@ -1,0 +1,272 @@
+// The Python face of the native code. Whatever takes long runs without the GIL.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <climits>
+
+#include "operations.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace selfright {
+namespace {
+
+template <class... Traits>
+using Array = nb::ndarray<nb::c_contig, nb::device::cpu, Traits...>;
+using Table = Array<const float, nb::ndim<2>>;
+
+// Reads the arrays of a Python object, and keeps them alive while the kernels use them.
+class Fields {
+ public:
+  template <class T, int kDimensions = 1>
+  Array<const T, nb::ndim<kDimensions>> array(nb::handle value, const char* name) {
+    Array<const T, nb::ndim<kDimensions>> result;
+    if (value.is_none()) return result;
+    check(nb::try_cast(value, result), name, " must be an array of ", kDimensions, " dimensions");
+    held_.emplace_back(result);
+    return result;
+  }
+
+  template <class T = int32_t, int kDimensions = 1>
+  std::span<const T> span(nb::handle owner, const char* name) {
+    const auto values = array<T, kDimensions>(owner.attr(name), name);
+    return values.is_valid() ? std::span(values.data(), values.size()) : std::span<const T>();
+  }
+
+  Batch::Floats floats(nb::handle value, const char* name) {
+    const Table values = array<float, 2>(value, name);
+    if (!values.is_valid()) return {};
+    return {values.data(), values.shape(0), values.shape(1)};
+  }
+
+ private:
+  std::vector<nb::ndarray<nb::ro>> held_;
+};
+
+void run(Program& program, nb::handle source) {
+  Fields fields;
+  Batch batch;
+  batch.tokens = fields.span(source, "tokens");
+  batch.row_starts = fields.span(source, "row_starts");
+  batch.computed = fields.span(source, "computed");
+  if (const auto pages = fields.array<int32_t, 2>(source.attr("pages"), "pages"); pages.is_valid()) {
+    batch.pages = {pages.data(), pages.size()};
+    batch.pages_width = pages.shape(1);
+  }
+  batch.outputs = fields.span(source, "outputs");
+  batch.rope_positions = fields.span<int32_t, 2>(source, "rope_positions");
+  batch.state_in = fields.span(source, "state_in");
+  batch.state_out = fields.span(source, "state_out");
+  batch.embedded_rows = fields.span(source, "embedded_rows");
+  batch.embeddings = fields.floats(source.attr("embeddings"), "embeddings");
+  for (nb::handle input : nb::object(source.attr("inputs"))) {
+    batch.inputs.push_back(fields.floats(input, "an input"));
+  }
+  const nb::gil_scoped_release release;
+  program.run(batch);
+}
+
+nb::list sample(Program& program, nb::iterable sources, nb::callable make_drawn) {
+  Fields fields;
+  std::vector<Draw> draws;
+  std::vector<int> rows;
+  for (nb::handle source : sources) {
+    const auto real = [&](const char* name) { return nb::cast<double>(source.attr(name)); };
+    const auto whole = [&](const char* name) {
+      return int(std::clamp<double>(real(name), INT_MIN, INT_MAX));
+    };
+    rows.push_back(whole("row"));
+    draws.push_back({.logits = nullptr,
+                     .width = 0,
+                     .vocab_limit = whole("vocab_limit"),
+                     .uniform = real("uniform"),
+                     .temperature = float(std::min(real("temperature"), 1e30)),
+                     .top_k = whole("top_k"),
+                     .top_p = float(real("top_p")),
+                     .min_p = float(real("min_p")),
+                     .logprobs = whole("logprobs"),
+                     .forced = whole("forced"),
+                     .presence_penalty = float(real("presence_penalty")),
+                     .frequency_penalty = float(real("frequency_penalty")),
+                     .repetition_penalty = float(real("repetition_penalty")),
+                     .history = fields.span(source, "history"),
+                     .prompt_length = size_t(std::max(0, whole("prompt_length"))),
+                     .bias_ids = fields.span(source, "bias_ids"),
+                     .bias_values = fields.span<float>(source, "bias_values"),
+                     .banned = fields.span(source, "banned"),
+                     .restricted = !source.attr("allowed").is_none(),
+                     .allowed = fields.span(source, "allowed")});
+  }
+  std::vector<Drawn> results;
+  {
+    const nb::gil_scoped_release release;
+    results = program.sample(draws, rows);
+  }
+  nb::list out;
+  for (const Drawn& drawn : results) {
+    out.append(make_drawn(drawn.token, drawn.logprob, drawn.rank, drawn.top_ids, drawn.top_logprobs));
+  }
+  return out;
+}
+
+void append(Matrix& matrix, const Device& device, Arena& arena, Array<nb::ro, nb::ndim<2>> values,
+            std::optional<Table> scales, std::optional<Table> offsets) {
+  const Layout& source = matrix.source;
+  const size_t rows = values.shape(0);
+  check(values.shape(1) == size_t(matrix.inputs) && rows <= size_t(matrix.outputs) &&
+            values.itemsize() == size_t(divide_up(source.bits(), 8)),
+        matrix.name, ": the values do not have its shape and type");
+  const auto per_group = [&](const std::optional<Table>& table, bool needed) -> const float* {
+    if (!needed) return nullptr;
+    check(table && table->shape(0) == rows && table->shape(1) == size_t(source.groups()),
+          matrix.name, ": its scales and offsets must be [", rows, ", ", source.groups(), "]");
+    return table->data();
+  };
+  const SourceRows part{static_cast<const std::byte*>(values.data()),
+                        per_group(scales, source.group_header_bytes() > 0),
+                        per_group(offsets, source.is_affine()), int(rows)};
+  const nb::gil_scoped_release release;
+  matrix.append(device.kernels, arena, part);
+}
+
+auto byte_array(std::byte* data, size_t size) {
+  return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(data, {size});
+}
+
+void bind_weights(nb::module_& m) {
+  nb::enum_<Format>(m, "Format")
+      .value("float32", Format::float32)
+      .value("float16", Format::float16)
+      .value("bfloat16", Format::bfloat16)
+      .value("packed_bfloat16", Format::packed_bfloat16)
+      .value("fp8", Format::fp8)
+      .value("affine4", Format::affine4)
+      .value("affine8", Format::affine8)
+      .value("rotated4", Format::rotated4)
+      .value("rotated8", Format::rotated8);
+  m.attr("PANEL") = kPanel;
+  nb::class_<Arena>(m, "Arena").def(nb::init<>());
+  nb::class_<Layout>(m, "Layout").def(nb::init<Format, int, int, bool>());
+  nb::class_<Matrix>(m, "Matrix")
+      .def(nb::init<std::string, int, int, Layout, Format>())
+      .def_prop_ro("expected_bytes", &Matrix::expected_bytes)
+      .def("set_order", &Matrix::set_order)
+      .def("append", append, "device"_a, "arena"_a, "values"_a, "scales"_a.none(),
+           "offsets"_a.none())
+      .def(
+          "data", [](Matrix& matrix) { return byte_array(matrix.data(), matrix.bytes()); },
+          nb::rv_policy::reference_internal)
+      .def(
+          "reserve",
+          [](Matrix& matrix, Arena& arena, size_t bytes) {
+            return byte_array(matrix.reserve(arena, bytes), bytes);
+          },
+          nb::rv_policy::reference_internal)
+      .def("adopt", &Matrix::adopt);
+  nb::class_<Vector>(m, "Vector")
+      .def(nb::init<size_t>())
+      .def("fill", [](Vector& vector, Array<const float> values) {
+        check(values.size() == vector.size, "a vector of ", vector.size, " got ", values.size());
+        vector.values.assign(values.data(), values.data() + values.size());
+      });
+}
+
+void bind_device(nb::module_& m) {
+  m.def("supported_isas", supported_isas);
+  m.def("note_signal_senders", note_signal_senders);
+  nb::enum_<CacheType>(m, "CacheType")
+      .value("float32", CacheType::float32)
+      .value("float16", CacheType::float16)
+      .value("int8", CacheType::int8);
+  nb::class_<Device>(m, "Device")
+      .def(
+          "__init__",
+          [](Device* self, const std::string& isa, int threads, bool exact, CacheType type,
+             int page_size, Array<uint8_t> page) {
+            check(page.size() >= Progress::kBytes, "the progress page is too small");
+            new (self) Device(isa, threads, exact, type, page_size,
+                              Progress(reinterpret_cast<std::byte*>(page.data())));
+          },
+          nb::keep_alive<1, 7>())
+      .def_prop_ro("page_bytes", [](const Device& d) { return d.cache.pages.entry_bytes(); })
+      .def_prop_ro("state_bytes", [](const Device& d) { return d.cache.states.entry_bytes(); })
+      .def("allocate_cache", [](Device& device, int pages, int states) {
+        device.cache.pages.allocate(pages);
+        device.cache.states.allocate(states);
+      });
+}
+
+void bind_program(nb::module_& m) {
+  using namespace operations;
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu", Activation::relu)
+      .value("sigmoid", Activation::sigmoid);
+  m.attr("EXPERT_ROWS") = kExpertRows;
+  nb::class_<Tensor>(m, "Tensor").def(nb::init<size_t, size_t, int, bool, int>());
+  nb::class_<Attention>(m, "Attention").def(nb::init<int, int, float, int, bool>());
+  nb::class_<Router>(m, "Router")
+      .def("__init__", [](Router* self, int top_k, bool softmax, bool normalize, float scale,
+                          int groups, int top_groups) {
+        new (self) Router{top_k, softmax, normalize, scale, nullptr, groups, top_groups};
+      });
+  nb::class_<ExpertPart>(m, "ExpertPart").def(nb::init<MatrixPtr, MatrixPtr, MatrixPtr>());
+  nb::class_<LinearPart>(m, "LinearPart")
+      .def(nb::init<Tensor, Tensor, MatrixPtr, VectorPtr, MatrixPtr, VectorPtr, Activation,
+                    std::optional<Tensor>>(),
+           "x"_a, "out"_a, "matrix"_a, "bias"_a.none(), "up"_a.none(), "up_bias"_a.none(),
+           "activation"_a, "residual"_a.none());
+
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<std::shared_ptr<Device>, int, int, size_t, Tensor>())
+      .def("embed", embed)
+      .def("embed_positions", embed_positions)
+      .def("input", input)
+      .def("select_outputs", select_outputs)
+      .def("merge_rows", merge_rows)
+      .def("join_heads", join_heads)
+      .def("linear", linear)
+      .def("experts", experts, "label"_a, "out"_a, "x"_a, "logits"_a, "router"_a, "bias"_a.none(),
+           "parts"_a, "activation"_a)
+      .def("norm", norm, "label"_a, "out"_a, "x"_a, "weight"_a, "bias"_a.none(), "eps"_a)
+      .def("add", add)
+      .def("gate", gate)
+      .def("rope_angles", rope_angles)
+      .def("rope", rope)
+      .def("attention", attention, "label"_a, "out"_a, "q"_a, "k"_a, "v"_a.none(), "spec"_a)
+      .def("causal_conv", causal_conv)
+      .def("gated_delta", gated_delta)
+      .def("run", run)
+      .def("sample", sample)
+      .def("seconds", &Program::seconds)
+      .def(
+          "result",
+          [](const Program& program) {
+            const View result = program.result();
+            return nb::ndarray<nb::numpy, const float, nb::ndim<2>>(
+                result.data, {size_t(result.rows), size_t(result.width)}, nb::handle(),
+                {int64_t(result.stride), 1});
+          },
+          nb::rv_policy::reference_internal);
+}
+
+}  // namespace
+}  // namespace selfright
+
+NB_MODULE(_native, m) {
+  // Objects that a worker still holds when it exits are no leak, and no cause for a warning.
+  nb::set_leak_warnings(false);
+  selfright::bind_weights(m);
+  selfright::bind_device(m);
+  selfright::bind_program(m);
+}

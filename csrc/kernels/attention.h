@@ -1,0 +1,154 @@
+// Paged attention: cuts a batch into blocks of query rows, and long contexts among the threads.
+#pragma once
+
+#include "kernels/attention_span.h"
+
+namespace selfright::SELFRIGHT_ISA {
+
+// Query rows that pass over a span while it is in cache.
+constexpr int kBlockRows = 48;
+constexpr size_t kMostSplitBytes = size_t{32} << 20;
+
+template <class Cached>
+class AttentionPass {
+ public:
+  AttentionPass(const Batch& batch, const PagedLayer& layer, const Attention& spec, View q, View out)
+      : batch_(batch),
+        layer_(layer),
+        spec_(spec),
+        q_(q),
+        out_(out),
+        group_(spec.heads / spec.kv_heads),
+        stride_(Partial::floats(layer)) {
+    const int block_tokens = std::max(1, kBlockRows / group_);
+    for (int sequence = 0; sequence < batch.sequences(); ++sequence) {
+      const int end = batch.row_starts[sequence + 1];
+      for (int head = 0; head < spec.kv_heads; ++head) {
+        for (int row = batch.row_starts[sequence]; row < end; row += block_tokens) {
+          const int tokens = std::min(block_tokens, end - row);
+          const Range context{seen_by(row).first, seen_by(row + tokens - 1).end};
+          const Range spans{context.first / kSpan, divide_up(context.end, kSpan)};
+          const int count = spans.end - spans.first;
+          blocks_.push_back({row, tokens * group_, head, context, spans, spans_, span_rows_});
+          spans_ += count;
+          span_rows_ += size_t(count) * tokens * group_;
+        }
+      }
+    }
+  }
+
+  void run(ThreadPool& pool) const {
+    const bool split = pool.threads() > 1 && blocks_.size() < 8 * size_t(pool.threads()) &&
+                       spans_ > blocks_.size() &&
+                       span_rows_ * stride_ * sizeof(float) <= kMostSplitBytes;
+    static thread_local Scratch split_scratch;
+    float* all_partials = split ? split_scratch.get<float>(span_rows_ * stride_) : nullptr;
+    const auto partials_of = [&](const Block& block, int span) {
+      return all_partials +
+             (block.first_span_row + size_t(span - block.spans.first) * block.rows) * stride_;
+    };
+    pool.run(split ? spans_ : 0, [&](size_t task) {
+      const Block& block = std::partition_point(blocks_.begin(), blocks_.end(), [&](const Block& b) {
+        return b.first_task <= task;
+      })[-1];
+      const int span = block.spans.first + int(task - block.first_task);
+      attend_span(block, span, gather_queries(block), partials_of(block, span));
+    });
+    pool.run(blocks_.size(), [&](size_t task) {
+      const Block& block = blocks_[task];
+      static thread_local Scratch scratch;
+      float* merged = scratch.get<float>(2 * block.rows * stride_);
+      const float* queries = split ? nullptr : gather_queries(block);
+      for (int r = 0; r < block.rows; ++r) partial(merged, r).total() = 0;
+      for (int span = block.spans.first; span < block.spans.end; ++span) {
+        float* partials = split ? partials_of(block, span) : merged + block.rows * stride_;
+        if (!split) attend_span(block, span, queries, partials);
+        for (int r = 0; r < block.rows; ++r) partial(merged, r).merge(partial(partials, r));
+      }
+      for (int r = 0; r < block.rows; ++r) {
+        const Partial result = partial(merged, r);
+        float* to = head_of(out_, layer_.value_dim, block, r);
+        const float inverse = 1 / result.total();
+        for_lanes(layer_.value_dim, [&](Lanes lanes) INLINED {
+          lanes.store(to, load(result.data + lanes.index) * inverse);
+        });
+      }
+    });
+  }
+
+ private:
+  // Consecutive tokens of one sequence, with each query head that shares one KV head.
+  struct Block {
+    int first_token;  // a row of the batch
+    int rows;
+    int kv_head;
+    Range context;
+    Range spans;
+    size_t first_task;
+    size_t first_span_row;
+  };
+
+  Range seen_by(int row) const {
+    const int last = spec_.causal ? row : batch_.row_starts[batch_.sequence_of[row] + 1] - 1;
+    const int end = batch_.positions[last] + 1;
+    return {spec_.window > 0 ? std::max(0, end - spec_.window) : 0, end};
+  }
+
+  Partial partial(float* partials, int row) const { return {partials + row * stride_, stride_}; }
+
+  float* head_of(View tensor, int width, const Block& block, int row) const {
+    const size_t head = block.kv_head * group_ + row % group_;
+    return tensor.row(block.first_token + row / group_) + head * width;
+  }
+
+  const float* gather_queries(const Block& block) const {
+    static thread_local Scratch scratch;
+    const int width = layer_.key_dim;
+    const float scale = spec_.scale;
+    float* queries = scratch.get<float>(size_t(block.rows) * width);
+    for (int r = 0; r < block.rows; ++r) {
+      const float* from = head_of(q_, width, block, r);
+      for_lanes(width, [&](Lanes lanes) INLINED {
+        lanes.store(queries + size_t(r) * width, lanes.load(from) * scale);
+      });
+    }
+    return queries;
+  }
+
+  void attend_span(const Block& block, int index, const float* queries, float* partials) const {
+    const int32_t* pages = batch_.pages_of(batch_.sequence_of[block.first_token]);
+    const Span<Cached> span(layer_, pages, block.kv_head, index, block.context);
+    for_tiles<kTileRows>(block.rows, [&](int first, auto count) INLINED {
+      Range ranges[count()];
+      for (int r = 0; r < count(); ++r) {
+        ranges[r] = seen_by(block.first_token + (first + r) / group_).within_span(index);
+      }
+      span.template attend<count()>(queries + size_t(first) * layer_.key_dim, ranges,
+                                    partials + first * stride_, stride_);
+    });
+  }
+
+  const Batch& batch_;
+  const PagedLayer& layer_;
+  const Attention& spec_;
+  const View q_;
+  const View out_;
+  const int group_;
+  const size_t stride_;
+  std::vector<Block> blocks_;
+  size_t spans_ = 0;
+  size_t span_rows_ = 0;
+};
+
+inline void attend(ThreadPool& pool, const Batch& batch, const PagedLayer& layer,
+                   const Attention& spec, View q, View k, View v, View out) {
+  const auto with = [&]<class Cached>(Cached) {
+    write_cache<Cached>(pool, batch, layer, k, v);
+    AttentionPass<Cached>(batch, layer, spec, q, out).run(pool);
+  };
+  if (layer.type == CacheType::float32) return with(float());
+  if (layer.type == CacheType::float16) return with(uint16_t());
+  with(int8_t());
+}
+
+}  // namespace selfright::SELFRIGHT_ISA

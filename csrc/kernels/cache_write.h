@@ -1,0 +1,69 @@
+// Stores new keys and values in their strips (see cache.h), at the cache's precision.
+#pragma once
+
+#include "simd/simd.h"
+
+namespace selfright::SELFRIGHT_ISA {
+
+// `Cached` is float, uint16_t for float16, or int8_t.
+template <class Cached>
+INLINE F32 load_cached(const Cached* from) {
+  if constexpr (sizeof(Cached) == 4) return load(from);
+  if constexpr (sizeof(Cached) == 2) return load_halves(from);
+  return load_bytes(from);
+}
+
+// Fills `out` to a whole number of vectors, with zeros. Returns the scale that int8 values need.
+template <class Cached>
+float narrow(const float* x, int size, Cached* out) {
+  float scale = 1;
+  if constexpr (sizeof(Cached) == 1) {
+    F32 largest = {};
+    for_lanes(size, [&](Lanes lanes) INLINED { largest = max_abs(largest, lanes.load(x)); });
+    scale = across_lanes(largest, [](F32 a, F32 b) { return max_abs(a, b); })[0] / 127;
+  }
+  for_lanes(size, [&](Lanes lanes) INLINED {
+    const F32 value = lanes.load(x);
+    if constexpr (sizeof(Cached) == 4) {
+      store(out + lanes.index, value);
+    } else if constexpr (sizeof(Cached) == 2) {
+      store_halves(out + lanes.index, min(splat(65504), max(splat(-65504), value)));
+    } else {
+      store_bytes(out + lanes.index, scale > 1e-30f ? round_to_int(value / scale) : I32{});
+    }
+  });
+  return scale;
+}
+
+template <class Cached>
+void write_cache(ThreadPool& pool, const Batch& batch, const PagedLayer& layer, View k, View v) {
+  const int chunks = divide_up(batch.rows(), kStrip);
+  pool.run(size_t(chunks) * layer.kv_heads, [&](size_t task) {
+    const int head = int(task / chunks);
+    const int first = int(task % chunks) * kStrip;
+    static thread_local Scratch scratch;
+    Cached* key = scratch.get<Cached>(round_up(layer.key_dim, kLanes));
+    for (int row = first; row < std::min(first + kStrip, batch.rows()); ++row) {
+      const int position = batch.positions[row];
+      const int slot = position % kStrip;
+      std::byte* strip = layer.strip(batch.pages_of(batch.sequence_of[row]), head, position);
+      Cached* value =
+          reinterpret_cast<Cached*>(strip + layer.values_offset()) + slot * layer.row_width();
+      const int key_dim = layer.key_dim;
+      const float key_scale = narrow(k.row(row) + head * key_dim, key_dim, layer.latent ? value : key);
+      float value_scale = key_scale;
+      if (!layer.latent) {
+        Cached* keys = reinterpret_cast<Cached*>(strip) + slot;
+        for (int d = 0; d < key_dim; ++d) keys[d * kStrip] = key[d];
+        value_scale = narrow(v.row(row) + head * layer.value_dim, layer.value_dim, value);
+      }
+      if constexpr (sizeof(Cached) == 1) {
+        float* scales = reinterpret_cast<float*>(strip + layer.scales_offset());
+        scales[slot] = key_scale;
+        scales[kStrip + slot] = value_scale;
+      }
+    }
+  });
+}
+
+}  // namespace selfright::SELFRIGHT_ISA

@@ -1,0 +1,138 @@
+// A mixture of experts. Rows are grouped by expert, so a step reads each expert it uses just once.
+#pragma once
+
+#include <numeric>
+
+#include "kernels/multiply.h"
+
+namespace selfright::SELFRIGHT_ISA {
+
+struct Choice {
+  int expert;
+  float weight;
+  int place;  // its row among the grouped rows
+};
+
+// The best of `count` that is not yet taken, lowest first on a tie. NaN cannot lead it astray.
+inline int take_best(const float* scores, bool* taken, int count) {
+  int best = int(std::find(taken, taken + count, false) - taken);
+  for (int i = best + 1; i < count; ++i) {
+    if (scores[i] > scores[best] && !taken[i]) best = i;
+  }
+  taken[best] = true;
+  return best;
+}
+
+// Rules out the experts of all but the best groups.
+inline void limit_to_groups(const Router& router, const float* ranks, int experts, bool* taken) {
+  const int size = experts / router.groups;
+  static thread_local Scratch scores_scratch, chosen_scratch;
+  float* scores = scores_scratch.get<float>(router.groups);
+  bool* chosen = chosen_scratch.get<bool>(router.groups);
+  for (int group = 0; group < router.groups; ++group) {
+    const float* members = ranks + group * size;
+    scores[group] = 0;
+    chosen[group] = false;
+    for (int i = 0; i < std::min(size, 2); ++i) {
+      scores[group] += members[take_best(members, taken + group * size, size)];
+    }
+  }
+  for (int i = 0; i < router.top_groups; ++i) take_best(scores, chosen, router.groups);
+  for (int expert = 0; expert < experts; ++expert) taken[expert] = !chosen[expert / size];
+}
+
+inline void route(const Router& router, const float* logits, int experts, Choice* choices) {
+  static thread_local Scratch scores_scratch, taken_scratch;
+  float* scores = scores_scratch.get<float>(2 * size_t(experts));
+  float* ranks = scores + experts;
+  bool* taken = taken_scratch.get<bool>(experts);
+  std::fill_n(taken, experts, false);
+
+  const float peak = *std::max_element(logits, logits + experts);
+  F32 totals = {};
+  for_lanes(experts, [&](Lanes lanes) INLINED {
+    const F32 score = router.softmax ? exp(lanes.load(logits) - peak) : sigmoid(lanes.load(logits));
+    totals += lanes.present() ? score : F32{};
+    lanes.store(scores, score);
+  });
+  const float total = router.softmax ? sum_of_lanes(totals) : 1;
+  for_lanes(experts, [&](Lanes lanes) INLINED {
+    const F32 score = lanes.load(scores) / total;
+    lanes.store(scores, score);
+    lanes.store(ranks, router.bias ? score + lanes.load(router.bias) : score);
+  });
+  if (router.groups > 1) limit_to_groups(router, ranks, experts, taken);
+
+  float chosen_total = 1e-20f;
+  for (int i = 0; i < router.top_k; ++i) {
+    const int expert = take_best(ranks, taken, experts);
+    choices[i] = {expert, scores[expert], 0};
+    chosen_total += scores[expert];
+  }
+  for (int i = 0; i < router.top_k; ++i) {
+    choices[i].weight = choices[i].weight / (router.normalize ? chosen_total : 1) * router.scale;
+  }
+}
+
+inline void run_experts(ThreadPool& pool, View x, View logits, const Router& router,
+                        std::span<const Expert> all, Activation activation, bool exact, View out) {
+  const int count = int(all.size());
+  std::vector<Choice> choices(size_t(x.rows) * router.top_k);
+  const auto choices_of = [&](int row) {
+    return std::span(choices).subspan(size_t(row) * router.top_k, router.top_k);
+  };
+  for_rows(pool, x.rows, count * router.top_k,
+           [&](int row) { route(router, logits.row(row), count, choices_of(row).data()); });
+
+  std::vector<int> starts(count + 1);
+  for (Choice& choice : choices) choice.place = starts[choice.expert + 1]++;
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  for (Choice& choice : choices) choice.place += starts[choice.expert];
+
+  // The grouped inputs are dead once the hidden rows exist, so the results take their place.
+  static thread_local Scratch grouped_scratch, hidden_scratch;
+  const auto rows_of = [&](Scratch& scratch, int width) {
+    const size_t stride = round_up(width, 16) | 16;
+    return View{scratch.get<float>(choices.size() * stride), stride, int(choices.size()), width};
+  };
+  const View grouped = rows_of(grouped_scratch, x.width);
+  const View hidden = rows_of(hidden_scratch, all[0].gate->outputs);
+  for_rows(pool, x.rows, x.width, [&](int row) {
+    for (const Choice& choice : choices_of(row)) {
+      std::copy_n(x.row(row), x.width, grouped.row(choice.place));
+    }
+  });
+
+  std::vector<Product> first, second;
+  for (int expert = 0; expert < count; ++expert) {
+    const int rows = starts[expert + 1] - starts[expert];
+    if (rows == 0) continue;
+    const View outer = grouped.slice(starts[expert], rows);
+    const View inner = hidden.slice(starts[expert], rows);
+    first.push_back({outer, inner, {all[expert].gate}, {all[expert].up}, activation});
+    second.push_back({inner, outer, {all[expert].down}});
+  }
+  multiply(pool, first, exact);
+  multiply(pool, second, exact);
+
+  for_rows(pool, x.rows, x.width, [&](int row) {
+    for_lanes(x.width, [&](Lanes lanes) INLINED {
+      F32 sum = {};
+      for (const Choice& choice : choices_of(row)) {
+        sum = fma(lanes.load(grouped.row(choice.place)), splat(choice.weight), sum);
+      }
+      lanes.store(out.row(row), sum);
+    });
+  });
+}
+
+inline void experts(ThreadPool& pool, View x, View logits, const Router& router,
+                    std::span<const Expert> all, Activation activation, bool exact, View out) {
+  for (int row = 0; row < x.rows; row += kExpertRows) {
+    const int rows = std::min(kExpertRows, x.rows - row);
+    run_experts(pool, x.slice(row, rows), logits.slice(row, rows), router, all, activation, exact,
+                out.slice(row, rows));
+  }
+}
+
+}  // namespace selfright::SELFRIGHT_ISA

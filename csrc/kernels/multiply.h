@@ -1,0 +1,212 @@
+// Matrix products: brings activations into the form that each matrix wants, shares the panels out
+// among the threads, and finishes each with its bias, activation and residual.
+#pragma once
+
+#include "kernels/float_product.h"
+#include "kernels/integer_product.h"
+
+namespace selfright::SELFRIGHT_ISA {
+
+enum class Form { floats, bfloat16_pairs, blocks };
+
+inline Form form_for(const Layout& layout, bool exact) {
+  if (layout.is_rotated() || (layout.is_affine() && !exact)) return Form::blocks;
+#ifdef SELFRIGHT_BFLOAT16_DOTS
+  if (!exact && (layout.format == Format::bfloat16 || layout.format == Format::packed_bfloat16)) {
+    return Form::bfloat16_pairs;
+  }
+#endif
+  return Form::floats;
+}
+
+// Activations, as one matrix reads them.
+struct Operand {
+  Operand(View x_, const Matrix& matrix_, bool exact)
+      : x(x_), matrix(&matrix_), form(form_for(matrix_.layout, exact)) {}
+
+  bool reshaped() const { return !matrix->order().empty() || matrix->layout.depth != x.width; }
+  bool staged() const { return form != Form::floats || reshaped(); }
+  bool serves(const Operand& other) const {
+    return x.data == other.x.data && x.rows == other.x.rows && form == other.form &&
+           matrix->layout.block == other.matrix->layout.block &&
+           matrix->order() == other.matrix->order();
+  }
+  size_t staged_row_bytes() const {
+    if (form == Form::blocks) return quantized_row_bytes(matrix->layout);
+    return round_up(matrix->layout.depth * sizeof(float), kCacheLine) | kCacheLine;
+  }
+
+  void stage_row(int row, std::byte* out) const {
+    const Layout& layout = matrix->layout;
+    const float* values = x.row(row);
+    if (reshaped()) {
+      static thread_local Scratch scratch;
+      float* copy = scratch.get<float>(layout.depth);
+      const std::vector<int32_t>& order = matrix->order();
+      for (int k = 0; k < x.width; ++k) copy[k] = values[order.empty() ? k : order[k]];
+      std::fill(copy + x.width, copy + layout.depth, 0.0f);
+      values = copy;
+    }
+    if (form == Form::floats) {
+      std::memcpy(out, values, layout.depth * sizeof(float));
+    } else if (form == Form::bfloat16_pairs) {
+      for (int k = 0; k < layout.depth; ++k) {
+        const uint32_t bits = load<uint32_t>(values + k);
+        const uint32_t nearest_even = bits + 0x7FFF + (bits >> 16 & 1);
+        store(out + 2 * k, uint16_t(values[k] == values[k] ? nearest_even >> 16 : 0x7FC0));
+      }
+    } else if (layout.block == 16) {
+      quantize_row<16>(values, layout.depth, out);
+    } else if (layout.block == 32) {
+      quantize_row<32>(values, layout.depth, out);
+    } else {
+      quantize_row<kRotation>(values, layout.depth, out);
+    }
+  }
+
+  // Writes [rows][32] sums.
+  void multiply(int panel_index, int first_row, int rows, float* sums) const {
+    const Layout& layout = matrix->layout;
+    const std::byte* panel = matrix->panel(panel_index);
+    const std::byte* first = data + first_row * row_bytes;
+    if (form == Form::blocks) return integer_product(layout, panel, first, row_bytes, rows, sums);
+    const auto with = [&]<class Arithmetic>(Arithmetic, auto decoder) {
+      float_product<Arithmetic>(decoder, layout.depth / 4, reinterpret_cast<const float*>(first),
+                                row_bytes / sizeof(float), rows, sums);
+    };
+#ifdef SELFRIGHT_BFLOAT16_DOTS
+    if (form == Form::bfloat16_pairs) {
+      if (layout.format == Format::bfloat16) return with(PairDot(), PairDecoder{panel});
+      return with(PairDot(), PackedPairDecoder(panel, layout));
+    }
+#endif
+    with_decoder(layout, panel, [&](auto decoder) { with(MultiplyAdd(), decoder); });
+  }
+
+  View x;
+  const Matrix* matrix;
+  Form form;
+  const std::byte* data = nullptr;
+  size_t row_bytes = 0;
+};
+
+// Fills in each operand's data. Neighbours that need the same form of the same input share it.
+inline void stage(ThreadPool& pool, std::vector<Operand>& operands) {
+  const auto shares = [&](size_t i) { return i > 0 && operands[i - 1].serves(operands[i]); };
+  size_t bytes = 0;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (operands[i].staged() && !shares(i)) {
+      bytes += operands[i].x.rows * operands[i].staged_row_bytes();
+    }
+  }
+  static thread_local Scratch scratch;
+  std::byte* room = scratch.get<std::byte>(bytes);
+  for (size_t i = 0; i < operands.size(); ++i) {
+    Operand& operand = operands[i];
+    if (shares(i)) {
+      operand.data = operands[i - 1].data;
+      operand.row_bytes = operands[i - 1].row_bytes;
+    } else if (operand.staged()) {
+      operand.data = room;
+      operand.row_bytes = operand.staged_row_bytes();
+      for_rows(pool, operand.x.rows, operand.x.width,
+               [&](int row) { operand.stage_row(row, room + row * operand.row_bytes); });
+      room += operand.x.rows * operand.row_bytes;
+    } else {
+      operand.data = reinterpret_cast<const std::byte*>(operand.x.data);
+      operand.row_bytes = operand.x.stride * sizeof(float);
+    }
+  }
+}
+
+inline void finish_panel(const Product& product, int panel, int first_row, int rows,
+                         const float* sums, const float* up_sums) {
+  const int column = panel * kPanel;
+  const int width = std::min(kPanel, product.out.width - column);
+  const Product p = product;  // a local copy is not reloaded after each store
+  for (int r = 0; r < rows; ++r, sums += kPanel, up_sums += kPanel) {
+    for_lanes(width, [&](Lanes lanes) INLINED {
+      const auto biased = [&](const float* row, const float* bias) INLINED {
+        const F32 sum = load(row + lanes.index);
+        return bias ? sum + lanes.load(bias + column) : sum;
+      };
+      F32 value = activate(biased(sums, p.first.bias), p.activation);
+      if (p.up.matrix) value *= biased(up_sums, p.up.bias);
+      if (p.residual.data) value += lanes.load(p.residual.row(first_row + r) + column);
+      lanes.store(p.out.row(first_row + r) + column, value);
+    });
+  }
+}
+
+// The most rows in one task: enough to pay for widening a panel, few enough to stay in cache.
+constexpr int kTaskRows = 264;
+
+inline void multiply(ThreadPool& pool, std::span<const Product> products, bool exact) {
+  struct Share {
+    size_t end_task;
+    size_t operand;
+    int task_rows;
+  };
+  std::vector<Operand> operands;
+  std::vector<Share> shares;
+  operands.reserve(2 * products.size());
+  shares.reserve(products.size());
+  size_t panels = 0;
+  for (const Product& product : products) panels += product.first.matrix->panels();
+  // With few panels for many threads, cut the rows finer too.
+  const int wanted_cuts = int(divide_up(4 * size_t(pool.threads()), std::max<size_t>(panels, 1)));
+
+  size_t tasks = 0;
+  for (const Product& product : products) {
+    const int rows = product.x.rows;
+    const int cuts = std::max({1, divide_up(rows, kTaskRows), std::min(wanted_cuts, rows / 24)});
+    const int task_rows = std::clamp(round_up(divide_up(rows, cuts), kTileRows), 1, kTaskRows);
+    tasks += size_t(divide_up(rows, task_rows)) * product.first.matrix->panels();
+    shares.push_back({tasks, operands.size(), task_rows});
+    operands.emplace_back(product.x, *product.first.matrix, exact);
+    if (product.up.matrix) operands.emplace_back(product.x, *product.up.matrix, exact);
+  }
+  stage(pool, operands);
+
+  pool.run(tasks, [&](size_t task) {
+    const auto share = std::partition_point(shares.begin(), shares.end(),
+                                            [&](const Share& s) { return s.end_task <= task; });
+    const Product& product = products[share - shares.begin()];
+    if (share != shares.begin()) task -= share[-1].end_task;
+    const int panel = int(task % product.first.matrix->panels());
+    const int first_row = int(task / product.first.matrix->panels()) * share->task_rows;
+    const int rows = std::min(share->task_rows, product.x.rows - first_row);
+
+    static thread_local Scratch scratch;
+    float* sums = scratch.get<float>(2 * kTaskRows * kPanel);
+    float* up_sums = sums + rows * kPanel;
+    operands[share->operand].multiply(panel, first_row, rows, sums);
+    if (product.up.matrix) operands[share->operand + 1].multiply(panel, first_row, rows, up_sums);
+    finish_panel(product, panel, first_row, rows, sums, up_sums);
+  });
+}
+
+// Reads rows of the same panels that products use, so a tied table is stored once.
+inline void embed(ThreadPool& pool, const Matrix& table, const int32_t* ids, int offset,
+                  float scale, View out) {
+  const Layout& layout = table.layout;
+  pool.run(out.rows, [&](size_t row) {
+    const int id = ids[row] + offset;
+    static thread_local Scratch scratch;
+    float* widened = scratch.get<float>(size_t(layout.depth) * (kPanel + 1));
+    float* values = widened + size_t(layout.depth) * kPanel;
+    widen_panel(layout, table.panel(id / kPanel), widened);
+    for (int k = 0; k < layout.depth; ++k) values[k] = widened[size_t(k) * kPanel + id % kPanel];
+    for (int k = 0; layout.is_rotated() && k < layout.depth; k += kRotation) {
+      F32 block[kRotationVectors];
+      std::memcpy(block, values + k, sizeof block);
+      rotate_back(block);
+      std::memcpy(values + k, block, sizeof block);
+    }
+    const std::vector<int32_t>& order = table.order();
+    float* result = out.row(row);
+    for (int k = 0; k < out.width; ++k) result[order.empty() ? k : order[k]] = values[k] * scale;
+  });
+}
+
+}  // namespace selfright::SELFRIGHT_ISA

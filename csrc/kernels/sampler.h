@@ -1,0 +1,199 @@
+// Chooses a token from a row of logits, by the rules of Draw in backends/interface.py.
+#pragma once
+
+#include <bit>
+#include <cfloat>
+#include <cmath>
+#include <numeric>
+
+#include "simd/simd.h"
+
+namespace selfright::SELFRIGHT_ISA {
+
+// Several vectors at once, so that a loop over the vocabulary is not bound by one sum's latency.
+constexpr int kSweep = 4 * kLanes;
+
+// Folds visit(index) over a padded array, with four accumulators.
+template <class Visit, class Combine>
+INLINE float sweep(int size, float start, Visit visit, Combine combine) {
+  F32 folds[4] = {splat(start), splat(start), splat(start), splat(start)};
+  for (int i = 0; i < size; i += kSweep) {
+    UNROLL for (int v = 0; v < 4; ++v) folds[v] = combine(visit(i + v * kLanes), folds[v]);
+  }
+  return across_lanes(combine(combine(folds[0], folds[1]), combine(folds[2], folds[3])), combine)[0];
+}
+
+template <class Visit>
+INLINE float sweep_sum(int size, Visit visit) {
+  return sweep(size, 0, visit, [](F32 a, F32 b) { return a + b; });
+}
+
+inline float largest(const float* values, int size) {
+  return sweep(
+      size, -kInfinity, [&](int i) INLINED { return load(values + i); },
+      [](F32 a, F32 b) { return max(a, b); });
+}
+
+inline bool all_finite(const float* values, int size) {
+  F32 magnitudes = {};
+  for_lanes(size, [&](Lanes lanes) INLINED { magnitudes = max_abs(magnitudes, lanes.load(values)); });
+  return !any(I32(magnitudes) >= I32(splat(kInfinity)));
+}
+
+inline void penalize(const Draw& draw, float* scores) {
+  // 1 for a token that was seen, plus 2 for each time that it was generated. Zero between calls.
+  static thread_local std::vector<int32_t> uses;
+  uses.resize(std::max<size_t>(uses.size(), draw.width));
+  for (size_t i = 0; i < draw.history.size(); ++i) {
+    int32_t& use = uses[draw.history[i]];
+    use = (use | 1) + (i >= draw.prompt_length ? 2 : 0);
+  }
+  for (const int32_t token : draw.history) {
+    const int32_t use = std::exchange(uses[token], 0);
+    float score = scores[token];
+    if (use == 0 || score == -kInfinity) continue;
+    score = score > 0 ? score / draw.repetition_penalty : score * draw.repetition_penalty;
+    if (use > 1) score -= draw.frequency_penalty * float(use / 2) + draw.presence_penalty;
+    scores[token] = score != score ? 0 : std::clamp(score, -FLT_MAX, FLT_MAX);
+  }
+}
+
+// Applies constraints, bias and penalties. What may not be chosen becomes minus infinity.
+inline void adjust(const Draw& draw, float* scores, int padded) {
+  size_t limit = draw.vocab_limit;
+  if (draw.restricted) {
+    limit = std::min(limit, 32 * draw.allowed.size());
+    const U32 bits = (U32{} + 1) << U32(lane_numbers());
+    for (size_t i = 0; i < limit; i += kLanes) {
+      const uint32_t word = uint32_t(draw.allowed[i / 32]) >> i % 32;
+      store(scores + i, (bits & word) != 0 ? load(scores + i) : splat(-kInfinity));
+    }
+  }
+  std::fill(scores + limit, scores + padded, -kInfinity);
+  for (const int32_t token : draw.banned) scores[token] = -kInfinity;
+  for (size_t i = 0; i < draw.bias_ids.size(); ++i) scores[draw.bias_ids[i]] += draw.bias_values[i];
+  penalize(draw, scores);
+}
+
+// The highest floor, from 0 to 1, such that the weights at or above it measure at least `wanted`.
+// Positive floats order as their bits do, so a bisection of the bits finds it without a sort.
+template <class Measure>
+float find_floor(const float* weights, int size, float wanted, Measure measure) {
+  uint32_t low = 0;
+  uint32_t high = std::bit_cast<uint32_t>(1.0f);
+  while (low < high) {
+    const uint32_t middle = high - (high - low) / 2;
+    const float floor = std::bit_cast<float>(middle);
+    const float found = sweep_sum(size, [&](int i) INLINED {
+      const F32 weight = load(weights + i);
+      return weight >= floor ? measure(weight) : F32{};
+    });
+    if (found >= wanted) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return std::bit_cast<float>(low);
+}
+
+// Turns `weights`, which holds scores, into chances, and draws one.
+inline int draw_token(const Draw& draw, float* weights, int padded, float peak) {
+  const auto keep_from = [&](float floor, auto weight_at) INLINED {
+    return sweep_sum(padded, [&](int i) INLINED {
+      F32 weight = weight_at(i);
+      weight = weight >= floor ? weight : F32{};
+      store(weights + i, weight);
+      return weight;
+    });
+  };
+  const float temperature = draw.temperature;
+  float total = keep_from(draw.min_p, [&](int i) INLINED {
+    return exp((load(weights + i) - peak) / temperature);
+  });
+  if (draw.top_k > 0 && draw.top_k < draw.vocab_limit) {
+    const float floor = find_floor(weights, padded, float(draw.top_k), [](F32) { return splat(1); });
+    total = keep_from(floor, [&](int i) INLINED { return load(weights + i); });
+  }
+
+  // Tokens this light cannot make up the share that top_p drops, even all together.
+  const float negligible = std::max(FLT_MIN, 0.5f * (1 - draw.top_p) * total / float(padded));
+  static thread_local Scratch scratch;
+  int32_t* tokens = scratch.get<int32_t>(padded);
+  int count = 0;
+  for (int i = 0; i < padded; i += kLanes) {
+    if (!any(load(weights + i) >= negligible)) continue;
+    UNROLL for (int token = i; token < i + kLanes; ++token) {
+      const float weight = weights[token];
+      tokens[count] = token;
+      weights[count] = weight;
+      count += weight >= negligible;
+    }
+  }
+  if (count == 0) return Drawn::kNonFinite;
+  const int size = round_up(count, kSweep);
+  std::fill(weights + count, weights + size, 0.0f);
+  const float floor =
+      draw.top_p < 1 ? find_floor(weights, size, draw.top_p * total, [](F32 w) { return w; }) : 0;
+
+  const auto kept = [&](int i) { return weights[i] >= floor ? weights[i] : 0.0; };
+  double remaining = 0;
+  for (int i = 0; i < count; ++i) remaining += kept(i);
+  remaining *= draw.uniform;
+  int last = 0;
+  for (int i = 0; i < count && remaining >= 0; ++i) {
+    remaining -= kept(i);
+    last = weights[i] >= floor ? i : last;
+  }
+  return tokens[last];
+}
+
+inline void report(const Draw& draw, float log_total, Drawn& drawn) {
+  const float* logits = draw.logits;
+  const float chosen = logits[drawn.token];
+  drawn.logprob = chosen - log_total;
+  drawn.rank = 1 + int(std::count_if(logits, logits + draw.vocab_limit,
+                                     [=](float logit) { return logit > chosen; }));
+  const int count = std::min(draw.logprobs, draw.vocab_limit);
+  if (count == 0) return;
+  static thread_local Scratch scratch;
+  int32_t* ids = scratch.get<int32_t>(draw.vocab_limit);
+  std::iota(ids, ids + draw.vocab_limit, 0);
+  std::partial_sort(ids, ids + count, ids + draw.vocab_limit, [=](int a, int b) {
+    return logits[a] > logits[b] || (logits[a] == logits[b] && a < b);
+  });
+  drawn.top_ids.assign(ids, ids + count);
+  for (const int id : drawn.top_ids) drawn.top_logprobs.push_back(logits[id] - log_total);
+}
+
+inline void sample(const Draw& draw, Drawn& drawn) {
+  if (!all_finite(draw.logits, draw.width)) return;
+  const int padded = round_up(draw.width, kSweep);
+  static thread_local Scratch scratch;
+  float* scores = scratch.get<float>(padded);
+  std::copy_n(draw.logits, draw.width, scores);
+  std::fill(scores + draw.width, scores + padded, -kInfinity);
+
+  float log_total = 0;
+  if (draw.logprobs >= 0) {
+    const float peak = largest(scores, padded);
+    log_total = peak + std::log(sweep_sum(padded, [&](int i) INLINED {
+                  return exp(load(scores + i) - peak);
+                }));
+  }
+  drawn.token = draw.forced;
+  if (draw.forced < 0) {
+    adjust(draw, scores, padded);
+    const float peak = largest(scores, padded);
+    if (peak == -kInfinity) {
+      drawn.token = Drawn::kNothingAllowed;
+    } else if (draw.temperature == 0) {
+      drawn.token = int(std::find(scores, scores + padded, peak) - scores);
+    } else {
+      drawn.token = draw_token(draw, scores, padded, peak);
+    }
+  }
+  if (drawn.token >= 0 && draw.logprobs >= 0) report(draw, log_total, drawn);
+}
+
+}  // namespace selfright::SELFRIGHT_ISA

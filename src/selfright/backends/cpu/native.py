@@ -1,0 +1,33 @@
+"""The compiled module, and the choice among its instruction sets."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from typing import Any
+
+from selfright.errors import ConfigError
+
+module: Any = importlib.import_module("selfright.backends.cpu._native")
+
+
+def supported_isas() -> list[str]:
+    """The builds of the kernels that this CPU can run, best first."""
+    return list(module.supported_isas())
+
+
+def choose_isa(settled: str | None = None) -> str:
+    supported = supported_isas()
+    wanted = settled or os.environ.get("SELFRIGHT_ISA", "").strip().lower() or supported[0]
+    if wanted not in supported:
+        raise ConfigError(
+            f"This CPU cannot run the instruction set {wanted!r}. "
+            f"Unset SELFRIGHT_ISA, or set it to one of: {', '.join(supported)}."
+        )
+    return wanted
+
+
+def build_identity() -> str:
+    """Changes with every build, since any build may lay weights out differently."""
+    status = os.stat(module.__file__)
+    return f"{status.st_size}-{status.st_mtime_ns}"

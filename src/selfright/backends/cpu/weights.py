@@ -1,0 +1,151 @@
+"""The weights that recorded programs use: their native form, their size, and loading them."""
+
+from __future__ import annotations
+
+import queue
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
+
+from selfright.backends.cpu import native
+from selfright.backends.cpu.disk_cache import DiskCache
+from selfright.backends.interface import BackendOptions
+from selfright.errors import CheckpointError
+from selfright.matrices import Affine, Dense, Fp8, Matrix, Vector
+
+_Format = native.module.Format
+_CHUNK_WEIGHTS = 1 << 18  # read at a time: few enough to be still in cache when they are packed
+_MOST_LOADERS = 8
+
+
+class WeightStore:
+    def __init__(self, device: Any, isa: str, options: BackendOptions) -> None:
+        self._device = device
+        self._isa = isa
+        self._options = options
+        self._matrices: dict[Matrix, Any] = {}
+        self._vectors: dict[Vector, Any] = {}
+
+    def matrix(self, matrix: Matrix) -> Any:
+        if matrix not in self._matrices:
+            source, group, compact = _source_layout(matrix)
+            try:
+                self._matrices[matrix] = native.module.Matrix(
+                    matrix.name,
+                    matrix.outputs,
+                    matrix.inputs,
+                    native.module.Layout(source, matrix.inputs, group, compact),
+                    self._format_in_memory(matrix, source),
+                )
+            except ValueError as error:
+                raise CheckpointError(f"{matrix.name} cannot be used: {error}") from None
+        return self._matrices[matrix]
+
+    def vector(self, vector: Vector | None) -> Any:
+        if vector is not None and vector not in self._vectors:
+            self._vectors[vector] = native.module.Vector(vector.size)
+        return None if vector is None else self._vectors[vector]
+
+    def expected_bytes(self) -> int:
+        matrices: int = sum(stored.expected_bytes for stored in self._matrices.values())
+        return matrices + sum(4 * vector.size for vector in self._vectors)
+
+    def load(self, on_progress: Callable[[int, int], None] | None) -> None:
+        total = self.expected_bytes()
+        done = 0
+        for vector, stored in self._vectors.items():
+            stored.fill(vector.read())
+            done += 4 * vector.size
+            self._advance()
+
+        options = self._options
+        variant = (
+            f"{native.build_identity()} {self._isa} {options.quantization} {options.pack_weights} "
+            f"{options.exact} {len(self._matrices)}"
+        )
+        disk = DiskCache.open(options.fingerprint, variant)
+        keys = {matrix: f"{index} {matrix.name}" for index, matrix in enumerate(self._matrices)}
+        threads = min(options.threads, _MOST_LOADERS)
+        arenas: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        for _ in range(threads):
+            arenas.put(native.module.Arena())
+
+        def load_one(matrix: Matrix) -> int:
+            arena = arenas.get_nowait()
+            try:
+                self._load_matrix(matrix, arena, disk, keys[matrix])
+            finally:
+                arenas.put(arena)
+            return int(self._matrices[matrix].expected_bytes)
+
+        started = time.monotonic()
+        pool = ThreadPoolExecutor(threads, "load")
+        try:
+            for future in as_completed([pool.submit(load_one, matrix) for matrix in keys]):
+                done += future.result()
+                if on_progress:
+                    on_progress(done, total)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        if on_progress and not keys:
+            on_progress(done, total)
+        if disk:
+            converted = {
+                key: [self._matrices[matrix].data()]
+                for matrix, key in keys.items()
+                if self._is_converted(matrix)
+            }
+            disk.keep(converted, time.monotonic() - started)
+
+    def _load_matrix(self, matrix: Matrix, arena: Any, disk: DiskCache | None, key: str) -> None:
+        stored = self._matrices[matrix]
+        if matrix.input_order:
+            stored.set_order(matrix.input_order().tolist())
+
+        def allocate(sizes: Sequence[int]) -> list[Any]:
+            return [stored.reserve(arena, sum(sizes))]
+
+        if disk and self._is_converted(matrix) and disk.read(key, allocate):
+            stored.adopt()
+            self._advance()
+            return
+        panel = native.module.PANEL
+        chunk = panel * max(1, _CHUNK_WEIGHTS // (panel * matrix.inputs))
+        for start in range(0, matrix.outputs, chunk):
+            rows = matrix.read(start, min(start + chunk, matrix.outputs))
+            try:
+                stored.append(self._device, arena, rows.values, rows.scales, rows.offsets)
+            except ValueError as error:
+                raise CheckpointError(str(error)) from None
+            self._advance()
+
+    def _advance(self) -> None:
+        if self._options.progress:
+            self._options.progress.advance()
+
+    def _is_converted(self, matrix: Matrix) -> bool:
+        """Dense weights that are only laid out anew load as fast from the checkpoint itself."""
+        source, _, _ = _source_layout(matrix)
+        changed = self._format_in_memory(matrix, source) != source
+        return changed or not isinstance(matrix.format, Dense)
+
+    def _format_in_memory(self, matrix: Matrix, source: Any) -> Any:
+        if self._options.quantization and matrix.min_bits:
+            bits = max(matrix.min_bits, 4 if self._options.quantization == "int4" else 8)
+            # Integers that are already this narrow could only lose by being quantised again.
+            if not (isinstance(matrix.format, Affine) and matrix.format.bits <= bits):
+                return _Format.rotated4 if bits == 4 else _Format.rotated8
+        if source == _Format.bfloat16 and self._options.pack_weights:
+            return _Format.packed_bfloat16
+        return source
+
+
+def _source_layout(matrix: Matrix) -> tuple[Any, int, bool]:
+    """The checkpoint's format, the inputs that share a scale, and whether scales are compact."""
+    format = matrix.format
+    if isinstance(format, Dense):
+        return _Format[format.dtype], matrix.inputs, False
+    if isinstance(format, Fp8):
+        return _Format.fp8, format.group, False
+    return _Format[f"affine{format.bits}"], format.group, format.compact
