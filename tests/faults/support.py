@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from selfright.frontend.engine import Engine
 from selfright.sampling_params import RequestOutputKind, SamplingParams
 from tests.faults.injected.sitecustomize import KINDS, MARK
 from tests.support.checkpoints import random_checkpoint
+from tests.support.server import wait_until
 
 DEADLINE = 60
 SHORT_FREEZE = {"SELFRIGHT_FREEZE_TIMEOUT": "1.5"}
@@ -50,14 +50,6 @@ def poison(kind):
     return [10, MARK, MARK, MARK, KINDS.index(kind), 11]
 
 
-def wait_until(condition, seconds=DEADLINE):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still not so after {seconds} s"
-        time.sleep(0.02)
-    return value
-
-
 def is_gone(process):
     """A zombie holds nothing, and in a container there may be no init to reap it."""
     try:
@@ -81,7 +73,8 @@ def in_background(function, *arguments):
 
 def tiny_config(family="llama", tokenizer=False, **options):
     model = str(random_checkpoint(family, tokenizer))
-    return EngineConfig(model=model, skip_tokenizer_init=not tokenizer, **options)
+    backend = os.environ.get("SELFRIGHT_BACKEND", "cpu")
+    return EngineConfig(model=model, skip_tokenizer_init=not tokenizer, backend=backend, **options)
 
 
 @contextmanager
@@ -151,3 +144,29 @@ def interrupted(engine, faults, jobs, signal_number, position=36):
     os.kill(engine.worker_pid, signal_number)
     faults.set()
     return replies.result(DEADLINE)
+
+
+def stream_over_http(server, **fields):
+    """Streams a completion. Returns each choice's Reply, which must have reached its end."""
+    replies = {}
+    body = {"model": server.model, "stream": True, "return_token_ids": True, **fields}
+    with server.http.stream("POST", "/v1/completions", json=body) as response:
+        assert response.status_code == 200, response.read()
+        *events, last = [line[6:] for line in response.iter_lines() if line.startswith("data: ")]
+    for event in map(json.loads, events):
+        assert "error" not in event, event
+        for choice in event["choices"]:
+            reply = replies.setdefault(choice["index"], Reply())
+            reply.text += choice["text"]
+            reply.tokens += choice.get("token_ids") or []
+            if found := choice.get("logprobs"):
+                reply.logprobs += zip(found["token_logprobs"], found["top_logprobs"], strict=True)
+            if choice["finish_reason"]:
+                reply.finish = (choice["finish_reason"], choice.get("stop_reason"))
+    assert last == "[DONE]"
+    assert all(reply.finish for reply in replies.values())
+    return replies
+
+
+def last_five_lines(text):
+    return "\n".join(text.rstrip().splitlines()[-5:])

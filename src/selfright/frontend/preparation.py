@@ -20,7 +20,12 @@ from selfright.frontend.request import Request
 from selfright.inputs import PromptType
 from selfright.log import get_logger
 from selfright.messages import Image, Ready, Sampling
-from selfright.sampling_params import RequestOutputKind, SamplingParams, check_token_ids
+from selfright.sampling_params import (
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+    check_token_ids,
+)
 from selfright.text.stop_strings import StopStrings
 from selfright.text.tokenizer import Tokenizer
 
@@ -89,8 +94,9 @@ class Preparer:
             logit_bias=params.logit_bias or {},
             allowed_token_ids=tuple(sorted(set(allowed))) if allowed else None,
             bad_words=self._bad_words(params.bad_words or []),
-            grammar=self._grammar(params),
         )
+        if params.structured_outputs is not None:
+            sampling = self._with_grammar(sampling, params.structured_outputs)
         return CheckedParams(params, sampling, StopStrings(params.stop_strings))
 
     def prepare(
@@ -207,13 +213,13 @@ class Preparer:
                     banned[tuple(tokens)] = None
         return tuple(banned)
 
-    def _grammar(self, params: SamplingParams) -> str | None:
-        if params.structured_outputs is None:
-            return None
+    def _with_grammar(self, sampling: Sampling, constraint: StructuredOutputsParams) -> Sampling:
         self._tokenizer_for("structured_outputs")
         from selfright.text.grammar import compile_grammar
+        from selfright.text.grammar.limits import SCHEMA_LIMITS
 
-        return compile_grammar(params.structured_outputs)
+        grammar = compile_grammar(constraint)
+        return replace(sampling, grammar=grammar, grammar_seconds=SCHEMA_LIMITS.seconds)
 
     def _priority(self, priority: Any) -> int:
         if not hasattr(priority, "__index__") or not -_INT64 <= priority < _INT64:

@@ -3,7 +3,7 @@
 A request asks for a fault with its prompt: MARK three times, then the fault's place in KINDS. The
 JSON file that FAULT_FILE names, which is read afresh each time, may ask for more:
 
-    load, run      a kind of fault or "hold", while loading or in every step (so first in the warm-up)
+    load, run      a kind of fault or "hold", while loading or in every step (the warm-up too)
     hold_at        a position at which a step lasts, making progress, until the file changes
     step_seconds   time added to every step
 """
@@ -94,7 +94,9 @@ class Faulty:
         tokens = batch.tokens.tolist()
         for at in range(3, len(tokens)):
             if tokens[at - 3 : at] == [MARK] * 3 and tokens[at] < len(KINDS):
-                if KINDS[tokens[at]] == "fail_decode":  # its prompt gets through; its next step won't
+                if (
+                    KINDS[tokens[at]] == "fail_decode"
+                ):  # its prompt gets through; its next step won't
                     owner = batch.row_starts.searchsorted(at, side="right") - 1
                     self._doomed_pages.add(int(batch.pages[owner, 0]))
                 else:
