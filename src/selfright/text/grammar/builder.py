@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from selfright.errors import RequestError
+from selfright.text.grammar.flatten import READABLE_DEPTH, flatten
 from selfright.text.grammar.limits import SCHEMA_LIMITS
 
 # Enough for compact and for indented JSON. Unbounded, a small model writes blanks for ever.
@@ -17,6 +18,10 @@ ANY_TEXT = "/(?s:.*)/"
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.M)
 _LARK_RULE = re.compile(r"^[ \t]*[?!]?(\w+)(?:\[[^\]\n]*\])?[ \t]*:", re.M)
 _PLAINER_REASONS = {
+    "failed to compile JSON schema: ": "",
+    "is not present in a registry and retrieving it failed: Default retriever does not fetch "
+    "resources": "lies outside the schema, and a $ref or $schema is never fetched",
+    "patternProperty regexes": "the patternProperties",
     "Unimplemented keys:": "these keywords are not supported:",
     "oneOf constraints are not supported. Enable 'coerce_one_of' option to approximate oneOf with "
     "anyOf": "oneOf is supported only where its branches exclude each other; use anyOf",
@@ -79,13 +84,15 @@ class Grammar:
 
     def json(self, schema: Any, whitespace: str | None = BOUNDED_WHITESPACE) -> str:
         """A JSON value that the schema admits. With `whitespace` None, it has no blanks."""
-        schema = self.parse(schema)
+        schema, depth = self.parse(schema)
         if not isinstance(schema, dict | bool):
             self.refuse(f"a JSON schema is an object, not {type(schema).__name__}")
         spacing = (
             {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
         )
         schema = {"allOf": [schema]} if isinstance(schema, bool) else schema
+        if depth > READABLE_DEPTH:
+            schema = flatten(schema)
         # Ours replace any options that the schema brings: those could switch keywords off.
         return self.rule("%json " + self._dump(schema | {"x-guidance": spacing}))
 
@@ -105,8 +112,8 @@ class Grammar:
         self._nested.append({"name": name, "lark_grammar": grammar})
         return f"@{name}"
 
-    def parse(self, document: Any) -> Any:
-        """A JSON document, given as text or already parsed, once its depth is known to be sane."""
+    def parse(self, document: Any) -> tuple[Any, int]:
+        """A JSON document, given as text or already parsed, and its depth, within the limit."""
         if isinstance(document, str):
             self._check_size(len(document))
             try:
@@ -116,10 +123,10 @@ class Grammar:
             except ValueError as error:
                 self.refuse(f"it is not valid JSON: {error}")
         level = [document]
-        for _ in range(SCHEMA_LIMITS.depth + 1):
+        for depth in range(SCHEMA_LIMITS.depth + 1):
             containers = [node for node in level if isinstance(node, dict | list | tuple)]
             if not containers:
-                return document
+                return document, depth
             level = [c for n in containers for c in (n.values() if isinstance(n, dict) else n)]
             self._check_size(len(level))
         self._refuse_depth()

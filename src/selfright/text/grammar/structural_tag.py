@@ -28,7 +28,7 @@ _FIELDS = {
 
 def structural_tag(grammar: Grammar, document: Any) -> str:
     builder = _Builder(grammar)
-    document = grammar.parse(document)
+    document, _ = grammar.parse(document)
     if isinstance(document, dict) and "format" in document:
         return builder.build(document["format"], [])
     tags = [

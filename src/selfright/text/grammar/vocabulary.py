@@ -32,11 +32,11 @@ def grammar_tokenizer(
 def wrap_tokenizer(
     tokenizer: Tokenizer, end_token_ids: Sequence[int], vocab_size: int
 ) -> LLTokenizer:
-    ends = list(end_token_ids) or [tokenizer.eos_token_id]
-    if ends == [None]:
+    # A checkpoint's config may leave out the token that its chat turns end with.
+    ends = [i for i in dict.fromkeys([tokenizer.eos_token_id, *end_token_ids]) if i is not None]
+    if not ends:
         raise RequestError("Structured output needs an end token, and this model names none.")
-    vocabulary = _Vocabulary(tokenizer, [end for end in ends if end is not None], vocab_size)
-    return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=vocabulary.ends)
+    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, ends, vocab_size)), eos_token=ends)
 
 
 def new_matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:
@@ -57,7 +57,6 @@ class _Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer, ends: list[int], vocab_size: int) -> None:
         self._tokenizer = tokenizer
-        self.ends = ends
         self.eos_token_id = ends[0]
         added = tokenizer.added_tokens_decoder
         self._special = {i for i in tokenizer.special_ids if added[i].content not in MARKERS}

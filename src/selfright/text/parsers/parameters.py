@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ast
 import json
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import quote
 
 from selfright.text.grammar.builder import Grammar
 from selfright.text.parsers.reader import MalformedError
@@ -21,6 +21,7 @@ _OBJECT_KEYWORDS = {
     "$defs",
     "definitions",
 }
+_LOCAL_REFERENCE = re.compile(r'(?<!\\)"\$ref": "#(?=[/"])')
 _JSON_NAMES = {"true": True, "false": False, "null": None}
 _MAX_BRANCHES = 64  # followed through $ref and anyOf, which may form a loop
 
@@ -37,10 +38,9 @@ def each_parameter(grammar: Grammar, tool: dict[str, Any]) -> Iterator[tuple[str
     needed = set(required)
     undeclared = {n: tool.get("additionalProperties", {}) for n in required if n not in properties}
     for name, schema in (properties | undeclared).items():
-        if '"$ref"' in json.dumps(schema):  # references are relative to the tool's schema
-            pointer = quote(name.replace("~", "~0").replace("/", "~1"))
-            tool_with_id = tool | {"$id": "urn:tool", "properties": properties | undeclared}
-            schema = {"$ref": f"urn:tool#/properties/{pointer}", "$defs": {"tool": tool_with_id}}
+        if _LOCAL_REFERENCE.search(json.dumps(schema)):  # it needs the tool's schema beside it
+            whole = json.dumps({"allOf": [schema], "$defs": {"tool": tool}})
+            schema = json.loads(_LOCAL_REFERENCE.sub(r"\g<0>/$defs/tool", whole))
         yield name, schema, name in needed
 
 

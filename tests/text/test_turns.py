@@ -1,0 +1,217 @@
+"""A request's grammar and its parser must agree: whatever the one admits, the other reads."""
+
+import json
+import random
+
+import jsonschema
+import pytest
+
+from selfright.errors import RequestError
+from selfright.sampling_params import SamplingParams, StructuredOutputsParams
+from selfright.text.detokenizer import Detokenizer
+from selfright.text.grammar import compile_grammar
+from selfright.text.grammar.vocabulary import new_matcher
+from selfright.text.parsers.events import ToolCall
+from selfright.text.parsers.reasoning import Thinking
+from selfright.text.parsers.registry import TOOL_FORMATS
+from selfright.text.parsers.tool_format import Call
+from selfright.text.reply import ChatFormat
+
+ASK = [{"role": "user", "content": "Go"}]
+BARE = "{% for m in messages %}{{ m.content }}{% endfor %}"
+BOOKING = {
+    "type": "object",
+    "$defs": {
+        "Seat": {"enum": ["aisle", "1"]},
+        "Row": {"type": "integer", "minimum": 1, "maximum": 9},
+    },
+    "properties": {
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "seat": {"$ref": "#/$defs/Seat"},
+        "rows": {"type": "array", "items": {"$ref": "#/$defs/Row"}, "maxItems": 2},
+        "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+        "either": {"anyOf": [{"type": "string", "maxLength": 2}, {"type": "boolean"}]},
+    },
+    "required": ["seat", "code"],
+}
+GOOD = Call("book", {"seat": "aisle", "rows": [3], "code": '"12"'})
+
+
+def tools(strict=False):
+    return [
+        {"type": "function", "function": {"name": "book", "parameters": BOOKING, "strict": strict}},
+        {"type": "function", "function": {"name": "ping"}},
+    ]
+
+
+@pytest.fixture(params=[*TOOL_FORMATS, "mistral [ARGS]"])
+def chat(request, with_template):
+    name, _, hint = request.param.partition(" ")
+    return ChatFormat(with_template(f"{{# {hint} #}}{BARE}"), tool_parser=name)
+
+
+def random_reply(turn, vocabulary, seed):
+    """The events of a model that draws any token that the grammar allows."""
+    tokenizer, draw = turn.tokenizer, random.Random(seed)
+    matcher = new_matcher(vocabulary, compile_grammar(turn.structured_outputs))
+    params = SamplingParams(keep_special_tokens=turn.keep_special_tokens)
+    detokenizer, parser, events = Detokenizer(tokenizer, params), turn.parser(), []
+    for step in range(1, 5000):
+        way_out = vocabulary.tokenize_str("\n</parameter>")
+        if step % 20 == 0 and matcher.validate_tokens(way_out) == len(way_out):
+            tokens = way_out
+        else:
+            mask = matcher.compute_logit_bias()
+            tokens = [draw.choice([token for token, allowed in enumerate(mask) if allowed])]
+        if tokens == [tokenizer.eos_token_id]:
+            return events + parser.feed(detokenizer.finish()) + parser.finish()
+        assert matcher.consume_tokens(tokens)
+        events += parser.feed("".join(map(detokenizer.add, tokens)), tokens)
+    pytest.fail("the reply never ended")
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "book"}}])
+def test_a_random_model_makes_only_valid_calls(chat, vocabulary, choice):
+    turn = chat.prepare(ASK, tools=tools(), tool_choice=choice)
+    assert '"book"' in turn.prompt.text
+    for seed in range(5):
+        calls = random_reply(turn, vocabulary, seed)
+        assert calls
+        assert all(isinstance(call, ToolCall) for call in calls), calls
+        assert choice == "required" or [call.name for call in calls] == ["book"]
+        for call in calls:
+            schema = BOOKING if call.name == "book" else {"const": {}}
+            jsonschema.validate(json.loads(call.arguments), schema)
+
+
+def written(turn, *calls):
+    return turn.expected.tool_format.write(calls).replace('"\\"12\\""', '"12"')
+
+
+def test_strict_tools_leave_the_model_its_choice(chat, admits):
+    assert chat.prepare(ASK, tools=tools()).structured_outputs is None
+    turn = chat.prepare(ASK, tools=tools(strict=True))
+    source = turn.structured_outputs.grammar
+    assert admits(source, "No tool is needed.")
+    assert admits(source, written(turn, GOOD, Call("ping", {})))
+    assert not admits(source, written(turn, Call("book", GOOD.arguments | {"rows": [10]})))
+    assert not admits(source, written(turn, Call("unknown", {})))
+
+
+def test_parallel_calls_can_be_switched_off(chat, admits):
+    turn = chat.prepare(ASK, tools=tools(), tool_choice="required", parallel_tool_calls=False)
+    assert admits(turn.structured_outputs.grammar, written(turn, GOOD))
+    assert not admits(turn.structured_outputs.grammar, written(turn, GOOD, GOOD))
+
+
+def test_with_a_schema_for_the_answer_tools_can_still_be_called(chat, admits):
+    answer = StructuredOutputsParams(json={"type": "object", "required": ["total"]})
+    turn = chat.prepare(ASK, tools=tools(strict=True), structured_outputs=answer)
+    replies = [written(turn, GOOD), '{"total": 1}', "{}", "Hello"]
+    assert [admits(turn.structured_outputs.grammar, r) for r in replies] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+
+
+def test_the_most_tools_that_a_request_may_bring(with_template, admits):
+    many = [{"name": f"f{n}", "parameters": {"properties": {f"p{n}": {}}}} for n in range(2048)]
+    turn = ChatFormat(with_template(BARE)).prepare(ASK, tools=many, tool_choice="required")
+    assert admits(turn.structured_outputs.grammar, written(turn, Call("f2047", {"p2047": 1})))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tool_choice": "required"}, "no tools"),
+        ({"tools": tools(), "tool_choice": "always"}, "tool_choice is invalid"),
+        ({"tools": tools(), "tool_choice": {"function": {"name": "fly"}}}, "'fly'"),
+        (
+            {
+                "tools": [
+                    {"name": "f", "strict": True, "parameters": {"properties": {"a": {"not": {}}}}}
+                ]
+            },
+            'tools cannot be enforced.*"not"',
+        ),
+        (
+            {
+                "tools": tools(),
+                "tool_choice": "required",
+                "structured_outputs": StructuredOutputsParams(regex="a"),
+            },
+            "cannot be combined",
+        ),
+    ],
+)
+def test_refusals(chat, options, message):
+    with pytest.raises(RequestError, match=message):
+        chat.prepare(ASK, **options)
+
+
+def test_tool_choice_narrows_what_is_parsed(chat):
+    assert chat.prepare(ASK, tools=tools(), tool_choice="none").expected.tool_format is None
+    only_ping = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools()[1:]}}
+    assert list(chat.prepare(ASK, tools=tools(), tool_choice=only_ping).expected.tools) == ["ping"]
+
+
+@pytest.mark.parametrize(
+    ("template", "switch", "state", "replies"),
+    [
+        ("Qwen-Qwen3-0.6B", None, Thinking.POSSIBLE, ["<think>a</think>\n\n1", "1"]),
+        ("Qwen-Qwen3-0.6B", False, Thinking.OFF, ["1"]),
+        ("Qwen3.5-4B", None, Thinking.OPEN, ["<think>a</think>\n\n1", "a</think>1"]),
+        ("Qwen3.5-4B", False, Thinking.OFF, ["1"]),
+        ("deepseek-ai-DeepSeek-V3.1", None, Thinking.OFF, ["1"]),
+        ("deepseek-ai-DeepSeek-V3.1", True, Thinking.OPEN, ["<think>a</think>\n\n1", "a</think>1"]),
+    ],
+)
+def test_a_constraint_starts_after_thinking(
+    templates, with_template, admits, template, switch, state, replies
+):
+    turn = ChatFormat(with_template(templates[template])).prepare(
+        [{"role": "user", "content": "Is this a <think>"}],
+        structured_outputs=StructuredOutputsParams(json={"type": "integer"}),
+        chat_template_kwargs={"enable_thinking": switch},
+    )
+    assert turn.expected.thinking is state
+    tried = ["<think>a</think>\n\n1", "a</think>1", "1", "a", "<think>a</think>b"]
+    assert [r for r in tried if admits(turn.structured_outputs.grammar, r)] == replies
+
+
+def test_a_constraint_that_spells_the_thinking_covers_it(templates, with_template, admits):
+    forced = StructuredOutputsParams(choice=["a</think>b"])
+    turn = ChatFormat(with_template(templates["Qwen3.5-4B"])).prepare(
+        ASK, structured_outputs=forced
+    )
+    assert admits(turn.structured_outputs.grammar, "a</think>b")
+    assert not admits(turn.structured_outputs.grammar, "x</think>a</think>b")
+
+
+@pytest.mark.parametrize(
+    ("parser", "switch", "state"),
+    [
+        ("qwen3", None, Thinking.POSSIBLE),
+        ("deepseek_r1", None, Thinking.OPEN),
+        ("deepseek_r1", False, Thinking.POSSIBLE),
+        ("deepseek_v3", None, Thinking.POSSIBLE),
+        ("deepseek_v3", True, Thinking.OPEN),
+    ],
+)
+def test_a_named_parser_on_a_template_without_markers(with_template, parser, switch, state):
+    chat = ChatFormat(with_template(BARE), reasoning_parser=parser)
+    assert chat.prepare(ASK, chat_template_kwargs={"thinking": switch}).expected.thinking is state
+
+
+@pytest.mark.parametrize(
+    ("prefill", "state"), [("<think>So far", Thinking.OPEN), ("<think>a</think>b", Thinking.OFF)]
+)
+def test_a_continued_message_carries_on_where_it_was(with_template, prefill, state):
+    turn = ChatFormat(with_template(BARE), reasoning_parser="qwen3").prepare(
+        [*ASK, {"role": "assistant", "content": prefill}],
+        add_generation_prompt=False,
+        continue_final_message=True,
+    )
+    assert turn.expected.thinking is state
