@@ -67,7 +67,11 @@ def test_no_options_mean_the_defaults():
         ("--load-format fastsafetensors", "load_format", "auto"),
         ("--block-size 24", "block_size", 32),
         ("--block-size 8 --num-gpu-blocks-override 96", "num_gpu_blocks_override", 48),
-        ("""--hf-overrides '{"a": 1}' --hf_overrides.b.c_d 2""", "hf_overrides", {"a": 1, "b": {"c_d": 2}}),
+        (
+            """--hf-overrides '{"a": 1}' --hf_overrides.b.c_d 2""",
+            "hf_overrides",
+            {"a": 1, "b": {"c_d": 2}},
+        ),
         ("--hf-overrides.architectures+=A,B", "hf_overrides", {"architectures": ["A", "B"]}),
         ("""--limit-mm-per-prompt '{"image": {"count": 3}}'""", "max_images_per_prompt", 3),
         ("--limit-mm-per-prompt image=2,video=0", "max_images_per_prompt", 2),
@@ -193,10 +197,10 @@ def test_a_quantisation_method_is_checked_against_the_checkpoint(tmp_path):
     (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "awq"}}')
     for method in ("awq", "AWQ", "awq_marlin"):
         assert parse(f"{tmp_path} -q {method}")[0].quantization is None
-    with pytest.raises(ConfigError, match="gptq does not apply.* is quantised with awq"):
+    with pytest.raises(ConfigError, match=r"gptq does not apply.* is quantised with awq"):
         parse(f"{tmp_path} -q gptq")
     (tmp_path / "config.json").write_text("{}")
-    with pytest.raises(ConfigError, match="fp8 does not apply.* not quantised.*int8 or int4"):
+    with pytest.raises(ConfigError, match=r"fp8 does not apply.* not quantised.*int8 or int4"):
         parse(f"{tmp_path} -q fp8")
 
 

@@ -63,7 +63,7 @@ _ENGINE_NO_EFFECT = """
 """
 _SERVER_NO_EFFECT = """
     api_server_count,-asc cohere_format cohere_is_reasoning_model? disable_access_log_for_endpoints
-    disable_frontend_multiprocessing? disable_uvicorn_access_log? dp_supervisor_probe_interval_s
+    disable_frontend_multiprocessing? dp_supervisor_probe_interval_s
     dp_supervisor_probe_failure_threshold dp_supervisor_probe_timeout_s
     enable_flash_late_interaction? enable_log_deltas? enable_log_outputs? enable_offline_docs?
     enable_per_request_metrics? enable_reasoning? enable_request_id_headers?
@@ -141,11 +141,10 @@ _SERVER_REFUSED = {
         data_parallel_supervisor_port mm_tensor_refs_config tokens_only?
     """,
     "Put a reverse proxy in front of the server for that.": """
-        middleware ssl_ca_certs ssl_cert_reqs ssl_ciphers enable_ssl_refresh? allow_credentials?
-        allowed_methods=["*"] allowed_headers=["*"] disable_fastapi_docs? max_tokenize_tokens
+        middleware ssl_ca_certs ssl_cert_reqs ssl_ciphers enable_ssl_refresh? disable_fastapi_docs?
     """,
     "Prompts are shaped by --chat-template and --default-chat-template-kwargs.": """
-        chat_template_content_format=auto trust_request_chat_template? trust_request_mm_kwargs?
+        chat_template_content_format=auto trust_request_mm_kwargs?
         response_role=assistant reasoning_effort_map exclude_tools_when_tool_choice_none?
         anthropic_disabled_thinking_effort=auto
     """,
@@ -200,4 +199,4 @@ def _asks_nothing(name: str, value: Any, entry: str) -> bool:
     if name == "structured_outputs_config" and value:
         return set(Flag(name, values.json_object).read(value)) <= {"backend"}
     neutral = ["0", "{}", "[]", *entry.partition("=")[2].split("|")]
-    return not value or str(value).strip().lower().replace("'", '"') in neutral
+    return not value or str(value).strip().lower() in neutral

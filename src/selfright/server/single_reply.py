@@ -1,0 +1,64 @@
+"""What the Responses and Messages APIs share: a request for one reply, with vLLM's additions."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from selfright.errors import RequestError
+from selfright.server.generation import ChatRequest
+from selfright.server.openai.bodies import CacheSalt, Generation, Object, Priority, Sampling
+
+_GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "response_format")
+
+
+class SingleReplyBody(Sampling, kw_only=True):
+    model: str | None = None
+    stream: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    add_special_tokens: bool | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: Object | None = None
+    cache_salt: CacheSalt | None = None
+    priority: Priority | None = None
+
+    REFUSED: ClassVar[dict[str, str]] = {
+        **Generation.REFUSED,
+        **dict.fromkeys(_GUIDED, "use structured_outputs"),
+        **dict.fromkeys(("logprobs", "return_token_ids"), "use /v1/chat/completions"),
+    }
+
+    def chat_request(self, messages: list[Object], request_id: str, **rest: Any) -> ChatRequest:
+        if self.n not in (None, 1) or self.prompt_logprobs is not None:
+            name = "prompt_logprobs" if self.n in (None, 1) else "n"
+            raise RequestError(
+                f"This API's reply has no place for {name}: use /v1/chat/completions.", name
+            )
+        return ChatRequest(
+            messages=messages,
+            sampling=self.sampling(),
+            chat_template=self.chat_template,
+            chat_template_kwargs=dict(self.chat_template_kwargs or {}),
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=bool(self.continue_final_message),
+            add_special_tokens=bool(self.add_special_tokens),
+            cache_salt=self.cache_salt,
+            priority=self.priority or 0,
+            request_id=request_id,
+            **rest,
+        )
+
+
+def required(value: Any, param: str) -> Any:
+    """For a field that only some types of its object need."""
+    if value is None:
+        raise RequestError(f"{param} is required.", param)
+    return value
+
+
+def function_tool(
+    name: str, description: str | None, parameters: Object | None, strict: bool | None
+) -> Object:
+    """A tool as chat completions have it. Templates print every key, so none is left null."""
+    given = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": {k: v for k, v in given.items() if v is not None}}
