@@ -28,6 +28,9 @@ class ImageEncoder:
     def forget(self) -> None:
         self._kept.clear()
 
+    def warm_up(self) -> None:
+        self.encode(self._tower.blank_image())
+
     def spans(self, chunk: Chunk) -> list[Span]:
         spec, spans = chunk.sequence.spec, []
         for image in spec.images:

@@ -102,7 +102,7 @@ def make_plan(
 
 def end_token_ids(checkpoint: Checkpoint) -> list[int]:
     sources: list[dict[str, Any]] = [checkpoint.generation_config, checkpoint.config]
-    ids: list[int] = []
+    ids: list[object] = []
     for source in (*sources, checkpoint.config.get("text_config") or {}):
         listed = source.get("eos_token_id")
         ids += listed if isinstance(listed, list) else [listed]

@@ -75,6 +75,7 @@ class Rules:
             self._word_endings.setdefault(word[:-1], []).append(word[-1])
         self._opening_lengths = {len(opening) for opening in self._word_endings}
 
+        self._mask_words = -(-vocab_size // 32)
         self._grammar: Grammar | None = None
         if sequence.grammar is not None:
             self._grammar = Grammar(sequence.grammar, self._tokens[self._prompt_length :])
@@ -89,7 +90,7 @@ class Rules:
         if self._history is not None:
             draw.history = self._history[:length]
         if self._grammar:
-            mask = self._grammar.mask()
+            mask = self._grammar.mask()[: self._mask_words]  # llguidance may add a spare word
             draw.allowed = mask if self._allowed is None else mask & self._allowed
         if self._word_endings or position <= self._sampling.min_tokens:
             draw.banned = self._banned(position)

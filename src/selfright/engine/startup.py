@@ -16,8 +16,8 @@ from selfright.engine.scheduler import Scheduler
 from selfright.engine.speculation.draft_model import DraftModelProposer
 from selfright.engine.speculation.lookup import LookupProposer
 from selfright.engine.speculation.proposer import Proposer
-from selfright.errors import ConfigError, EngineDeadError
-from selfright.messages import Sampling, SequenceSpec, Settled
+from selfright.errors import ConfigError
+from selfright.messages import Fault, Sampling, SequenceSpec, Settled
 from selfright.progress import ProgressPage
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def load(
     )
 
 
-def warm_up(loop: StepLoop) -> None:
+def warm_up(loop: StepLoop) -> Fault | None:
     """Runs a request through prefill, decode and the cache. All that stays is the measured pace."""
     length = min(_WARM_UP_PROMPT, max(loop.context - 2, 1))
     sampling = Sampling(
@@ -84,7 +84,8 @@ def warm_up(loop: StepLoop) -> None:
     while loop.busy:
         for update in loop.step().updates:
             if update.fault:
-                raise EngineDeadError(
-                    f"The warm-up request failed with {update.fault.type}: {update.fault.message}"
-                )
+                return update.fault
+    if loop.runner.images:
+        loop.runner.images.warm_up()
     loop.reset_prefix_cache()
+    return None

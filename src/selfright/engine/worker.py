@@ -66,6 +66,10 @@ class Link:
         except OSError:
             _exit(0)
 
+    def fail(self, fault: Fault) -> NoReturn:
+        self.send(Failed(fault))
+        _exit(1)
+
     def receive(self, timeout: float | None) -> list[ToWorker]:
         """All that has arrived. Waits up to `timeout` for the first."""
         received: list[ToWorker | Exception] = []
@@ -129,7 +133,8 @@ def _start(link: Link, progress: ProgressPage) -> tuple[StepLoop, list[ToWorker]
     loop = startup.load(plan, progress, report)
     assert plan.settled is not None
     progress.enter("warming up")
-    startup.warm_up(loop)
+    if fault := startup.warm_up(loop):
+        link.fail(fault)
     checkpoint = plan.checkpoint
     notes = plan.notes + notes
     link.send(
@@ -138,7 +143,7 @@ def _start(link: Link, progress: ProgressPage) -> tuple[StepLoop, list[ToWorker]
     return loop, early
 
 
-def _serve(loop: StepLoop, link: Link, progress: ProgressPage, messages: list[ToWorker]) -> None:
+def _serve(loop: StepLoop, link: Link, progress: ProgressPage, messages: list[ToWorker]) -> NoReturn:
     phase = ""
 
     def enter(name: str, allowance: float = 0.0) -> None:
@@ -181,9 +186,7 @@ def main(socket_fd: int, progress_fd: int) -> NoReturn:
         gc.freeze()  # what start-up made lives on, and no collection need walk it again
         _serve(loop, link, progress, early)
     except BaseException as error:
-        link.send(Failed(Fault.of(error)))
-    sys.stdout.flush()
-    _exit(1)
+        link.fail(Fault.of(error))
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ class DraftModelProposer:
         depth = self._best_depth(sum(chances) / len(chances), len(chunks), rows // len(chunks))
         if not depth:
             return []
-        shadows = {chunk: shadow for chunk in chunks if (shadow := self._shadow(chunk.sequence))}
+        shadows = {chunk: found for chunk in chunks if (found := self._shadow(chunk.sequence))}
         self._write(list(shadows.values()), depth)
         return [(chunk, shadow.drafts) for chunk, shadow in shadows.items() if shadow.drafts]
 
