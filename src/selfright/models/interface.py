@@ -22,6 +22,9 @@ class VisionTower(Protocol):
     def max_rows(self) -> int:
         """The most rows that `prepare` gives for an image that the front end admits."""
 
+    def blank_image(self) -> Image:
+        """An image of one token, at the start of a prompt: for warming up."""
+
     def prepare(self, image: Image) -> Patches: ...
 
     def forward(self, ops: Ops) -> Tensor:

@@ -35,7 +35,7 @@ class Llama(Decoder):
         self.kv_heads = settings.count("num_key_value_heads", self.heads)
         if self.heads % self.kv_heads:
             raise settings.error("num_key_value_heads", f"it must divide the {self.heads} heads")
-        self.head_dim = settings.size("head_dim", self.hidden // self.heads)
+        self.head_dim = settings.size("head_dim", self.hidden // self.heads or None)
         self.depth = settings.count("num_hidden_layers")
         self.eps = settings.number("rms_norm_eps", 1e-6)
         self.activation = settings.activation(self.activation_key, "silu")

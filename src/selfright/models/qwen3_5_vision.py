@@ -79,6 +79,10 @@ class Qwen3_5Vision:
         x = self.merger_norm(ops, run_layers(ops, x, self.layers, select_outputs=False))
         return self.merger(ops, ops.merge_rows(x, self.merged), None)
 
+    def blank_image(self) -> Image:
+        side = self.geometry.patch * self.geometry.merge
+        return Image(0, 1, side, side, bytes(side * side * _CHANNELS), digest=b"")
+
     def prepare(self, image: Image) -> Patches:
         patch, merge = self.geometry.patch, self.geometry.merge
         height, width = image.height // patch, image.width // patch

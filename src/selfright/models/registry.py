@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 import os
 import re
 import sys
@@ -123,10 +124,10 @@ def context_limit(checkpoint: Checkpoint) -> int:
     )
     rope = RopeSettings(settings)
     if rope.kind == "yarn":
-        return int(rope.original_length * rope.factor)
+        return math.ceil(rope.original_length * rope.factor)
     # Gemma 3's length already counts its stretch.
     if rope.kind == "linear" and not str(settings.values.get("model_type")).startswith("gemma3"):
-        return int(length * rope.factor)
+        return math.ceil(length * rope.factor)
     return length
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -15,6 +14,7 @@ from selfright.ops import Activation
 # Far above any real model, and low enough that a damaged config cannot exhaust memory or time.
 _MAX_SIZE = 2**24
 _MAX_COUNT = 4096
+_MAX_NUMBER = 1e15
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -51,10 +51,9 @@ class Settings:
         return int(self._get(key, default, kind, f"a whole number from {least} to {_MAX_COUNT}"))
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = float(self._get(key, default, float, "a positive number"))
-        if not 0 < value < math.inf:
-            raise self.error(key, "it must be a positive number")
-        return value
+        kind = Annotated[float, msgspec.Meta(ge=1 / _MAX_NUMBER, le=_MAX_NUMBER)]
+        description = f"a number from {1 / _MAX_NUMBER:g} to {_MAX_NUMBER:g}"
+        return float(self._get(key, default, kind, description))
 
     def flag(self, key: str, default: bool) -> bool:
         return bool(self._get(key, default, bool, "true or false"))
