@@ -111,6 +111,23 @@ def apply(isa, forward, *inputs, **options):
     return program.result().copy()
 
 
+def times(weights):
+    return lambda ops: ops.linear(ops.input(0, weights.inputs), Linear(weights))
+
+
+def product(isa, weights, x, **options):
+    return apply(isa, times(weights), x, **options)
+
+
+def stored(isa, weights, **options):
+    """The matrix as the back end holds it, read back through an embedding."""
+    batch = one_sequence(rows=weights.outputs)
+    batch.tokens = batch.outputs
+    program = ready(isa, lambda ops: ops.embed(weights), weights.outputs, **options)
+    program.run(batch)
+    return program.result().copy()
+
+
 @dataclass(eq=False)
 class Case:
     """`operate(ops, *inputs)` over sequences of the given lengths, with random inputs."""
@@ -203,3 +220,12 @@ def assert_batching_changes_no_bit(case, isa, chunks=(1, 2, 1, 5, 1, 16, 3, 33),
     assert_same_bits(case.run(isa, threads=3, **options), whole)
     assert_same_bits(case.run(isa, chunks, threads=2, **options), whole)
     assert_same_bits(case.run(isa, chunks[::-1], together=False, threads=3, **options), whole)
+
+
+def assert_row_counts_change_no_bit(isa, weights, counts=(*range(1, 18), 49, 265), **options):
+    x = normal(max(counts) + 3, weights.inputs)
+    whole = product(isa, weights, x, **options)
+    programs = [ready(isa, times(weights), len(x), threads=n, **options) for n in (1, 2, 3)]
+    for index, count in enumerate(counts):
+        programs[index % 3].run(one_sequence(x[-count:]))
+        assert_same_bits(programs[index % 3].result(), whole[-count:])

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ import pytest
 from selfright.backends.cpu import disk_cache
 from selfright.backends.cpu.disk_cache import DiskCache
 from selfright.errors import ConfigError
+from selfright.matrices import Dense
+from tests.kernels.support import ISAS, assert_same_bits, matrix, normal, product
 
 SLOW = 1.5
 MATRICES = {"first": [b"panels" * 7, b"", b"side list"], "second": [bytes(range(64))]}
@@ -114,8 +117,8 @@ def test_the_least_recently_used_file_goes_first(folder, monkeypatch):
 
 
 def test_keep_does_not_wait_for_the_disk_and_shows_no_half_written_file(monkeypatch):
-    written, release, replace = threading.Event(), threading.Event(), os.replace
-    monkeypatch.setattr(os, "replace", lambda *a: (written.set(), release.wait(60), replace(*a)))
+    written, release, rename = threading.Event(), threading.Event(), os.replace
+    monkeypatch.setattr(os, "replace", lambda *a: (written.set(), release.wait(60), rename(*a)))
     cache = DiskCache.open("model", "layout")
     cache.read("first", list)
     writer = cache.keep(MATRICES, SLOW)
@@ -174,3 +177,31 @@ def test_a_bad_bound_is_named(bound, monkeypatch):
     monkeypatch.setenv("SELFRIGHT_CACHE_GB", bound)
     with pytest.raises(ConfigError, match="SELFRIGHT_CACHE_GB"):
         DiskCache.open("model", "layout")
+
+
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+def test_a_restarted_back_end_reads_no_matrix_and_gives_the_same_bits(
+    quantization, folder, monkeypatch
+):
+    monkeypatch.setattr(disk_cache, "WORTH_KEEPING_SECONDS", 0)
+    weights, x, reads = matrix(70, 130, Dense("bfloat16"), reorder=True), normal(3, 130), []
+    counted = replace(weights, read=lambda *outputs: reads.append(1) or weights.read(*outputs))
+    expected = product(ISAS[0], weights, x, quantization=quantization)
+    assert not folder.exists()
+
+    def start_reads_the_checkpoint():
+        reads.clear()
+        actual = product(ISAS[0], counted, x, quantization=quantization, fingerprint="model")
+        assert_same_bits(actual, expected)
+        for thread in threading.enumerate():
+            if thread.name == "disk-cache":
+                thread.join()
+        return bool(reads)
+
+    assert start_reads_the_checkpoint()
+    assert not start_reads_the_checkpoint()
+    (file,) = folder.iterdir()
+    with file.open("r+b") as damaged:
+        damaged.write(b"\xff" * 16)
+    assert start_reads_the_checkpoint()
+    assert not start_reads_the_checkpoint()

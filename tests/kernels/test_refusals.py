@@ -7,7 +7,7 @@ import pytest
 
 from selfright.backends.interface import Batch, Draw
 from selfright.errors import ConfigError
-from selfright.matrices import Affine, Dense, Fp8, Linear, Matrix, Vector
+from selfright.matrices import Affine, Dense, Fp8, Linear, Matrix, Rows, Vector
 from selfright.ops import Attention, DeltaRule, Expert, Rope, Router
 from tests.kernels.support import (
     ISAS,
@@ -20,6 +20,8 @@ from tests.kernels.support import (
     normal,
     one_sequence,
     ready,
+    stored,
+    times,
     vector,
 )
 
@@ -214,7 +216,9 @@ def test_recording_and_measuring_read_no_weight(isa):
     backend = backend_for(isa, cache_dtype="float16")
     backend.record(forward, 8, 8)
     footprint = backend.footprint()
-    assert (footprint.page_bytes, footprint.state_bytes) == (16 * 2 * 64 * 2, 3 * 64 * 4)
+    # An entry may be padded by a cache line.
+    assert 0 <= footprint.page_bytes - 16 * 2 * 64 * 2 <= 64
+    assert 0 <= footprint.state_bytes - 3 * 64 * 4 <= 64
     assert footprint.weight_bytes >= 100 * 64 * 1.5 + 64 * 64 * 1.5
     assert footprint.activation_bytes >= 8 * 64 * 4
 
@@ -228,6 +232,35 @@ def test_an_error_in_reading_a_weight_reaches_the_caller(isa):
     backend.record(lambda ops: ops.embed(replace(matrix(23, 16), read=read)), 1, 1)
     with pytest.raises(OSError, match="the shard is gone"):
         backend.load()
+
+
+BAD_WEIGHTS = {
+    "too few rows": lambda rows: Rows(rows.values[1:], rows.scales[1:], rows.offsets[1:]),
+    "too few columns": lambda rows: replace(rows, values=rows.values[:, 1:]),
+    "wide values": lambda rows: replace(rows, values=rows.values.astype(np.uint16)),
+    "too few scales": lambda rows: replace(rows, scales=rows.scales[:, 1:]),
+    "no offsets": lambda rows: replace(rows, offsets=None),
+}
+
+
+@pytest.mark.parametrize("name", [*BAD_WEIGHTS, "short order", "order out of range", "odd group"])
+def test_a_matrix_that_is_not_what_it_declares_is_named(name):
+    good = matrix(9, 64, Affine(4, 32))
+    changes = {
+        "short order": {"input_order": lambda: ints(0, 1)},
+        "order out of range": {"input_order": lambda: ints(*range(1, 65))},
+        "odd group": {"format": Affine(4, 24)},
+    }.get(name, {"read": lambda *outputs: BAD_WEIGHTS[name](good.read(*outputs))})
+    with pytest.raises(ValueError, match="the culprit"):
+        stored(ISAS[0], replace(good, name="the culprit", **changes))
+
+
+def test_a_run_before_loading_is_refused():
+    program = backend_for(ISAS[0]).record(times(matrix(4, 16)), 1, 1)
+    with pytest.raises(ValueError, match="not loaded"):
+        program.run(one_sequence(normal(1, 16)))
+    with pytest.raises(ValueError, match="not run"):
+        program.sample([Draw(0, 4)])
 
 
 def test_the_reference_refuses_quantization_by_name():

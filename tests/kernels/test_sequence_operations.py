@@ -87,9 +87,9 @@ PAGED = {
     "latent-long": latent(2, 13, 4, (600,)),
 }
 STATEFUL = {
-    **{f"conv-{n}-{taps}": convolution(n, taps) for n, taps in [(1, 2), (37, 4), (300, 7)]},
+    **{f"conv-{n}-{taps}": convolution(n, taps) for n, taps in [(1, 2), (37, 4), (530, 7)]},
     "delta": delta(2, 4, 16, 16),
-    "delta-odd": delta(1, 3, 7, 21),
+    "delta-odd": delta(1, 3, 7, 37),
     "delta-128": delta(1, 1, 128, 128, lengths=(5,)),
     "delta-zeros": delta(1, 2, 8, 8, edit=zero_some_tokens),
     "delta-extreme-gates": delta(1, 2, 8, 8, edit=stretch_the_gates),
