@@ -1,0 +1,59 @@
+"""The arithmetic and the fairness of benchmarks/, with nothing timed."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from benchmarks.compare import race
+from benchmarks.quality import divergence, surprise
+from benchmarks.roofline import Cost, Roofline
+from benchmarks.workloads import WORKLOADS
+
+
+@pytest.mark.parametrize(
+    ("weight_bytes", "integer", "limits"),
+    [(726e6, False, [300, 41, 145, 35]), (386e6, True, [560, 78, 270, 59])],
+)
+def test_limits_match_those_worked_out_for_smollm_on_zen_3(weight_bytes, integer, limits):
+    cost = Cost(weight_bytes, 314_572_800, 47_185_920, 32 * 960, 32 * 640 * 2, integer)
+    found = [workload.limit(cost, Roofline(30, 198, 370)) for workload in WORKLOADS.values()]
+    assert found == pytest.approx(limits, rel=0.012)
+
+
+def test_rounds_alternate_and_the_peer_keeps_its_better_setting():
+    speeds = {"ours": [9, 1, 5, 7], "on": [3, 1], "off": [2, 4, 2, 2]}
+    servers = {name: SimpleNamespace(name=name) for name in speeds}
+    running, order = ["on", "off"], []
+
+    def run(server, prompts, seed):
+        order.append(server.name)
+        return speeds[server.name][seed]
+
+    peer = SimpleNamespace(
+        servers=lambda workload: {name: servers[name] for name in running},
+        choose=lambda workload, setting: running.__setitem__(slice(None), [setting]),
+    )
+    row = race(SimpleNamespace(name="x", cached=False, run=run), [[]] * 4, servers["ours"], peer)
+    assert " ".join(order) == "ours on off off on ours ours off off ours"
+    assert (row["ours"], row["theirs"], row["flash_attention"]) == (6, 2, "off")
+
+
+@pytest.mark.parametrize(("name", "cached"), [("deep", 0), ("prefill", 496)])
+def test_a_round_with_the_wrong_cache_hits_is_refused(name, cached):
+    usage = {"prompt_tokens_details": {"cached_tokens": cached}}
+    server = SimpleNamespace(name="x", complete=lambda *_: usage)
+    with pytest.raises(RuntimeError, match=f"not the {name} workload"):
+        WORKLOADS[name].run(server, [[0]], seed=0)
+
+
+def test_quality_measures_agree_with_torch():
+    import torch
+
+    torch.manual_seed(0)
+    reference, rows = torch.randn(2, 255, 50).log_softmax(-1)
+    tokens = torch.randint(50, (512,))
+    kl = torch.nn.functional.kl_div(rows, reference, reduction="batchmean", log_target=True)
+    assert np.isclose(divergence(reference.numpy(), rows.numpy()), kl)
+    loss = torch.nn.functional.nll_loss(rows, tokens[257:])
+    assert np.isclose(surprise(rows.numpy(), tokens.tolist()), loss)
