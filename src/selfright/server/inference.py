@@ -119,7 +119,10 @@ async def _render_chat(call: Call, body: bodies.ChatCompletionRequest) -> Respon
 def _as_generate_body(request: Request, body: bodies.Generation) -> dict[str, Any]:
     params = request.params
     sampling = {name: getattr(params, name) for name in GenerateSampling.__struct_fields__}
-    sampling["structured_outputs"] = params.structured_outputs and asdict(params.structured_outputs)
+    if wanted := params.structured_outputs:
+        # A chat's grammar is a subclass of str, which the encoder does not take.
+        grammar = wanted.grammar and str(wanted.grammar)
+        sampling["structured_outputs"] = asdict(wanted) | {"grammar": grammar}
     return {
         "request_id": request.request_id,
         "token_ids": request.prompt_token_ids,

@@ -1,0 +1,96 @@
+"""One server behind a key, TLS, CORS and a root path."""
+
+import ssl
+import subprocess
+
+import httpx
+import pytest
+
+from selfright.server.app import ROUTES
+from tests.support.server import Server
+from tests.support.traffic import CHAT, refusal
+
+KEYS = ("first-s3cret", "second-s3cret")
+BEARER = {"authorization": f"Bearer {KEYS[0]}"}
+
+
+@pytest.fixture(scope="module")
+def certificate(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tls")
+    command = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 "
+        "-subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
+    )
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder / "cert.pem", folder / "key.pem"
+
+
+@pytest.fixture(scope="module")
+def guarded(tiny_model, certificate):
+    flags = [
+        *("--api-key", *KEYS, "--root-path", "/llm/", "--allowed-origins", '["https://a.test"]'),
+        *("--ssl-certfile", certificate[0], "--ssl-keyfile", certificate[1]),
+        *("--enable-log-requests", "--kv-cache-memory-bytes", "64M"),
+    ]
+    with Server(tiny_model, *flags, env={"VLLM_LOGGING_LEVEL": "DEBUG"}) as server:
+        yield server
+
+
+def test_every_route_but_health_readiness_and_metrics_needs_the_key(guarded):
+    for prefix in ("", "/llm"):
+        open_to_all = {
+            route.path
+            for route in ROUTES
+            if guarded.http.request(route.method, prefix + route.path).status_code != 401
+        }
+        assert open_to_all == {"/health", "/ping", "/ready", "/metrics"}
+
+
+def test_keys_are_matched_whole_and_never_logged(guarded):
+    for headers in (BEARER, {"authorization": f"bearer {KEYS[1]}"}, {"x-api-key": KEYS[1]}):
+        reply = guarded.http.post("/v1/completions", json={"prompt": "a"}, headers=headers)
+        assert reply.status_code == 200
+    for value in ("Bearer", "Bearer first", f"Bearer {KEYS[0]}x", KEYS[0], b"Bearer \xe9\xff"):
+        reply = guarded.http.get("/v1/models", headers={"authorization": value})
+        assert refusal(reply, 401)["code"] == "invalid_api_key" and "s3cret" not in reply.text
+    assert "s3cret" not in guarded.log
+
+
+def test_tls_serves_the_certificate(guarded, certificate):
+    trusted = ssl.create_default_context(cafile=certificate[0])
+    assert httpx.get(f"{guarded.url}/health", verify=trusted, trust_env=False).status_code == 200
+    with pytest.raises(httpx.TransportError):
+        httpx.get(f"http://127.0.0.1:{guarded.port}/health", trust_env=False)
+
+
+def test_cors_answers_only_the_allowed_origin(guarded):
+    for origin, allowed in (("https://a.test", "https://a.test"), ("https://b.test", None)):
+        asking = {"origin": origin, "access-control-request-method": "POST"}
+        for reply in (
+            guarded.http.options(CHAT, headers=asking),
+            guarded.http.post(CHAT, headers=asking),
+        ):
+            assert reply.headers.get("access-control-allow-origin") == allowed
+
+
+def test_the_description_knows_the_root_path(guarded):
+    assert guarded.http.get("/llm/openapi.json", headers=BEARER).json()["servers"] == [
+        {"url": "/llm"}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (("--api-key", ""), "--api-key is empty"),
+        (("--ssl-certfile", "/no/such.pem"), "/no/such.pem"),
+        (("--ssl-keyfile", "key.pem"), "needs --ssl-certfile"),
+    ],
+)
+def test_a_protection_that_cannot_work_ends_the_start(tiny_model, flags, expected):
+    server = Server(tiny_model, *flags)
+    try:
+        assert server.wait_exit() == 1
+        assert expected in server.log.splitlines()[-1]
+    finally:
+        server.stop()

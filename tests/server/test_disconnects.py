@@ -1,0 +1,82 @@
+"""Clients that leave, stall or wait."""
+
+import contextlib
+
+import pytest
+
+from tests.support.server import wait_until
+from tests.support.traffic import (
+    CHAT,
+    COMPLETIONS,
+    HELLO,
+    connect,
+    data_of,
+    head,
+    paused,
+    send,
+    wait_for_load,
+)
+
+ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (COMPLETIONS, {"prompt": ["a", "b"], **ENDLESS}),
+        (CHAT, {"messages": HELLO, "n": 2, **ENDLESS}),
+        ("/inference/v1/generate", {"token_ids": [5], "sampling_params": {"n": 2, **ENDLESS}}),
+    ],
+)
+def test_leaving_ends_running_and_queued_requests(cramped, path, body, stream):
+    def live():
+        return [cramped.metric(f"vllm:num_requests_{state}") for state in ("running", "waiting")]
+
+    with contextlib.ExitStack() as connections:
+        for _ in range(3):
+            connections.enter_context(send(cramped, path, **body, stream=stream))
+        wait_until(lambda: live() == [4, 2])
+        # With the worker held still, nothing can end by running its course.
+        with paused(cramped):
+            connections.close()
+            wait_for_load(cramped, 0)
+    wait_until(lambda: live() == [0, 0] and cramped.metric("vllm:kv_cache_usage_perc") == 0)
+
+
+def test_a_waiting_stream_gets_comments(cramped):
+    request = {"prompt": "a", "max_tokens": 2, "stream": True}
+    with contextlib.ExitStack() as stack:
+        with paused(cramped):
+            lines = stack.enter_context(cramped.http.stream("POST", COMPLETIONS, json=request))
+            lines = lines.iter_lines()
+            assert next(lines).startswith(":")  # after more than the client timeout, too
+        assert data_of(lines)[-1]["choices"][0]["finish_reason"]
+
+
+def test_a_client_that_stops_reading_is_dropped(cramped):
+    """A long prompt's logprobs soon fill the kernel's buffers, and the reply would take hours."""
+    request = {"prompt": [9] * 1200, "n": 4000, "prompt_logprobs": 20, "stream": True}
+    with send(cramped, COMPLETIONS, 4096, **request, **ENDLESS) as connection:
+        wait_for_load(cramped, 1)
+        wait_for_load(cramped, 0)
+        received = bytearray()
+        with contextlib.suppress(ConnectionResetError):
+            while data := connection.recv(2**20):
+                received += data
+    assert received.startswith(b"HTTP/1.1 200") and b"[DONE]" not in received[-100:]
+
+
+def test_a_client_that_stops_sending_is_dropped(cramped):
+    with connect(cramped) as silent, connect(cramped) as in_head, connect(cramped) as in_body:
+        in_head.sendall(b"POST /v1/comp")
+        in_body.sendall(head(COMPLETIONS, 100) + b'{"prompt"')
+        assert silent.recv(100) == in_head.recv(100) == b""
+        assert in_body.recv(12) == b"HTTP/1.1 408"
+
+
+def test_leaving_in_mid_body_is_no_error(tiny):
+    with connect(tiny) as connection:
+        connection.sendall(head(COMPLETIONS, 100) + b'{"prompt"')
+    assert tiny.http.get("/health").status_code == 200
+    assert "Traceback" not in tiny.log
