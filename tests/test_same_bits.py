@@ -67,10 +67,12 @@ def requests(extra):
             for image in spec.images:
                 spec.prompt[image.start : image.start + image.length] = [IMAGE_TOKEN] * image.length
     if extra == "grammar":
-        schema = {"type": "array", "items": {"enum": ["alpha beta", 12345]}, "minItems": 3}
+        schema = {"type": "array", "items": {"enum": ["alpha beta", 12345]}, "minItems": 6}
         grammar = compile_grammar(StructuredOutputsParams(json=schema))
         for spec in (greedy, seeded):
-            spec.sampling = replace(spec.sampling, grammar=grammar, stop_token_ids=(2,), min_tokens=0)
+            spec.sampling = replace(
+                spec.sampling, grammar=grammar, stop_token_ids=(2,), min_tokens=0
+            )
     return [greedy, seeded]
 
 
@@ -93,6 +95,8 @@ class Setup:
         options = {"num_gpu_blocks_override": 256, "states": 64, **self.options, **options}
         client = Client(start_loop(self.folder, **options))
         client.loop.pace.observe = lambda *_: None  # so that the clock decides nothing here
+        if grammar := self.specs[0].sampling.grammar:  # nor how soon a grammar is compiled
+            client.run(sequence(99, [1], 1, grammar=grammar))
         return client
 
 
@@ -132,7 +136,9 @@ def test_after_preemption(setup):
 
 def test_resumed_by_a_new_worker(setup):
     greedy, seeded = setup.specs
-    cuts = [len(reply.tokens) * share // 4 for reply, share in zip(setup.alone, (1, 2, 3), strict=True)]
+    cuts = [
+        len(reply.tokens) * share // 4 for reply, share in zip(setup.alone, (1, 2, 3), strict=True)
+    ]
     outputs = [reply.tokens[:cut] for reply, cut in zip(setup.alone, cuts, strict=True)]
     resumed = setup.client().run(
         replace(greedy, output=outputs[0]),

@@ -65,7 +65,9 @@ def test_min_tokens_holds_back_the_stop_exactly_that_long(client):
 
 def test_only_allowed_and_decodable_ids_are_drawn(client):
     allowed = (31, 32, 49_151)
-    assert set(reply_to(client, 60, allowed_token_ids=allowed, temperature=50.0).tokens) == {*allowed}
+    assert set(reply_to(client, 60, allowed_token_ids=allowed, temperature=50.0).tokens) == {
+        *allowed
+    }
     assert max(reply_to(client, vocab_limit=10, logit_bias={10: 100.0}).tokens) < 10
 
 

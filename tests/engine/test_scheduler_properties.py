@@ -84,7 +84,9 @@ def play(seed, hybrid, method):
         assert reply.fault is None
         assert reply.tokens == (tokens[: len(reply.tokens)] if id in aborted else tokens)
         end = len(reply.tokens)
-        assert [entry.logprob for entry in reply.logprobs] == scores[end - len(reply.logprobs) : end]
+        assert [entry.logprob for entry in reply.logprobs] == scores[
+            end - len(reply.logprobs) : end
+        ]
         if id not in resumed and reply.tokens:
             assert len(reply.logprobs) == end
             if spec.sampling.prompt_logprobs is not None and choice == 0:
