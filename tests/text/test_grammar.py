@@ -175,6 +175,20 @@ def test_masks_hold_markers_but_no_other_special_or_padded_token(pieces, vocabul
     assert not {"<s>", "<unk>", "<|end|>"} & names
 
 
+@pytest.mark.parametrize(
+    ("constraint", "token"),
+    [
+        ({"regex": "((a{1000}){1000}){1000}"}, "a"),
+        ({"grammar": 'start: "a" start'}, "a"),
+        ({"json": {"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}}, '"'),
+        ({"grammar": 'start: <unk> "a"'}, "<unk>"),
+    ],
+)
+def test_first_masks_of_endless_texts_and_special_tokens(pieces, vocabulary, constraint, token):
+    matcher = new_matcher(vocabulary, compiled(**constraint))
+    assert pieces.convert_tokens_to_ids(token) in allowed(matcher)
+
+
 def test_every_end_token_may_end_a_finished_text(tokenizer):
     vocabulary = wrap_tokenizer(tokenizer, [0], 49152)
     matcher = new_matcher(vocabulary, compiled(choice=["Hello there"]))

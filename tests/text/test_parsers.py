@@ -220,6 +220,13 @@ def test_reasoning(thinking, text, events):
         assert parse(Expectation(QWEN3, thinking), text, sizes) == events
 
 
+def test_a_call_may_end_the_thinking_unless_a_grammar_waits_for_its_end():
+    text = "Try <tool_call>.\n" + FORMATS["qwen3_coder"].write([PING])
+    free = expecting("qwen3_coder", Thinking.OPEN)
+    assert parse(free, text, [1]) == parse(free, text) == [Reasoning("Try <tool_call>."), PING]
+    assert parse(expecting("qwen3_coder", Thinking.OPEN, enforced=True), text) == [Reasoning(text)]
+
+
 @pytest.mark.parametrize("name", registry.REASONING_FORMATS)
 @given(
     parts=st.lists(st.sampled_from(["<think>", "</think>", "<", "</th", "\n", " ", "a", "é"])),

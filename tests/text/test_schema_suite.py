@@ -44,6 +44,8 @@ def test_the_rest_are_refused_by_name(suite):
         if isinstance(outcome, RequestError):
             reason = str(outcome).partition("cannot be enforced:")[2]
             keywords = set(re.findall(r'"([$\w]{2,})":', json.dumps(group["schema"])))
+            if "$dynamicAnchor" in reason:  # it may lie in the meta-schema, behind a $ref
+                keywords.add("$dynamicAnchor")
             assert "Unsatisfiable" in reason or keywords & set(re.findall(r"[$\w]+", reason)), (
                 reason
             )

@@ -47,7 +47,9 @@ def tools(strict=False):
 @pytest.fixture(params=[*TOOL_FORMATS, "mistral [ARGS]"])
 def chat(request, with_template):
     name, _, hint = request.param.partition(" ")
-    return ChatFormat(with_template(f"{{# {hint} #}}{BARE}"), tool_parser=name)
+    return ChatFormat(
+        with_template(f"{{# {hint} #}}{{{{ tools | tojson }}}}{BARE}"), tool_parser=name
+    )
 
 
 def random_reply(turn, vocabulary, seed):
@@ -100,6 +102,13 @@ def test_strict_tools_leave_the_model_its_choice(chat, admits):
 
 def test_parallel_calls_can_be_switched_off(chat, admits):
     turn = chat.prepare(ASK, tools=tools(), tool_choice="required", parallel_tool_calls=False)
+    assert admits(turn.structured_outputs.grammar, written(turn, GOOD))
+    assert not admits(turn.structured_outputs.grammar, written(turn, GOOD, GOOD))
+
+
+def test_a_model_that_knows_no_tools_is_held_to_one_call(with_template, admits):
+    turn = ChatFormat(with_template(BARE)).prepare(ASK, tools=tools(), tool_choice="required")
+    assert '"book"' in turn.prompt.text
     assert admits(turn.structured_outputs.grammar, written(turn, GOOD))
     assert not admits(turn.structured_outputs.grammar, written(turn, GOOD, GOOD))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from selfright.errors import RequestError
@@ -17,6 +17,8 @@ from selfright.text.parsers.reasoning import ReasoningFormat, Thinking
 from selfright.text.parsers.registry import load_plugin, reasoning_format_for, tool_format_for
 from selfright.text.parsers.reply_parser import Expectation, ReplyParser
 from selfright.text.parsers.tool_format import ToolFormat
+from selfright.text.template import compile_template
+from selfright.text.template_traits import traits_of
 from selfright.text.tokenizer import Tokenizer
 from selfright.text.tool_choice import ToolChoice, read_tool_choice
 
@@ -93,23 +95,27 @@ class ChatFormat:
             thinking = thoughts.state_after(prompt.text, prefill, requested)
         if structured_outputs is not None or choice.enforced:
             grammar = Grammar("tools")
-            start = _answer(grammar, structured_outputs, choice, calls)
+            # A model that never learnt calls does not know when to stop making them.
+            traits = traits_of(compile_template(source))
+            several = choice.parallel and (traits.tools or traits.calls)
+            start = _answer(grammar, structured_outputs, replace(choice, parallel=several), calls)
             if thoughts is not None and not _spells_thinking(structured_outputs, thoughts):
                 opened = continue_final_message or prompt.text.rstrip().endswith(thoughts.start)
                 if thinking is Thinking.OPEN and not opened:
                     thinking = Thinking.POSSIBLE  # it was only assumed: do not wait for its end
                 start = f"{self._thought(grammar, thoughts, thinking)} ({start})"
             structured_outputs = StructuredOutputsParams(grammar=grammar.compile(start))
-        return Turn(
-            prompt,
-            structured_outputs,
-            (calls.markers if choice.tools else ())
-            + ((thoughts.start, thoughts.end) if thoughts else ()),
-            Expectation(
-                thoughts, thinking, calls if choice.tools else None, choice.schemas, choice.parallel
-            ),
-            self._tokenizer,
+        expected = Expectation(
+            reasoning_format=thoughts,
+            thinking=thinking,
+            tool_format=calls if choice.tools else None,
+            tools=choice.schemas,
+            parallel=choice.parallel,
+            enforced=choice.enforced,
         )
+        markers = calls.markers if choice.tools else ()
+        markers += (thoughts.start, thoughts.end) if thoughts else ()
+        return Turn(prompt, structured_outputs, markers, expected, self._tokenizer)
 
     def _formats(self, template: str) -> tuple[ToolFormat, ReasoningFormat | None]:
         return (

@@ -48,8 +48,8 @@ def traits_of(template: ChatTemplate) -> Traits:
     def render(*messages: Message, tools: list[Any] | None = None) -> str:
         try:
             return template.render(messages, tools, True, False, {"bos_token": "", "eos_token": ""})
-        except RequestError:
-            return ""
+        except RequestError:  # perhaps only because it is a template for requests with tools
+            return "" if tools else render(*messages, tools=[_TOOL])
 
     def with_calls(arguments: Any, content: str | None = "", id: str = _ID, count: int = 1) -> str:
         function = {"name": _NAME, "arguments": arguments}

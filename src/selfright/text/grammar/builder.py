@@ -15,6 +15,7 @@ from selfright.text.grammar.limits import SCHEMA_LIMITS
 BOUNDED_WHITESPACE = r" |\n[ \t]{0,32}"
 ANY_TEXT = "/(?s:.*)/"
 
+_MAX_FORCED = 4096  # characters
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.M)
 _LARK_RULE = re.compile(r"^[ \t]*[?!]?(\w+)(?:\[[^\]\n]*\])?[ \t]*:", re.M)
 _PLAINER_REASONS = {
@@ -41,6 +42,7 @@ class Grammar:
         self._rules: dict[tuple[str, bool], str] = {}
         self._nested: list[dict[str, str]] = []
         self._bytes = 0
+        self._repeats = False  # a short pattern or grammar can spell out a text of any length
 
     def refuse(self, reason: str) -> NoReturn:
         raise RequestError(f"{self.param} cannot be enforced: {reason.rstrip('.')}.", self.param)
@@ -78,6 +80,7 @@ class Grammar:
         from llguidance import regex_to_lark
 
         self._count(pattern)
+        self._repeats = True
         # The whole text must match anyway, and llguidance takes no anchors.
         pattern = re.sub(r"\A(?:\^|\\A)|(?<!\\)((?:\\\\)*)(?:\$|\\[Zz])\Z", r"\1", pattern)
         return f"/{regex_to_lark(pattern, 'd')}/" if pattern else '""'
@@ -94,13 +97,16 @@ class Grammar:
         if depth > READABLE_DEPTH:
             schema = flatten(schema)
         # Ours replace any options that the schema brings: those could switch keywords off.
-        return self.rule("%json " + self._dump(schema | {"x-guidance": spacing}))
+        text = self._dump(schema | {"x-guidance": spacing})
+        self._repeats |= whitespace != BOUNDED_WHITESPACE or '"pattern' in text
+        return self.rule(f"%json {text}")
 
     def nested(self, grammar: str) -> str:
         """A whole grammar, in GBNF or Lark."""
         from selfright.text.grammar.check import convert_gbnf
 
         self._count(grammar)
+        self._repeats = True
         if _GBNF_RULE.search(grammar):
             try:
                 grammar = convert_gbnf(grammar)
@@ -135,7 +141,11 @@ class Grammar:
         from selfright.text.grammar.check import find_problem
 
         rules = (f"{n}{'[lazy]' * lazy}: {body}" for (body, lazy), n in self._rules.items())
-        main = {"lark_grammar": "\n".join([f"start: {start}", *rules])}
+        lark = "\n".join([f"start: {start}", *rules])
+        # Where only one text can follow, llguidance tokenizes all of it at every step, to offer its
+        # usual tokens. That suits the model, but on "a{1000000000}" it would never end.
+        options = {"no_forcing": self._repeats or len(lark) > _MAX_FORCED}
+        main = {"lark_grammar": f"%llguidance {json.dumps(options)}\n{lark}"}
         source = json.dumps({"grammars": [main, *self._nested]})
         if problem := find_problem(source):
             self.refuse(_plain_reason(problem))

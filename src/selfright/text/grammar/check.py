@@ -29,7 +29,7 @@ LIMITS = LLParserLimits(
     max_grammar_size=5_000_000,
     verbose_errors=False,
 )
-_SMALL = 32 << 10  # characters; llguidance's own budgets end the work on such a grammar quickly
+_SMALL = 16 << 10  # characters; llguidance's own budgets end the work on such a grammar quickly
 _REMEMBERED = 4096
 _REFUSED = 3  # the child's exit status when its output is a reason, not a result
 
@@ -63,7 +63,8 @@ def convert_gbnf(grammar: str) -> str:
 def _problem(source: str) -> str:
     # A warning means that something would not be enforced, so it counts as much as an error.
     _, messages = LLMatcher.validate_grammar_with_warnings(source, limits=LIMITS)
-    return " ".join(messages)[:1000]
+    # Names of special tokens are the exception: the worker checks those against its vocabulary.
+    return " ".join(text for text in messages if "no tokenizer" not in text)[:1000]
 
 
 _JOBS: dict[str, Callable[[str], str]] = {"problem": _problem, "gbnf": gbnf_to_lark}

@@ -23,6 +23,7 @@ class Qwen3Coder(ToolFormat):
     name = "qwen3_coder"
     openers = (TOOL_CALL_START, _FUNCTION)  # these models often leave out the outer tag
     markers = (TOOL_CALL_START, TOOL_CALL_END)
+    ends_thinking = (f"{TOOL_CALL_START}\n{_FUNCTION}",)  # Qwen3.5 may skip </think> before it
 
     @classmethod
     def recognises(cls, template: str) -> bool:

@@ -21,6 +21,15 @@ class Expectation:
     tool_format: ToolFormat | None = None  # None: calls are not looked for
     tools: Schemas = field(default_factory=dict)
     parallel: bool = True  # otherwise calls after the first are left out
+    enforced: bool = False  # a grammar holds what follows the reasoning
+
+    @property
+    def thought_ends(self) -> tuple[str, ...]:
+        if self.reasoning_format is None or self.thinking is Thinking.OFF:
+            return ()
+        if self.tool_format is None or self.enforced:  # or a call could slip past the grammar
+            return (self.reasoning_format.end,)
+        return (self.reasoning_format.end, *self.tool_format.ends_thinking)
 
 
 class ReplyParser:
@@ -40,7 +49,7 @@ class ReplyParser:
         self._after_call = False
         self._has_content = False
         self._thought = expected.thinking is Thinking.OPEN
-        self._counter = _ThoughtCounter(expected, token_bytes)
+        self._counter = _ThoughtCounter(expected.thought_ends, token_bytes)
         self._machine = self._read_reply()
 
     @property
@@ -87,7 +96,8 @@ class ReplyParser:
             return
         reader.take()
         self._thought = self._after_marker = True
-        yield from reader.pass_on((markers.end,), lambda _: self._write(Reasoning, hold=True))
+        ends = self._expected.thought_ends
+        yield from reader.pass_on(ends, lambda _: self._write(Reasoning, hold=True))
         yield from reader.accept(markers.end)
         reader.take()
         self._blanks.clear()
@@ -143,23 +153,22 @@ def _arguments_json(call: Call) -> str:
 
 
 class _ThoughtCounter:
-    """Counts tokens up to the one that completes the end marker."""
+    """Counts tokens up to the one that completes an end marker."""
 
-    def __init__(self, expected: Expectation, token_bytes: Callable[[int], bytes]) -> None:
-        markers = expected.reasoning_format
+    def __init__(self, ends: tuple[str, ...], token_bytes: Callable[[int], bytes]) -> None:
         self.count = 0
-        self._end = markers.end.encode() if markers else b""
-        self._counting = markers is not None and expected.thinking is not Thinking.OFF
+        self._ends = [end.encode() for end in ends]  # emptied when the counting is over
         self._token_bytes = token_bytes
         self._tail = b""
 
     def add(self, token_ids: Sequence[int]) -> None:
         for token_id in token_ids:
-            if not self._counting:
+            if not self._ends:
                 return
             self.count += 1
-            self._tail = self._tail[-len(self._end) :] + self._token_bytes(token_id)
-            self._counting = self._end not in self._tail
+            self._tail = self._tail[-max(map(len, self._ends)) :] + self._token_bytes(token_id)
+            if any(end in self._tail for end in self._ends):
+                self.stop()
 
     def stop(self) -> None:
-        self._counting = False
+        self._ends = []

@@ -31,6 +31,7 @@ class ToolFormat(ABC):
     openers: ClassVar[tuple[str, ...]] = ()  # texts that begin calls, anywhere in a reply
     leading_openers: ClassVar[tuple[str, ...]] = ()  # those that count only at a reply's start
     markers: ClassVar[tuple[str, ...]] = ()  # texts that a vocabulary may hold as special tokens
+    ends_thinking: ClassVar[tuple[str, ...]] = ()  # a call's beginning, in mid-thought
 
     def __init__(self, template: str = "") -> None:
         self.template = template
