@@ -155,7 +155,7 @@ def test_a_wrong_tensor_is_named(edit, named, tmp_path):
         ("deepseek_v3", {"scoring_func": "softmax"}, 'scoring_func.*only "sigmoid"'),
         ("deepseek_v3", {"n_group": 5}, "n_group is 5"),
         ("qwen3_5", {"text_config": {"head_dim": 1.5}}, "text_config.head_dim is 1.5"),
-        ("qwen3_5", {"vision_config": {"deepstack_visual_indexes": [1]}}, "deepstack_visual"),
+        ("qwen3_5", {"vision_config": {"deepstack_visual_indexes": [1]}}, "deep.*model-only"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention is True"),
     ],
 )

@@ -12,9 +12,10 @@ from selfright.errors import ConfigError
 from tests.models.support import of_next_tokens, reported
 from tests.support.checkpoints import edited_copy, random_checkpoint, reference
 
-# The example in docs/models.md, but for its name.
+# The example in docs/models.md.
 PLUGIN = """
 from selfright.models.llama import Llama
+
 
 class Harbour(Llama):
     def window(self, index):

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from selfright.errors import CheckpointError
 from selfright.matrices import Linear
 from selfright.models.blocks import (
     Angles,
@@ -75,8 +76,12 @@ class Qwen3_5(Llama):
         source.ignored.append("mtp.*")  # predicts further tokens, for drafting
         if source.config.language_model_only or not source.checkpoint.config.get("vision_config"):
             source.ignored.extend(["model.visual.*", "visual.*"])
-        else:
+            return
+        try:
             self.vision = Qwen3_5Vision(source, self.hidden)
+        except CheckpointError as error:
+            advice = "To serve text without the vision tower, add --language-model-only."
+            raise CheckpointError(f"{error} {advice}") from None
 
     def norm(self, scope: Scope, size: int) -> RMSNorm:
         return super().norm(scope, size).zero_centred()

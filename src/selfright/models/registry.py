@@ -125,8 +125,8 @@ def context_limit(checkpoint: Checkpoint) -> int:
     rope = RopeSettings(settings)
     if rope.kind == "yarn":
         return math.ceil(rope.original_length * rope.factor)
-    # Gemma 3's length already counts its stretch.
-    if rope.kind == "linear" and not str(settings.values.get("model_type")).startswith("gemma3"):
+    already_stretched = any(name.startswith("Gemma3") for name in _architectures(checkpoint))
+    if rope.kind == "linear" and not already_stretched:
         return math.ceil(length * rope.factor)
     return length
 

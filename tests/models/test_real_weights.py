@@ -1,0 +1,52 @@
+"""Real checkpoints against transformers in float32."""
+
+import numpy as np
+import pytest
+
+from selfright import LLM, SamplingParams
+from selfright.backends.cpu.native import supported_isas
+from selfright.weights.hub import resolve
+from tests.models.support import of_next_tokens, reported, transformers_logprobs
+
+MEAN_ERROR = 0.02  # nats
+PARAMS = SamplingParams(max_tokens=16, seed=1, ignore_eos=True, prompt_logprobs=0, logprobs=0)
+
+
+@pytest.fixture(scope="module")
+def text(shared_data):
+    return (shared_data / "wikitext2_test.txt").read_text()[2000:2800]
+
+
+def load_reference(folder):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+@pytest.fixture(scope="module")
+def smollm_reference(smollm):
+    return load_reference(smollm)
+
+
+def assert_matches(folder, theirs, text):
+    with LLM(folder, max_model_len=512) as llm:
+        [output] = llm.generate(text, PARAMS, use_tqdm=False)
+    tokens, actual = reported(output)
+    errors = np.abs(actual - of_next_tokens(transformers_logprobs(theirs, tokens), tokens))
+    prefill, decode = errors[: -PARAMS.max_tokens], errors[-PARAMS.max_tokens :]
+    print(f"mean error {prefill.mean():.5f} over {len(prefill)} tokens; {decode.mean():.5f} after")
+    assert len(prefill) > 128
+    assert prefill.mean() < MEAN_ERROR
+    assert decode.mean() < MEAN_ERROR
+
+
+@pytest.mark.parametrize("isa", supported_isas())
+def test_smollm(smollm, smollm_reference, text, isa, monkeypatch):
+    monkeypatch.setenv("SELFRIGHT_ISA", isa)
+    assert_matches(smollm, smollm_reference, text)
+
+
+def test_gpt2(text):
+    folder = resolve("openai-community/gpt2")
+    assert_matches(folder, load_reference(folder), text)
