@@ -65,8 +65,9 @@ def with_min_bits(layer: Linear, min_bits: Bits) -> Linear:
 
 def split_outputs(layer: Linear, *widths: int) -> list[Linear]:
     """The projections that a checkpoint stores one after another in one tensor."""
+    outputs = np.arange(layer.matrix.outputs, dtype=np.int32)
     return [
-        Linear(layer.matrix.slice(start, stop), _take(layer.bias, np.arange(start, stop)))
+        Linear(layer.matrix.slice(start, stop), _take(layer.bias, outputs[start:stop]))
         for start, stop in pairwise(accumulate(widths, initial=0))
     ]
 
