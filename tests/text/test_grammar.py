@@ -112,6 +112,7 @@ def test_any_text_can_be_forced(admits, choices):
         ({"grammar": "root ::= missing"}, "missing"),
         ({"grammar": "start: missing"}, "missing"),
         ({"grammar": ""}, "start"),
+        ({"grammar": '{"type": "object"}'}, "belongs in `json`"),
         ({"structural_tag": {}}, "structures"),
         (tagged("dispatch"), "dispatch"),
         (tagged("any_text", excludes=["a"]), "excludes"),
@@ -179,7 +180,7 @@ def test_masks_hold_markers_but_no_other_special_or_padded_token(pieces, vocabul
     ("constraint", "token"),
     [
         ({"regex": "((a{1000}){1000}){1000}"}, "a"),
-        ({"grammar": 'start: "a" start'}, "a"),
+        ({"grammar": '%llguidance {"no_forcing": false}\nstart: "a" start'}, "a"),
         ({"json": {"type": "string", "pattern": "^((a{1000}){1000}){1000}$"}}, '"'),
         ({"grammar": 'start: <unk> "a"'}, "<unk>"),
     ],

@@ -93,31 +93,43 @@ def written(turn, *calls):
 def test_strict_tools_leave_the_model_its_choice(chat, admits):
     assert chat.prepare(ASK, tools=tools()).structured_outputs is None
     turn = chat.prepare(ASK, tools=tools(strict=True))
-    source = turn.structured_outputs.grammar
+    source = compile_grammar(turn.structured_outputs)
     assert admits(source, "No tool is needed.")
     assert admits(source, written(turn, GOOD, Call("ping", {})))
     assert not admits(source, written(turn, Call("book", GOOD.arguments | {"rows": [10]})))
     assert not admits(source, written(turn, Call("unknown", {})))
 
 
+def test_a_loose_tool_beside_a_strict_one_is_held_only_to_names_and_types(chat, admits):
+    properties = {
+        "note": {"type": ["string", "null"]},
+        "ids": {"type": "array", "uniqueItems": True},
+    }
+    loose = {"name": "loose", "parameters": {"properties": properties}}
+    turn = chat.prepare(ASK, tools=[*tools(strict=True), loose])
+    source = compile_grammar(turn.structured_outputs)
+    assert admits(source, written(turn, Call("loose", {"note": "a b", "ids": [1, 1]})))
+    assert not admits(source, written(turn, Call("loose", {"ids": 1})))
+
+
 def test_parallel_calls_can_be_switched_off(chat, admits):
     turn = chat.prepare(ASK, tools=tools(), tool_choice="required", parallel_tool_calls=False)
-    assert admits(turn.structured_outputs.grammar, written(turn, GOOD))
-    assert not admits(turn.structured_outputs.grammar, written(turn, GOOD, GOOD))
+    assert admits(compile_grammar(turn.structured_outputs), written(turn, GOOD))
+    assert not admits(compile_grammar(turn.structured_outputs), written(turn, GOOD, GOOD))
 
 
 def test_a_model_that_knows_no_tools_is_held_to_one_call(with_template, admits):
     turn = ChatFormat(with_template(BARE)).prepare(ASK, tools=tools(), tool_choice="required")
     assert '"book"' in turn.prompt.text
-    assert admits(turn.structured_outputs.grammar, written(turn, GOOD))
-    assert not admits(turn.structured_outputs.grammar, written(turn, GOOD, GOOD))
+    assert admits(compile_grammar(turn.structured_outputs), written(turn, GOOD))
+    assert not admits(compile_grammar(turn.structured_outputs), written(turn, GOOD, GOOD))
 
 
 def test_with_a_schema_for_the_answer_tools_can_still_be_called(chat, admits):
     answer = StructuredOutputsParams(json={"type": "object", "required": ["total"]})
     turn = chat.prepare(ASK, tools=tools(strict=True), structured_outputs=answer)
     replies = [written(turn, GOOD), '{"total": 1}', "{}", "Hello"]
-    assert [admits(turn.structured_outputs.grammar, r) for r in replies] == [
+    assert [admits(compile_grammar(turn.structured_outputs), r) for r in replies] == [
         True,
         True,
         False,
@@ -128,7 +140,9 @@ def test_with_a_schema_for_the_answer_tools_can_still_be_called(chat, admits):
 def test_the_most_tools_that_a_request_may_bring(with_template, admits):
     many = [{"name": f"f{n}", "parameters": {"properties": {f"p{n}": {}}}} for n in range(2048)]
     turn = ChatFormat(with_template(BARE)).prepare(ASK, tools=many, tool_choice="required")
-    assert admits(turn.structured_outputs.grammar, written(turn, Call("f2047", {"p2047": 1})))
+    assert admits(
+        compile_grammar(turn.structured_outputs), written(turn, Call("f2047", {"p2047": 1}))
+    )
 
 
 @pytest.mark.parametrize(
@@ -187,7 +201,17 @@ def test_a_constraint_starts_after_thinking(
     )
     assert turn.expected.thinking is state
     tried = ["<think>a</think>\n\n1", "a</think>1", "1", "a", "<think>a</think>b"]
-    assert [r for r in tried if admits(turn.structured_outputs.grammar, r)] == replies
+    assert [r for r in tried if admits(compile_grammar(turn.structured_outputs), r)] == replies
+
+
+def test_a_rendered_grammar_can_be_sent_back(templates, with_template, admits):
+    wanted = StructuredOutputsParams(grammar='root ::= "yes"')
+    turn = ChatFormat(with_template(templates["Qwen3.5-4B"])).prepare(
+        ASK, structured_outputs=wanted
+    )
+    source = compile_grammar(StructuredOutputsParams(grammar=str(turn.structured_outputs.grammar)))
+    assert admits(source, "a</think>yes")
+    assert not admits(source, "a</think>no")
 
 
 def test_a_constraint_that_spells_the_thinking_covers_it(templates, with_template, admits):
@@ -195,8 +219,8 @@ def test_a_constraint_that_spells_the_thinking_covers_it(templates, with_templat
     turn = ChatFormat(with_template(templates["Qwen3.5-4B"])).prepare(
         ASK, structured_outputs=forced
     )
-    assert admits(turn.structured_outputs.grammar, "a</think>b")
-    assert not admits(turn.structured_outputs.grammar, "x</think>a</think>b")
+    assert admits(compile_grammar(turn.structured_outputs), "a</think>b")
+    assert not admits(compile_grammar(turn.structured_outputs), "x</think>a</think>b")
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -93,18 +92,20 @@ class ChatFormat:
             requested = template_variables(chat_template_kwargs).get("enable_thinking")
             prefill = _text_of(messages[-1]) if continue_final_message else None
             thinking = thoughts.state_after(prompt.text, prefill, requested)
-        if structured_outputs is not None or choice.enforced:
-            grammar = Grammar("tools")
+        constrained = structured_outputs is not None or choice.enforced
+        grammar, thought = Grammar("tools"), ""
+        if constrained and thoughts and not _spells_thinking(structured_outputs, thoughts):
+            opened = continue_final_message or prompt.text.rstrip().endswith(thoughts.start)
+            if thinking is Thinking.OPEN and not opened:
+                thinking = Thinking.POSSIBLE  # it was only assumed: do not wait for its end
+            thought = self._thought(grammar, thoughts, thinking)
+        if constrained and (thought or choice.tools):
             # A model that never learnt calls does not know when to stop making them.
             traits = traits_of(compile_template(source))
             several = choice.parallel and (traits.tools or traits.calls)
-            start = _answer(grammar, structured_outputs, replace(choice, parallel=several), calls)
-            if thoughts is not None and not _spells_thinking(structured_outputs, thoughts):
-                opened = continue_final_message or prompt.text.rstrip().endswith(thoughts.start)
-                if thinking is Thinking.OPEN and not opened:
-                    thinking = Thinking.POSSIBLE  # it was only assumed: do not wait for its end
-                start = f"{self._thought(grammar, thoughts, thinking)} ({start})"
-            structured_outputs = StructuredOutputsParams(grammar=grammar.compile(start))
+            answer = _answer(grammar, structured_outputs, replace(choice, parallel=several), calls)
+            whole = grammar.compile(f"{thought} ({answer})")
+            structured_outputs = StructuredOutputsParams(grammar=whole)
         expected = Expectation(
             reasoning_format=thoughts,
             thinking=thinking,
@@ -169,9 +170,7 @@ def _spells_thinking(wanted: StructuredOutputsParams | None, markers: ReasoningF
     """Such a constraint describes the whole reply, its reasoning too."""
     if wanted is None:
         return False
-    text = json.dumps(
-        [wanted.choice, wanted.regex, wanted.grammar, wanted.structural_tag], ensure_ascii=False
-    )
+    text = str([wanted.choice, wanted.regex, wanted.grammar, wanted.structural_tag])
     return markers.start in text or markers.end in text
 
 

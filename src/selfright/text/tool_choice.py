@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from selfright.errors import RequestError
 from selfright.text.grammar.builder import Grammar
+from selfright.text.parsers.parameters import branches
 
 _OPENS_AN_OBJECT = {
     "additionalProperties",
@@ -18,6 +19,7 @@ _OPENS_AN_OBJECT = {
     "anyOf",
     "oneOf",
 }
+_TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 _NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}}
 
 
@@ -36,14 +38,14 @@ class ToolChoice:
         return {name: tool.get("parameters") or _NO_PARAMETERS for name, tool in self.tools.items()}
 
     def enforced_schemas(self, grammar: Grammar) -> dict[str, dict[str, Any]]:
-        """A tool that is neither strict nor required is held only to its parameters' names."""
+        """A tool that is neither strict nor required is held only to names and types."""
         schemas = {}
         for name, schema in self.schemas.items():
             grammar.parse(schema)
             if schema.get("type", "object") != "object":
                 grammar.refuse(f"the parameters of {name} must have the type 'object'")
             if not (self.required or self.tools[name].get("strict")):
-                schema = _names_only(schema)
+                schema = _names_and_types(schema)
             schemas[name] = _closed(schema | {"type": "object"})
         return schemas
 
@@ -90,14 +92,15 @@ def _closed(schema: dict[str, Any]) -> dict[str, Any]:
     return schema | {"additionalProperties": False}
 
 
-def _names_only(schema: dict[str, Any]) -> dict[str, Any]:
-    """Strings keep their type, since some formats write them differently."""
+def _names_and_types(schema: dict[str, Any]) -> dict[str, Any]:
+    """Types stay, since some formats write a string differently from other values."""
     properties = schema.get("properties")
     if not isinstance(properties, dict):
         return {}
 
-    def loosened(member: Any) -> dict[str, Any]:
-        is_string = isinstance(member, dict) and member.get("type") == "string"
-        return {"type": "string"} if is_string else {}
+    def loosened(name: str) -> dict[str, Any]:
+        types = [branch.get("type") for branch in branches(schema, name)]
+        known = types and all(kind in _TYPES for kind in types)
+        return {"type": sorted(set(map(str, types)))} if known else {}
 
-    return {"properties": {name: loosened(member) for name, member in properties.items()}}
+    return {"properties": {name: loosened(name) for name in properties}}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -40,7 +41,7 @@ class Grammar:
     def __init__(self, param: str) -> None:
         self.param = param
         self._rules: dict[tuple[str, bool], str] = {}
-        self._nested: list[dict[str, str]] = []
+        self._nested: dict[str, str] = {}  # Lark, by name
         self._bytes = 0
         self._repeats = False  # a short pattern or grammar can spell out a text of any length
 
@@ -102,20 +103,22 @@ class Grammar:
         return self.rule(f"%json {text}")
 
     def nested(self, grammar: str) -> str:
-        """A whole grammar, in GBNF or Lark."""
+        """A whole grammar: GBNF, Lark, or the list of Lark grammars that `compile` makes."""
         from selfright.text.grammar.check import convert_gbnf
 
         self._count(grammar)
         self._repeats = True
-        if _GBNF_RULE.search(grammar):
+        name = f"grammar_{hashlib.sha256(grammar.encode()).hexdigest()[:16]}"
+        if grammar.lstrip().startswith("{"):
+            grammar = self._unpack(grammar)
+        elif _GBNF_RULE.search(grammar):
             try:
                 grammar = convert_gbnf(grammar)
             except ValueError as error:
                 self.refuse(str(error))
         elif (rules := _LARK_RULE.findall(grammar)) and "start" not in rules:
             grammar = f"{grammar}\nstart: {rules[0]}"
-        name = f"nested_{len(self._nested)}"
-        self._nested.append({"name": name, "lark_grammar": grammar})
+        self._nested[name] = grammar
         return f"@{name}"
 
     def parse(self, document: Any) -> tuple[Any, int]:
@@ -146,10 +149,21 @@ class Grammar:
         # usual tokens. That suits the model, but on "a{1000000000}" it would never end.
         options = {"no_forcing": self._repeats or len(lark) > _MAX_FORCED}
         main = {"lark_grammar": f"%llguidance {json.dumps(options)}\n{lark}"}
-        source = json.dumps({"grammars": [main, *self._nested]})
+        nested = ({"name": name, "lark_grammar": text} for name, text in self._nested.items())
+        source = json.dumps({"grammars": [main, *nested]})
         if problem := find_problem(source):
             self.refuse(_plain_reason(problem))
         return CheckedGrammar(source)
+
+    def _unpack(self, source: str) -> str:
+        """The main grammar of the list. It refers to the others by name."""
+        document, _ = self.parse(source)
+        try:
+            main, *others = document["grammars"]
+            self._nested |= {str(other["name"]): str(other["lark_grammar"]) for other in others}
+            return str(main["lark_grammar"])
+        except (KeyError, TypeError, ValueError):
+            self.refuse("a grammar is written in GBNF or Lark; a JSON schema belongs in `json`")
 
     def _dump(self, schema: dict[str, Any]) -> str:
         try:

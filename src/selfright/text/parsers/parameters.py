@@ -47,13 +47,14 @@ def each_parameter(grammar: Grammar, tool: dict[str, Any]) -> Iterator[tuple[str
 def branches(tool: dict[str, Any], name: str) -> list[dict[str, Any]]:
     """The alternatives that a parameter's schema allows, without their annotations."""
     properties = tool.get("properties")
-    pending = [properties.get(name)] if isinstance(properties, dict) else [None]
-    found = []
+    pending: list[Any] = [properties.get(name) if isinstance(properties, dict) else None]
+    found: list[dict[str, Any]] = []
     for _ in range(_MAX_BRANCHES):
         if not pending:
             return found
-        schema = pending.pop()
-        keywords = schema.keys() - _ANNOTATIONS if isinstance(schema, dict) else set()
+        given = pending.pop()
+        schema = given if isinstance(given, dict) else {}
+        keywords = schema.keys() - _ANNOTATIONS
         if keywords == {"$ref"}:
             pending.append(_referenced(tool, schema["$ref"]))
         elif keywords == {"anyOf"} and isinstance(schema["anyOf"], list):

@@ -84,7 +84,7 @@ def _value(reader: Reader) -> Reading[str]:
 
 def _listed_strings(allowed: list[dict[str, Any]]) -> list[str]:
     """The values of a parameter that is nothing but a choice among strings (or null)."""
-    values = []
+    values: list[Any] = []
     for branch in allowed:
         listed = [branch["const"]] if "const" in branch else branch.get("enum")
         if branch != _NULL:

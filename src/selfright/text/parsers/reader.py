@@ -98,7 +98,9 @@ class Reader:
                 return "".join(self._read[first:])
             yield
 
-    def pass_on(self, markers: tuple[str, ...], sink: Callable[[str], None]) -> Reading[str | None]:
+    def pass_on(
+        self, markers: tuple[str, ...], sink: Callable[[str], object]
+    ) -> Reading[str | None]:
         """Hands text to `sink` as it arrives, up to a marker (which stays unread) or the end."""
         while True:
             match = _any_of(markers).search(self._text, self._at) if markers else None

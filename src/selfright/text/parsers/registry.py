@@ -81,4 +81,4 @@ def _choose(
             f"{flag} {name} is unknown. Use one of {', '.join(sorted(formats))}, "
             "or leave the flag out to follow the chat template."
         )
-    return None if kind is None else kind(template)  # type: ignore[return-value]
+    return None if kind is None else kind(template)
