@@ -56,7 +56,8 @@ void run(Program& program, nb::handle source) {
   batch.tokens = fields.span(source, "tokens");
   batch.row_starts = fields.span(source, "row_starts");
   batch.computed = fields.span(source, "computed");
-  if (const auto pages = fields.array<int32_t, 2>(source.attr("pages"), "pages"); pages.is_valid()) {
+  if (const auto pages = fields.array<int32_t, 2>(source.attr("pages"), "pages");
+      pages.is_valid()) {
     batch.pages = {pages.data(), pages.size()};
     batch.pages_width = pages.shape(1);
   }
@@ -111,7 +112,8 @@ nb::list sample(Program& program, nb::iterable sources, nb::callable make_drawn)
   }
   nb::list out;
   for (const Drawn& drawn : results) {
-    out.append(make_drawn(drawn.token, drawn.logprob, drawn.rank, drawn.top_ids, drawn.top_logprobs));
+    out.append(
+        make_drawn(drawn.token, drawn.logprob, drawn.rank, drawn.top_ids, drawn.top_logprobs));
   }
   return out;
 }

@@ -95,10 +95,9 @@ void Matrix::append(const Kernels& kernels, Arena& arena, const SourceRows& rows
   }
   const size_t row_bytes = size_t(inputs) * divide_up(source.bits(), 8);
   for (int row = 0; row < rows.count; row += kPanel) {
-    const SourceRows part{rows.values + row * row_bytes,
-                          rows.scales ? rows.scales + row * groups : nullptr,
-                          rows.offsets ? rows.offsets + row * groups : nullptr,
-                          std::min(kPanel, rows.count - row)};
+    const SourceRows part{
+        rows.values + row * row_bytes, rows.scales ? rows.scales + row * groups : nullptr,
+        rows.offsets ? rows.offsets + row * groups : nullptr, std::min(kPanel, rows.count - row)};
     uint64_t* offset = offsets() + (loaded_outputs_ + row) / kPanel;
     offset[1] = offset[0] + kernels.pack_panel(*this, part, data() + offset[0]);
   }

@@ -21,14 +21,14 @@ constexpr int kRotation = 64;           // inputs that are mixed before they are
 
 enum class Format {
   float32,
-  float16,          // the exception: half a word per output at a time
+  float16,  // the exception: half a word per output at a time
   bfloat16,
   packed_bfloat16,  // lossless, about 12 bits: see kernels/decoders.h
   fp8,              // each group: float32 scales, then values
   affine4,          // each group: scales and offsets (or float16 scales and zeros), then values
   affine8,
-  rotated4,         // each 64 inputs: float16 scales, then values + 8
-  rotated8,         // float32 scales, then all values + 128
+  rotated4,  // each 64 inputs: float16 scales, then values + 8
+  rotated8,  // float32 scales, then all values + 128
 };
 
 struct Layout {

@@ -11,7 +11,12 @@
 namespace selfright {
 namespace {
 constexpr size_t kHugePage = size_t{2} << 20;
+constexpr size_t kFence = 4096;  // aligning a mapping always leaves this much spare at its end
+#ifdef __SANITIZE_ADDRESS__
+constexpr size_t kArenaRegion = 0;  // each matrix then ends at a fence
+#else
 constexpr size_t kArenaRegion = size_t{256} << 20;
+#endif
 }  // namespace
 
 Region::Region(size_t bytes) : mapped_(round_up(bytes, kHugePage) + kHugePage), size_(bytes) {
@@ -22,13 +27,17 @@ Region::Region(size_t bytes) : mapped_(round_up(bytes, kHugePage) + kHugePage), 
                             "could not reserve " + std::to_string(bytes >> 20) + " MiB of memory");
   }
   data_ = reinterpret_cast<std::byte*>(round_up(reinterpret_cast<uintptr_t>(mapping_), kHugePage));
+  fence(data_ + size_, 0, kFence);
 #ifdef MADV_HUGEPAGE
   // Only a wish: a container may forbid it.
   if (bytes >= kHugePage) madvise(data_, bytes, MADV_HUGEPAGE);
 #endif
 }
 
-Region::~Region() { munmap(mapping_, mapped_); }
+Region::~Region() {
+  fence(data_ + size_, kFence, kFence);
+  munmap(mapping_, mapped_);
+}
 
 std::shared_ptr<std::byte> Arena::reserve(size_t bytes) {
   if (!region_ || used_ + bytes > region_->size()) {

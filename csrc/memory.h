@@ -7,7 +7,21 @@
 #include <memory>
 #include <vector>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace selfright {
+
+// Tells AddressSanitizer that only the first `used` bytes may be touched. It cannot know that of
+// mapped or reused memory.
+inline void fence([[maybe_unused]] void* data, [[maybe_unused]] size_t used,
+                  [[maybe_unused]] size_t size) {
+#ifdef __SANITIZE_ADDRESS__
+  __asan_poison_memory_region(data, size);
+  __asan_unpoison_memory_region(data, used);
+#endif
+}
 
 constexpr size_t kCacheLine = 64;
 
@@ -61,6 +75,7 @@ class Scratch {
   template <class T>
   T* get(size_t count) {
     if (count * sizeof(T) > capacity_) grow(count * sizeof(T));
+    fence(data_.get(), count * sizeof(T), capacity_);
     return static_cast<T*>(data_.get());
   }
 

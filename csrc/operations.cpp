@@ -75,7 +75,8 @@ void attend_densely(const Program& p, PagedLayer layer, const Attention& spec, V
   batch.computed = nothing_computed;
   batch.prepare(batch.rows(), 0);
 
-  batch.pages_width = *std::max_element(batch.positions.begin(), batch.positions.end()) / kStrip + 1;
+  batch.pages_width =
+      *std::max_element(batch.positions.begin(), batch.positions.end()) / kStrip + 1;
   std::vector<int32_t> pages(batch.sequences() * batch.pages_width);
   int32_t used = 0;
   for (int row = 0; row < batch.rows(); ++row) {
@@ -247,9 +248,8 @@ void add(Program& p, Label label, Tensor out, Tensor a, Tensor b) {
   const Arguments arguments(p, label, {out, a, b});
   arguments.width(b, a.width, "the second input");
   arguments.width(out, a.width, "the result");
-  p.append("elementwise", label, [=, &p] {
-    p.device().kernels.add(p.device().pool, p.view(a), p.view(b), p.view(out));
-  });
+  p.append("elementwise", label,
+           [=, &p] { p.device().kernels.add(p.device().pool, p.view(a), p.view(b), p.view(out)); });
 }
 
 void gate(Program& p, Label label, Tensor out, Tensor x, Tensor gates, Activation activation) {
@@ -363,7 +363,8 @@ void gated_delta(Program& p, Label label, Tensor out, Tensor q, Tensor k, Tensor
   const size_t offset =
       p.declare_state(size_t(heads) * key_dim * round_up(value_dim, kPanel) * sizeof(float));
   p.append("delta_rule", label, [=, &p] {
-    const DeltaRule rule{key_heads, heads, key_dim, value_dim, values_of(a_log), values_of(dt_bias)};
+    const DeltaRule rule{key_heads,         heads, key_dim, value_dim, values_of(a_log),
+                         values_of(dt_bias)};
     p.device().kernels.gated_delta(p.device().pool, p.batch(), state_layer(p, offset), rule,
                                    p.view(q), p.view(k), p.view(v), p.view(a), p.view(b),
                                    p.view(out));

@@ -12,7 +12,8 @@ constexpr size_t kMostSplitBytes = size_t{32} << 20;
 template <class Cached>
 class AttentionPass {
  public:
-  AttentionPass(const Batch& batch, const PagedLayer& layer, const Attention& spec, View q, View out)
+  AttentionPass(const Batch& batch, const PagedLayer& layer, const Attention& spec, View q,
+                View out)
       : batch_(batch),
         layer_(layer),
         spec_(spec),
@@ -48,9 +49,8 @@ class AttentionPass {
              (block.first_span_row + size_t(span - block.spans.first) * block.rows) * stride_;
     };
     pool.run(split ? spans_ : 0, [&](size_t task) {
-      const Block& block = std::partition_point(blocks_.begin(), blocks_.end(), [&](const Block& b) {
-        return b.first_task <= task;
-      })[-1];
+      const Block& block = std::partition_point(
+          blocks_.begin(), blocks_.end(), [&](const Block& b) { return b.first_task <= task; })[-1];
       const int span = block.spans.first + int(task - block.first_task);
       attend_span(block, span, gather_queries(block), partials_of(block, span));
     });

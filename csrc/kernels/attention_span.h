@@ -27,7 +27,9 @@ struct Range {
 
 // One row's result so far: padded outputs, then the maximum score and the sum of weights.
 struct Partial {
-  static size_t floats(const PagedLayer& layer) { return round_up(layer.value_dim, kStrip) + kStrip; }
+  static size_t floats(const PagedLayer& layer) {
+    return round_up(layer.value_dim, kStrip) + kStrip;
+  }
 
   float& peak() const { return data[size - 2]; }
   float& total() const { return data[size - 1]; }
@@ -113,7 +115,8 @@ class Span {
     for (; d + kVectors * kLanes <= output_width_; d += kVectors * kLanes) {
       mix<kRows, kVectors>(scores, all, d, partials, stride);
     }
-    for (; d < output_width_; d += kStrip) mix<kRows, kStripVectors>(scores, all, d, partials, stride);
+    for (; d < output_width_; d += kStrip)
+      mix<kRows, kStripVectors>(scores, all, d, partials, stride);
   }
 
  private:
@@ -161,6 +164,7 @@ class Span {
       UNROLL for (int i = 0; i < kShorter; ++i) {
         F32& target = kFewRows ? sum[i][j] : sum[j][i];
         target = fma(held[i], passing, target);
+        pin(target);
       }
     }
   }

@@ -50,7 +50,8 @@ void write_cache(ThreadPool& pool, const Batch& batch, const PagedLayer& layer, 
       Cached* value =
           reinterpret_cast<Cached*>(strip + layer.values_offset()) + slot * layer.row_width();
       const int key_dim = layer.key_dim;
-      const float key_scale = narrow(k.row(row) + head * key_dim, key_dim, layer.latent ? value : key);
+      const float key_scale =
+          narrow(k.row(row) + head * key_dim, key_dim, layer.latent ? value : key);
       float value_scale = key_scale;
       if (!layer.latent) {
         Cached* keys = reinterpret_cast<Cached*>(strip) + slot;

@@ -60,7 +60,8 @@ struct PackedPairDecoder {
   PackedPairDecoder(const std::byte* panel, const Layout& layout)
       : at(panel + layout.packed_header_bytes()), plain_steps(panel + kTableBytes) {
     std::byte repeated[kVectorBytes];
-    for (int i = 0; i < kVectorBytes; i += kTableBytes) std::memcpy(repeated + i, panel, kTableBytes);
+    for (int i = 0; i < kVectorBytes; i += kTableBytes)
+      std::memcpy(repeated + i, panel, kTableBytes);
     table = load<U8>(repeated);
   }
 
@@ -211,9 +212,8 @@ template <class Decoder>
 void widen(Decoder& shared, int steps, float* out) {
   Decoder decoder = shared;  // a local copy stays in registers across the stores
   for (int step = 0; step < steps; ++step, out += Decoder::kWords * kPanel) {
-    decoder.step([&](int word, int v, F32 weights) INLINED {
-      store(out + word * kPanel + v * kLanes, weights);
-    });
+    decoder.step([&](int word, int v, F32 weights)
+                     INLINED { store(out + word * kPanel + v * kLanes, weights); });
   }
   shared = decoder;
 }

@@ -16,7 +16,7 @@ struct MultiplyAdd {
 struct PairDot {
   static constexpr int kWords = 2;
   static INLINE F32 apply(F32 sum, F32 weights, const float* x) {
-    return dot_bfloat16(sum, U32(weights), U32{} + load<uint32_t>(x));
+    return dot_bfloat16(sum, U32(weights), U32(repeat_word(x)));
   }
 };
 #endif
@@ -62,6 +62,7 @@ __attribute__((noinline)) void float_tile(const float* weights, int steps, const
       UNROLL for (int r = 0; r < kRows; ++r) {
         UNROLL for (int v = 0; v < kTileVectors; ++v) {
           sum[r][v] = Arithmetic::apply(sum[r][v], w[v], x + r * stride);
+          pin(sum[r][v]);
         }
       }
     }

@@ -76,7 +76,7 @@ struct NibbleSums {
   static INLINE Sum add(Sum sum, U8 weights, I32 x) { return sum + multiply_pairs(weights, x); }
   static INLINE I32 finish(Sum sum) { return add_pairs(sum); }
 };
-constexpr int kIntegerRows = std::max(2, kTileRows - 1);  // products need registers of their own
+constexpr int kIntegerRows = std::max(2, kTileRows - 2);  // products need registers of their own
 #else
 using NibbleSums = ByteSums;
 constexpr int kIntegerRows = kTileRows;
@@ -94,13 +94,10 @@ __attribute__((noinline)) void integer_tile(const Layout& layout, const std::byt
   using Sums = std::conditional_t<kNibbles, NibbleSums, ByteSums>;
 
   const auto for_tile = [](auto body) INLINED {
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-      UNROLL for (int r = 0; r < kRows; ++r) body(r, v);
-    }
+    UNROLL for (int v = 0; v < kVectors; ++v) { UNROLL for (int r = 0; r < kRows; ++r) body(r, v); }
   };
-  const auto total = [=](int r, int v) INLINED {
-    return sums + r * kPanel + (first_vector + v) * kLanes;
-  };
+  // Kept in memory on purpose: the block's integer sums need the registers.
+  volatile F32 totals[kRows][kVectors];
   Prefetcher next = shared;
   const int block = kRotated ? kRotation : layout.block;
   const int depth = layout.depth;
@@ -108,9 +105,11 @@ __attribute__((noinline)) void integer_tile(const Layout& layout, const std::byt
   const bool compact = layout.compact;
   const size_t header_bytes = layout.group_header_bytes();
   const std::byte* group_header = nullptr;
-  const std::byte* at = panel + first_vector * kVectorBytes;
+  panel += first_vector * kVectorBytes;
+  sums += first_vector * kLanes;
+  const std::byte* at = panel;
 
-  for_tile([&](int r, int v) INLINED { store(total(r, v), F32{}); });
+  for_tile([&](int r, int v) INLINED { totals[r][v] = F32{}; });
   for (int k = 0, group_end = 0; k < depth; k += block) {
     if (k == group_end) {
       group_header = at - first_vector * kVectorBytes;
@@ -124,19 +123,19 @@ __attribute__((noinline)) void integer_tile(const Layout& layout, const std::byt
     for_tile([&](int r, int v) INLINED {
       const size_t start = kNibbles ? offsetof(BlockHeader, start_for_nibbles)
                                     : offsetof(BlockHeader, start_for_bytes);
-      sum[r][v] = typename Sums::Sum(U32{} + load<uint32_t>(block_header + r * stride + start));
+      sum[r][v] = typename Sums::Sum(repeat_word(block_header + r * stride + start));
     });
-    const std::byte* const block_end = x + block;
-    _Pragma("GCC unroll 1") do {
+    const auto add_step = [&]() INLINED {
       next.fetch<kFetches>();
       UNROLL for (int word = 0; word < 2; ++word) {
         U8 weights[kVectors];
         UNROLL for (int v = 0; v < kVectors; ++v) {
           const U16 stored = load<U16>(at + (kNibbles ? 0 : word * kPanelLine) + v * kVectorBytes);
-          weights[v] = kNibbles ? U8(stored >> 4 * word & 0x0F0F) : U8(stored) ^ uint8_t(kByteShift);
+          weights[v] =
+              kNibbles ? U8(stored >> 4 * word & 0x0F0F) : U8(stored) ^ uint8_t(kByteShift);
         }
         UNROLL for (int r = 0; r < kRows; ++r) {
-          const I32 four = I32{} + load<int32_t>(x + r * stride + 4 * word);
+          const I32 four = repeat_word(x + r * stride + 4 * word);
           UNROLL for (int v = 0; v < kVectors; ++v) {
             sum[r][v] = Sums::add(sum[r][v], weights[v], four);
             pin(sum[r][v]);
@@ -145,7 +144,12 @@ __attribute__((noinline)) void integer_tile(const Layout& layout, const std::byt
       }
       at += kStepBytes;
       x += 8;
-    } while (x != block_end);
+    };
+    if constexpr (kRotated) {
+      UNROLL for (int step = 0; step < kRotation / 8; ++step) add_step();
+    } else {
+      for (const std::byte* const end = x + block; x != end;) add_step();
+    }
 
     UNROLL for (int v = 0; v < kVectors; ++v) {
       const GroupScale weight(kFormat, compact, group_header, first_vector + v);
@@ -153,20 +157,20 @@ __attribute__((noinline)) void integer_tile(const Layout& layout, const std::byt
         const std::byte* header = block_header + r * stride;
         F32 scale = splat(load<float>(header + offsetof(BlockHeader, scale)));
         if constexpr (kFormat != Format::rotated8) scale *= weight.scale;
-        F32 result = fma(to_float(Sums::finish(sum[r][v])), scale, load(total(r, v)));
+        F32 result = fma(to_float(Sums::finish(sum[r][v])), scale, totals[r][v]);
         if constexpr (!kRotated) {
           const float scaled_sum = load<float>(header + offsetof(BlockHeader, scaled_sum));
           result = fma(weight.offset, splat(scaled_sum), result);
         }
-        store(total(r, v), result);
+        totals[r][v] = result;
       }
     }
   }
-  if constexpr (kFormat == Format::rotated8) {
-    for_tile([&](int r, int v) INLINED {
-      store(total(r, v), load(total(r, v)) * load(panel + (first_vector + v) * kVectorBytes));
-    });
-  }
+  for_tile([&](int r, int v) INLINED {
+    F32 total = totals[r][v];
+    if constexpr (kFormat == Format::rotated8) total *= load(panel + v * kVectorBytes);
+    store(sums + r * kPanel + v * kLanes, total);
+  });
   shared = next;
 }
 

@@ -174,7 +174,8 @@ inline size_t pack_panel(const Matrix& matrix, const SourceRows& rows, std::byte
 
   float* weights = float_scratch.get<float>(size_t(layout.depth) * kPanel);
   widen_panel(source, plain, weights);
-  std::fill(weights + size_t(matrix.inputs) * kPanel, weights + size_t(layout.depth) * kPanel, 0.0f);
+  std::fill(weights + size_t(matrix.inputs) * kPanel, weights + size_t(layout.depth) * kPanel,
+            0.0f);
   quantize_panel(layout, weights, out);
   return layout.max_panel_bytes();
 }

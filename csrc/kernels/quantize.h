@@ -72,7 +72,8 @@ inline void quantize_panel(const Layout& layout, const float* weights, std::byte
       continue;
     }
     for (int block = 0; block < layout.depth; block += kRotation) {
-      constexpr float kLevels[] = {-7, -7.25, -7.5, -7.75, -8, -8.25, -8.5, -8.8f, -9.1f, -9.5, -10};
+      constexpr float kLevels[] = {-7,   -7.25, -7.5,  -7.75, -8, -8.25,
+                                   -8.5, -8.8f, -9.1f, -9.5,  -10};
       std::byte* scale = at + v * kVectorBytes / 2;
       store_halves(scale, best_scale(x + block, kRotation, 8, kLevels));
       const F32 inverse = reciprocal_or_zero(load_halves(scale));

@@ -20,7 +20,8 @@ INLINE float sweep(int size, float start, Visit visit, Combine combine) {
   for (int i = 0; i < size; i += kSweep) {
     UNROLL for (int v = 0; v < 4; ++v) folds[v] = combine(visit(i + v * kLanes), folds[v]);
   }
-  return across_lanes(combine(combine(folds[0], folds[1]), combine(folds[2], folds[3])), combine)[0];
+  return across_lanes(combine(combine(folds[0], folds[1]), combine(folds[2], folds[3])),
+                      combine)[0];
 }
 
 template <class Visit>
@@ -36,7 +37,8 @@ inline float largest(const float* values, int size) {
 
 inline bool all_finite(const float* values, int size) {
   F32 magnitudes = {};
-  for_lanes(size, [&](Lanes lanes) INLINED { magnitudes = max_abs(magnitudes, lanes.load(values)); });
+  for_lanes(size,
+            [&](Lanes lanes) INLINED { magnitudes = max_abs(magnitudes, lanes.load(values)); });
   return !any(I32(magnitudes) >= I32(splat(kInfinity)));
 }
 
@@ -75,18 +77,25 @@ inline void adjust(const Draw& draw, float* scores, int padded) {
   penalize(draw, scores);
 }
 
-// The highest floor, from 0 to 1, such that the weights at or above it measure at least `wanted`.
-// Positive floats order as their bits do, so a bisection of the bits finds it without a sort.
+// The highest floor in [lowest, highest] such that the values at or above it measure at least
+// `wanted`. Floats order as their sign and magnitude do, so bisecting those needs no sort.
 template <class Measure>
-float find_floor(const float* weights, int size, float wanted, Measure measure) {
-  uint32_t low = 0;
-  uint32_t high = std::bit_cast<uint32_t>(1.0f);
+float find_floor(const float* values, int size, float lowest, float highest, float wanted,
+                 Measure measure) {
+  const auto rank_of = [](float x) -> int64_t {
+    return std::bit_cast<int32_t>(std::abs(x)) * (x < 0 ? -1 : 1);
+  };
+  const auto value_of = [](int64_t rank) {
+    return std::copysign(std::bit_cast<float>(int32_t(std::abs(rank))), float(rank));
+  };
+  int64_t low = rank_of(lowest);
+  int64_t high = rank_of(highest);
   while (low < high) {
-    const uint32_t middle = high - (high - low) / 2;
-    const float floor = std::bit_cast<float>(middle);
+    const int64_t middle = high - (high - low) / 2;
+    const float floor = value_of(middle);
     const float found = sweep_sum(size, [&](int i) INLINED {
-      const F32 weight = load(weights + i);
-      return weight >= floor ? measure(weight) : F32{};
+      const F32 value = load(values + i);
+      return value >= floor ? measure(value) : F32{};
     });
     if (found >= wanted) {
       low = middle;
@@ -94,27 +103,24 @@ float find_floor(const float* weights, int size, float wanted, Measure measure) 
       high = middle - 1;
     }
   }
-  return std::bit_cast<float>(low);
+  return value_of(low);
 }
 
 // Turns `weights`, which holds scores, into chances, and draws one.
 inline int draw_token(const Draw& draw, float* weights, int padded, float peak) {
-  const auto keep_from = [&](float floor, auto weight_at) INLINED {
-    return sweep_sum(padded, [&](int i) INLINED {
-      F32 weight = weight_at(i);
-      weight = weight >= floor ? weight : F32{};
-      store(weights + i, weight);
-      return weight;
-    });
-  };
+  const bool top_k = draw.top_k > 0 && draw.top_k < draw.vocab_limit;
+  const float least_score = top_k ? find_floor(weights, padded, -FLT_MAX, peak, float(draw.top_k),
+                                               [](F32) { return splat(1); })
+                                  : -kInfinity;
   const float temperature = draw.temperature;
-  float total = keep_from(draw.min_p, [&](int i) INLINED {
-    return exp((load(weights + i) - peak) / temperature);
+  const float min_p = draw.min_p;
+  const float total = sweep_sum(padded, [&](int i) INLINED {
+    const F32 score = load(weights + i);
+    F32 weight = exp((score - peak) / temperature);
+    weight = (weight >= min_p) & (score >= least_score) ? weight : F32{};
+    store(weights + i, weight);
+    return weight;
   });
-  if (draw.top_k > 0 && draw.top_k < draw.vocab_limit) {
-    const float floor = find_floor(weights, padded, float(draw.top_k), [](F32) { return splat(1); });
-    total = keep_from(floor, [&](int i) INLINED { return load(weights + i); });
-  }
 
   // Tokens this light cannot make up the share that top_p drops, even all together.
   const float negligible = std::max(FLT_MIN, 0.5f * (1 - draw.top_p) * total / float(padded));
@@ -134,7 +140,8 @@ inline int draw_token(const Draw& draw, float* weights, int padded, float peak) 
   const int size = round_up(count, kSweep);
   std::fill(weights + count, weights + size, 0.0f);
   const float floor =
-      draw.top_p < 1 ? find_floor(weights, size, draw.top_p * total, [](F32 w) { return w; }) : 0;
+      draw.top_p < 1 ? find_floor(weights, size, 0, 1, draw.top_p * total, [](F32 w) { return w; })
+                     : 0;
 
   const auto kept = [&](int i) { return weights[i] >= floor ? weights[i] : 0.0; };
   double remaining = 0;
@@ -177,9 +184,8 @@ inline void sample(const Draw& draw, Drawn& drawn) {
   float log_total = 0;
   if (draw.logprobs >= 0) {
     const float peak = largest(scores, padded);
-    log_total = peak + std::log(sweep_sum(padded, [&](int i) INLINED {
-                  return exp(load(scores + i) - peak);
-                }));
+    log_total = peak + std::log(sweep_sum(
+                           padded, [&](int i) INLINED { return exp(load(scores + i) - peak); }));
   }
   drawn.token = draw.forced;
   if (draw.forced < 0) {

@@ -19,6 +19,8 @@ INLINE void store_halves(void* to, F32 x) {
 INLINE F32 load_bytes(const void* from) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
 }
+// The float form is a plain load; on Zen the integer one takes an arithmetic pipe too.
+INLINE I32 repeat_word(const void* from) { return I32(_mm256_set1_ps(load<float>(from))); }
 INLINE bool any(I32 mask) { return _mm256_movemask_ps(F32(mask)) != 0; }
 
 INLINE U8 look_up(U8 table, U8 index) {

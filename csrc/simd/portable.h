@@ -20,8 +20,8 @@ INLINE F32 load_halves(const void* from) {
   const U32 magnitude = (bits & 0x7FFF) << 13;
   // The product moves the exponent's bias, and makes subnormals normal.
   const U32 finite = U32(F32(magnitude) * 0x1p112f);
-  return F32((I32(magnitude) >= 0x0F800000 ? magnitude | 0x7F800000 : finite) |
-             (bits & 0x8000) << 16);
+  return F32((I32(magnitude) >= 0x0F800000 ? magnitude | 0x7F800000 : finite) | (bits & 0x8000)
+                                                                                    << 16);
 }
 
 INLINE void store_halves(void* to, F32 x) {
@@ -39,12 +39,11 @@ INLINE F32 load_bytes(const void* from) {
   return __builtin_convertvector(__builtin_convertvector(load<FourBytes>(from), I32), F32);
 }
 
+INLINE I32 repeat_word(const void* from) { return I32{} + load<int32_t>(from); }
 INLINE bool any(I32 mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
 
 // Only for the packed format's table, which is eight consecutive bytes and then their negatives.
-INLINE U8 look_up(U8 table, U8 index) {
-  return ((index & 7) + table[0]) | U8(U16(index & 8) << 4);
-}
+INLINE U8 look_up(U8 table, U8 index) { return ((index & 7) + table[0]) | U8(U16(index & 8) << 4); }
 
 // Any order serves, as long as unzip_low undoes it. This one needs no shuffle.
 INLINE U8 zip_low(U8 a, U8 b) { return U8((U16(a) & 0xFF) | U16(b) << 8); }

@@ -26,9 +26,9 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 template <class V>
 INLINE void pin([[maybe_unused]] V& sum) {
 #if defined(__x86_64__) && !defined(SELFRIGHT_EMULATE)
-  __asm__("" : "+v"(sum));
+  __asm__ volatile("" : "+v"(sum));
 #elif defined(__aarch64__)
-  __asm__("" : "+w"(sum));
+  __asm__ volatile("" : "+w"(sum));
 #endif
 }
 
@@ -81,9 +81,8 @@ INLINE void store_bytes(void* to, I32 x) {
 }
 
 INLINE I32 lane_numbers() {
-  return []<int... kLane>(std::integer_sequence<int, kLane...>) {
-    return I32{kLane...};
-  }(std::make_integer_sequence<int, kLanes>());
+  return []<int... kLane>(std::integer_sequence<int, kLane...>) { return I32{kLane...}; }
+  (std::make_integer_sequence<int, kLanes>());
 }
 
 // Lane i takes lane i ^ kDistance.
@@ -91,7 +90,8 @@ template <int kDistance, class V>
 INLINE V swap_lanes(V x) {
   return []<int... kLane>(V v, std::integer_sequence<int, kLane...>) {
     return SHUFFLE(I32, v, v, (kLane ^ kDistance)...);
-  }(x, std::make_integer_sequence<int, kLanes>());
+  }
+  (x, std::make_integer_sequence<int, kLanes>());
 }
 
 // Combines all lanes in a fixed tree. Each gets the result.
@@ -115,11 +115,13 @@ INLINE auto max_of_lanes(V x) {
 // Addresses `count` floats at `index` of any row. Missing lanes read as zero.
 struct Lanes {
   INLINE F32 load(const float* row) const {
+    if (count == kLanes) return SELFRIGHT_ISA::load(row + index);
     F32 value = {};
     std::memcpy(&value, row + index, count * sizeof(float));
     return value;
   }
   INLINE void store(float* row, F32 value) const {
+    if (count == kLanes) return SELFRIGHT_ISA::store(row + index, value);
     std::memcpy(row + index, &value, count * sizeof(float));
   }
   INLINE I32 present() const { return lane_numbers() < count; }

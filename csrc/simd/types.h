@@ -5,6 +5,7 @@
 //   kTileRows, kTileVectors  the tile of accumulators that fits its registers
 //   fma                      a * b + c, fused if the hardware can
 //   load_halves, store_halves, load_bytes    kLanes float16 or int8 values, as floats
+//   repeat_word              four bytes from memory, in every lane
 //   any                      whether a comparison held in some lane
 //   look_up, zip_low, zip_high, unzip_low    byte shuffles within each 16 bytes
 //   dot_bytes                sum + four products of an unsigned and a signed byte, in each lane
@@ -33,16 +34,20 @@ using I16 = int16_t __attribute__((vector_size(kVectorBytes)));
 using U16 = uint16_t __attribute__((vector_size(kVectorBytes)));
 using U8 = uint8_t __attribute__((vector_size(kVectorBytes)));
 
+// Not memcpy, which GCC turns into integer moves that cost a float kernel its registers.
+template <class T>
+struct __attribute__((packed, may_alias)) Unaligned {
+  T value;
+};
+
 template <class T = F32>
 INLINE T load(const void* from) {
-  T value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
+  return static_cast<const Unaligned<T>*>(from)->value;
 }
 
 template <class T>
 INLINE void store(void* to, T value) {
-  std::memcpy(to, &value, sizeof value);
+  static_cast<Unaligned<T>*>(to)->value = value;
 }
 
 }  // namespace selfright::SELFRIGHT_ISA
