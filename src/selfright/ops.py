@@ -76,8 +76,12 @@ class Expert:
 
 
 class Ops(Protocol):
-    def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
-        """table[token] * scale, except for the rows whose embeddings the batch supplies."""
+    def embed(self, table: Matrix, scale: float = 1.0, first: int | None = None) -> Tensor:
+        """table[token] * scale, except for the rows whose embeddings the batch supplies.
+
+        With `first`, the table is a shard that starts at that token. Other tokens give zeros, and
+        so do supplied rows unless `first` is 0: the shards' results add up to the whole.
+        """
 
     def embed_positions(self, table: Matrix, offset: int = 0) -> Tensor:
         """table[position in the sequence + offset]."""
@@ -167,10 +171,25 @@ class Ops(Protocol):
         x: Tensor,
         logits: Tensor,
         router: Router,
-        experts: Sequence[Expert],
+        experts: Sequence[Expert | None],
         activation: Activation,
     ) -> Tensor:
-        """Routes each row by its logits, and adds up its experts' gated MLPs, best first."""
+        """Routes each row by its logits, and adds up its experts' gated MLPs, best first.
+
+        An expert that is None lives on another rank, and adds nothing here.
+        """
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum of x over this stage's ranks, in rank order."""
+
+    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """The x of each of this stage's ranks, side by side. `widths` has each one's width."""
+
+    def send(self, x: Tensor) -> Tensor:
+        """Hands x, a row for each token, to the next pipeline stage. Returns x."""
+
+    def receive(self, width: int) -> Tensor:
+        """What the stage before sent."""
 
 
 Forward = Callable[[Ops], Tensor]

@@ -4,14 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from selfright.matrices import Floats, Ints
+from selfright.matrices import Floats, Ints, Matrix
 from selfright.ops import Forward
 from selfright.progress import ProgressPage
+
+
+class Group(Protocol):
+    """One rank's links to the others: see the operations of the same names in ops.py.
+
+    Arguments are the back end's own [rows, width] arrays (NumPy or torch), whose rows may be
+    strided, and may number zero. Every wait has a deadline.
+    """
+
+    def all_reduce(self, x: Any, out: Any) -> None: ...
+
+    def all_gather(self, x: Any, out: Any, widths: Sequence[int]) -> None: ...
+
+    def send(self, x: Any) -> None: ...
+
+    def receive(self, out: Any) -> None: ...
+
+
+class LowRank(NamedTuple):
+    """An adapter's addition to one matrix: up @ down, with the adapter's scale already in it."""
+
+    down: Floats  # [rank, inputs], with the inputs in their natural order
+    up: Floats  # [outputs, rank]
 
 
 @dataclass(frozen=True)
@@ -26,6 +49,7 @@ class BackendOptions:
     # Names the checkpoint's exact bytes, so that slow conversions can be kept on disk.
     fingerprint: str | None = None
     progress: ProgressPage | None = None
+    group: Group | None = None  # needed to run collectives, but not to record them
 
 
 @dataclass(frozen=True)
@@ -56,6 +80,7 @@ class Batch:
     embedded_rows: Ints | None = None  # rows that take `embeddings` in place of their token's
     embeddings: Floats | None = None  # [len(embedded_rows), width]
     inputs: Sequence[Floats] = ()  # each [rows, width], for Ops.input
+    adapters: Ints | None = None  # [sequences]: each one's adapter slot, or -1
 
 
 @dataclass(slots=True)
@@ -130,3 +155,9 @@ class Backend(Protocol):
 
     def allocate_cache(self, pages: int, states: int) -> None:
         """Reserves both pools. Their memory is touched only when first used."""
+
+    def set_adapter(self, slot: int, update_for: Callable[[Matrix], LowRank | None]) -> None:
+        """Replaces what `slot` holds, between runs. If it raises, the slot is as it was.
+
+        `update_for` is asked about each matrix of linear, linears and gated_linear.
+        """
