@@ -53,7 +53,8 @@ def poison(kind):
 def is_gone(process):
     """A zombie holds nothing, and in a container there may be no init to reap it."""
     try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        zombie = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+        return zombie or not process.is_running()
     except psutil.NoSuchProcess:
         return True
 

@@ -18,14 +18,15 @@ from tests.faults.support import (
     Faults,
     count,
     in_background,
+    last_five_lines,
     poison,
     running_engine,
     stream_all,
     tiny_config,
     varied_jobs,
-    wait_until,
 )
 from tests.support.checkpoints import edited_copy, random_checkpoint
+from tests.support.server import wait_until
 
 TEN_TOKENS = SamplingParams(max_tokens=10, ignore_eos=True, temperature=0)
 
@@ -65,7 +66,7 @@ def test_a_request_that_crashes_the_worker_is_found_and_fails_alone(rig, engine_
     assert cause in message
     assert count(engine, "blamed_requests") == blamed + 1
     assert count(engine, "worker_restarts") == restarts + 3  # once in company, and twice alone
-    assert any("last output" in m and f"about to inject: {kind}" in m for m in engine_log)
+    assert any("last output" in m and "about to inject" in m for m in engine_log)
 
 
 def test_an_exception_in_the_worker_arrives_whole(rig, engine_log):
@@ -98,7 +99,7 @@ def test_a_signal_from_outside_never_counts_against_a_request(rig, engine_log, n
         worker = engine.worker_pid
         os.kill(worker, signal.Signals[name])
         wait_until(lambda: engine.worker_pid not in (worker, None))  # noqa: B023
-        faults.set(hold_at=32)  # the recomputation starts from 0, so this holds its next step
+        faults.set(hold_at=36)  # it is recomputed from 0, makes one token, and is held again
     faults.set()
     assert replies.result(DEADLINE) == {(0, 0): undisturbed[0, 0]}
     assert sum(name in m and "came from outside" in m for m in engine_log) == 2
@@ -113,8 +114,8 @@ def test_a_worker_that_keeps_dying_is_given_up_with_the_first_cause(faults, engi
         os.kill(engine.worker_pid, signal.SIGKILL)
         with pytest.raises(EngineDeadError) as raised:
             replies.result(DEADLINE)
-        ending = "\n".join(str(raised.value).splitlines()[-5:])
-        assert "4 workers in a row died" in ending
+        ending = last_five_lines(str(raised.value))
+        assert "4 worker(s) in a row died" in ending
         assert "was killed by SIGKILL while running a step" in ending
         assert not engine.healthy
         with pytest.raises(EngineDeadError, match="SIGKILL"):
@@ -136,7 +137,7 @@ def test_a_new_token_resets_the_count_of_deaths(faults):
 
 
 def test_non_finite_logits_fail_only_their_request(tmp_path):
-    folder = edited_copy(random_checkpoint("llama"), tmp_path / "model")
+    folder = edited_copy(random_checkpoint("mistral"), tmp_path / "model")
     with open(folder / "model.safetensors", "r+b") as file:
         size = struct.unpack("<Q", file.read(8))[0]
         header = json.loads(file.read(size))

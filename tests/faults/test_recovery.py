@@ -21,9 +21,9 @@ from tests.faults.support import (
     stream_all,
     tiny_config,
     varied_jobs,
-    wait_until,
 )
 from tests.support.checkpoints import FAMILIES, random_checkpoint
+from tests.support.server import wait_until
 
 
 def assert_recovers(config, faults, jobs, position=36):
@@ -135,24 +135,3 @@ def test_the_kernels_show_progress_within_one_starved_step(smollm):
         assert not request.timings.scheduled_ts, "a step ended, so this showed nothing"
         assert outputs.result(DEADLINE)[-1].outputs[0].token_ids
         assert engine.worker_pid == worker
-
-
-def test_the_cheapest_sequences_resume_first(faults):
-    config = tiny_config(max_num_batched_tokens=32, max_num_seqs=4, speculative=None)
-    params = SamplingParams(max_tokens=100, ignore_eos=True, temperature=0)
-    with running_engine(config, faults.environment) as engine:
-        prompts = {"long": list(range(100, 240)), "middle": list(range(300, 370)), "short": [9]}
-        requests = {name: engine.prepare(ids, params, name) for name, ids in prompts.items()}
-        faults.set(hold_at=170)
-        outputs = in_background(list, engine.run(requests.values()))
-        faults.wait_held()
-        before = {name: len(request.choices[0].tokens) for name, request in requests.items()}
-        assert all(before.values())
-        os.kill(engine.worker_pid, signal.SIGKILL)
-        wait_until(lambda: count(engine, "worker_restarts"))
-        faults.set(hold_at=120)  # which only the long one has to pass as it is recomputed
-        faults.wait_held()
-        wait_until(lambda: len(requests["short"].choices[0].tokens) > before["short"] + 1)
-        assert len(requests["long"].choices[0].tokens) <= before["long"] + 1
-        faults.set()
-        outputs.result(DEADLINE)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from selfright.errors import EngineDeadError, RequestError
 from selfright.frontend.engine import Engine
+from selfright.log import get_logger
 from selfright.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from selfright.outputs import RequestOutput
     from selfright.sampling_params import RequestOutputKind
     from selfright.text.tokenizer import Tokenizer
+
+logger = get_logger(__name__)
 
 # Up to this many characters or items, preparing a request is quicker than a trip to a thread.
 _INLINE_SIZE = 2048
@@ -76,20 +79,24 @@ class OutputStream:
 
 
 class AsyncLLM:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, log_requests: bool = False) -> None:
         """The engine may still be loading."""
         self.engine = engine
+        self._log_requests = log_requests
         self._started = False
         self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "selfright-prepare")
 
     @classmethod
-    def from_engine_args(cls, engine_args: Any) -> AsyncLLM:
-        """Returns once the model has loaded, or raises with the reason why it cannot."""
+    def from_engine_args(cls, engine_args: Any, usage_context: object = None) -> AsyncLLM:
+        """Returns once the model has loaded, or raises with the reason why it cannot.
+
+        `usage_context` labels vLLM's usage reports. Selfright sends none.
+        """
         engine = Engine(
             engine_args.create_engine_config(), log_stats=not engine_args.disable_log_stats
         )
         engine.wait_ready()
-        return cls(engine)
+        return cls(engine, engine_args.enable_log_requests)
 
     async def wait_ready(self) -> None:
         if self._started or self.engine.healthy:
@@ -143,6 +150,9 @@ class AsyncLLM:
         """
         streams = [OutputStream(self.engine, request) for request in requests]
         self.engine.supervisor.submit(requests, queue_limit)
+        for request in requests if self._log_requests else ():
+            name, length = request.request_id, len(request.prompt_token_ids)
+            logger.info("Request %r: %d prompt tokens, %r", name, length, request.params)
         return streams
 
     async def add_request(

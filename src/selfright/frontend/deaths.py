@@ -99,7 +99,7 @@ def examine_freeze(worker: WorkerProcess, still_seconds: float) -> Death:
 
 
 def _examine_signal(worker: WorkerProcess, number: int) -> Death:
-    if number == signal.SIGKILL and (host.oom_kills() or 0) > (worker.oom_kills_before or 0):
+    if number == signal.SIGKILL and worker.oom_killer_struck:
         limit = host.memory_limit()
         detail = f": the limit is {host.format_bytes(limit.value)}, set by {limit.source}"
         how = "ran out of memory and was killed by the kernel's OOM killer (SIGKILL)"

@@ -25,6 +25,18 @@ _READ_BYTES = 1 << 16
 _KEPT_LINES = 24
 _LONGEST_LINE = 2000
 _KILL_SECONDS = 5.0
+_OOM_MEMORY_SECONDS = 10.0
+
+# As -m, but the working folder stays off the path: it may be a checkpoint's, with Python files.
+_RUN_MODULE = (
+    ("-P", "-m")
+    if sys.version_info >= (3, 11)
+    else (
+        "-c",
+        "import sys; sys.path = [entry for entry in sys.path if entry]; import runpy; "
+        "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)",
+    )
+)
 
 _workers: weakref.WeakSet[WorkerProcess] = weakref.WeakSet()
 
@@ -33,9 +45,8 @@ def worker_environment() -> dict[str, str]:
     """Taken once, so that every replacement starts as the first worker did."""
     paths = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), *sys.path]
     return os.environ | {
-        # The worker finds the modules that we find, and none that merely lie in its folder.
+        # The worker finds the modules that we find.
         "PYTHONPATH": os.pathsep.join(dict.fromkeys(map(os.path.abspath, paths))),
-        "PYTHONSAFEPATH": "1",
         "PYTHONFAULTHANDLER": "1",
         "PYTHONUNBUFFERED": "1",
         # numpy's BLAS is never used, and its idle threads would spin on the kernels' cores.
@@ -49,7 +60,8 @@ class WorkerProcess:
     def __init__(self, environment: dict[str, str]) -> None:
         self.environment = environment
         self.started_at = time.monotonic()
-        self.oom_kills_before = host.oom_kills()
+        self._oom_kills = deque([host.oom_kills() or 0], maxlen=2)
+        self._oom_kills_read_at = self.started_at
         self.last_output: deque[str] = deque(maxlen=_KEPT_LINES)
         self.output_open = True
         self._partial_line = b""
@@ -65,7 +77,7 @@ class WorkerProcess:
             os.set_blocking(self.output.fileno(), False)
             inherited = (their_socket.fileno(), self.progress.fd)
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "selfright.engine.worker", *map(str, inherited)],
+                [sys.executable, *_RUN_MODULE, "selfright.engine.worker", *map(str, inherited)],
                 stdin=their_lifeline,
                 stdout=their_output,
                 stderr=their_output,
@@ -92,6 +104,17 @@ class WorkerProcess:
             return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
         except (AttributeError, OSError):
             return False
+
+    @property
+    def oom_killer_struck(self) -> bool:
+        """Whether the kernel has lately killed a process here for want of memory."""
+        return (host.oom_kills() or 0) > self._oom_kills[0]
+
+    def forget_old_oom_kills(self, now: float) -> None:
+        """Those that it outlived were of others. The newest reading may already count its own."""
+        if now - self._oom_kills_read_at >= _OOM_MEMORY_SECONDS:
+            self._oom_kills.append(host.oom_kills() or 0)
+            self._oom_kills_read_at = now
 
     def send(self, message: ToWorker) -> None:
         self._unsent += frame(message)

@@ -111,6 +111,7 @@ class Replica:
         if worker is None:
             return
         worker.flush()
+        worker.forget_old_oom_kills(now)
         if self.ready:
             for order in self._journal.orders():
                 worker.send(order)
@@ -201,15 +202,20 @@ class Replica:
         if ready_at is not None:  # before that, what it runs is its own warm-up
             self._judge(death, now)
         if self._deaths > self._patience.max_restarts:
-            raise EngineDeadError(
-                f"{self._first_death.evidence}The engine has stopped: {self._deaths} workers in a "
-                f"row died without delivering a token, and SELFRIGHT_MAX_RESTARTS is "
-                f"{self._patience.max_restarts}. The first cause:\n"
-                f"{self._first_death.summary}\n{self._first_death.advice}"
-            )
+            raise self._give_up(self._first_death, death)
         delay = self._patience.backoff(self._deaths)
         self._restart_at = now + delay
         logger.info("Starting a new worker%s.", f" in {delay:g} s" if delay else "")
+
+    def _give_up(self, first: Death, last: Death) -> EngineDeadError:
+        lines = [
+            f"The engine has stopped: {self._deaths} worker(s) in a row died without delivering a "
+            f"token, and SELFRIGHT_MAX_RESTARTS is {self._patience.max_restarts}.",
+            *([] if last is first else [f"The last death: {last.summary}"]),
+            f"The first cause: {first.summary}",
+            first.advice,
+        ]
+        return EngineDeadError(first.evidence + "\n".join(lines))
 
     def _judge(self, death: Death, now: float) -> None:
         culprit = self._journal.suspect(death.suspects)

@@ -6,18 +6,27 @@ JSON file that FAULT_FILE names, which is read afresh each time, may ask for mor
     load, run      a kind of fault or "hold", while loading or in every step (the warm-up too)
     hold_at        a position at which a step lasts, making progress, until the file changes
     step_seconds   time added to every step
+
+With FORBID_CALLS set, both processes run under a seccomp filter like a strict container's.
 """
 
 import ctypes
 import json
 import os
+import platform
 import resource
+import struct
 import sys
 import time
 
 MARK = 499
 KINDS = ("segfault", "abort", "exception", "exit", "hang", "slow", "fail_decode", "refuse_memory")
 SLOW_SECONDS = 4
+# madvise, sched_setaffinity, sched_getaffinity, mbind, set_mempolicy, get_mempolicy, migrate_pages
+OPTIONAL_CALLS = {
+    "x86_64": (28, 203, 204, 237, 238, 239, 256),
+    "aarch64": (233, 122, 123, 235, 237, 236, 238),
+}
 
 
 class KernelMissingError(RuntimeError):
@@ -89,7 +98,7 @@ class Faulty:
         misbehave_at("run", self._progress)
         hold("hold_at", lambda at: at is not None and batch.computed.max() >= at, self._progress)
         time.sleep(setting("step_seconds", 0))
-        if self._doomed_pages & set(batch.pages[:, 0].tolist()):
+        if self._doomed_pages & set(batch.pages[:, :1].ravel().tolist()):
             misbehave("segfault", self._progress)
         tokens = batch.tokens.tolist()
         for at in range(3, len(tokens)):
@@ -103,6 +112,22 @@ class Faulty:
                     misbehave(KINDS[tokens[at]], self._progress)
         return self._real.run(batch)
 
+
+def forbid(numbers):
+    """From here on, these system calls fail with EPERM in this process and its children."""
+    program = [(0x20, 0, 0, 0)]  # load the call's number
+    for number in numbers:
+        program += [(0x15, 0, 1, number), (0x06, 0, 0, 0x50001)]  # if it is this one, EPERM
+    program.append((0x06, 0, 0, 0x7FFF0000))  # allow
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
+    prctl = ctypes.CDLL(None).prctl
+    no_new_privileges, set_seccomp = 38, 22
+    assert prctl(no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
+    assert prctl(set_seccomp, 2, struct.pack("HP", len(program), ctypes.addressof(code))) == 0
+
+
+if "FORBID_CALLS" in os.environ:
+    forbid(OPTIONAL_CALLS[platform.machine()])
 
 if "selfright.engine.worker" in sys.orig_argv:
     from selfright import backends
