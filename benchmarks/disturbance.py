@@ -1,0 +1,95 @@
+"""Streams that note when each token comes, and kills that interrupt them."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import threading
+import time
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from benchmarks.servers import Server
+
+_READ_SECONDS = 60  # a waiting stream gets a comment every 5 s
+_IN_FLIGHT_SECONDS = 0.05  # a token that comes this soon after a kill was made before it
+
+
+@dataclass
+class Stream:
+    prompt: list[int]
+    length: int
+    seed: int = 0
+    hang_up_after: int | None = None  # tokens
+    hang_up: threading.Event = field(default_factory=threading.Event)
+    tokens: list[int] = field(default_factory=list)
+    arrivals: list[float] = field(default_factory=list)
+    problem: str | None = None
+
+    def run(self, server: Server) -> None:
+        try:
+            self._read(server)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            self.problem = f"{type(error).__name__}: {error}"
+
+    def pause_after(self, kill: float) -> float | None:
+        """From a kill to the next token. None unless the stream had tokens on both sides of it."""
+        later = [at for at in self.arrivals if at > kill + _IN_FLIGHT_SECONDS]
+        return later[0] - kill if later and self.arrivals[0] < kill else None
+
+    def _read(self, server: Server) -> None:
+        body = {"prompt": self.prompt, "max_tokens": self.length, "seed": self.seed, "top_p": 0.95}
+        body |= {"temperature": 1.0, "ignore_eos": True, "stream": True, "return_token_ids": True}
+        with closing(connect(server)) as connection:
+            response = post(connection, body)
+            if response.status != 200:
+                raise ValueError(f"HTTP {response.status}: {response.read(300)!r}")
+            for line in response:
+                if line.startswith(b"data: [DONE]"):
+                    break
+                if line.startswith(b"data: "):
+                    self._note(json.loads(line[6:]))
+                if self.hang_up.is_set():
+                    return
+        if len(self.tokens) != self.length:
+            raise ValueError(f"it ended after {len(self.tokens)} of {self.length} tokens")
+
+    def _note(self, event: dict[str, Any]) -> None:
+        if "error" in event:
+            raise ValueError(event["error"]["message"])
+        if tokens := event["choices"][0].get("token_ids"):
+            self.tokens += tokens
+            self.arrivals.append(time.perf_counter())
+        if self.hang_up_after is not None and len(self.tokens) >= self.hang_up_after:
+            self.hang_up.set()
+
+
+def connect(server: Server) -> http.client.HTTPConnection:
+    return http.client.HTTPConnection("127.0.0.1", server.port, timeout=_READ_SECONDS)
+
+
+def post(connection: http.client.HTTPConnection, body: Any) -> http.client.HTTPResponse:
+    text = body if isinstance(body, str) else json.dumps(body)
+    connection.request("POST", "/v1/completions", text, {"Content-Type": "application/json"})
+    return connection.getresponse()
+
+
+def worker_of(server: Server) -> psutil.Process:
+    """Waits out a back-off, if there is one."""
+    deadline = time.perf_counter() + _READ_SECONDS
+    while server.process.poll() is None and time.perf_counter() < deadline:
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(server.process.pid).children():
+                if "selfright.engine.worker" in child.cmdline():
+                    return child
+        time.sleep(0.02)
+    raise RuntimeError(f"The server has no worker. Its exit status is {server.process.poll()}.")
+
+
+def kill_worker(server: Server) -> float:
+    """Returns when it was done."""
+    worker_of(server).kill()
+    return time.perf_counter()
