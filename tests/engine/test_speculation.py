@@ -31,6 +31,15 @@ def test_a_repetition_runs_on_past_the_end():
     assert guesses([9, 1, 2, 1, 2], 5) == [1, 2, 1, 2, 1]
 
 
+def test_a_good_match_survives_one_replaced_token_but_not_two():
+    follower = Follower(tokens := [*range(20), *range(10)], 2, 32)
+    follower.catch_up()
+    for token, expected in ((99, [11]), (98, [])):
+        tokens.append(token)
+        follower.catch_up()
+        assert [guess for guess, _ in follower.guesses(1)] == expected
+
+
 def test_any_token_id_can_be_matched():
     assert guesses([0xD800, 5_000_000, 7, 0xD800, 5_000_000], 1) == [7]
 

@@ -11,7 +11,10 @@ _MEMORY_TOKENS = 1 << 15  # in each of two generations
 
 # Kinds of match, by their least length, and the chance that one goes on before any evidence.
 _LENGTHS = (1, 2, 3, 4, 6, 8, 16)
-_PRIOR = (0.05, 0.15, 0.25, 0.35, 0.45, 0.6, 0.85)
+_PRIOR = (0.05, 0.15, 0.25, 0.35, 0.45, 0.6, 0.85, 0.4)
+_BRIDGE = len(_LENGTHS)  # the last kind: a good match broke, perhaps on one replaced token
+_GOOD_LENGTH = 6
+_TRUSTED_LENGTH = 8  # no better match is looked for; a bridge that holds counts as this long
 _PRIOR_WEIGHT = 3.0
 _DECAY = 0.95
 
@@ -63,9 +66,10 @@ class Follower:
         self._shortest, self._longest = shortest, longest
         self._memory, self._salt = memory, salt
         self._seen = 0
-        # The `_length` tokens before `_source[_cursor]` are the sequence's last; 0 is no match.
+        # `_source[_cursor]` is the guess, on the strength of `_length` tokens; 0 is no match.
         self._source = tokens
         self._cursor = self._length = 0
+        self._bridging = False
         self._hits = [chance * _PRIOR_WEIGHT for chance in _PRIOR]
         self._trials = [_PRIOR_WEIGHT] * len(_PRIOR)
 
@@ -76,9 +80,15 @@ class Follower:
             self._note(hit)
             self._seen += 1
             self._cursor += 1
-            self._length = self._length + 1 if hit and self._cursor < len(self._source) else 0
+            if self._cursor == len(self._source):
+                self._length, self._bridging = 0, False
+            elif hit:
+                self._length, self._bridging = self._length + 1, False
+            else:
+                self._bridging = self._length >= _GOOD_LENGTH and not self._bridging
+                self._length = _TRUSTED_LENGTH if self._bridging else 0
         self._seen = len(tokens)
-        if self._length < 2 * _MEMORY_GRAM:  # a short match may be hiding a longer one
+        if self._length < _TRUSTED_LENGTH:
             self._search()
 
     def guesses(self, most: int) -> Iterator[tuple[int, float]]:
@@ -89,16 +99,17 @@ class Follower:
         period = len(self._source) - self._cursor
         chance = 1.0
         for ahead in range(most if self._source is self._tokens else min(most, period)):
-            kind = self._kind(self._length + ahead)
+            kind = self._kind(ahead)
             chance *= self._hits[kind] / self._trials[kind]
             yield self._source[self._cursor + ahead % period], chance
 
-    @staticmethod
-    def _kind(length: int) -> int:
-        return bisect_right(_LENGTHS, length) - 1
+    def _kind(self, ahead: int) -> int:
+        if self._bridging and not ahead:
+            return _BRIDGE
+        return bisect_right(_LENGTHS, self._length + ahead) - 1
 
     def _note(self, hit: bool) -> None:
-        kind = self._kind(self._length)
+        kind = self._kind(0)
         # The prior keeps its weight while the evidence fades.
         fading = (1 - _DECAY) * _PRIOR_WEIGHT
         self._hits[kind] = self._hits[kind] * _DECAY + fading * _PRIOR[kind] + hit
