@@ -1,0 +1,94 @@
+"""The longest wait for a token, over HTTP, while another client's long prompt is admitted."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from statistics import median
+from typing import Any
+
+from benchmarks.options import common_parser, save
+from benchmarks.servers import Server
+from benchmarks.subjects import Subject
+from benchmarks.workloads import Prompts
+
+_DEADLINE_SECONDS = 600
+
+
+def post(server: Server, body: dict[str, Any]) -> http.client.HTTPResponse:
+    """A completion. Closing the response closes its connection."""
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=_DEADLINE_SECONDS)
+    headers = {"Content-Type": "application/json", "Connection": "close"}
+    connection.request("POST", "/v1/completions", json.dumps({"model": "bench", **body}), headers)
+    response = connection.getresponse()
+    if response.status != 200:
+        raise RuntimeError(f"HTTP {response.status}: {response.read(500)!r}")
+    return response
+
+
+def waits_during(
+    server: Server, prompts: list[list[int]], disturbance: Callable[[], object]
+) -> dict[str, float]:
+    """Streams a reply to each prompt, from before the disturbance until after it."""
+    flowing, over = threading.Barrier(len(prompts) + 1), threading.Event()
+
+    def stream(prompt: list[int]) -> list[float]:
+        # With logprobs, even a token that completes no character has an event.
+        body = {"prompt": prompt, "max_tokens": 4000, "ignore_eos": True, "logprobs": 0}
+        arrivals = []
+        with post(server, body | {"stream": True}) as response:
+            for _ in filter(lambda line: line.startswith(b"data: {"), response):
+                arrivals.append(time.perf_counter())
+                if len(arrivals) == 2:
+                    flowing.wait(_DEADLINE_SECONDS)
+                if over.is_set() and len(arrivals) > 2:
+                    return arrivals[1:]
+        raise RuntimeError("A stream ended before the disturbance did.")
+
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        streams = [pool.submit(stream, prompt) for prompt in prompts]
+        try:
+            flowing.wait(_DEADLINE_SECONDS)
+            began = time.perf_counter()
+            disturbance()
+            seconds = time.perf_counter() - began
+        finally:
+            over.set()
+        waits = [b - a for stream in streams for a, b in pairwise(stream.result())]
+    return {"seconds": seconds, "median_wait": median(waits), "longest_wait": max(waits)}
+
+
+def describe(waits: dict[str, float]) -> str:
+    return (
+        "took {seconds:.1f} s, while streams waited {median_wait:.3f} s for a token at the median "
+        "and {longest_wait:.3f} s at most"
+    ).format(**waits)
+
+
+def main() -> None:
+    parser = common_parser(__doc__, ["default"])
+    parser.add_argument("--streams", type=int, default=4, help="that are already decoding")
+    parser.add_argument("--prompt", type=int, default=3000, help="tokens")
+    arguments = parser.parse_args()
+    model = Subject.named(arguments.model).path
+    text, results = Prompts(model), []
+    for precision in arguments.precision:
+        with Server.selfright(model, precision, arguments.threads) as server:
+            server.wait()
+            short, long = (
+                [text.take(4) for _ in range(arguments.streams)],
+                text.take(arguments.prompt),
+            )
+            waits = waits_during(server, short, lambda: server.complete(long, 1))  # noqa: B023
+        print(f"{precision}: a prompt of {arguments.prompt} tokens {describe(waits)}")
+        results.append({"precision": precision, **waits})
+    save({"results": results}, arguments.json)
+
+
+if __name__ == "__main__":
+    main()
