@@ -60,7 +60,7 @@ class _Search:
         self._engine, self._params, self._step = engine, params, step
         self._first = engine.prepare(prompt, step, "beam")
         self._tokens = self._first.prompt_token_ids
-        self._extras = dict(prompt) if isinstance(prompt, Mapping) else {}
+        self._extras: Any = dict(prompt) if isinstance(prompt, Mapping) else {}
         if self._first.images:  # each request expands their placeholders anew
             given = prompt.get("prompt_token_ids")
             self._tokens = engine.encode(prompt["prompt"]) if given is None else list(given)

@@ -311,7 +311,7 @@ def test_the_command_line_wins_over_the_file(tmp_path):
         (b"- port", "one option to a line"),
         (b"model: \xe9\xe9", "UTF-8"),
         (b"\0\1", "not YAML"),
-        (b"a: " + b"[" * 5000, "not YAML"),
+        (b"a:\n" + b"- " * 2000, "not YAML"),
         (b"#" * (2**20 + 1), "1 MiB"),
         (None, "cannot be read"),
     ],

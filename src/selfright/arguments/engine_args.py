@@ -182,6 +182,7 @@ class EngineArgs:
 
     def __init__(self, model: Any = None, **options: Any) -> None:
         options["model"] = model
+        options = {_BY_SPELLING.get(name, name): value for name, value in options.items()}
         unseeded = options.get("seed", 0) is None
         for flag in FLAGS.values():
             setattr(self, flag.name, flag.read(options.pop(flag.name, None)))
@@ -227,3 +228,8 @@ class EngineArgs:
 AsyncEngineArgs = EngineArgs
 
 FLAGS = {option.name: Flag(option.name, *option.metadata["flag"]) for option in fields(EngineArgs)}
+_BY_SPELLING = {
+    flag.short[2:].replace("-", "_"): name
+    for name, flag in FLAGS.items()
+    if flag.short and flag.short.startswith("--")
+}

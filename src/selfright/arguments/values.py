@@ -70,7 +70,7 @@ def _texts(value: Any) -> list[str]:
     """One text or several. vLLM takes some of its lists as a JSON array, so that is read too."""
     items = [value] if isinstance(value, str | os.PathLike) else list(value)
     if len(items) == 1 and re.match(r'\s*\[\s*["\]]', _text(items[0])):
-        items = json.loads(items[0])
+        items = json.loads(_text(items[0]))
     return [_text(item) for item in items]
 
 

@@ -88,7 +88,7 @@ _ENGINE_REFUSED = {
         kv_transfer_config kv_events_config ec_transfer_config ec_events_config ec_manager_config
         mm_encoder_only?
     """,
-    "Selfright runs on the CPU.": "device=auto|cpu device_ids",
+    "Selfright runs on the CPU.": "device=auto|cpu device_ids*",
     "LoRA adapters are not supported. Merge the adapter into its model (peft's "
     "merge_and_unload), and load the result.": """
         enable_lora? lora_modules* max_loras=1 max_lora_rank=16 max_cpu_loras=1 lora_dtype=auto

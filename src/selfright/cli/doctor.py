@@ -154,7 +154,9 @@ def _check_model(report: Report, config: EngineConfig) -> None:
             chat = "a chat template" if tokenizer.chat_template else "no chat template"
             finding.detail = f"{tokenizer.vocab_limit:,} tokens, and {chat}"
     with report.check("architecture") as finding:
-        finding.detail = check_architecture(checkpoint, config)
+        family = check_architecture(checkpoint, config)
+        named = checkpoint.config.get("architectures") or [checkpoint.config.get("model_type")]
+        finding.detail = f"{named[0]}, run by {family}"
     if finding.ok:
         with report.check("fit") as finding:
             _describe(make_plan(_with_local_draft(config)), finding)

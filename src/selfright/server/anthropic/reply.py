@@ -37,7 +37,7 @@ class MessageReply:
         return {**self._heading, "content": blocks, **self._ending(reply), "usage": self._usage()}
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
-        unfinished = {"content": [], "stop_reason": None, "stop_sequence": None}
+        unfinished: Object = {"content": [], "stop_reason": None, "stop_sequence": None}
         message = {**self._heading, **unfinished, "usage": self._usage()}
         yield _event("message_start", message=message)
         index = -1

@@ -25,9 +25,9 @@ _ERROR_TYPES = {
 
 def envelope(error: HttpError) -> Object:
     # Agents look for Anthropic's own words before they shorten their history.
-    opening = "prompt is too long: " if error.code == "context_length_exceeded" else ""
+    message = error.message.replace("The prompt is too long. ", "prompt is too long: ", 1)
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": opening + error.message}}
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 async def create(call: Call, body: MessagesRequest) -> Response:
