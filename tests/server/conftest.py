@@ -53,7 +53,7 @@ def cramped(tiny_model):
     flags = [
         *("--max-num-seqs", 4, "--max-num-queued-reqs", 8, "--kv-cache-memory-bytes", "64M"),
         *("--client-timeout", 2, "--max-unsent-bytes", "64K", "--max-bytes-in-flight", "1M"),
-        *("--schema-compile-timeout", 0.001),
+        *("--schema-compile-timeout", 0.001, "--max-reply-bytes", "1M"),
     ]
     with Server(tiny_model, *flags, env=PATIENT) as running:
         yield running

@@ -63,6 +63,7 @@ def test_a_prompt_past_the_context_gives_both_numbers(client, server):
         error = refused(client, prompt=prompt)
         assert "4096" in error["message"] and "5000" in error["message"]
         assert error["code"] == "context_length_exceeded"
+        assert "prompt is too long" in error["message"]  # what LangChain looks for
     long_chat = {"messages": [{"role": "user", "content": " word" * 5000}], "stream": True}
     error = refusal(server.http.post(CHAT, json=long_chat))
     assert (error["param"], error["code"]) == ("messages", "context_length_exceeded")

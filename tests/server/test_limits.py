@@ -17,6 +17,7 @@ from tests.support.traffic import (
     post,
     refusal,
     send,
+    streamed,
     wait_for_load,
 )
 
@@ -94,6 +95,12 @@ def test_the_body(tiny):
         assert tiny.http.post(COMPLETIONS, content=padded(32 * MIB)).status_code == 200
 
 
+def test_a_small_request_for_a_huge_reply(cramped):
+    request = {"prompt": " echo" * 2000, "n": 200, "echo": True, "max_tokens": 0}
+    assert "--max-reply-bytes" in refusal(cramped.http.post(COMPLETIONS, json=request))["message"]
+    assert len(streamed(cramped, COMPLETIONS, **request)) == 200
+
+
 def test_a_prompt_of_20_megabytes_is_refused_without_being_tokenized(tiny):
     text = "Some ordinary words. " * 1_000_000
     for path, body in [
@@ -161,3 +168,11 @@ def test_headers_and_malformed_http(tiny):
             connection.sendall(request)
             reply = connection.recv(4096)
         assert reply.split()[1] == status and text in reply
+
+
+def test_an_offer_of_http2_is_declined_and_its_request_served(tiny):
+    """As Java's HttpClient makes it."""
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAEA"}
+    for size in (1, 100_000, 1):
+        reply = tiny.http.post("/tokenize", json={"prompt": " a" * size}, headers=offer)
+        assert reply.json()["count"] == size

@@ -6,6 +6,7 @@ import asyncio
 import http
 from typing import Any
 
+import httptools
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -37,26 +38,48 @@ class Connection(HttpToolsProtocol):
             # The parser would collect headers without end, so it gets no more than may be one.
             room = limit - self._header_bytes
             self._header_bytes += min(len(data), room)
-            super().data_received(data[:room])
+            self._parse(data[:room])
             data = data[room:]
         if not data or self.transport.is_closing():
             return
         if self._header_bytes is None:
-            super().data_received(data)
+            self._parse(data)
         elif self._header_bytes < limit:
             self.data_received(data)
         else:
             self._refuse(431, f"The headers are over {limit} bytes (--max-header-bytes).")
 
+    def _parse(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError:
+            self._refuse(400, "The request is not valid HTTP.")
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client offers HTTP/2 with each request, and the parser then skips the body."""
+        method = self.parser.get_method()
+        if method == b"CONNECT":
+            self._refuse(405, "This server is not a proxy.")
+            return
+        headers = [b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self._parse(b"%s %s HTTP/1.1\r\n%s\r\n%s" % (method, self.url, b"".join(headers), rest))
+
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self._header_bytes = None
         if not self.flow.write_paused:
             self._stop_waiting()
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
-        self._header_bytes = 0
-        super().on_message_complete()
+        if not self.parser.should_upgrade():
+            self._header_bytes = 0
+            super().on_message_complete()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
@@ -71,9 +94,6 @@ class Connection(HttpToolsProtocol):
         super().resume_writing()
         if self.cycle is not None and not self.cycle.response_complete:
             self._stop_waiting()
-
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(400, "The request is not valid HTTP.")
 
     def _refuse(self, status: int, message: str) -> None:
         body = msgspec.json.encode(openai_envelope(HttpError(status, message)))

@@ -39,7 +39,9 @@ class HttpError(SelfrightError):
         if isinstance(error, HttpError):
             return error
         if isinstance(error, RequestError):
-            return cls(400, str(error), error.param, error.code)
+            # Agents compact their history on seeing these words; their SDKs may hide the code.
+            lead = "The prompt is too long. " if error.code == "context_length_exceeded" else ""
+            return cls(400, f"{lead}{error}", error.param, error.code)
         if isinstance(error, UnavailableError | EngineDeadError):
             return cls(503, str(error))
         if isinstance(error, RequestFailedError):

@@ -106,11 +106,12 @@ class _Server(uvicorn.Server):
         if not self._service.loaded:
             self._service.abandon_load()
             return
-        if self.failure is None and not self._stop_now.is_set():
+        if llm.is_running and not self._stop_now.is_set():
             logger.info("Stopping: new work is refused, and open requests have %g s.", seconds)
             draining = asyncio.create_task(llm.drain(seconds))
             await _first(draining, asyncio.create_task(self._stop_now.wait()))
         await llm.drain(0)
+        self.failure = llm.engine.failure
 
     async def _run_engine(self) -> None:
         try:
@@ -118,7 +119,7 @@ class _Server(uvicorn.Server):
             gc.freeze()  # what exists now stays, so no collection need walk it again
             names = ", ".join(self._service.engine.config.served_model_names)
             logger.info("Application startup complete. Serving %s at %s", names, self._url)
-            self.failure = await self._service.llm.wait_dead()
+            await self._service.llm.wait_dead()
         except Exception as error:
             self.failure = error
 

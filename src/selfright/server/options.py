@@ -55,6 +55,7 @@ class ServerOptions:
 
     max_body_bytes: int = _option(_count, 32 * _MIB, "the largest request body")
     max_bytes_in_flight: int = _option(_count, 256 * _MIB, "of all open requests' bodies")
+    max_reply_bytes: int = _option(_count, 256 * _MIB, "of a completion that is not streamed")
     max_header_bytes: int = _option(_count, 64 * 1024, "of a request's line and headers")
     max_json_depth: int = _option(values.integer.between(8, 512), 256, "a body's nesting")
     max_json_items: int = _option(_count, _MIB, "strings, arrays and objects in a body")

@@ -43,15 +43,15 @@ class Submission:
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, RequestOutput, CompletionOutput]]:
         counted: set[int] = set()
+        turn_ends = time.monotonic() + _TURN_SECONDS
         async for prompt, output in self._outputs():
             if output.num_cached_tokens is not None and prompt not in counted:
                 counted.add(prompt)
                 self.usage.cached_tokens += output.num_cached_tokens
-            turn_ends = time.monotonic() + _TURN_SECONDS
             for choice in output.outputs:
                 self.usage.completion_tokens += len(choice.token_ids)
                 yield prompt, output, choice
-                # One output may hold thousands of choices, and our reader works on each.
+                # With thousands of choices there is always more, and nothing else would run.
                 if time.monotonic() > turn_ends:
                     await asyncio.sleep(0)
                     turn_ends = time.monotonic() + _TURN_SECONDS

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
+import msgspec
 from starlette.responses import Response
 
 from selfright.errors import RequestError
@@ -31,10 +32,23 @@ async def complete(call: Call, body: CompletionRequest) -> Response:
     if body.stream:
         return EventStream(_stream(framing, choices), submission.abort)
     try:
-        finished = {choice["index"]: encoded(choice) async for choice in choices}
+        return framing.whole(await _collect(choices, service.options.max_reply_bytes))
     finally:
         submission.abort()
-    return framing.whole([finished[index] for index in range(len(finished))])
+
+
+async def _collect(choices: _Choices, limit: int) -> list[msgspec.Raw]:
+    """Every choice may repeat its prompt, so a small request can ask for gigabytes at no cost."""
+    finished, size = {}, 0
+    async for choice in choices:
+        finished[choice["index"]] = part = encoded(choice)
+        size += len(part)
+        if size > limit:
+            raise RequestError(
+                f"The reply would be over {limit} bytes (--max-reply-bytes). Stream it, or ask for "
+                "fewer choices or logprobs."
+            )
+    return [finished[index] for index in range(len(finished))]
 
 
 async def _stream(framing: Framing, choices: _Choices) -> AsyncGenerator[bytes, None]:
