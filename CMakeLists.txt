@@ -52,8 +52,9 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-add_library(core STATIC csrc/batch.cpp csrc/isa.cpp csrc/matrix.cpp csrc/memory.cpp
-            csrc/operations.cpp csrc/program.cpp csrc/progress.cpp csrc/thread_pool.cpp)
+add_library(core STATIC csrc/adapters.cpp csrc/batch.cpp csrc/isa.cpp csrc/matrix.cpp
+            csrc/memory.cpp csrc/operations.cpp csrc/program.cpp csrc/progress.cpp
+            csrc/thread_pool.cpp)
 target_include_directories(core PUBLIC csrc)
 target_compile_options(core PUBLIC ${options})
 target_link_libraries(core PUBLIC Threads::Threads)

@@ -27,6 +27,9 @@ void Batch::prepare(int max_rows, int max_outputs) {
         embedded_rows.size(), " embedded rows");
   check(rope_positions.empty() || rope_positions.size() == 3 * tokens.size(),
         "rope_positions must be [3, ", rows(), "]");
+  check(adapters.empty() || adapters.size() == computed.size(),
+        "adapters must name a slot for each of ", sequences(), " sequences");
+  check_indices(adapters, -1, 1 << 16, "adapter slot");
 
   sequence_of.resize(rows());
   positions.resize(rows());

@@ -37,6 +37,7 @@ struct Batch {
   Ints rope_positions;
   Ints state_in;
   Ints state_out;
+  Ints adapters;
   Ints embedded_rows;
   Floats embeddings;
   std::vector<Floats> inputs;

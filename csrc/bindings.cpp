@@ -65,6 +65,7 @@ void run(Program& program, nb::handle source) {
   batch.rope_positions = fields.span<int32_t, 2>(source, "rope_positions");
   batch.state_in = fields.span(source, "state_in");
   batch.state_out = fields.span(source, "state_out");
+  batch.adapters = fields.span(source, "adapters");
   batch.embedded_rows = fields.span(source, "embedded_rows");
   batch.embeddings = fields.floats(source.attr("embeddings"), "embeddings");
   for (nb::handle input : nb::object(source.attr("inputs"))) {
@@ -142,6 +143,25 @@ auto byte_array(std::byte* data, size_t size) {
   return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(data, {size});
 }
 
+template <class Float>
+auto float_array(View view) {
+  return nb::ndarray<nb::numpy, Float, nb::ndim<2>>(
+      view.data, {size_t(view.rows), size_t(view.width)}, nb::handle(), {int64_t(view.stride), 1});
+}
+
+// `call` gets the tensors that are present, as arrays that it must not keep.
+void exchange(Program& program, const std::string& label, std::optional<Tensor> out,
+              std::optional<Tensor> x, nb::callable call) {
+  operations::exchange(program, label, out, x, [call](View from, View to) {
+    const nb::gil_scoped_acquire acquire;
+    nb::list arrays;
+    for (const View view : {from, to}) {
+      if (view.data) arrays.append(nb::cast(float_array<float>(view), nb::rv_policy::reference));
+    }
+    call(*arrays);
+  });
+}
+
 void bind_weights(nb::module_& m) {
   nb::enum_<Format>(m, "Format")
       .value("float32", Format::float32)
@@ -171,6 +191,12 @@ void bind_weights(nb::module_& m) {
             return byte_array(matrix.reserve(arena, bytes), bytes);
           },
           nb::rv_policy::reference_internal)
+      .def(
+          "set_adapter",
+          [](Matrix& matrix, int slot, std::shared_ptr<Matrix> down, std::shared_ptr<Matrix> up) {
+            matrix.set_adapter(slot, {down, up});
+          },
+          "slot"_a, "down"_a.none(), "up"_a.none())
       .def("adopt", &Matrix::adopt);
   nb::class_<Vector>(m, "Vector")
       .def(nb::init<size_t>())
@@ -231,7 +257,8 @@ void bind_program(nb::module_& m) {
 
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Device>, int, int, size_t, Tensor>())
-      .def("embed", embed)
+      .def("embed", embed, "label"_a, "out"_a, "table"_a, "scale"_a, "first"_a.none())
+      .def("exchange", selfright::exchange, "label"_a, "out"_a.none(), "x"_a.none(), "call"_a)
       .def("embed_positions", embed_positions)
       .def("input", input)
       .def("select_outputs", select_outputs)
@@ -253,12 +280,7 @@ void bind_program(nb::module_& m) {
       .def("seconds", &Program::seconds)
       .def(
           "result",
-          [](const Program& program) {
-            const View result = program.result();
-            return nb::ndarray<nb::numpy, const float, nb::ndim<2>>(
-                result.data, {size_t(result.rows), size_t(result.width)}, nb::handle(),
-                {int64_t(result.stride), 1});
-          },
+          [](const Program& program) { return float_array<const float>(program.result()); },
           nb::rv_policy::reference_internal);
 }
 

@@ -31,9 +31,17 @@ struct View {
 
 enum class Activation { none, silu, gelu, gelu_tanh, relu, sigmoid };
 
+// Row rows[i] of a product gains narrow.row(i) times `up`. The rows ascend.
+struct Update {
+  std::span<const int> rows;
+  View narrow;
+  const Matrix* up;
+};
+
 struct Projection {
   const Matrix* matrix = nullptr;
   const float* bias = nullptr;
+  std::span<const Update> updates = {};
 };
 
 // out = activation(first(x)) * up(x) + residual, where `up` and `residual` are optional.
@@ -76,6 +84,7 @@ struct Router {
 // Rows are routed this many at a time, which bounds the copies that grouping makes.
 constexpr int kExpertRows = 512;
 
+// All null if it lives on another rank.
 struct Expert {
   const Matrix* gate;
   const Matrix* up;
@@ -120,6 +129,7 @@ struct Drawn {
 struct Kernels {
   // Returns the bytes written, at most layout.max_panel_bytes().
   size_t (*pack_panel)(const Matrix&, const SourceRows&, std::byte* out);
+  // An id outside the table, after `offset` is added, gives zeros.
   void (*embed)(ThreadPool&, const Matrix&, const int32_t* ids, int offset, float scale, View out);
   // With `exact`, activations are rounded only for a rotated matrix, which has no other form.
   void (*multiply)(ThreadPool&, std::span<const Product>, bool exact);

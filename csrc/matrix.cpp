@@ -131,4 +131,15 @@ void Matrix::set_order(std::vector<int32_t> order) {
   order_ = std::move(order);
 }
 
+void Matrix::set_adapter(int slot, Adapter adapter) {
+  check(slot >= 0 && slot < 1 << 16, "there is no adapter slot ", slot);
+  const auto& [down, up] = adapter;
+  check(!down || (up && down->loaded() && up->loaded() && down->inputs == inputs &&
+                  up->outputs == outputs && up->inputs == down->outputs && up->inputs % 4 == 0 &&
+                  up->layout.block == 4 && up->order().empty()),
+        name, ": the adapter does not have its shape");
+  adapters_.resize(std::max<size_t>(adapters_.size(), slot + 1));
+  adapters_[slot] = std::move(adapter);
+}
+
 }  // namespace selfright

@@ -61,6 +61,12 @@ struct Kernels;
 
 class Matrix {
  public:
+  // Adds up @ down to the matrix. Both are float matrices, and the rank is a multiple of 4.
+  struct Adapter {
+    std::shared_ptr<const Matrix> down;
+    std::shared_ptr<const Matrix> up;
+  };
+
   Matrix(std::string name, int outputs, int inputs, Layout source, Format format);
 
   int panels() const { return divide_up(outputs, kPanel); }
@@ -80,6 +86,11 @@ class Matrix {
   void adopt();
   void set_order(std::vector<int32_t> order);
   const std::vector<int32_t>& order() const { return order_; }
+  // Null matrices empty the slot.
+  void set_adapter(int slot, Adapter adapter);
+  const Adapter* adapter(int slot) const {
+    return size_t(slot) < adapters_.size() && adapters_[slot].down ? &adapters_[slot] : nullptr;
+  }
 
   const std::string name;
   const int outputs;
@@ -96,6 +107,7 @@ class Matrix {
   size_t reserved_ = 0;
   int loaded_outputs_ = 0;
   std::vector<int32_t> order_;  // stored column j multiplies input order_[j]; empty if natural
+  std::vector<Adapter> adapters_;
 };
 
 }  // namespace selfright

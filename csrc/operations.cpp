@@ -66,8 +66,8 @@ StateLayer state_layer(const Program& p, size_t offset) {
 }
 
 // Attention that caches nothing runs the paged kernel over pages that last for one call.
-void attend_densely(const Program& p, PagedLayer layer, const Attention& spec, View q, View k,
-                    View v, View out) {
+void attend_densely(Program& p, PagedLayer layer, const Attention& spec, View q, View k, View v,
+                    View out) {
   Batch batch;
   batch.tokens = p.batch().tokens;
   batch.row_starts = p.batch().row_starts;
@@ -85,28 +85,34 @@ void attend_densely(const Program& p, PagedLayer layer, const Attention& spec, V
   }
   batch.pages = pages;
   layer.page_bytes = layer.bytes() | kCacheLine;
-  const Region memory(used * layer.page_bytes);
-  layer.base = memory.data();
+  layer.base = p.scratch().get<std::byte>(used * layer.page_bytes);
   p.device().kernels.attend(p.device().pool, batch, layer, spec, q, k, v, out);
 }
 
 }  // namespace
 
-void embed(Program& p, Label label, Tensor out, MatrixPtr table, float scale) {
+void embed(Program& p, Label label, Tensor out, MatrixPtr table, float scale,
+           std::optional<int> first) {
   const Arguments arguments(p, label, {out});
   arguments.per_token();
   arguments.matrix(table, table->outputs, out.width);
+  arguments.expect(first.value_or(0) >= 0, "a shard cannot start before the first token");
   p.require([=](const Batch& batch) {
-    check_indices(batch.tokens, 0, table->outputs, "token");
+    check_indices(batch.tokens, 0, first ? INT32_MAX : table->outputs, "token");
     check(batch.embedded_rows.empty() || batch.embeddings.width == size_t(out.width),
           "embeddings have a width of ", batch.embeddings.width, ", not ", out.width);
   });
   p.append("embed", label, [=, &p] {
     const Batch& batch = p.batch();
-    p.device().kernels.embed(p.device().pool, *table, batch.tokens.data(), 0, scale, p.view(out));
+    p.device().kernels.embed(p.device().pool, *table, batch.tokens.data(), -first.value_or(0),
+                             scale, p.view(out));
     for (size_t i = 0; i < batch.embedded_rows.size(); ++i) {
-      std::copy_n(batch.embeddings.data + i * out.width, out.width,
-                  p.view(out).row(batch.embedded_rows[i]));
+      float* to = p.view(out).row(batch.embedded_rows[i]);
+      if (first.value_or(0) == 0) {
+        std::copy_n(batch.embeddings.data + i * out.width, out.width, to);
+      } else {
+        std::fill_n(to, out.width, 0.0f);
+      }
     }
   });
 }
@@ -182,9 +188,19 @@ void join_heads(Program& p, Label label, Tensor out, Tensor a, Tensor b, int hea
   });
 }
 
+void exchange(Program& p, Label label, std::optional<Tensor> out, std::optional<Tensor> x,
+              std::function<void(View x, View out)> call) {
+  if (out) p.use(*out);
+  if (x) p.use(*x);
+  p.append("exchange", label,
+           [=, &p] { call(x ? p.view(*x) : View(), out ? p.view(*out) : View()); });
+}
+
 void linear(Program& p, Label label, std::vector<LinearPart> parts) {
+  check(!parts.empty(), label, ": there is nothing to multiply");
   for (const LinearPart& part : parts) {
-    const Arguments arguments(p, label, {part.out, part.x, part.residual.value_or(part.out)});
+    const Arguments arguments(p, label,
+                              {part.out, part.x, parts[0].x, part.residual.value_or(part.out)});
     arguments.matrix(part.matrix, part.out.width, part.x.width);
     if (part.up) arguments.matrix(part.up, part.out.width, part.x.width);
     arguments.vector(part.bias, part.out.width, "the bias");
@@ -201,12 +217,15 @@ void linear(Program& p, Label label, std::vector<LinearPart> parts) {
                           part.activation,
                           part.residual ? p.view(*part.residual) : View()});
     }
+    if (parts[0].x.merged == 1) {
+      p.adapters_of(parts[0].x).attach(p.device().kernels, p.device().pool, products);
+    }
     p.device().kernels.multiply(p.device().pool, products, p.device().exact);
   });
 }
 
 void experts(Program& p, Label label, Tensor out, Tensor x, Tensor logits, Router router,
-             VectorPtr bias, std::vector<ExpertPart> parts, Activation activation) {
+             VectorPtr bias, std::vector<std::optional<ExpertPart>> parts, Activation activation) {
   const Arguments arguments(p, label, {out, x, logits});
   arguments.width(out, x.width, "the result");
   arguments.width(logits, int64_t(parts.size()), "the router's logits");
@@ -217,12 +236,15 @@ void experts(Program& p, Label label, Tensor out, Tensor x, Tensor logits, Route
                    "it cannot choose ", router.top_k, " experts from ", router.top_groups, " of ",
                    router.groups, " groups of ", group_size);
   std::vector<Expert> all;
-  for (const ExpertPart& part : parts) {
-    const int hidden = parts[0].gate->outputs;
-    arguments.matrix(part.gate, hidden, x.width);
-    arguments.matrix(part.up, hidden, x.width);
-    arguments.matrix(part.down, x.width, hidden);
-    all.push_back({part.gate.get(), part.up.get(), part.down.get()});
+  int hidden = 0;
+  for (const std::optional<ExpertPart>& part : parts) {
+    Expert& expert = all.emplace_back();
+    if (!part) continue;
+    if (hidden == 0) hidden = part->gate->outputs;
+    arguments.matrix(part->gate, hidden, x.width);
+    arguments.matrix(part->up, hidden, x.width);
+    arguments.matrix(part->down, x.width, hidden);
+    expert = {part->gate.get(), part->up.get(), part->down.get()};
   }
   p.append("experts", label, [=, &p]() mutable {
     router.bias = values_of(bias);

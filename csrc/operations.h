@@ -29,17 +29,20 @@ struct ExpertPart {
   MatrixPtr down;
 };
 
-void embed(Program&, Label, Tensor out, MatrixPtr table, float scale);
+void embed(Program&, Label, Tensor out, MatrixPtr table, float scale, std::optional<int> first);
 void embed_positions(Program&, Label, Tensor out, MatrixPtr table, int offset);
 void input(Program&, Label, Tensor out, size_t index);
 void select_outputs(Program&, Label, Tensor out, Tensor x);
 void merge_rows(Program&, Label, Tensor out, Tensor x);
 // Each of `heads` heads of `out` is a's head, then b's.
 void join_heads(Program&, Label, Tensor out, Tensor a, Tensor b, int heads);
+// Hands control to `call`, which talks to other ranks. An absent tensor is an empty view.
+void exchange(Program&, Label, std::optional<Tensor> out, std::optional<Tensor> x,
+              std::function<void(View x, View out)> call);
 
 void linear(Program&, Label, std::vector<LinearPart> parts);
 void experts(Program&, Label, Tensor out, Tensor x, Tensor logits, Router router, VectorPtr bias,
-             std::vector<ExpertPart> parts, Activation activation);
+             std::vector<std::optional<ExpertPart>> parts, Activation activation);
 
 void norm(Program&, Label, Tensor out, Tensor x, VectorPtr weight, VectorPtr bias, float eps);
 void add(Program&, Label, Tensor out, Tensor a, Tensor b);

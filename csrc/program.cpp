@@ -86,6 +86,16 @@ void Program::check_loaded() const {
   }
 }
 
+void Program::group_by_adapter(const Batch& batch) {
+  std::vector<int32_t> of_tokens, of_outputs;
+  if (!batch.adapters.empty()) {
+    for (const int32_t sequence : batch.sequence_of) of_tokens.push_back(batch.adapters[sequence]);
+    for (const int32_t row : batch.outputs) of_outputs.push_back(of_tokens[row]);
+  }
+  adapters_[0].group(of_tokens);
+  adapters_[1].group(of_outputs);
+}
+
 void Program::run(Batch& batch) {
   if (!arena_) {
     check_loaded();
@@ -96,6 +106,7 @@ void Program::run(Batch& batch) {
   if (stateful_) batch.check_states(device_->cache);
   for (const auto& condition : conditions_) condition(batch);
 
+  group_by_adapter(batch);
   batch_ = &batch;
   rows_ = batch.rows();
   outputs_ = int(batch.outputs.size());

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "adapters.h"
 #include "kernels.h"
 
 namespace selfright {
@@ -62,6 +63,8 @@ class Program {
   Device& device() const { return *device_; }
   const Batch& batch() const { return *batch_; }
   View view(const Tensor& tensor) const;
+  AdapterRows& adapters_of(const Tensor& tensor) { return adapters_[tensor.selected]; }
+  Scratch& scratch() { return scratch_; }
 
   void run(Batch& batch);
   View result() const;
@@ -77,6 +80,7 @@ class Program {
   };
 
   void check_loaded() const;
+  void group_by_adapter(const Batch& batch);
 
   const std::shared_ptr<Device> device_;
   const int max_rows_;
@@ -92,6 +96,8 @@ class Program {
   bool stateful_ = false;
 
   std::unique_ptr<Region> arena_;  // reserved at the first run, so that measuring is free
+  Scratch scratch_;
+  AdapterRows adapters_[2];  // of the tokens, and of the outputs
   const Batch* batch_ = nullptr;
   int rows_ = 0;
   int outputs_ = 0;

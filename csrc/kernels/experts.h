@@ -10,7 +10,7 @@ namespace selfright::SELFRIGHT_ISA {
 struct Choice {
   int expert;
   float weight;
-  int place;  // its row among the grouped rows
+  int place;  // its row among the grouped rows, if the expert is on this rank
 };
 
 // The best of `count` that is not yet taken, lowest first on a tie. NaN cannot lead it astray.
@@ -85,7 +85,13 @@ inline void run_experts(ThreadPool& pool, View x, View logits, const Router& rou
            [&](int row) { route(router, logits.row(row), count, choices_of(row).data()); });
 
   std::vector<int> starts(count + 1);
-  for (Choice& choice : choices) choice.place = starts[choice.expert + 1]++;
+  const auto here = [&](const Choice& choice) { return all[choice.expert].gate != nullptr; };
+  int hidden_width = 1;
+  for (Choice& choice : choices) {
+    if (!here(choice)) continue;
+    choice.place = starts[choice.expert + 1]++;
+    hidden_width = all[choice.expert].gate->outputs;
+  }
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
   for (Choice& choice : choices) choice.place += starts[choice.expert];
 
@@ -96,10 +102,10 @@ inline void run_experts(ThreadPool& pool, View x, View logits, const Router& rou
     return View{scratch.get<float>(choices.size() * stride), stride, int(choices.size()), width};
   };
   const View grouped = rows_of(grouped_scratch, x.width);
-  const View hidden = rows_of(hidden_scratch, all[0].gate->outputs);
+  const View hidden = rows_of(hidden_scratch, hidden_width);
   for_rows(pool, x.rows, x.width, [&](int row) {
     for (const Choice& choice : choices_of(row)) {
-      std::copy_n(x.row(row), x.width, grouped.row(choice.place));
+      if (here(choice)) std::copy_n(x.row(row), x.width, grouped.row(choice.place));
     }
   });
 
@@ -119,7 +125,8 @@ inline void run_experts(ThreadPool& pool, View x, View logits, const Router& rou
     for_lanes(x.width, [&](Lanes lanes) INLINED {
       F32 sum = {};
       for (const Choice& choice : choices_of(row)) {
-        sum = fma(lanes.load(grouped.row(choice.place)), splat(choice.weight), sum);
+        if (here(choice))
+          sum = fma(lanes.load(grouped.row(choice.place)), splat(choice.weight), sum);
       }
       lanes.store(out.row(row), sum);
     });

@@ -22,7 +22,11 @@ inline Form form_for(const Layout& layout, bool exact) {
 // Activations, as one matrix reads them.
 struct Operand {
   Operand(View x_, const Matrix& matrix_, bool exact)
-      : x(x_), matrix(&matrix_), form(form_for(matrix_.layout, exact)) {}
+      : x(x_),
+        matrix(&matrix_),
+        form(form_for(matrix_.layout, exact)),
+        data(reinterpret_cast<const std::byte*>(x_.data)),
+        row_bytes(x_.stride * sizeof(float)) {}
 
   bool reshaped() const { return !matrix->order().empty() || matrix->layout.depth != x.width; }
   bool staged() const { return form != Form::floats || reshaped(); }
@@ -86,11 +90,12 @@ struct Operand {
   View x;
   const Matrix* matrix;
   Form form;
-  const std::byte* data = nullptr;
-  size_t row_bytes = 0;
+  const std::byte* data;  // x itself, or its staged copy
+  size_t row_bytes;
 };
 
-// Fills in each operand's data. Neighbours that need the same form of the same input share it.
+// Copies the operands that need another form. Neighbours that need the same form of the same input
+// share it.
 inline void stage(ThreadPool& pool, std::vector<Operand>& operands) {
   const auto shares = [&](size_t i) { return i > 0 && operands[i - 1].serves(operands[i]); };
   size_t bytes = 0;
@@ -112,9 +117,6 @@ inline void stage(ThreadPool& pool, std::vector<Operand>& operands) {
       for_rows(pool, operand.x.rows, operand.x.width,
                [&](int row) { operand.stage_row(row, room + row * operand.row_bytes); });
       room += operand.x.rows * operand.row_bytes;
-    } else {
-      operand.data = reinterpret_cast<const std::byte*>(operand.x.data);
-      operand.row_bytes = operand.x.stride * sizeof(float);
     }
   }
 }
@@ -135,6 +137,22 @@ inline void finish_panel(const Product& product, int panel, int first_row, int r
       if (p.residual.data) value += lanes.load(p.residual.row(first_row + r) + column);
       lanes.store(p.out.row(first_row + r) + column, value);
     });
+  }
+}
+
+inline void add_update(const Update& update, int panel, int first_row, int rows, float* sums) {
+  const auto first = std::lower_bound(update.rows.begin(), update.rows.end(), first_row);
+  const int count = int(std::lower_bound(first, update.rows.end(), first_row + rows) - first);
+  if (count == 0) return;
+  static thread_local Scratch scratch;
+  float* additions = scratch.get<float>(size_t(count) * kPanel);
+  Operand(update.narrow, *update.up, true)
+      .multiply(panel, int(first - update.rows.begin()), count, additions);
+  for (int i = 0; i < count; ++i) {
+    float* to = sums + (first[i] - first_row) * kPanel;
+    UNROLL for (int at = 0; at < kPanel; at += kLanes) {
+      store(to + at, load(to + at) + load(additions + i * kPanel + at));
+    }
   }
 }
 
@@ -180,8 +198,13 @@ inline void multiply(ThreadPool& pool, std::span<const Product> products, bool e
     static thread_local Scratch scratch;
     float* sums = scratch.get<float>(2 * kTaskRows * kPanel);
     float* up_sums = sums + rows * kPanel;
-    operands[share->operand].multiply(panel, first_row, rows, sums);
-    if (product.up.matrix) operands[share->operand + 1].multiply(panel, first_row, rows, up_sums);
+    const auto project = [&](const Projection& projection, const Operand& operand, float* to) {
+      operand.multiply(panel, first_row, rows, to);
+      for (const Update& update : projection.updates)
+        add_update(update, panel, first_row, rows, to);
+    };
+    project(product.first, operands[share->operand], sums);
+    if (product.up.matrix) project(product.up, operands[share->operand + 1], up_sums);
     finish_panel(product, panel, first_row, rows, sums, up_sums);
   });
 }
@@ -192,6 +215,10 @@ inline void embed(ThreadPool& pool, const Matrix& table, const int32_t* ids, int
   const Layout& layout = table.layout;
   pool.run(out.rows, [&](size_t row) {
     const int id = ids[row] + offset;
+    if (id < 0 || id >= table.outputs) {
+      std::fill_n(out.row(row), out.width, 0.0f);
+      return;
+    }
     static thread_local Scratch scratch;
     float* widened = scratch.get<float>(size_t(layout.depth) * (kPanel + 1));
     float* values = widened + size_t(layout.depth) * kPanel;

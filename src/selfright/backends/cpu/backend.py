@@ -7,10 +7,11 @@ import numpy as np
 
 from selfright.backends.cpu import native
 from selfright.backends.cpu.activations import Tensor
+from selfright.backends.cpu.adapters import set_adapter
 from selfright.backends.cpu.recorder import Recorder
 from selfright.backends.cpu.weights import WeightStore
-from selfright.backends.interface import BackendOptions, Batch, Draw, Drawn, Footprint
-from selfright.matrices import Floats
+from selfright.backends.interface import BackendOptions, Batch, Draw, Drawn, Footprint, LowRank
+from selfright.matrices import Floats, Matrix
 from selfright.ops import Forward, Ops
 
 
@@ -46,14 +47,17 @@ class CpuBackend:
         if options.progress:
             native.module.note_signal_senders(options.progress.fd)
         self._weights = WeightStore(self._device, self.isa, options)
+        self._group = options.group
+        self._adaptable: dict[Matrix, Any] = {}
         self._activation_bytes = 0
 
     def record(self, forward: Forward, max_rows: int, max_outputs: int) -> CpuProgram:
-        recorder = Recorder(self._weights)
+        recorder = Recorder(self._weights, self._group)
         # A forward pass hands back only the tensors that this recorder gave it.
         result = cast(Tensor, forward(cast(Ops, recorder)))
         program, size = recorder.build(self._device, result, max_rows, max_outputs)
         self._activation_bytes += size
+        self._adaptable |= {matrix: self._weights.matrix(matrix) for matrix in recorder.adaptable}
         return CpuProgram(program)
 
     def footprint(self) -> Footprint:
@@ -69,3 +73,6 @@ class CpuBackend:
 
     def allocate_cache(self, pages: int, states: int) -> None:
         self._device.allocate_cache(pages, states)
+
+    def set_adapter(self, slot: int, update_for: Callable[[Matrix], LowRank | None]) -> None:
+        set_adapter(self._device, self._adaptable, slot, update_for)

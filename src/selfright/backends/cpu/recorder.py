@@ -16,6 +16,7 @@ from selfright import ops
 from selfright.backends.cpu import native
 from selfright.backends.cpu.activations import Buffer, Tensor, place
 from selfright.backends.cpu.weights import WeightStore
+from selfright.backends.interface import Group
 from selfright.matrices import Floats, Linear, Matrix, Vector
 
 
@@ -32,8 +33,10 @@ class _Part:
 
 
 class Recorder:
-    def __init__(self, weights: WeightStore) -> None:
+    def __init__(self, weights: WeightStore, group: Group | None) -> None:
         self._weights = weights
+        self._group = group
+        self.adaptable: list[Matrix] = []
         self._calls: list[tuple[str, str, tuple[Any, ...]]] = []
         self._near = "the start"  # the last weight named: where a crash report says it was
         self._scratch_width = 0
@@ -52,8 +55,8 @@ class Recorder:
         floats += min(max_rows, native.module.EXPERT_ROWS) * self._expert_scratch_width
         return program, 4 * floats
 
-    def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
-        return self._note("embed", _new(table.inputs), table, scale)
+    def embed(self, table: Matrix, scale: float = 1.0, first: int | None = None) -> Tensor:
+        return self._note("embed", _new(table.inputs), table, scale, first)
 
     def embed_positions(self, table: Matrix, offset: int = 0) -> Tensor:
         return self._note("embed_positions", _new(table.inputs), table, offset)
@@ -93,7 +96,7 @@ class Recorder:
         out = _like(x, sum(matrix.outputs for matrix in matrices))
         inputs = self.split(x, [matrix.inputs for matrix in matrices])
         outputs = self.split(out, [matrix.outputs for matrix in matrices])
-        self._multiply(list(map(_Part, inputs, outputs, map(Linear, matrices))))
+        self._multiply(list(map(_Part, inputs, outputs, map(Linear, matrices))), adaptable=False)
         return out
 
     def gated_linear(
@@ -158,10 +161,10 @@ class Recorder:
         x: Tensor,
         logits: Tensor,
         router: ops.Router,
-        experts: Sequence[ops.Expert],
+        experts: Sequence[ops.Expert | None],
         activation: ops.Activation,
     ) -> Tensor:
-        hidden = max((expert.gate.outputs for expert in experts), default=0)
+        hidden = max((expert.gate.outputs for expert in experts if expert), default=0)
         self._expert_scratch_width = max(
             self._expert_scratch_width, 2 * router.top_k * (x.width + hidden)
         )
@@ -177,6 +180,23 @@ class Recorder:
             "experts", _like(x), x, logits, spec, router.bias, [*experts], _activation(activation)
         )
 
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self._note("exchange", _like(x), x, self._collective("all_reduce"))
+
+    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        call = partial(self._collective("all_gather"), widths=tuple(widths))
+        return self._note("exchange", _like(x, sum(widths)), x, call)
+
+    def send(self, x: Tensor) -> Tensor:
+        self._calls.append(("exchange", "to the next stage", (None, x, self._collective("send"))))
+        return x
+
+    def receive(self, width: int) -> Tensor:
+        return self._note("exchange", _new(width), None, self._collective("receive"))
+
+    def _collective(self, name: str) -> Any:
+        return getattr(self._group, name) if self._group else _no_group
+
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: ops.Attention, causal: bool) -> Tensor:
         _expect_width("q", q, spec.heads * spec.head_dim)
         if spec.window is not None and spec.window < 1:
@@ -188,7 +208,9 @@ class Recorder:
     def _join_heads(self, a: Tensor, b: Tensor, heads: int) -> Tensor:
         return self._note("join_heads", _like(a, a.width + b.width), a, b, heads)
 
-    def _multiply(self, parts: list[_Part]) -> None:
+    def _multiply(self, parts: list[_Part], adaptable: bool = True) -> None:
+        if adaptable:
+            self.adaptable += [each.matrix for p in parts for each in (p.layer, p.up) if each]
         self._scratch_width = max(self._scratch_width, parts[0].x.width)
         self._near = parts[0].layer.matrix.name
         self._calls.append(("linear", self._near, (parts,)))
@@ -221,6 +243,10 @@ class Recorder:
                 convert(value.residual),
             )
         return value
+
+
+def _no_group(*_: Any, **__: Any) -> None:
+    raise ValueError("this program is one rank's share, and has no group to exchange with")
 
 
 def _new(width: int, selected: bool = False, merged: int = 1) -> Tensor:
