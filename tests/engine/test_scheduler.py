@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from selfright.config import SpeculativeConfig
 from selfright.engine.rules import Rules
 from selfright.messages import Image, Sibling
 from selfright.progress import ProgressPage
@@ -42,6 +43,17 @@ def test_a_conversation_finds_its_earlier_turns(states):
     (respelled,) = client.run(sequence(3, text(37) + [10] * 20))
     assert faithful.cached_tokens == 60
     assert respelled.cached_tokens == (32 if states else 36)
+
+
+def test_a_rejected_drafts_state_is_never_a_snapshot():
+    client, _ = client_of(states=50, speculative=SpeculativeConfig(num_speculative_tokens=2))
+    for length in range(30, 70):  # some of them stop, against the draft, at the end of a page
+        prompt = [index % 5 for index in range(length)]
+        (reply,) = client.run(sequence(1, prompt, 30, stop_token_ids=(5, 6, 7, 8)))
+        follow_up = sequence(2, [*prompt, *reply.tokens, 1], 2)
+        assert client.run(follow_up)[0].tokens == expected(follow_up, 0)[0]
+        client.loop.reset_prefix_cache()
+    assert client.totals["draft_tokens"] > client.totals["accepted_tokens"]
 
 
 def test_a_hybrid_model_learns_where_prompts_branch():

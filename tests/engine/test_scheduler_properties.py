@@ -16,7 +16,7 @@ SPECULATION = [None, "ngram", "suffix", "draft_model"]
 
 def random_spec(rng, id, context, stems):
     length = rng.randint(1, min(context, 40))
-    prompt = (rng.choice(stems)[: rng.randint(0, 40)] + rng.choices(range(9), k=40))[:length]
+    prompt = (rng.choice(stems)[: rng.randint(0, 80)] + rng.choices(range(9), k=40))[:length]
     if rng.random() < 0.05:
         prompt[rng.randrange(length)] = POISON
     spec = sequence(
@@ -58,6 +58,8 @@ def play(seed, hybrid, method):
             spec = random_spec(rng, 10 * turn, pages * PAGE, stems)
             specs |= {choice.id: (spec, choice.choice) for choice in (spec, *spec.siblings)}
             client.submit(spec)
+            if POISON not in spec.prompt:  # a later turn of this conversation may follow
+                stems.append(spec.prompt + expected(spec, 0)[0])
         elif event < 0.35 and live:
             aborted.add(id := rng.choice(live))
             loop.abort([id, 999_999])

@@ -143,7 +143,9 @@ def _start(link: Link, progress: ProgressPage) -> tuple[StepLoop, list[ToWorker]
     return loop, early
 
 
-def _serve(loop: StepLoop, link: Link, progress: ProgressPage, messages: list[ToWorker]) -> NoReturn:
+def _serve(
+    loop: StepLoop, link: Link, progress: ProgressPage, messages: list[ToWorker]
+) -> NoReturn:
     phase = ""
 
     def enter(name: str, allowance: float = 0.0) -> None:
