@@ -34,3 +34,7 @@ class UnavailableError(SelfrightError, RuntimeError):
 
 class EngineDeadError(SelfrightError, RuntimeError):
     """The worker could not be started, or kept dying."""
+
+
+class RankLostError(SelfrightError, RuntimeError):
+    """A rank gave up waiting for a peer. The peer's own failure, if known, is the one to report."""
