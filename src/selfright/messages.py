@@ -70,6 +70,23 @@ class Image(msgspec.Struct, frozen=True):
     digest: bytes
 
 
+class Adapter(msgspec.Struct, frozen=True):
+    """A LoRA adapter. A worker reads it when a sequence first needs it, and again if evicted."""
+
+    name: str
+    path: str  # a local folder
+    fingerprint: str  # of its files: with the path, its identity in slots and in page hashes
+
+
+class Pooling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Asks for the prompt's pooled hidden states, in place of new tokens."""
+
+    task: str
+    dimensions: int | None = None
+    activation: bool | None = None  # normalising, or softmax or sigmoid; None as the model says
+    token_types: tuple[int, ...] | None = None  # None is all 0
+
+
 class Sibling(msgspec.Struct, omit_defaults=True):
     """Another choice of the same request, so that a large prompt crosses the socket once."""
 
@@ -83,7 +100,9 @@ class SequenceSpec(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     id: int
     prompt: list[int]
-    sampling: Sampling
+    sampling: Sampling = Sampling(seed=0, max_tokens=1, vocab_limit=1)  # unused with `pooling`
+    pooling: Pooling | None = None
+    adapter: Adapter | None = None
     choice: int = 0
     output: list[int] = []
     images: list[Image] = []
@@ -93,9 +112,27 @@ class SequenceSpec(msgspec.Struct, kw_only=True, omit_defaults=True):
     siblings: list[Sibling] = []  # queued right after it, and like it in all else
 
 
+class Placement(msgspec.Struct, frozen=True, kw_only=True):
+    """Where a process stands among the engine's. rank = stage * tensor ranks + tensor rank."""
+
+    rank: int = 0
+    secret: str = ""  # shared by a group of ranks, and new for each of its starts
+    address: str | None = None  # of this rank's node; None if all share one host
+    slot: int = 0  # among all the engine's ranks on this host, every replica's included
+    slots: int = 1
+
+
 class Start(msgspec.Struct, tag=True):
     config: EngineConfig
     settled: Settled | None = None
+    placement: Placement = Placement()
+
+
+class Meet(msgspec.Struct, tag=True):
+    """Where a group's leader waits for the other ranks. The front end passes it on to them."""
+
+    address: str
+    port: int = 0
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -118,6 +155,7 @@ class Ready(msgspec.Struct, tag=True):
     notes: list[str] = []  # what was chosen and why, for the start-up log
     model_config: dict[str, Any] = {}
     generation_config: dict[str, Any] = {}
+    pooling_tasks: tuple[str, ...] = ()  # a model that has any generates no tokens
 
 
 class Loading(msgspec.Struct, tag=True):
@@ -138,6 +176,11 @@ class TokenLogprobs(msgspec.Struct, array_like=True):
     top_logprobs: list[float]
 
 
+class Pooled(msgspec.Struct):
+    shape: tuple[int, ...]
+    values: bytes  # float32
+
+
 class Update(msgspec.Struct, omit_defaults=True):
     """News of one sequence. The first comes with the step that first schedules it."""
 
@@ -150,6 +193,7 @@ class Update(msgspec.Struct, omit_defaults=True):
     cached_tokens: int | None = None  # in the first update only
     finish: Literal["stop", "length", "error"] | None = None  # a stop token is the last of tokens
     fault: Fault | None = None
+    pooled: Pooled | None = None  # with finish "stop"
 
 
 class Stats(msgspec.Struct, omit_defaults=True):
@@ -175,8 +219,8 @@ class Step(msgspec.Struct, tag=True):
     stats: Stats
 
 
-ToWorker = Start | Submit | Abort | ResetPrefixCache
-FromWorker = Ready | Loading | Failed | Step
+ToWorker = Start | Submit | Abort | ResetPrefixCache | Meet
+FromWorker = Ready | Loading | Failed | Step | Meet
 
 _LENGTH = struct.Struct("<Q")
 _encoder = msgspec.msgpack.Encoder()

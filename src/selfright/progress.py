@@ -15,6 +15,7 @@ from collections.abc import Sequence
 _COUNTER = 0  # uint64; csrc/progress.h shares this offset
 _ALLOWANCE = 8  # float64
 _SIGNAL_SENDER = 16  # int64; csrc/progress.h shares this offset
+_HEARTBEAT = 24  # uint64
 _PHASE = slice(64, 128)
 _OPERATION = slice(128, 256)  # csrc/progress.h shares this range
 _RUNNING = 256  # uint64 count, then as many sequence ids
@@ -44,6 +45,14 @@ class ProgressPage:
     def advance(self) -> None:
         """Call only after real work: waiting must never look like progress."""
         struct.pack_into("Q", self.memory, _COUNTER, self.counter + 1)
+
+    @property
+    def heartbeat(self) -> int:
+        return int(struct.unpack_from("Q", self.memory, _HEARTBEAT)[0])
+
+    def beat(self) -> None:
+        """Shows that a rank is alive while it waits for a peer, so that it is not blamed."""
+        struct.pack_into("Q", self.memory, _HEARTBEAT, self.heartbeat + 1)
 
     def enter(self, phase: str, allowance: float = 0.0) -> None:
         """Starts a phase. One that cannot advance the counter declares how long it may take."""
