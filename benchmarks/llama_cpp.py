@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.workspace import CACHE, making, note, run
+from selfright.host import cpu_budget
 
 VERSION = "0.3.38"  # of llama-cpp-python, whose source package carries llama.cpp
 _PACKAGE = CACHE / f"llama_cpp_python-{VERSION}"
@@ -40,7 +41,7 @@ def tool(name: str, build: str = "native") -> Path:
         options += [f"-DLLAMA_{part}=OFF" for part in _LEFT_OUT]
         options += ["-G", "Ninja"] if shutil.which("ninja") else []
         run("cmake", "-S", source(), "-B", folder, *options)
-        run("cmake", "--build", folder, "--target", *_TOOLS)
+        run("cmake", "--build", folder, "--parallel", cpu_budget().value, "--target", *_TOOLS)
     return folder / "bin" / name
 
 

@@ -137,6 +137,7 @@ def test_a_model_matches_transformers_given_the_decoded_weights(scheme, tmp_path
     assert np.abs(logprobs(build(tmp_path), tokens.numpy(), prefill=36) - expected).max() < 1e-3
     rounded = logprobs(build(tmp_path), tokens.numpy(), prefill=36, exact=False)
     assert np.abs(rounded - expected).mean() < 0.15
+    assert np.array_equal(logprobs(build(tmp_path), tokens.numpy(), 3, exact=False), rounded)
 
 
 def test_fp8_blocks_may_overhang_the_matrix(tmp_path):

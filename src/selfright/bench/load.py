@@ -45,7 +45,8 @@ def time_request(client: OpenAIClient, route: str, body: dict[str, Any], sample:
     if route.endswith("chat/completions"):
         prompt = {"messages": [{"role": "user", "content": sample.text}]}
     prompt |= {"max_tokens": sample.output_len, "stream_options": {"include_usage": True}}
-    timing, usage = Timing(len(sample.tokens)), {}
+    timing = Timing(len(sample.tokens))
+    usage: dict[str, Any] = {}
     start = time.perf_counter()
     try:
         for chunk in client.stream(route, prompt | body):

@@ -99,7 +99,8 @@ def _start(args: EngineArgs) -> LLM:
     for line in args.passed_over:
         get_logger(__name__).info("%s", line)
     options: dict[str, Any] = {name: getattr(args, name) for name in ENGINE_FLAGS}
-    return LLM(**options | {"disable_log_stats": True})
+    options["disable_log_stats"] = True
+    return LLM(**options)
 
 
 def _run(

@@ -63,7 +63,7 @@ class DummyWeights:
         is_gain = name.endswith("weight") and "conv" not in name
 
         def read() -> Floats:
-            noise = _window(_gaussian(), zlib.crc32(name.encode()), size)
+            noise: Floats = _window(_gaussian(), zlib.crc32(name.encode()), size)
             return noise * np.float32(_DEVIATION) + np.float32(is_gain)
 
         return Vector(name, size, read)
@@ -100,7 +100,8 @@ def _pool(format: Format) -> NDArray[Any]:
     normal = _gaussian()
     if isinstance(format, Affine):
         levels = 1 << format.bits
-        return np.clip(np.rint(normal * _steps(format)) + levels // 2, 0, levels - 1).astype("u1")
+        values = np.clip(np.rint(normal * _steps(format)) + levels // 2, 0, levels - 1)
+        return np.asarray(values, np.uint8)
     if isinstance(format, Fp8):
         # A float16 of 1/256 the value holds the e4m3 bits.
         halves = (np.clip(normal * _FP8_STEPS, -448, 448) / 256).astype(np.float16).view(np.uint16)

@@ -70,12 +70,13 @@ class GgufWeights:
 
     def matrix(self, name: str, outputs: int, inputs: int, transposed: bool) -> Matrix:
         expert = _EXPERT.search(name)
-        stack = (self.config.get("num_experts", 0),) if expert else ()
-        matrix = self._use(name, (*stack, outputs, inputs))
+        count = self.config.get("num_experts", 0)
+        shape = (count, outputs, inputs) if expert else (outputs, inputs)
+        matrix = self._use(name, shape)
         if expert:
             index = int(expert[1])
-            if index >= stack[0]:
-                raise misshapen(matrix.name, self.files[0], stack, (index + 1, outputs, inputs))
+            if index >= count:
+                raise misshapen(matrix.name, self.files[0], shape, (index + 1, outputs, inputs))
             matrix = matrix.slice(index * outputs, (index + 1) * outputs)
         order = self._rope_order(name, outputs)
         return replace(matrix if order is None else matrix.take(order, "rope"), name=name)
@@ -84,7 +85,7 @@ class GgufWeights:
         matrix, order = self._use(name, (size,)), self._rope_order(name, size)
 
         def read() -> Floats:
-            values = matrix.decode()[0]
+            values: Floats = matrix.decode()[0]
             if self._is_gemma and name.endswith("norm.weight"):
                 return values - np.float32(1)  # llama.cpp stores them with the one added
             return values if order is None else values[order]

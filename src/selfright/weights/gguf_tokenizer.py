@@ -82,7 +82,8 @@ def load_tokenizer(path: Path) -> tuple[Tokenizer, dict[str, Any]]:
     special = {
         name: index
         for name, key in _SPECIAL_KEYS.items()
-        if (index := file.get(f"tokenizer.ggml.{key}_token_id", int)) in range(len(tokens))
+        if (index := file.get(f"tokenizer.ggml.{key}_token_id", int)) is not None
+        and 0 <= index < len(tokens)
     }
     try:
         tokenizer, adds_start = _build(file, tokens, kinds)
