@@ -1,0 +1,63 @@
+"""A rank that holds a shard and nothing else: it runs what its leader sends."""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from selfright.backends.interface import Backend, LowRank, Program
+from selfright.matrices import Matrix
+from selfright.messages import Fault, Settled, frame
+from selfright.parallel.orders import Allocate, Build, Done, Load, Run, SetAdapter, Working
+from selfright.parallel.rendezvous import Member
+from selfright.progress import ProgressPage
+
+# How long phases that cannot advance the progress counter may take, on a cold, slow disk.
+_RECORD_SECONDS = 300.0
+_READ_SECONDS = 60.0
+
+
+def follow(
+    member: Member,
+    progress: ProgressPage,
+    record: Callable[[Settled], tuple[Backend, Program]],
+    open_adapter: Callable[[Any], Callable[[Matrix], LowRank | None]],
+) -> NoReturn:
+    [leader] = member.channels
+    progress.enter("waiting for its leader's plan")
+    first = leader.receive(f"{leader.peer} to plan")
+    assert isinstance(first, Build), first
+    progress.enter("checking the model", _RECORD_SECONDS)
+    backend, program = record(first.settled)
+    reported_at = time.monotonic()
+
+    def on_progress(_done: int, _total: int) -> None:
+        nonlocal reported_at
+        progress.advance()
+        if time.monotonic() - reported_at > member.waiter.deadline / 4:
+            reported_at = time.monotonic()
+            leader.send(frame(Working()))
+
+    while True:
+        progress.enter("waiting for its leader")
+        order, refusal = leader.receive(None), None
+        if isinstance(order, Run):
+            progress.enter("running a step")
+            program.run(order.batch())
+            continue
+        if isinstance(order, Load):
+            progress.enter("loading weights", _READ_SECONDS)
+            backend.load(on_progress)
+        elif isinstance(order, Allocate):
+            progress.enter("reserving its cache", _READ_SECONDS)
+            backend.allocate_cache(order.pages, order.states)
+            gc.freeze()  # what start-up made lives on, and no collection need walk it again
+        elif isinstance(order, SetAdapter):
+            progress.enter("loading an adapter", _READ_SECONDS)
+            try:
+                backend.set_adapter(order.slot, open_adapter(order.source))
+            except Exception as error:  # it fails only the requests that use it
+                refusal = Fault.of(error)
+        leader.send(frame(Done(refusal)))

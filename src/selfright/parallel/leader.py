@@ -1,0 +1,92 @@
+"""The worker's side of a group: a back end whose loading, cache and steps reach every rank."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from selfright.backends.interface import Backend, Batch, Draw, Drawn, Footprint, LowRank, Program
+from selfright.errors import CheckpointError
+from selfright.matrices import Floats, Matrix
+from selfright.messages import Settled, frame
+from selfright.ops import Forward
+from selfright.parallel.orders import Allocate, Build, Done, Load, Message, Run, SetAdapter
+from selfright.parallel.rendezvous import Member
+
+
+class Ranks:
+    """`backend` and `program` are the leader's own shard, which ends with the whole result."""
+
+    def __init__(
+        self, member: Member, settled: Settled, backend: Backend, program: Program
+    ) -> None:
+        self._channels = member.channels
+        self._backend = backend
+        self.program = _GroupProgram(program, self._tell)
+        self._tell(Build(settled))
+
+    @property
+    def isa(self) -> str:
+        return self._backend.isa
+
+    def record(self, forward: Forward, max_rows: int, max_outputs: int) -> Program:
+        """On the leader alone."""
+        return self._backend.record(forward, max_rows, max_outputs)
+
+    def footprint(self) -> Footprint:
+        return self._backend.footprint()
+
+    def load(self, on_progress: Callable[[int, int], None] | None = None) -> None:
+        self._tell(Load())
+        self._backend.load(on_progress)
+        self._await_all("load its weights")
+
+    def allocate_cache(self, pages: int, states: int) -> None:
+        self._tell(Allocate(pages, states))
+        self._backend.allocate_cache(pages, states)
+        self._await_all("reserve its cache")
+
+    def set_adapter(self, slot: int, update_for: Callable[[Matrix], LowRank | None]) -> None:
+        """The leader's part. A function cannot cross to the others: see `share_adapter`."""
+        self._backend.set_adapter(slot, update_for)
+
+    def share_adapter(self, slot: int, source: Any) -> None:
+        """Has each follower read its part. If this raises, the slot holds nothing usable."""
+        self._tell(SetAdapter(slot, source))
+        self._await_all("load an adapter")
+
+    def _tell(self, order: Message) -> None:
+        framed = frame(order)
+        for channel in self._channels:
+            channel.send(framed)
+
+    def _await_all(self, task: str) -> None:
+        refusals = []
+        for channel in self._channels:  # every answer is read, so that none is left for later
+            answer = None
+            while not isinstance(answer, Done):
+                answer = channel.receive(f"{channel.peer} to {task}")
+            if answer.refusal:
+                refusals.append(f"{answer.refusal.message} (on {channel.peer})")
+        if refusals:
+            raise CheckpointError(refusals[0])
+
+
+class _GroupProgram:
+    def __init__(self, program: Program, tell: Callable[[Message], None]) -> None:
+        self._program = program
+        self._tell = tell
+
+    def run(self, batch: Batch) -> None:
+        """If it raises, the ranks are out of step, and the group must be replaced."""
+        self._tell(Run.of(batch))
+        self._program.run(batch)
+
+    def result(self) -> Floats:
+        return self._program.result()
+
+    def sample(self, draws: Sequence[Draw]) -> list[Drawn]:
+        return self._program.sample(draws)
+
+    def timings(self) -> dict[str, float]:
+        return self._program.timings()

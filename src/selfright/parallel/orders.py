@@ -1,0 +1,117 @@
+"""What a leader tells its followers, what they answer, and the socket that carries both."""
+
+from __future__ import annotations
+
+import select
+import socket
+from collections import deque
+from dataclasses import fields
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from selfright.backends.interface import Batch
+from selfright.messages import Fault, FrameReader, Settled
+from selfright.parallel.waiting import Waiter
+
+_READ_BYTES = 1 << 18
+_BATCH_FIELDS = [field.name for field in fields(Batch)]
+
+
+class Build(msgspec.Struct, tag=True):
+    settled: Settled
+
+
+class Load(msgspec.Struct, tag=True):
+    pass
+
+
+class Allocate(msgspec.Struct, tag=True):
+    pages: int
+    states: int
+
+
+class SetAdapter(msgspec.Struct, tag=True):
+    slot: int
+    source: Any
+
+
+class _Array(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    content: bytearray
+
+
+class Run(msgspec.Struct, tag=True):
+    """Not answered: the step's own collectives keep the ranks together."""
+
+    arrays: dict[str, _Array | list[_Array] | None]
+
+    @classmethod
+    def of(cls, batch: Batch) -> Run:
+        return cls({name: _pack(getattr(batch, name)) for name in _BATCH_FIELDS})
+
+    def batch(self) -> Batch:
+        return Batch(**{name: _unpack(value) for name, value in self.arrays.items()})
+
+
+class Working(msgspec.Struct, tag=True):
+    """A long order is advancing, so its deadline starts again."""
+
+
+class Done(msgspec.Struct, tag=True):
+    refusal: Fault | None = None  # of an order that may fail without harm to the rank
+
+
+Message = Build | Load | Allocate | SetAdapter | Run | Working | Done
+
+
+def _pack(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return _Array(value.dtype.str, value.shape, bytearray(value.tobytes()))
+    return None if value is None else [_pack(item) for item in value]
+
+
+def _unpack(value: _Array | list[_Array] | None) -> Any:
+    if isinstance(value, _Array):
+        return np.frombuffer(value.content, value.dtype).reshape(value.shape)
+    return None if value is None else [_unpack(item) for item in value]
+
+
+class Channel:
+    """One end of the socket between a leader and a follower."""
+
+    def __init__(self, connection: socket.socket, peer: int, waiter: Waiter) -> None:
+        connection.setblocking(False)
+        self.peer = f"rank {peer}"
+        self._socket = connection
+        self._waiter = waiter
+        self._reader: FrameReader[Message] = FrameReader(Message)
+        self._received: deque[Message] = deque()
+
+    def send(self, framed: bytes) -> None:
+        rest = memoryview(framed)
+        while rest:
+            try:
+                rest = rest[self._socket.send(rest) :]
+            except BlockingIOError:
+                self._waiter.until_ready(
+                    self._socket.fileno(), f"{self.peer} to read", select.POLLOUT
+                )
+            except OSError as error:
+                self._waiter.lose(self.peer, error)
+
+    def receive(self, awaited: str | None) -> Message:
+        while not self._received:
+            self._waiter.until_ready(self._socket.fileno(), awaited)
+            try:
+                data = self._socket.recv(_READ_BYTES)
+            except BlockingIOError:
+                continue
+            except OSError as error:
+                self._waiter.lose(self.peer, error)
+            if not data:
+                self._waiter.lose(self.peer, "it hung up")
+            self._received.extend(self._reader.feed(data))
+        return self._received.popleft()

@@ -1,0 +1,197 @@
+"""How ranks find each other, wherever they were started.
+
+The leader listens, and announces where through the front end. Each follower connects and proves
+itself with the group's secret. The listener is closed once all have come.
+"""
+
+from __future__ import annotations
+
+import hmac
+import os
+import secrets
+import socket
+import struct
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from hashlib import sha256
+from importlib.util import find_spec
+
+from selfright.backends.interface import Group
+from selfright.config import EngineConfig
+from selfright.errors import ConfigError
+from selfright.messages import Meet, Placement
+from selfright.parallel import shared_memory
+from selfright.parallel.layout import Layout
+from selfright.parallel.orders import Channel
+from selfright.parallel.waiting import BEAT_SECONDS, Waiter, deadline_from_environment
+from selfright.progress import ProgressPage
+
+_HELLO = struct.Struct("<32sI")  # the secret's digest, and the rank
+_WELCOME = struct.Struct("<H")  # the port of torch's store, or 0 with the shared memory's files
+_HELLO_SECONDS = 10.0  # the longest that a stranger can hold up the meeting
+_IMPORT_SECONDS = 120.0  # for torch, from a cold disk
+_LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Member:
+    layout: Layout
+    group: Group
+    channels: list[Channel]  # a leader's to each follower, or a follower's one to its leader
+    waiter: Waiter
+
+    @property
+    def leads(self) -> bool:
+        return self.layout.rank == self.layout.leader
+
+
+def join(
+    config: EngineConfig,
+    placement: Placement,
+    progress: ProgressPage,
+    announce: Callable[[Meet], None],
+    hear: Callable[[float], Meet | None],
+) -> Member:
+    """`announce` and `hear` reach the front end; `hear` waits for up to the seconds given."""
+    layout = Layout(placement.rank, config.tensor_parallel_size, config.pipeline_parallel_size)
+    waiter = Waiter(progress, deadline_from_environment())
+    progress.enter("meeting its other ranks", _IMPORT_SECONDS)
+    shares_memory = config.backend == "cpu" and placement.address is None
+    _check(layout, shares_memory)
+    leads, digest = layout.rank == layout.leader, sha256(placement.secret.encode()).digest()
+    address = placement.address or _LOOPBACK
+    store_socket = _listen_on(address) if leads and not shares_memory else None
+    if leads:
+        store_address = (address, store_socket.getsockname()[1] if store_socket else 0)
+        peers = _gather_followers(layout, placement.address, digest, announce, waiter)
+        files = _welcome(layout, peers, store_address[1], waiter)
+    else:
+        meet = next(filter(None, (hear(BEAT_SECONDS) for _ in waiter.beats("its leader to start"))))
+        connection, port, files = _visit(layout, meet, digest, waiter)
+        peers, store_address = {layout.leader: connection}, (meet.address, port)
+        if not meet.port:
+            store_address = (_LOOPBACK, port)
+    group: Group
+    if shares_memory:
+        group = shared_memory.SharedMemoryGroup(layout, files, waiter)
+    else:
+        from selfright.parallel.distributed import DistributedGroup
+
+        on_gpu = config.backend == "cuda"
+        group = DistributedGroup(layout, store_address, store_socket, address, on_gpu, waiter)
+    channels = [Channel(peers[rank], rank, waiter) for rank in sorted(peers)]
+    return Member(layout, group, channels, waiter)
+
+
+def _check(layout: Layout, shares_memory: bool) -> None:
+    if shares_memory and layout.world > shared_memory.MAX_RANKS:
+        raise ConfigError(
+            f"One host can hold up to {shared_memory.MAX_RANKS} ranks of a model, and "
+            f"--tensor-parallel-size times --pipeline-parallel-size is {layout.world}."
+        )
+    if not shares_memory and find_spec("torch") is None:
+        raise ConfigError(
+            "Ranks on several hosts exchange their values through PyTorch, which is not "
+            "installed. Run `pip install torch` on every node."
+        )
+
+
+def _listen_on(address: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+
+
+def _gather_followers(
+    layout: Layout,
+    address: str | None,
+    digest: bytes,
+    announce: Callable[[Meet], None],
+    waiter: Waiter,
+) -> dict[int, socket.socket]:
+    with ExitStack() as cleanup:
+        if address is None:
+            # On Linux the name is in no file system, so a killed leader leaves nothing.
+            name = f"\0selfright-{secrets.token_hex(8)}"
+            if sys.platform != "linux":
+                name = os.path.join(cleanup.enter_context(tempfile.TemporaryDirectory()), "ranks")
+            listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+            listener.bind(name)
+            listener.listen(socket.SOMAXCONN)
+            announce(Meet(name))
+        else:
+            listener = cleanup.enter_context(_listen_on(address))
+            announce(Meet(address, listener.getsockname()[1]))
+        peers: dict[int, socket.socket] = {}
+        while missing := [rank for rank in layout.followers if rank not in peers]:
+            names = f"rank{'s' * (len(missing) > 1)} {', '.join(map(str, missing))}"
+            waiter.until_ready(listener.fileno(), f"{names} to join")
+            connection, _ = listener.accept()
+            with waiter.in_library():
+                rank = _read_hello(connection, digest)
+            if rank in missing:
+                peers[rank] = _without_delay(connection)
+            else:
+                connection.close()
+        return peers
+
+
+def _read_hello(connection: socket.socket, digest: bytes) -> int:
+    """The caller's rank, or -1 for a stranger."""
+    connection.settimeout(_HELLO_SECONDS)
+    with suppress(OSError, struct.error), connection.makefile("rb") as stream:
+        offered, rank = _HELLO.unpack(stream.read(_HELLO.size))
+        if hmac.compare_digest(offered, digest):
+            return int(rank)
+    return -1
+
+
+def _welcome(
+    layout: Layout, peers: dict[int, socket.socket], port: int, waiter: Waiter
+) -> list[int]:
+    """Hands each follower the store's port, or else its files. Returns the leader's own."""
+    files = [] if port else shared_memory.create_files(layout.world)
+    for rank, connection in peers.items():
+        try:
+            if port:
+                connection.sendall(_WELCOME.pack(port))
+            else:
+                socket.send_fds(connection, [_WELCOME.pack(0)], files[rank])
+        except OSError as error:
+            waiter.lose(f"rank {rank}", error)
+    if port:
+        return []
+    for theirs in {fd for fds in files for fd in fds} - set(files[layout.rank]):
+        os.close(theirs)
+    return files[layout.rank]
+
+
+def _visit(
+    layout: Layout, meet: Meet, digest: bytes, waiter: Waiter
+) -> tuple[socket.socket, int, list[int]]:
+    leader = f"rank {layout.leader}"
+    try:
+        if meet.port:
+            leader += f" at {meet.address} port {meet.port}"
+            with waiter.in_library():
+                connection = socket.create_connection((meet.address, meet.port), waiter.deadline)
+        else:
+            connection = socket.socket(socket.AF_UNIX)
+            connection.settimeout(waiter.deadline)
+            connection.connect(meet.address)
+        connection.sendall(_HELLO.pack(digest, layout.rank))
+        waiter.until_ready(connection.fileno(), f"{leader} to gather the group")
+        welcome, files, _, _ = socket.recv_fds(connection, _WELCOME.size, layout.world + 2)
+    except OSError as error:
+        waiter.lose(leader, error)
+    if len(welcome) < _WELCOME.size:
+        waiter.lose(leader, "it hung up")
+    return _without_delay(connection), _WELCOME.unpack(welcome)[0], files
+
+
+def _without_delay(connection: socket.socket) -> socket.socket:
+    if connection.family != socket.AF_UNIX:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
