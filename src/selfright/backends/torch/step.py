@@ -126,5 +126,5 @@ class Step:
                 f"pages has the shape {table.shape}, but sequence {sequence} needs {used} pages"
             )
         check_range("pages", table[sequence, :used], 0, pages)
-        positions = np.arange(tokens)
-        return table[sequence, positions // page_size] * page_size + positions % page_size
+        starts = table[sequence, :used].astype(np.int64) * page_size
+        return np.add.outer(starts, np.arange(page_size)).ravel()[:tokens]
