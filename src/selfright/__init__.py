@@ -15,10 +15,12 @@ _HOMES = {
     "EngineArgs": "arguments.engine_args",
     "AsyncEngineArgs": "arguments.engine_args",
     "SamplingParams": "sampling_params",
+    "PoolingParams": "pooling_params",
     "TextPrompt": "inputs",
     "TokensPrompt": "inputs",
     "RequestOutput": "outputs",
     "CompletionOutput": "outputs",
+    "PoolingRequestOutput": "outputs",
     "ModelRegistry": "models.registry",
 }
 

@@ -15,6 +15,14 @@ class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True):
     model: str | None = None  # the draft model: local by the time that a worker sees it
 
 
+class PoolerConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """What --pooler-config sets. None follows the checkpoint."""
+
+    pooling_type: Literal["CLS", "MEAN", "LAST"] | None = None
+    use_activation: bool | None = None  # normalises an embedding; makes a score a probability
+    dimensions: int | None = None  # for requests that name none
+
+
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     # A hub name, a folder or a .gguf file. The front end replaces `model` and `tokenizer` with
     # local paths before a worker sees them.
@@ -34,8 +42,11 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_logprobs: int = 20  # -1: no limit
     model_classes: dict[str, str] = {}  # architecture -> "module:Class", from ModelRegistry
     model_class_path: tuple[str, ...] = ()  # where the worker looks for those modules
+    runner: Literal["auto", "generate", "pooling"] = "auto"
+    convert: Literal["auto", "embed", "classify"] = "auto"  # what a pooling model is used for
+    pooler: PoolerConfig = PoolerConfig()
 
-    backend: Literal["cpu", "torch"] = "cpu"
+    backend: Literal["cpu", "torch", "cuda"] = "cpu"
     threads: int | None = None  # None follows the CPU quota and affinity
     threads_source: str = "--threads"  # what set `threads`, for the log
     cpu_affinity: tuple[int, ...] = ()  # the CPUs to keep the worker on, where that is allowed
@@ -55,6 +66,16 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
     enable_prefix_caching: bool = True
     speculative: SpeculativeConfig | None = SpeculativeConfig()
+
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    data_parallel_size: int = 1  # replicas, each of tensor x pipeline ranks
+    enable_expert_parallel: bool = False  # tensor-parallel ranks hold whole experts
+    distributed_executor_backend: Literal["mp", "ray"] = "mp"
+
+    enable_lora: bool = False
+    max_loras: int = 8  # distinct adapters in one step
+    max_lora_rank: int = 16
 
     max_images_per_prompt: int = 16
     max_image_bytes: int = 20 * 2**20

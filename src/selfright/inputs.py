@@ -10,7 +10,11 @@ class _PromptOptions(TypedDict, total=False):
     cache_salt: str  # only requests with the same salt share cached prefixes
 
 
-class TextPrompt(_PromptOptions):
+class _TextOptions(_PromptOptions, total=False):
+    text_pair: str  # for a cross-encoder: the document, with `prompt` as the query
+
+
+class TextPrompt(_TextOptions):
     prompt: str
 
 

@@ -1,8 +1,14 @@
-"""What generation returns, under vLLM's names."""
+"""What generation and pooling return, under vLLM's names."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from selfright.matrices import Floats
+
+_Output = TypeVar("_Output")
 
 
 @dataclass(slots=True)
@@ -72,3 +78,42 @@ class BeamSearchSequence:
 @dataclass
 class BeamSearchOutput:
     sequences: list[BeamSearchSequence]  # best first
+
+
+@dataclass
+class PoolingOutput:
+    data: Floats  # [width]; or [tokens, width] for a task that gives a row for each token
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class ClassificationOutput:
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class PoolingRequestOutput(Generic[_Output]):
+    """The engine gives a PoolingOutput. LLM's embed, classify and score each give their own."""
+
+    request_id: str
+    outputs: _Output
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True
