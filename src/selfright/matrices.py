@@ -6,6 +6,7 @@ built and measured without its weights, and loaded a few rows at a time.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -58,6 +59,16 @@ class Rows:
 
 
 @dataclass(frozen=True, eq=False)
+class Part:
+    """Which of a checkpoint tensor's outputs and inputs a matrix holds."""
+
+    tensor: str
+    shape: tuple[int, int]  # the tensor's own
+    outputs: range | Ints
+    inputs: range
+
+
+@dataclass(frozen=True, eq=False)
 class Matrix:
     """An [outputs, inputs] weight. A back end loads each handle once, however often it is used."""
 
@@ -70,6 +81,12 @@ class Matrix:
     input_order: Callable[[], Ints] | None = None
     # The fewest bits that --quantization may leave it; None keeps it as it is.
     min_bits: Literal[4, 8] | None = 4
+    part: Part | None = None  # None: it is the whole of the tensor `name`
+
+    @property
+    def origin(self) -> Part:
+        shape = (self.outputs, self.inputs)
+        return self.part or Part(self.name, shape, range(self.outputs), range(self.inputs))
 
     def slice(self, start: int, stop: int) -> Matrix:
         """Outputs [start, stop), for checkpoints that fuse several projections."""
@@ -78,6 +95,41 @@ class Matrix:
             name=f"{self.name}[{start}:{stop}]",
             outputs=stop - start,
             read=lambda first, last: self.read(start + first, start + last),
+            part=replace(self.origin, outputs=self.origin.outputs[start:stop]),
+        )
+
+    def columns(self, start: int, stop: int) -> Matrix:
+        """Inputs [start, stop), with exactly the same weights and, where it can be, the same width.
+
+        Two cuts have no form at that width, and give float32: of an act-order matrix, whose groups
+        are scattered over the inputs, and one that leaves groups that are not multiples of 16.
+        """
+        if (start, stop) == (0, self.inputs):
+            return self
+        format = _cut_format(self.format, start, stop) if self.input_order is None else None
+
+        def read(first: int, last: int) -> Rows:
+            if format is None:
+                return Rows(self.decode(first, last)[:, start:stop].copy())
+            rows = self.read(first, last)
+            values = rows.values[:, start:stop].copy()
+            if isinstance(format, Dense) or isinstance(self.format, Dense):
+                return Rows(values)
+            groups = np.arange(start, stop, format.group) // self.format.group
+            return Rows(
+                values,
+                None if rows.scales is None else rows.scales.take(groups, axis=1),
+                None if rows.offsets is None else rows.offsets.take(groups, axis=1),
+            )
+
+        return replace(
+            self,
+            name=f"{self.name}[:, {start}:{stop}]",
+            inputs=stop - start,
+            format=format or Dense("float32"),
+            read=read,
+            input_order=None,
+            part=replace(self.origin, inputs=self.origin.inputs[start:stop]),
         )
 
     def take(self, outputs: Ints, label: str) -> Matrix:
@@ -94,7 +146,9 @@ class Matrix:
                 None if rows.offsets is None else rows.offsets[index],
             )
 
-        return replace(self, name=f"{self.name}[{label}]", outputs=len(outputs), read=read)
+        part = replace(self.origin, outputs=np.asarray(self.origin.outputs, np.int32)[outputs])
+        name = f"{self.name}[{label}]"
+        return replace(self, name=name, outputs=len(outputs), read=read, part=part)
 
     def decode(self, start: int = 0, stop: int | None = None) -> Floats:
         """Outputs [start, stop) as float32, with the inputs in their natural order."""
@@ -125,6 +179,16 @@ class Linear:
 
 def widen_bfloat16(values: NDArray[np.uint16]) -> Floats:
     return (values.astype(np.uint32) << 16).view(np.float32)
+
+
+def _cut_format(format: Format, start: int, stop: int) -> Format | None:
+    """The format of inputs [start, stop): its groups each lie within one of the whole's."""
+    if isinstance(format, Dense):
+        return format
+    if start // format.group == (stop - 1) // format.group:
+        return replace(format, group=stop - start)
+    group = math.gcd(format.group, start)
+    return None if group % 16 else replace(format, group=group)
 
 
 def _decode(rows: Rows, format: Format) -> Floats:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -16,6 +14,7 @@ from selfright.matrices import Linear, Matrix, Vector
 from selfright.weights.dummy import DummyWeights
 from selfright.weights.folder import FolderWeights
 from selfright.weights.layout import read_json
+from selfright.weights.stored import fingerprint
 
 if TYPE_CHECKING:
     from selfright.weights.gguf_model import GgufWeights
@@ -76,11 +75,7 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str | None:
         """Changes whenever the weights' files or the config do. Random weights have none."""
-        if not self._weights.files:
-            return None
-        stats = [(os.path.realpath(file), file.stat()) for file in self._weights.files]
-        facts = [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
-        return hashlib.sha256(json.dumps([facts, self.config], default=str).encode()).hexdigest()
+        return fingerprint(self._weights.files, self.config) if self._weights.files else None
 
     def has(self, name: str) -> bool:
         """Whether the tensor is stored, plain or quantised. Random weights store nothing."""

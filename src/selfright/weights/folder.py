@@ -29,7 +29,7 @@ class FolderWeights:
             )
         self._tensors: TensorTable[StoredTensor] = TensorTable(folder)
         for path in self.files:
-            for tensor in _read_file(path):
+            for tensor in read_tensors(path):
                 if tensor.name in self._tensors:
                     raise damaged(path, f"it repeats another file's tensor {tensor.name!r}")
                 self._tensors[tensor.name] = tensor
@@ -75,7 +75,7 @@ class FolderWeights:
         return Vector(name, size, tensor.floats)
 
 
-def _read_file(path: Path) -> list[StoredTensor]:
+def read_tensors(path: Path) -> list[StoredTensor]:
     if path.suffix == ".safetensors":
         return read_safetensors(path)
     from selfright.weights.pickles import read_pickle

@@ -79,7 +79,9 @@ class GgufWeights:
                 raise misshapen(matrix.name, self.files[0], shape, (index + 1, outputs, inputs))
             matrix = matrix.slice(index * outputs, (index + 1) * outputs)
         order = self._rope_order(name, outputs)
-        return replace(matrix if order is None else matrix.take(order, "rope"), name=name)
+        return replace(
+            matrix if order is None else matrix.take(order, "rope"), name=name, part=None
+        )
 
     def vector(self, name: str, size: int) -> Vector:
         matrix, order = self._use(name, (size,)), self._rope_order(name, size)

@@ -7,10 +7,17 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from selfright.errors import CheckpointError
 from selfright.weights.downloads import HuggingFace, ModelScope, Remote, UnreachableError
-from selfright.weights.layout import entry_files, weight_files
+from selfright.weights.layout import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    entry_files,
+    not_an_adapter,
+    weight_files,
+)
 
 # owner/name, owner/name:Q4_K_M or owner/name/file.gguf
 _HUB_NAME = re.compile(
@@ -18,7 +25,7 @@ _HUB_NAME = re.compile(
     r"(?::(?P<quant>\w+)|/(?P<file>(?:\w[\w.-]*/)*\w[\w.-]*\.gguf))?",
     re.ASCII,
 )
-_TOKENIZERS = ("tokenizer.json", "vocab.json", "tokenizer.model")
+_TOKENIZERS = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
 # config.json comes last, so a snapshot that has it has all the others.
 _SMALL_FILES = (
     *_TOKENIZERS,
@@ -30,10 +37,17 @@ _SMALL_FILES = (
     "chat_template.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     "generation_config.json",
     "quantize_config.json",
     "quant_config.json",
     "config.json",
+)
+# Named chat templates, and the modules of a sentence-transformers model.
+_IN_SUBFOLDERS = re.compile(
+    r"additional_chat_templates/\w+\.jinja|\d+_\w+/(config\.json|model\.safetensors)"
 )
 
 
@@ -48,27 +62,31 @@ def resolve(
 
     With `weights` false, only the config and tokenizer are fetched; a GGUF file holds both.
     """
-    model = os.fspath(model)
-    local = Path(os.path.expanduser(model))
-    if model and os.path.exists(local):
-        return _only_gguf(local).absolute()
-    name = _HUB_NAME.fullmatch(model)
-    if name is None or (model.endswith(".gguf") and not name["file"]):
+    wanted = _Folder(weights and load_format != "dummy", load_format)
+    return _only_gguf(_locate(os.fspath(model), wanted, revision, download_dir))
+
+
+def resolve_adapter(adapter: str | os.PathLike[str], download_dir: str | None = None) -> Path:
+    """The folder of a PEFT adapter, given that folder or a hub name."""
+    return _locate(os.fspath(adapter), _AdapterFolder(), None, download_dir)
+
+
+def _locate(given: str, folder: _Wanted, revision: str | None, download_dir: str | None) -> Path:
+    local = Path(os.path.expanduser(given))
+    if given and os.path.exists(local):
+        return local.absolute()
+    name = _HUB_NAME.fullmatch(given)
+    if name is None or (given.endswith(".gguf") and not name["file"]):
         raise CheckpointError(
-            f"The model {model!r} is not a file or folder, nor a hub name such as "
-            "HuggingFaceTB/SmolLM2-360M-Instruct. Check the path."
+            f"{given!r} is not a file or folder, nor a hub name like owner/name. Check the path."
         )
     source = ModelScope if _is_set("VLLM_USE_MODELSCOPE") else HuggingFace
     remote: Remote = source(name["repo"], revision, download_dir)
-    wanted: _Folder | _GgufFile
-    if name["quant"] or name["file"]:
-        wanted = _GgufFile(name["quant"], name["file"])
-    else:
-        wanted = _Folder(weights and load_format != "dummy", load_format)
+    wanted = _GgufFile(name["quant"], name["file"]) if name["quant"] or name["file"] else folder
 
     snapshot = remote.cached()
     found = snapshot and wanted.find(snapshot)
-    if found and (found.is_file() or any((found / file).exists() for file in _TOKENIZERS)):
+    if found and (not isinstance(wanted, _Folder) or _has_tokenizer(found)):
         return found
     try:
         if _is_set("HF_HUB_OFFLINE") or _is_set("TRANSFORMERS_OFFLINE"):
@@ -78,9 +96,35 @@ def resolve(
         if found:
             return found  # all but a tokenizer, which the user may bring
         raise CheckpointError(
-            f"The model {model!r} is not a local folder and is not wholly in the cache, and "
-            f"{remote.title} cannot be reached: {error}. Go online once, or give a local folder."
+            f"{given!r} is not a local folder and is not wholly in the cache, and {remote.title} "
+            f"cannot be reached: {error}. Go online once, or give a local folder."
         ) from None
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _TOKENIZERS)
+
+
+class _Wanted(Protocol):
+    """Some of a repository's files."""
+
+    def find(self, snapshot: Path) -> Path | None:
+        """Where they are, if they have all been downloaded."""
+
+    def download(self, remote: Remote) -> Path: ...
+
+
+class _AdapterFolder:
+    def find(self, snapshot: Path) -> Path | None:
+        has_weights = any((snapshot / name).exists() for name in ADAPTER_WEIGHTS)
+        return snapshot if has_weights and (snapshot / ADAPTER_CONFIG).exists() else None
+
+    def download(self, remote: Remote) -> Path:
+        listed = remote.list_files()
+        weights = [name for name in ADAPTER_WEIGHTS if name in listed]
+        if not weights or ADAPTER_CONFIG not in listed:
+            raise not_an_adapter(remote.repo)
+        return remote.fetch([weights[0], ADAPTER_CONFIG])
 
 
 @dataclass(frozen=True)
@@ -108,8 +152,7 @@ class _Folder:
                 f"{remote.repo} has no config.json with safetensors or pytorch_model.bin "
                 f"weights. {hint}"
             )
-        templates = [n for n in listed if re.fullmatch(r"additional_chat_templates/\w+\.jinja", n)]
-        snapshot = remote.fetch(templates + small)
+        snapshot = remote.fetch([*filter(_IN_SUBFOLDERS.fullmatch, listed), *small])
         if self.weights:
             remote.fetch(entries)
             if entries[0].endswith(".json"):

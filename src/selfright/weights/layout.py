@@ -11,6 +11,8 @@ from selfright.errors import CheckpointError
 
 MAX_JSON_BYTES = 100 << 20  # what the safetensors format allows its header
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _SAFETENSORS = ("model.safetensors.index.json", "model.safetensors")
 _PICKLES = ("pytorch_model.bin.index.json", "pytorch_model.bin")
 
@@ -43,6 +45,13 @@ def unreadable(path: Path, error: OSError) -> CheckpointError:
     if isinstance(error, FileNotFoundError):
         return CheckpointError(f"{path} is missing. Download or copy the model again.")
     return CheckpointError(f"{path} cannot be read: {error.strerror}. Check the file and its mode.")
+
+
+def not_an_adapter(source: object) -> CheckpointError:
+    return CheckpointError(
+        f"{source} is not a PEFT adapter: that has {ADAPTER_CONFIG}, and "
+        f"{' or '.join(ADAPTER_WEIGHTS)}. Give the folder that holds them."
+    )
 
 
 def entry_files(names: Collection[str], load_format: str = "auto") -> list[str]:

@@ -6,10 +6,12 @@ no descriptor stays open, and any thread may read.
 
 from __future__ import annotations
 
+import hashlib
+import json
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -169,6 +171,20 @@ def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
             yield file, os.fstat(file.fileno()).st_size
     except OSError as error:
         raise unreadable(path, error) from None
+
+
+def fingerprint(files: Iterable[Path], settings: dict[str, Any]) -> str:
+    """Hashing all the bytes would take too long, so it covers sizes, times and a spread of bytes.
+
+    A copy that keeps the files' times, as on another node, has the same fingerprint.
+    """
+    digest = hashlib.sha256(json.dumps(settings, default=str).encode())
+    for path in files:
+        with opened(path) as (file, size):
+            digest.update(f"{path.name!r} {size} {os.fstat(file.fileno()).st_mtime_ns}".encode())
+            for offset in range(0, size, size // 32 + 1):
+                digest.update(os.pread(file.fileno(), 512, offset))
+    return digest.hexdigest()
 
 
 def misshapen(
