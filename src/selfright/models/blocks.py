@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from selfright.matrices import Linear, Vector
-from selfright.models.source import Scope, split_outputs, with_min_bits
+from selfright.models.source import Bits, Scope, split_outputs, with_min_bits
 from selfright.ops import Activation, Attention, Ops, Rope, Tensor
 
 Angles = Mapping[Rope, Tensor]
@@ -71,12 +71,18 @@ class GatedMLP:
 
     @classmethod
     def load(
-        cls, scope: Scope, hidden: int, inner: int, activation: Activation, bias: bool = False
+        cls,
+        scope: Scope,
+        hidden: int,
+        inner: int,
+        activation: Activation,
+        bias: bool = False,
+        down_bits: Bits = 4,
     ) -> GatedMLP:
         return cls(
             (scope / "gate_proj").linear(inner, hidden, bias),
             (scope / "up_proj").linear(inner, hidden, bias),
-            (scope / "down_proj").linear(hidden, inner, bias),
+            (scope / "down_proj").linear(hidden, inner, bias, down_bits),
             activation,
         )
 
@@ -110,18 +116,18 @@ class SelfAttention:
         return ops.linear(mixed, self.output, residual=residual)
 
 
-# Errors in keys and values are cached, and read by every later token, so both keep 8 bits.
+# Values keep 8 bits: for their bytes, errors in them cost more than in queries or keys.
 def load_qkv(scope: Scope, hidden: int, queries: int, keys: int, bias: bool) -> list[Linear]:
     return [
         (scope / "q_proj").linear(queries, hidden, bias),
-        (scope / "k_proj").linear(keys, hidden, bias, min_bits=8),
+        (scope / "k_proj").linear(keys, hidden, bias),
         (scope / "v_proj").linear(keys, hidden, bias, min_bits=8),
     ]
 
 
 def split_qkv(fused: Linear, queries: int, keys: int) -> list[Linear]:
     q, k, v = split_outputs(fused, queries, keys, keys)
-    return [q, with_min_bits(k, 8), with_min_bits(v, 8)]
+    return [q, k, with_min_bits(v, 8)]
 
 
 @dataclass(frozen=True)

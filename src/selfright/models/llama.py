@@ -16,7 +16,7 @@ from selfright.models.blocks import (
 )
 from selfright.models.decoder import Decoder
 from selfright.models.rope import RopeSettings
-from selfright.models.source import Scope, Source
+from selfright.models.source import Bits, Scope, Source
 from selfright.ops import Attention, Ops, Rope, Tensor
 
 
@@ -116,4 +116,10 @@ class Llama(Decoder):
     def mlp(self, scope: Scope, index: int) -> FeedForward:
         inner = self.settings.size("intermediate_size")
         bias = self.settings.flag("mlp_bias", False)
-        return GatedMLP.load(scope, self.hidden, inner, self.activation, bias)
+        bits = self.down_bits(index)
+        return GatedMLP.load(scope, self.hidden, inner, self.activation, bias, bits)
+
+    def down_bits(self, index: int) -> Bits:
+        """The first and last layers write and cancel the residual stream's few huge values."""
+        edge = max(1, self.depth // 8)
+        return 4 if edge <= index < self.depth - edge else 8

@@ -29,4 +29,5 @@ class Phi3(Llama):
         inner = self.settings.size("intermediate_size")
         fused = (scope / "gate_up_proj").linear(2 * inner, self.hidden)
         gate, up = split_outputs(fused, inner, inner)
-        return GatedMLP(gate, up, (scope / "down_proj").linear(self.hidden, inner), self.activation)
+        down = (scope / "down_proj").linear(self.hidden, inner, min_bits=self.down_bits(index))
+        return GatedMLP(gate, up, down, self.activation)
