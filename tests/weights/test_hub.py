@@ -12,15 +12,17 @@ from types import SimpleNamespace
 import pytest
 
 from selfright.errors import CheckpointError
-from selfright.weights.hub import resolve
+from selfright.weights.hub import resolve, resolve_adapter
 
-SMALL = {"config.json", "tokenizer.json", "generation_config.json"}
+SMALL = {"config.json", "tokenizer.json", "generation_config.json", "1_Pooling/config.json"}
 SHARDS = {"one.safetensors", "two.safetensors"}
 INDEX = "model.safetensors.index.json"
 GGUFS = {"m-Q4_K_M.gguf", "m-F16.gguf", "m-BF16.gguf", "mmproj-F16.gguf"}
 SPLIT = {"big/m-Q8_0-00001-of-00002.gguf", "big/m-Q8_0-00002-of-00002.gguf"}
 UNWANTED = {"pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", "modeling.py"}
 REPOS = {"team/model": SMALL | SHARDS | UNWANTED | {INDEX}, "team/gguf": GGUFS | SPLIT}
+ADAPTER = {"adapter_config.json", "adapter_model.safetensors"}
+REPOS["team/adapter"] = ADAPTER | {"adapter_model.bin", "optimizer.pt"}
 COMMIT = "a" * 40
 
 
@@ -145,13 +147,22 @@ def test_a_bad_name_says_what_to_do(hub, name, revision, message):
         resolve(name, revision)
 
 
+def test_an_adapter(hub):
+    folder = resolve_adapter("team/adapter")
+    assert set(hub.sent) == {file.name for file in folder.iterdir()} == ADAPTER
+    with pytest.raises(CheckpointError, match="team/model is not a PEFT adapter"):
+        resolve_adapter("team/model")
+    hub.down = True
+    assert resolve_adapter("team/adapter") == folder
+
+
 def test_modelscope(monkeypatch, tmp_path):
     def get_model_files(model_id, revision, recursive):
         return [{"Path": name, "Type": "blob"} for name in REPOS[model_id]]
 
     def snapshot_download(model_id, revision, local_dir, allow_patterns):
-        Path(local_dir).mkdir(parents=True, exist_ok=True)
         for name in REPOS[model_id] & set(allow_patterns):
+            Path(local_dir, name).parent.mkdir(parents=True, exist_ok=True)
             Path(local_dir, name).write_bytes(content(name))
 
     monkeypatch.setenv("VLLM_USE_MODELSCOPE", "True")
@@ -160,7 +171,9 @@ def test_modelscope(monkeypatch, tmp_path):
     client = SimpleNamespace(HubApi=lambda: api, snapshot_download=snapshot_download)
     monkeypatch.setitem(sys.modules, "modelscope", client)
     folder = resolve("team/model")
-    assert {file.name for file in folder.iterdir()} == SMALL | SHARDS | {INDEX}
+    assert {str(file.relative_to(folder)) for file in folder.rglob("*.*")} == SMALL | SHARDS | {
+        INDEX
+    }
 
     monkeypatch.setitem(sys.modules, "modelscope", None)
     assert resolve("team/model") == folder

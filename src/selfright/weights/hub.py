@@ -47,7 +47,8 @@ _SMALL_FILES = (
 )
 # Named chat templates, and the modules of a sentence-transformers model.
 _IN_SUBFOLDERS = re.compile(
-    r"additional_chat_templates/\w+\.jinja|\d+_\w+/(config\.json|model\.safetensors)"
+    r"additional_chat_templates/\w+\.jinja"
+    r"|\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)"
 )
 
 
@@ -101,6 +102,14 @@ def _locate(given: str, folder: _Wanted, revision: str | None, download_dir: str
         ) from None
 
 
+def _in_subfolders(listed: list[str]) -> list[str]:
+    return [
+        name
+        for name in filter(_IN_SUBFOLDERS.fullmatch, listed)
+        if not name.endswith(".bin") or f"{Path(name).parent}/model.safetensors" not in listed
+    ]
+
+
 def _has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in _TOKENIZERS)
 
@@ -152,7 +161,7 @@ class _Folder:
                 f"{remote.repo} has no config.json with safetensors or pytorch_model.bin "
                 f"weights. {hint}"
             )
-        snapshot = remote.fetch([*filter(_IN_SUBFOLDERS.fullmatch, listed), *small])
+        snapshot = remote.fetch([*_in_subfolders(listed), *small])
         if self.weights:
             remote.fetch(entries)
             if entries[0].endswith(".json"):
