@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from selfright.errors import RequestError
+from selfright.lora.request import LoRARequest
 from selfright.outputs import BeamSearchOutput, BeamSearchSequence, Logprob
 from selfright.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 
@@ -19,8 +20,9 @@ if TYPE_CHECKING:
 
 
 def search_beams(
-    engine: Engine, prompts: Sequence[Any], params: BeamSearchParams
+    engine: Engine, prompts: Sequence[tuple[Any, LoRARequest | None]], params: BeamSearchParams
 ) -> list[BeamSearchOutput]:
+    """Each prompt comes with its adapter."""
     # Twice the width, so that enough candidates go on even if some of them end.
     candidates, limit = 2 * params.beam_width, engine.config.max_logprobs
     if limit != -1 and candidates > limit:
@@ -33,7 +35,7 @@ def search_beams(
         temperature=0, max_tokens=1, logprobs=candidates, ignore_eos=params.ignore_eos
     )
     step = engine.check(one_token, RequestOutputKind.FINAL_ONLY)
-    searches = [_Search(engine, prompt, params, step) for prompt in prompts]
+    searches = [_Search(engine, *entry, params, step) for entry in prompts]
     while running := [search for search in searches if search.beams]:
         rankings = iter(_next_tokens(engine, [r for search in running for r in search.requests()]))
         for search in running:
@@ -55,9 +57,15 @@ class _Search:
     """One prompt's beams. Until the end, their `tokens` are only the generated ones."""
 
     def __init__(
-        self, engine: Engine, prompt: Any, params: BeamSearchParams, step: CheckedParams
+        self,
+        engine: Engine,
+        prompt: Any,
+        adapter: LoRARequest | None,
+        params: BeamSearchParams,
+        step: CheckedParams,
     ) -> None:
         self._engine, self._params, self._step = engine, params, step
+        self._adapter = adapter
         self._first = engine.prepare(prompt, step, "beam")
         self._tokens = self._first.prompt_token_ids
         self._extras: Any = dict(prompt) if isinstance(prompt, Mapping) else {}
@@ -75,6 +83,7 @@ class _Search:
                 self._extras | {"prompt_token_ids": self._tokens + beam.tokens},
                 self._step,
                 "beam",
+                lora_request=self._adapter,
             )
             for beam in self.beams
         ]

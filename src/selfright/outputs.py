@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from selfright.matrices import Floats
 
 _Output = TypeVar("_Output")
+_Other = TypeVar("_Other")
 
 
 @dataclass(slots=True)
@@ -117,3 +118,8 @@ class PoolingRequestOutput(Generic[_Output]):
     prompt_token_ids: list[int]
     num_cached_tokens: int = 0
     finished: bool = True
+
+    def with_outputs(self, outputs: _Other) -> PoolingRequestOutput[_Other]:
+        return PoolingRequestOutput(
+            self.request_id, outputs, self.prompt_token_ids, self.num_cached_tokens
+        )

@@ -21,7 +21,7 @@ class ProgressBar:
             return
         self._read += prompt_tokens
         self._written += output_tokens
-        if self._written:
+        if self._read:
             seconds = time.monotonic() - self._started
             self._bar.postfix = (
                 f"in: {self._read / seconds:.0f} tok/s, out: {self._written / seconds:.1f} tok/s"

@@ -10,7 +10,7 @@ from selfright import EngineArgs
 from selfright.arguments import engine_args, values, vllm_only
 from selfright.arguments.flags import Flag
 from selfright.arguments.parser import parse_command_line
-from selfright.config import EngineConfig, SpeculativeConfig
+from selfright.config import EngineConfig, PoolerConfig, SpeculativeConfig
 from selfright.errors import ConfigError
 
 OWN = [
@@ -21,7 +21,8 @@ OWN = [
 
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch):
-    for name in ("OMP_NUM_THREADS", "SELFRIGHT_BACKEND", "VLLM_CPU_KVCACHE_SPACE"):
+    monkeypatch.setenv("SELFRIGHT_BACKEND", "cpu")
+    for name in ("OMP_NUM_THREADS", "VLLM_CPU_KVCACHE_SPACE"):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -62,6 +63,17 @@ def test_no_options_mean_the_defaults():
         ("--served-model-name small team/small", "served_model_names", ("small", "team/small")),
         ("--revision=a_b", "revision", "a_b"),
         ("-q int4", "quantization", "int4"),
+        ("-tp 2", "tensor_parallel_size", 2),
+        ("-pp=3", "pipeline_parallel_size", 3),
+        ("-dp 4", "data_parallel_size", 4),
+        ("-ep", "enable_expert_parallel", True),
+        ("--task embed", "runner", "pooling"),
+        ("--convert classify", "runner", "pooling"),
+        (
+            """--override-pooler-config '{"pooling_type": "MEAN", "normalize": false}'""",
+            "pooler",
+            PoolerConfig(pooling_type="MEAN", use_activation=False),
+        ),
         ("--dtype float", "dtype", "float32"),
         ("--kv-cache-dtype fp8_e5m2", "kv_cache_dtype", "int8"),
         ("--load-format fastsafetensors", "load_format", "auto"),
@@ -98,6 +110,12 @@ def test_every_flag_changes_something(monkeypatch):
         "override_generation_config": {"top_k": 1},
         "load_format": "dummy",
         "dtype": "float32",
+        "device": "cuda",
+        "runner": "pooling",
+        "convert": "embed",
+        "task": "generate",
+        "pooler_config": {"dimensions": 8},
+        "distributed_executor_backend": "ray",
         "quantization": "int8",
         "kv_cache_dtype": "int8",
         "gpu_memory_utilization": 0.5,
@@ -123,11 +141,9 @@ def test_every_flag_changes_something(monkeypatch):
         "--dtype half",
         "--dtype bfloat16",
         "--kv-cache-dtype bfloat16",
-        "--tensor-parallel-size 1",
+        "--decode-context-parallel-size 1",
         "--tokenizer-mode slow",
-        "--runner generate",
-        "--distributed-executor-backend mp",
-        "--no-enable-lora",
+        "--no-enable-sleep-mode",
         "--cudagraph-capture-sizes 1 2 4",
         "--compilation-config.level 3",
         "--api-server-count 2",
@@ -148,10 +164,10 @@ def test_a_switch_does_not_swallow_the_model():
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("-tp 2", "--tensor-parallel-size 2 is not supported.*several servers"),
-        ("--enable-lora", "--enable-lora is not supported.*Merge"),
-        ("--runner pooling", "--runner pooling"),
-        ("--distributed-executor-backend ray", "--distributed-executor-backend ray"),
+        ("--nnodes 2", "--nnodes 2 is not supported.*ray"),
+        ("--enable-sleep-mode", "--enable-sleep-mode is not supported"),
+        ("--runner generate --convert embed", "both to generate and to pool"),
+        ("--pooler-config.step_tag_id 5", "'step_tag_id' is not supported"),
         ("--logprobs-mode processed_logits", "--logprobs-mode.*raw logits"),
         ("--rope-theta 1e6", "--rope-theta.*--hf-overrides"),
         ("--tokenizer-mode mistral", "--tokenizer-mode mistral.*--tokenizer"),

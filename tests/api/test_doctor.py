@@ -97,6 +97,17 @@ def test_the_flag_that_it_suggests_makes_the_model_fit(doctor, container, shared
     assert doctor(file, *re.search(r"--quantization \w+", refusal)[0].split())["fit"]["ok"]
 
 
+def test_ranks_share_the_weights_and_replicas_repeat_them(doctor, container, shared_data):
+    container(quota=8)
+    file = shared_data / "configs" / "Qwen--Qwen2.5-7B-Instruct.json"
+    one, shared, twice = (doctor(file, *flags)["fit"] for flags in ([], ["-tp", 4], ["-dp", 2]))
+    assert shared["weight_bytes"] == pytest.approx(one["weight_bytes"], rel=0.01)
+    assert twice["weight_bytes"] == 2 * one["weight_bytes"]
+    assert [(f["ranks"], f["threads_per_rank"]) for f in (shared, twice)] == [(4, 2), (2, 4)]
+    uneven = doctor(file, "-tp", 3)["fit"]
+    assert not uneven["ok"] and "1, 2, 4" in uneven["detail"]
+
+
 def test_it_says_what_context_fits(doctor, container, shared_data):
     container(memory=4 * GiB)
     file = shared_data / "configs" / "Qwen--Qwen3-0.6B.json"

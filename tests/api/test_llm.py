@@ -45,7 +45,7 @@ def test_every_form_of_a_prompt_gives_the_same_output(llm):
 def test_each_prompt_may_have_its_own_parameters(llm):
     params = [SamplingParams(max_tokens=count, ignore_eos=True) for count in (9, 1, 5)]
     assert list(map(len, tokens(llm.generate(["a", "b", "c"], params)))) == [9, 1, 5]
-    with pytest.raises(RequestError, match="2 prompts, but sampling_params has 3"):
+    with pytest.raises(RequestError, match="2 prompts, but 3 entries"):
         llm.generate(["a", "b"], params)
 
 
@@ -53,8 +53,8 @@ def test_a_bad_prompt_is_named_and_nothing_runs(llm):
     before = metric(llm, "vllm:prompt_tokens")
     with pytest.raises(RequestError, match="Prompt 1 of 3: The prompt is empty"):
         llm.generate(["a", "", "c"])
-    with pytest.raises(RequestError, match="lora_request is not supported"):
-        llm.generate("a", lora_request=object())
+    with pytest.raises(RequestError, match="mm_processor_kwargs is not supported"):
+        llm.generate("a", mm_processor_kwargs={"max_pixels": 1})
     with pytest.raises(TypeError, match="max_tokens"):
         llm.generate("a", max_tokens=3)
     llm.generate([[5, 6, 7]], GREEDY, lora_request=None)
@@ -186,8 +186,8 @@ def test_a_hundred_thousand_prompts_come_back_in_order():
 
 
 def test_a_bad_keyword_is_refused_before_anything_starts():
-    with pytest.raises(ConfigError, match="--tensor-parallel-size 2"):
-        LLM("nowhere", tensor_parallel_size=2)
+    with pytest.raises(ConfigError, match="--nnodes 2"):
+        LLM("nowhere", nnodes=2)
 
 
 def python(*arguments, **options):
@@ -262,3 +262,17 @@ def test_importing_the_package_costs_nothing_and_vllms_paths_exist():
         assert "torch" not in sys.modules
     """
     python("-c", textwrap.dedent(code))
+
+
+def test_the_engines_seed_fixes_the_draws_of_unseeded_requests(llm, tiny, tmp_path):
+    """This also shows that a model can borrow another folder's tokenizer."""
+
+    def draws(seed):
+        options = {"tokenizer": tiny, "load_format": "dummy", "seed": seed, "threads": 1}
+        with LLM(tmp_path, **options) as engine:
+            [output] = engine.generate("Hello there")
+        assert output.prompt_token_ids == llm.get_tokenizer().encode("Hello there")
+        return output.outputs[0].text
+
+    (tmp_path / "config.json").write_bytes((tiny / "config.json").read_bytes())
+    assert draws(1) == draws(1) != draws(2)

@@ -14,7 +14,7 @@ def test_it_lists_its_commands_and_its_version(capsys):
     assert "serve" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("command", ["serve", "chat", "doctor", "bench"])
+@pytest.mark.parametrize("command", ["serve", "chat", "doctor", "run-batch", "bench"])
 def test_each_command_has_help(command):
     words = [sys.executable, "-m", "selfright", command, "--help"]
     done = subprocess.run(words, capture_output=True, text=True, timeout=60)
@@ -22,8 +22,8 @@ def test_each_command_has_help(command):
 
 
 def test_a_refusal_is_the_last_line_and_has_no_traceback():
-    words = [sys.executable, "-m", "selfright", "serve", "model", "-tp", "8"]
+    words = [sys.executable, "-m", "selfright", "serve", "model", "--nnodes", "8"]
     done = subprocess.run(words, capture_output=True, text=True, timeout=60)
     assert done.returncode == 1
     [line] = done.stderr.splitlines()
-    assert line.startswith("selfright: error: --tensor-parallel-size 8 is not supported")
+    assert line.startswith("selfright: error: --nnodes 8 is not supported")

@@ -17,6 +17,7 @@ from selfright.progress import MAX_RUNNING
 
 _DEFAULTS = EngineConfig(model="")
 _COUNT = values.size.between(1, 2**31 - 1)
+_RANKS = values.integer.between(1, 1024)
 _CONTEXT = Kind(
     lambda value: None if str(value) in ("auto", "-1") else _COUNT.read(value),
     f"{values.size.expected} and at least 1, or auto",
@@ -88,6 +89,32 @@ class EngineArgs:
         _DEFAULTS.max_logprobs,
     )
 
+    runner: str = _option(
+        "Pooling",
+        choice("auto", "generate", "pooling"),
+        "pooling serves embeddings or scores, even from a model that could generate",
+        "auto",
+    )
+    convert: str = _option(
+        "Pooling", choice("auto", "none", "embed", "classify"), "what to pool for", "auto"
+    )
+    task: str | None = _option(
+        "Pooling",
+        choice("auto", "generate", "embed", "embedding", "classify", "score"),
+        "the older spelling of --runner and --convert",
+    )
+    pooler_config: dict[str, Any] | None = _option(
+        "Pooling",
+        values.json_object,
+        "pooling_type (CLS, MEAN or LAST), use_activation or dimensions, over the checkpoint's",
+        short="--override-pooler-config",
+    )
+
+    device: str | None = _option(
+        "Precision",
+        choice("auto", "cpu", "cuda"),
+        "default: SELFRIGHT_BACKEND, or a GPU if there is one and torch can use it",
+    )
     dtype: str = _option(
         "Precision",
         _DTYPE,
@@ -152,6 +179,33 @@ class EngineArgs:
         "Capacity",
         values.integer.between(1, 1024),
         "compute threads (default: OMP_NUM_THREADS, or what the CPU quota allows)",
+    )
+
+    tensor_parallel_size: int = _option(
+        "Parallel", _RANKS, "ranks that share each layer", 1, short="-tp"
+    )
+    pipeline_parallel_size: int = _option(
+        "Parallel", _RANKS, "stages that the layers are divided among", 1, short="-pp"
+    )
+    data_parallel_size: int = _option(
+        "Parallel", _RANKS, "replicas of the whole model", 1, short="-dp"
+    )
+    enable_expert_parallel: bool = _option(
+        "Parallel", values.switch, "give each tensor-parallel rank whole experts", False, "-ep"
+    )
+    distributed_executor_backend: str = _option(
+        "Parallel", choice("mp", "uni", "ray"), "mp keeps to this host; ray uses a cluster", "mp"
+    )
+
+    enable_lora: bool = _option("LoRA", values.switch, "let requests name an adapter", False)
+    max_loras: int = _option(
+        "LoRA",
+        values.integer.between(1, 1024),
+        "the most adapters in one step; requests for others wait",
+        _DEFAULTS.max_loras,
+    )
+    max_lora_rank: int = _option(
+        "LoRA", values.integer.between(1, 1024), "the highest rank", _DEFAULTS.max_lora_rank
     )
 
     chat_template: str | None = _option(

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal
 from selfright import host, log
 from selfright.arguments import values
 from selfright.arguments.flags import read_value
+from selfright.arguments.pooling import pooling_options
 from selfright.arguments.speculation import speculative_config
 from selfright.arguments.values import Kind
+from selfright.backends.device import choose_backend
 from selfright.config import EngineConfig
 from selfright.errors import ConfigError
 
@@ -49,7 +51,7 @@ def build_config(args: EngineArgs) -> EngineConfig:
         language_model_only=args.language_model_only or images.get("max_images_per_prompt") == 0,
         seed=args.seed,
         max_logprobs=args.max_logprobs,
-        backend=_variable("SELFRIGHT_BACKEND", values.choice("cpu", "torch")) or "cpu",
+        backend=_backend(args.device),
         dtype=_dtype(args.dtype),
         quantization=_quantization(args, args.model),
         pack_weights=args.pack_weights,
@@ -62,6 +64,14 @@ def build_config(args: EngineArgs) -> EngineConfig:
         scheduling_policy=policy,
         enable_prefix_caching=args.enable_prefix_caching,
         speculative=speculative_config(args.speculative_config),
+        tensor_parallel_size=args.tensor_parallel_size,
+        pipeline_parallel_size=args.pipeline_parallel_size,
+        data_parallel_size=args.data_parallel_size,
+        enable_expert_parallel=args.enable_expert_parallel,
+        distributed_executor_backend="ray" if args.distributed_executor_backend == "ray" else "mp",
+        enable_lora=args.enable_lora,
+        max_loras=args.max_loras,
+        max_lora_rank=args.max_lora_rank,
         max_image_bytes=args.max_image_bytes,
         max_image_pixels=args.max_image_pixels,
         allowed_media_domains=tuple(args.allowed_media_domains or ()),
@@ -69,12 +79,19 @@ def build_config(args: EngineArgs) -> EngineConfig:
         **_threads(args),
         **_cache_size(args),
         **images,
+        **pooling_options(args),
     )
 
 
 def _variable(name: str, kind: Kind) -> Any:
     value = os.environ.get(name, "").strip()
     return read_value(name, kind, value) if value else None
+
+
+def _backend(device: str | None) -> Any:
+    if device in ("cpu", "cuda"):
+        return device
+    return _variable("SELFRIGHT_BACKEND", values.choice("cpu", "torch", "cuda")) or choose_backend()
 
 
 def _load_format(name: str) -> Any:

@@ -60,6 +60,9 @@ _ENGINE_NO_EFFECT = """
     stream_interval swa_bounded_replay? swap_space tokenizer_pool_size trust_remote_code?
     ubatch_size use_fp64_gumbel? use_replayssm? use_tqdm_on_load? use_v2_block_manager?
     watchdog_config watermark
+    data_parallel_coordinator_startup_timeout_seconds elastic_ep_max_dp_size enable_elastic_ep?
+    enable_eplb? fully_sharded_loras? lora_dtype lora_split_k_reduction max_cpu_loras
+    max_expert_lora_rank specialize_active_lora?
 """
 _SERVER_NO_EFFECT = """
     api_server_count,-asc cohere_format cohere_is_reasoning_model? disable_access_log_for_endpoints
@@ -75,32 +78,23 @@ _SERVER_NO_EFFECT = """
 # Each entry is the advice for some options, and those options. After =, the values that ask for
 # nothing; false, zero and empty values never ask for anything.
 _ENGINE_REFUSED = {
-    "Selfright runs one worker on all of this machine's CPUs. For more capacity, run several "
-    "servers behind a load balancer.": """
-        tensor_parallel_size,-tp=1 pipeline_parallel_size,-pp=1 data_parallel_size,-dp=1
+    "Use -tp, -pp and -dp, and --distributed-executor-backend ray for several hosts.": """
         decode_context_parallel_size,-dcp=1 prefill_context_parallel_size,-pcp=1 nnodes,-n=1
-        node_rank,-r distributed_executor_backend=mp|uni worker_use_ray? enable_eplb?
-        enable_expert_parallel?,-ep enable_elastic_ep? elastic_ep_max_dp_size
-        data_parallel_rank,-dpn data_parallel_start_rank,-dpr data_parallel_size_local,-dpl=1
-        data_parallel_address,-dpa data_parallel_rpc_port,-dpp data_parallel_backend,-dpb=mp
-        data_parallel_hybrid_lb?,-dph data_parallel_external_lb?,-dpe
-        data_parallel_multi_port_external_lb?,-dpm data_parallel_coordinator_startup_timeout_seconds
+        node_rank,-r worker_use_ray? data_parallel_rank,-dpn data_parallel_start_rank,-dpr
+        data_parallel_size_local,-dpl data_parallel_address,-dpa data_parallel_rpc_port,-dpp
+        data_parallel_backend,-dpb=mp data_parallel_hybrid_lb?,-dph data_parallel_external_lb?,-dpe
+        data_parallel_multi_port_external_lb?,-dpm
+    """,
+    "Each replica computes its requests from start to end.": """
         kv_transfer_config kv_events_config ec_transfer_config ec_events_config ec_manager_config
         mm_encoder_only?
     """,
-    "Selfright runs on the CPU.": "device=auto|cpu device_ids*",
-    "LoRA adapters are not supported. Merge the adapter into its model (peft's "
-    "merge_and_unload), and load the result.": """
-        enable_lora? lora_modules* max_loras=1 max_lora_rank=16 max_cpu_loras=1 lora_dtype=auto
-        max_expert_lora_rank lora_split_k_reduction enable_tower_connector_lora? default_mm_loras
-        fully_sharded_loras? lora_target_modules* enable_lora_embedding_modules?
-        specialize_active_lora? enable_mixed_moe_lora_format? enable_moe_shared_loras?
-        max_lora_cls_labels
+    "Set CUDA_VISIBLE_DEVICES.": "device_ids*",
+    "An adapter applies whole, to the language model's projections, and only when it is named.": """
+        enable_tower_connector_lora? default_mm_loras lora_target_modules* max_lora_cls_labels
+        enable_lora_embedding_modules? enable_mixed_moe_lora_format? enable_moe_shared_loras?
     """,
-    "Selfright generates text; it has no embedding, scoring or diffusion models.": """
-        runner=auto|generate task=auto|generate convert=auto|none pooler_config
-        override_pooler_config diffusion_config,-dc io_processor_plugin
-    """,
+    "Selfright generates, embeds and scores text.": "diffusion_config,-dc io_processor_plugin",
     "Selfright reads Hugging Face tokenizer files, and --tokenizer can name other ones.": """
         tokenizer_mode=auto|hf|slow tokenizer_revision=main
     """,

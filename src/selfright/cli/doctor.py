@@ -22,6 +22,7 @@ from selfright.arguments import values
 from selfright.arguments.flags import Flag
 from selfright.arguments.parser import parse_command_line
 from selfright.backends import create_backend
+from selfright.backends.device import why_not_cuda
 from selfright.backends.interface import BackendOptions
 from selfright.config import EngineConfig
 from selfright.engine.plan import Plan, make_plan
@@ -107,6 +108,8 @@ def _check_host(report: Report, config: EngineConfig, options: ServerOptions) ->
     with report.check("kernels") as finding:
         finding.detail = create_backend(config.backend, BackendOptions()).isa
         finding.facts = {"isa": finding.detail, "backend": config.backend}
+        if config.backend != "cuda":
+            finding.detail += f", on the CPU: {why_not_cuda() or 'the GPU was not chosen'}"
     with report.check("threads") as finding:
         budget = host.cpu_budget()
         threads = host.Limit(config.threads, config.threads_source) if config.threads else budget
@@ -186,6 +189,8 @@ def _with_local_draft(config: EngineConfig) -> EngineConfig:
 def _describe(plan: Plan, finding: Finding) -> None:
     needs, settled = plan.needs, plan.settled
     finding.facts = asdict(needs) | {
+        "ranks": plan.site.slots,
+        "threads_per_rank": plan.cpus.value,
         "context": plan.context,
         "cache_bytes_per_token": needs.page_bytes // needs.page_size,
         "need_bytes": needs.total(plan.context),
@@ -196,6 +201,8 @@ def _describe(plan: Plan, finding: Finding) -> None:
         f"One sequence of {plan.context:,} tokens needs {format_bytes(needs.total(plan.context))} "
         "in all."
     )
+    if plan.config.distributed_executor_backend == "ray":
+        need += " That is with every rank on this host: the Ray cluster was not asked."
     if plan.refusal:
         raise ConfigError(f"{need} {plan.refusal}")
-    finding.detail = " ".join([need, *(note for note in plan.notes if "thread" not in note)])
+    finding.detail = " ".join([need, *plan.notes])

@@ -15,12 +15,13 @@ _COMMANDS = {
     "serve": "serve a model over the OpenAI and Anthropic APIs",
     "chat": "talk to a running server",
     "doctor": "check this host, and whether a model fits it, without loading anything",
+    "run-batch": "answer the requests in an OpenAI batch file",
     "bench": "measure latency, throughput or a server",
 }
 _USAGE = "\n".join(
     [
         "usage: selfright COMMAND [options]\n",
-        *(f"  {name:8}{purpose}" for name, purpose in _COMMANDS.items()),
+        *(f"  {name:11}{purpose}" for name, purpose in _COMMANDS.items()),
         "\n`selfright COMMAND --help` lists a command's options.",
     ]
 )
@@ -33,7 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif name in ("-v", "--version"):
         print(__version__)
     elif name in _COMMANDS:
-        return run(lambda words: import_module(f"selfright.cli.{name}").main(words), rest)
+        module = f"selfright.cli.{name.replace('-', '_')}"
+        return run(lambda words: import_module(module).main(words), rest)
     else:
         print(f"{_USAGE}\n\nselfright: there is no command {name!r}.", file=sys.stderr)
         return 2

@@ -36,6 +36,7 @@ class SingleReplyBody(Sampling, kw_only=True):
             )
         return ChatRequest(
             messages=messages,
+            model=self.model,
             sampling=self.sampling(),
             chat_template=self.chat_template,
             chat_template_kwargs=dict(self.chat_template_kwargs or {}),
