@@ -15,17 +15,17 @@ BACKEND = os.environ.get("SELFRIGHT_BACKEND", "cpu")
 _PAGE = 16
 
 
-def build(folder, max_model_len=256, **options):
+def build(folder, max_model_len=256, shard=None, **options):
     config = EngineConfig(model=str(folder), **options)
     checkpoint = Checkpoint(folder, config.load_format, config.hf_overrides)
-    return build_model(checkpoint, config, max_model_len)
+    return build_model(checkpoint, config, max_model_len, shard)
 
 
-def logprobs(model, tokens, prefill=None, exact=True, backend=BACKEND, isa=None):
+def logprobs(model, tokens, prefill=None, exact=True, group=None):
     """[len(tokens), vocabulary]: the first `prefill` tokens in one step, and then one a step."""
     cache_dtype = "float32" if exact else "float16"
-    options = BackendOptions(exact=exact, cache_dtype=cache_dtype, page_size=_PAGE, isa=isa)
-    device = create_backend(backend, options)
+    options = BackendOptions(exact=exact, cache_dtype=cache_dtype, page_size=_PAGE, group=group)
+    device = create_backend(BACKEND, options)
     program = device.record(model.forward, len(tokens), len(tokens))
     device.load()
     pages = -(-len(tokens) // _PAGE)

@@ -99,7 +99,7 @@ def test_a_tied_head_may_be_stored_too(tmp_path):
     edit_tensors(folder, lambda tensors: tensors.update({"lm_head.weight": tensors[table].copy()}))
     assert_same_logprobs("opt", folder)
     model = build(folder)
-    assert model.head.matrix is model.embedding  # so it is loaded once
+    assert model.head is model.embedding  # so it is loaded once
 
 
 def test_a_stored_head_that_differs_is_used_whatever_the_config_says(tmp_path):
@@ -226,7 +226,7 @@ def test_gemma_fills_in_what_its_multimodal_configs_leave_out(tmp_path):
         mixers = [layer.mixer for layer in model.layers]
         return (
             context_limit(Checkpoint(file)),
-            (model.vocab_size, model.eps, model.activation, model.head.matrix is model.embedding),
+            (model.vocab_size, model.eps, model.activation, model.head is model.embedding),
             [(mixer.spec, mixer.rope.frequencies.tolist()) for mixer in mixers],
         )
 

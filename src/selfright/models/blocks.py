@@ -1,13 +1,17 @@
-"""The blocks that families are put together from."""
+"""The blocks that families are put together from.
+
+A block's `share` is one rank's part of it: the results of all ranks' parts add up to its own.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from selfright.matrices import Linear, Vector
-from selfright.models.source import Bits, Scope, split_outputs, with_min_bits
+from selfright.models.shard import Shard
+from selfright.models.source import Bits, Scope, outputs_of, split_outputs, with_min_bits
 from selfright.ops import Activation, Attention, Ops, Rope, Tensor
 
 Angles = Mapping[Rope, Tensor]
@@ -44,8 +48,9 @@ class RMSNorm:
 
 class LayerNorm:
     def __init__(self, scope: Scope, size: int, eps: float) -> None:
-        self.weight = (scope / "weight").vector(size)
-        self.bias = (scope / "bias").vector(size)
+        older = (scope / "gamma").exists()  # as the first BERT checkpoints name them
+        self.weight = (scope / ("gamma" if older else "weight")).vector(size)
+        self.bias = (scope / ("beta" if older else "bias")).vector(size)
         self.eps = eps
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
@@ -60,6 +65,10 @@ class MLP:
 
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None) -> Tensor:
         return ops.linear(ops.linear(x, self.up, self.activation), self.down, residual=residual)
+
+    def share(self, shard: Shard) -> MLP:
+        part = shard.part(self.up.matrix.outputs, "columns in an MLP")
+        return replace(self, up=outputs_of(self.up, part), down=shard.inputs_of(self.down, part))
 
 
 @dataclass(frozen=True)
@@ -90,6 +99,11 @@ class GatedMLP:
         inner = ops.gated_linear(x, self.gate, self.up, self.activation)
         return ops.linear(inner, self.down, residual=residual)
 
+    def share(self, shard: Shard) -> GatedMLP:
+        part = shard.part(self.up.matrix.outputs, "columns in an MLP")
+        gate, up = outputs_of(self.gate, part), outputs_of(self.up, part)
+        return replace(self, gate=gate, up=up, down=shard.inputs_of(self.down, part))
+
 
 @dataclass(frozen=True)
 class SelfAttention:
@@ -114,6 +128,19 @@ class SelfAttention:
         if gate:
             mixed = ops.gate(mixed, gate[0], "sigmoid")
         return ops.linear(mixed, self.output, residual=residual)
+
+    def share(self, shard: Shard) -> SelfAttention:
+        heads = shard.part(self.spec.heads, "attention heads")
+        kv_heads = shard.shared_part(self.spec.kv_heads, "key-value heads")
+        width, gate = self.spec.head_dim, self.output_gate
+        parts = zip(self.qkv, (heads, kv_heads, kv_heads), strict=True)
+        return replace(
+            self,
+            spec=replace(self.spec, heads=len(heads), kv_heads=len(kv_heads)),
+            qkv=[outputs_of(layer, part, width) for layer, part in parts],
+            output=shard.inputs_of(self.output, heads, width),
+            output_gate=None if gate is None else outputs_of(gate, heads, width),
+        )
 
 
 # Values keep 8 bits: for their bytes, errors in them cost more than in queries or keys.
@@ -144,6 +171,16 @@ class Layer:
 
     def feed_forward(self, ops: Ops, x: Tensor) -> Tensor:
         return self.mlp(ops, self.mlp_norm(ops, x), x)
+
+
+class PostNormLayer(Layer):
+    """Each half adds its result to its input, and normalises the sum."""
+
+    def mix(self, ops: Ops, x: Tensor, angles: Angles) -> Tensor:
+        return self.mixer_norm(ops, self.mixer(ops, x, angles, x))
+
+    def feed_forward(self, ops: Ops, x: Tensor) -> Tensor:
+        return self.mlp_norm(ops, self.mlp(ops, x, x))
 
 
 def run_layers(ops: Ops, x: Tensor, layers: Sequence[Layer], select_outputs: bool) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
 from functools import cached_property
 
@@ -12,7 +13,8 @@ from selfright.models.blocks import Angles, FeedForward, GatedMLP, Mixer, RMSNor
 from selfright.models.experts import MixtureOfExperts
 from selfright.models.llama import Llama
 from selfright.models.rope import RopeSettings, yarn_gain
-from selfright.models.source import Scope, Source, split_heads, split_outputs
+from selfright.models.shard import Shard
+from selfright.models.source import Scope, Source, outputs_of, split_heads, split_outputs
 from selfright.ops import Ops, Rope, Router, Tensor
 
 _LATENT_EPS = 1e-6  # whatever rms_norm_eps says, as in the authors' code
@@ -71,6 +73,17 @@ class _LatentAttention:
         )
         values = ops.head_linear(mixed, self.out_of_latent)
         return ops.linear(values, self.output, residual=residual)
+
+    def share(self, shard: Shard) -> _LatentAttention:
+        """Every head reads the latent row, so every rank computes and caches all of it."""
+        count = len(self.into_latent)
+        heads = shard.part(count, "attention heads")
+        part = copy.copy(self)
+        part.queries = [outputs_of(q, heads, q.matrix.outputs // count) for q in self.queries]
+        part.into_latent = self.into_latent[heads.start : heads.stop]
+        part.out_of_latent = self.out_of_latent[heads.start : heads.stop]
+        part.output = shard.inputs_of(self.output, heads, self.output.matrix.inputs // count)
+        return part
 
 
 def _as_dense(matrix: Matrix, exact: bool) -> Matrix:

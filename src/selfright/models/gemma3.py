@@ -9,6 +9,7 @@ from typing import ClassVar
 from selfright.models.blocks import Angles, Layer, Norm, RMSNorm
 from selfright.models.llama import Llama
 from selfright.models.rope import RopeSettings
+from selfright.models.settings import Settings
 from selfright.models.source import Scope, Source
 from selfright.ops import Attention, Ops, Rope, Tensor
 
@@ -39,7 +40,7 @@ class Gemma3(Llama):
         "sliding_window": 4096,
         "tie_word_embeddings": True,
     }
-    body_names = ("model", "language_model.model", "model.language_model")
+    body_names = ("model", "language_model.model", "model.language_model", "")
     head_names = ("lm_head", "language_model.lm_head")
     activation_key = "hidden_activation"
     has_qk_norms = True
@@ -50,6 +51,11 @@ class Gemma3(Llama):
         self.settings.only("final_logit_softcapping")
         self.settings.only("use_bidirectional_attention", False)
         source.ignored.extend(["*vision_tower.*", "*multi_modal_projector.*"])
+
+    @classmethod
+    def context_limit(cls, settings: Settings) -> int:
+        """Unlike others with linear scaling, it states its length already stretched."""
+        return settings.size("max_position_embeddings")
 
     def embed(self, ops: Ops) -> Tensor:
         return ops.embed(self.embedding, self.hidden**0.5)

@@ -7,12 +7,13 @@ from typing import ClassVar
 
 from selfright.matrices import Linear
 from selfright.models.blocks import MLP, Layer, LayerNorm, SelfAttention, split_qkv
-from selfright.models.decoder import Decoder, even_heads
+from selfright.models.settings import Settings
 from selfright.models.source import Scope, Source
+from selfright.models.transformer import Transformer, even_heads
 from selfright.ops import Ops, Tensor
 
 
-class GPT2(Decoder):
+class GPT2(Transformer):
     defaults: ClassVar = {"tie_word_embeddings": True}
 
     def __init__(self, source: Source) -> None:
@@ -25,11 +26,15 @@ class GPT2(Decoder):
 
         body = source.root.find("", "transformer", holding="wte.weight")
         self.embedding = self.load_embedding(body / "wte", self.hidden)
-        self.positions = self.load_positions(body / "wpe", self.hidden, "n_positions")
+        self.positions = self.load_positions(body / "wpe", self.hidden)
         depth = settings.count("n_layer")
         self.layers = [self.layer(body / "h" / index, index) for index in range(depth)]
         self.final_norm = LayerNorm(body / "ln_f", self.hidden, self.eps)
         self.head = self.load_head(source.root / "lm_head", self.embedding)
+
+    @classmethod
+    def context_limit(cls, settings: Settings) -> int:
+        return settings.size("n_positions")
 
     def layer(self, scope: Scope, index: int) -> Layer:
         settings, hidden = self.settings, self.hidden

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from selfright.matrices import Floats, Ints
 from selfright.messages import Image
+from selfright.models.pooling import Pooler
 from selfright.ops import Ops, Tensor
 
 
@@ -41,5 +42,8 @@ class Model(Protocol):
     @property
     def vision(self) -> VisionTower | None: ...
 
+    @property
+    def pooler(self) -> Pooler | None: ...
+
     def forward(self, ops: Ops) -> Tensor:
-        """The logits of the rows that the batch wants results for."""
+        """The logits of the rows that the batch wants results for; with a pooler, their states."""

@@ -14,15 +14,15 @@ from selfright.models.blocks import (
     SelfAttention,
     load_qkv,
 )
-from selfright.models.decoder import Decoder
 from selfright.models.rope import RopeSettings
 from selfright.models.source import Bits, Scope, Source
+from selfright.models.transformer import Transformer
 from selfright.ops import Attention, Ops, Rope, Tensor
 
 
-class Llama(Decoder):
+class Llama(Transformer):
     # Where the layers and the head may lie, the published name first.
-    body_names: tuple[str, ...] = ("model",)
+    body_names: tuple[str, ...] = ("model", "")
     head_names: tuple[str, ...] = ("lm_head",)
     activation_key = "hidden_act"
     has_qk_norms = False

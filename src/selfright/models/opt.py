@@ -4,24 +4,17 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from selfright.models.blocks import MLP, Angles, Layer, LayerNorm, SelfAttention, load_qkv
-from selfright.models.decoder import Decoder, even_heads
+from selfright.models.blocks import MLP, Layer, LayerNorm, PostNormLayer, SelfAttention, load_qkv
+from selfright.models.settings import Settings
 from selfright.models.source import Scope, Source
+from selfright.models.transformer import Transformer, even_heads
 from selfright.ops import Ops, Tensor
 
 _EPS = 1e-5
 _UNUSED_POSITIONS = 2  # the table's first rows stood for padding in training
 
 
-class _PostNormLayer(Layer):
-    def mix(self, ops: Ops, x: Tensor, angles: Angles) -> Tensor:
-        return self.mixer_norm(ops, self.mixer(ops, x, angles, x))
-
-    def feed_forward(self, ops: Ops, x: Tensor) -> Tensor:
-        return self.mlp_norm(ops, self.mlp(ops, x, x))
-
-
-class OPT(Decoder):
+class OPT(Transformer):
     defaults: ClassVar = {"tie_word_embeddings": True}
 
     def __init__(self, source: Source) -> None:
@@ -34,9 +27,7 @@ class OPT(Decoder):
         body = source.root.find("model.decoder", "decoder", holding="embed_tokens.weight")
         width = settings.size("word_embed_proj_dim", hidden)
         self.embedding = self.load_embedding(body / "embed_tokens", width)
-        self.positions = self.load_positions(
-            body / "embed_positions", hidden, "max_position_embeddings", _UNUSED_POSITIONS
-        )
+        self.positions = self.load_positions(body / "embed_positions", hidden, _UNUSED_POSITIONS)
         self.project_in = self.project_out = self.final_norm = None
         if width != hidden:
             self.project_in = (body / "project_in").linear(hidden, width, min_bits=8)
@@ -47,10 +38,14 @@ class OPT(Decoder):
             self.final_norm = LayerNorm(body / "final_layer_norm", hidden, _EPS)
         self.head = self.load_head(source.root / "lm_head", self.embedding)
 
+    @classmethod
+    def context_limit(cls, settings: Settings) -> int:
+        return settings.size("max_position_embeddings")
+
     def layer(self, scope: Scope) -> Layer:
         settings, hidden = self.settings, self.hidden
         inner, bias = settings.size("ffn_dim"), settings.flag("enable_bias", True)
-        return (Layer if self.norm_first else _PostNormLayer)(
+        return (Layer if self.norm_first else PostNormLayer)(
             LayerNorm(scope / "self_attn_layer_norm", hidden, _EPS),
             SelfAttention(
                 even_heads(settings, hidden, "num_attention_heads"),

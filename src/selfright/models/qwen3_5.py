@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
@@ -24,7 +25,16 @@ from selfright.models.llama import Llama
 from selfright.models.qwen3_5_vision import Qwen3_5Vision
 from selfright.models.rope import RopeSettings
 from selfright.models.settings import Settings
-from selfright.models.source import Scope, Source, split_heads
+from selfright.models.shard import Shard
+from selfright.models.source import (
+    Scope,
+    Source,
+    consecutive,
+    outputs_of,
+    split_heads,
+    split_outputs,
+    values_of,
+)
 from selfright.ops import DeltaRule, Ops, Rope, Router, Tensor
 
 
@@ -45,36 +55,62 @@ class _GatedDeltaNet:
         if heads % rule.key_heads:
             raise settings.error("linear_num_key_heads", f"it must divide the {heads} value heads")
         keys, values = rule.key_heads * rule.key_dim, heads * rule.value_dim
-        self.widths = (keys, keys, values)
+        qkv = (scope / "in_proj_qkv").linear(2 * keys + values, hidden, min_bits=8)
         self.inputs = [
-            (scope / "in_proj_qkv").linear(sum(self.widths), hidden, min_bits=8),
+            *split_outputs(qkv, keys, keys, values),
             (scope / "in_proj_z").linear(values, hidden),
             # These two set how fast the state decays, so their errors compound.
             (scope / "in_proj_a").linear(heads, hidden, min_bits=None),
             (scope / "in_proj_b").linear(heads, hidden, min_bits=None),
         ]
-        taps = settings.count("linear_conv_kernel_dim")
-        self.convolution = (scope / "conv1d.weight").vector(sum(self.widths) * taps)
+        self.taps = settings.count("linear_conv_kernel_dim")
+        filters = (scope / "conv1d.weight").vector(qkv.matrix.outputs * self.taps)
+        self.filters = [
+            values_of(filters, part, self.taps) for part in consecutive(keys, keys, values)
+        ]
         self.norm = RMSNorm((scope / "norm.weight").vector(rule.value_dim), eps)
         self.output = (scope / "out_proj").linear(hidden, values)
 
     def __call__(self, ops: Ops, x: Tensor, angles: Angles, residual: Tensor | None) -> Tensor:
-        qkv, gate, a, b = ops.linears(x, self.inputs)
-        q, k, v = ops.split(ops.causal_conv(qkv, self.convolution), self.widths)
+        *qkv, gate, a, b = ops.linears(x, self.inputs)
+        q, k, v = map(ops.causal_conv, qkv, self.filters)
         mixed = self.norm(ops, ops.gated_delta(q, k, v, a, b, self.rule))
         return ops.linear(ops.gate(mixed, gate, "silu"), self.output, residual=residual)
+
+    def share(self, shard: Shard) -> _GatedDeltaNet:
+        rule = self.rule
+        heads = shard.part(rule.value_heads, "DeltaNet value heads")
+        key_heads = shard.shared_part(rule.key_heads, "DeltaNet key heads")
+        keys, values, gates = (key_heads, rule.key_dim), (heads, rule.value_dim), (heads, 1)
+        cuts = [keys, keys, values, values, gates, gates]
+        part = copy.copy(self)
+        part.rule = replace(
+            rule,
+            key_heads=len(key_heads),
+            value_heads=len(heads),
+            a_log=values_of(rule.a_log, heads),
+            dt_bias=values_of(rule.dt_bias, heads),
+        )
+        part.inputs = [outputs_of(each, *cut) for each, cut in zip(self.inputs, cuts, strict=True)]
+        part.filters = [
+            values_of(filters, held, width * self.taps)
+            for filters, (held, width) in zip(self.filters, cuts[:3], strict=True)
+        ]
+        part.output = shard.inputs_of(self.output, *values)
+        return part
 
 
 class Qwen3_5(Llama):
     defaults: ClassVar = {"head_dim": 256, "partial_rotary_factor": 0.25}
-    body_names = ("model.language_model", "model")
+    body_names = ("model.language_model", "model", "language_model", "")
     has_qk_norms = True
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self.settings.only("attn_output_gate", True)
         source.ignored.append("mtp.*")  # predicts further tokens, for drafting
-        if source.config.language_model_only or not source.checkpoint.config.get("vision_config"):
+        text_only = source.config.language_model_only or source.pooling
+        if text_only or not source.checkpoint.config.get("vision_config"):
             source.ignored.extend(["model.visual.*", "visual.*"])
             return
         try:
@@ -122,6 +158,9 @@ class _SharedExpert:
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None) -> Tensor:
         y = ops.gate(self.mlp(ops, x, None), ops.linear(x, self.gate), "sigmoid")
         return y if residual is None else ops.add(y, residual)
+
+    def share(self, shard: Shard) -> _SharedExpert:
+        return replace(self, mlp=self.mlp.share(shard))
 
 
 class Qwen3_5Moe(Qwen3_5):

@@ -11,11 +11,11 @@ import numpy as np
 from selfright.matrices import Floats, Ints, Linear
 from selfright.messages import Image
 from selfright.models.blocks import MLP, Layer, LayerNorm, SelfAttention, run_layers, split_qkv
-from selfright.models.decoder import even_heads
 from selfright.models.interface import Patches
 from selfright.models.rope import plain_frequencies
 from selfright.models.settings import Settings
 from selfright.models.source import Scope, Source
+from selfright.models.transformer import even_heads
 from selfright.ops import Activation, Ops, Rope, Tensor
 from selfright.text.image_geometry import ImageGeometry
 

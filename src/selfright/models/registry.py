@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import math
 import os
 import re
 import sys
@@ -15,35 +14,20 @@ import msgspec
 
 from selfright.config import EngineConfig
 from selfright.errors import CheckpointError, ConfigError
+from selfright.models.architectures import architecture_names, built_in_class, built_in_names
+from selfright.models.pooling_spec import pooling_spec
+from selfright.models.settings import Settings, text_settings
 
 if TYPE_CHECKING:
     from selfright.models.interface import Model
-    from selfright.models.settings import Settings
+    from selfright.models.shard import Shard
     from selfright.models.source import Source
+    from selfright.models.transformer import Transformer
     from selfright.weights.checkpoint import Checkpoint
 
     Family = Callable[[Source], Model]
 
 ENTRY_POINT_GROUP = "selfright.models"
-
-# Each architecture's class, and the model_type that stands for it in a config that names none.
-_BUILT_IN = {
-    "DeepseekV3ForCausalLM": ("deepseek_v3:DeepseekV3", "deepseek_v3"),
-    "GPT2LMHeadModel": ("gpt2:GPT2", "gpt2"),
-    "Gemma3ForCausalLM": ("gemma3:Gemma3", "gemma3_text"),
-    "Gemma3ForConditionalGeneration": ("gemma3:Gemma3", "gemma3"),
-    "LlamaForCausalLM": ("llama:Llama", "llama"),
-    "MistralForCausalLM": ("mistral:Mistral", "mistral"),
-    "OPTForCausalLM": ("opt:OPT", "opt"),
-    "Phi3ForCausalLM": ("phi3:Phi3", "phi3"),
-    "Qwen2ForCausalLM": ("qwen2:Qwen2", "qwen2"),
-    "Qwen3ForCausalLM": ("qwen3:Qwen3", "qwen3"),
-    "Qwen3MoeForCausalLM": ("qwen3:Qwen3Moe", "qwen3_moe"),
-    "Qwen3_5ForCausalLM": ("qwen3_5:Qwen3_5", "qwen3_5_text"),
-    "Qwen3_5ForConditionalGeneration": ("qwen3_5:Qwen3_5", "qwen3_5"),
-    "Qwen3_5MoeForCausalLM": ("qwen3_5:Qwen3_5Moe", "qwen3_5_moe_text"),
-    "Qwen3_5MoeForConditionalGeneration": ("qwen3_5:Qwen3_5Moe", "qwen3_5_moe"),
-}
 
 
 class ModelRegistry:
@@ -69,7 +53,7 @@ class ModelRegistry:
 
     @classmethod
     def get_supported_archs(cls) -> list[str]:
-        return sorted({*_BUILT_IN, *_entry_points(), *cls._registered})
+        return sorted({*built_in_names(), *_entry_points(), *cls._registered})
 
     @classmethod
     def attach(cls, config: EngineConfig) -> EngineConfig:
@@ -83,55 +67,53 @@ class ModelRegistry:
         )
 
 
-def build_model(checkpoint: Checkpoint, config: EngineConfig, max_model_len: int) -> Model:
+def build_model(
+    checkpoint: Checkpoint, config: EngineConfig, max_model_len: int, shard: Shard | None = None
+) -> Model:
     """Checks the checkpoint's settings, and the name and shape of each tensor. Loads nothing."""
     from selfright.models.source import Source
 
     name = check_architecture(checkpoint, config)
     sys.path.extend(folder for folder in config.model_class_path if folder not in sys.path)
-    source = Source(checkpoint, config, max_model_len)
+    source = Source(checkpoint, config, max_model_len, pooling_spec(checkpoint, config))
     model = _import_family(name)(source)
+    if source.pooling and model.pooler is None:
+        raise ConfigError(f"{name} cannot pool. Pass --runner generate.")
     checkpoint.check_all_used(ignore=source.ignored)
-    return model
+    if shard is None or shard.is_whole:
+        return model
+    from selfright.models.sharding import shard_model
+
+    return shard_model(model, shard)
 
 
 def check_architecture(checkpoint: Checkpoint, config: EngineConfig) -> str:
     """The "module:Class" of the checkpoint's family. Imports no family."""
-    architectures = _architectures(checkpoint)
+    architectures = architecture_names(checkpoint.config)
     for architecture in architectures:
         name = (
             config.model_classes.get(architecture)
-            or _built_in(architecture)
+            or built_in_class(architecture)
             or _entry_points().get(architecture)
         )
         if name:
             return name
     named = ", ".join(architectures) or f"model_type {checkpoint.config.get('model_type')!r}"
+    known = sorted({*built_in_names(main_only=True), *_entry_points(), *config.model_classes})
     raise CheckpointError(
         f"The architecture in config.json ({named}) is not supported. The known ones are "
-        f"{', '.join(ModelRegistry.get_supported_archs())}. "
+        f"{', '.join(known)}, and their embedding and classification forms. "
         "Another package can add one with ModelRegistry.register_model."
     )
 
 
 def context_limit(checkpoint: Checkpoint) -> int:
     """The longest context that the model was made for."""
-    from selfright.models.rope import RopeSettings
-
-    settings = _text_settings(checkpoint)
-    length = settings.size(
-        "n_positions" if settings.has("n_positions") else "max_position_embeddings"
-    )
-    rope = RopeSettings(settings)
-    if rope.kind == "yarn":
-        return math.ceil(rope.original_length * rope.factor)
-    already_stretched = any(name.startswith("Gemma3") for name in _architectures(checkpoint))
-    if rope.kind == "linear" and not already_stretched:
-        return math.ceil(length * rope.factor)
-    return length
+    family, settings = _family_and_settings(checkpoint)
+    return family.context_limit(settings)
 
 
-def default_context(checkpoint: Checkpoint) -> int:
+def default_context(checkpoint: Checkpoint, config: EngineConfig | None = None) -> int:
     """The context to aim for when the user names none.
 
     Long-rope's long factors cost quality on short texts, so they wait to be asked for. Then
@@ -139,29 +121,20 @@ def default_context(checkpoint: Checkpoint) -> int:
     """
     from selfright.models.rope import RopeSettings
 
-    limit = context_limit(checkpoint)
-    rope = RopeSettings(_text_settings(checkpoint))
+    family, settings = _family_and_settings(checkpoint)
+    limit = family.context_limit(settings)
+    pooling = pooling_spec(checkpoint, config or EngineConfig(model=str(checkpoint.path)))
+    if pooling and pooling.max_length:
+        limit = min(limit, pooling.max_length)
+    rope = RopeSettings(settings)
     return min(limit, rope.original_length) if rope.kind == "longrope" else limit
 
 
-def _text_settings(checkpoint: Checkpoint) -> Settings:
-    from selfright.models.settings import text_settings
-
-    name = next(filter(None, map(_built_in, _architectures(checkpoint))), None)
-    defaults = getattr(_import_family(name), "defaults", {}) if name else {}
-    return text_settings(checkpoint.config, defaults)
-
-
-def _architectures(checkpoint: Checkpoint) -> list[str]:
-    from selfright.models.settings import Settings
-
-    model_type = checkpoint.config.get("model_type")
-    implied = [name for name, (_, kind) in _BUILT_IN.items() if kind == model_type]
-    return Settings(checkpoint.config).items("architectures", str, []) or implied
-
-
-def _built_in(architecture: str) -> str | None:
-    return f"selfright.models.{_BUILT_IN[architecture][0]}" if architecture in _BUILT_IN else None
+def _family_and_settings(checkpoint: Checkpoint) -> tuple[type[Transformer], Settings]:
+    """A family from another package is taken to state its context as most do."""
+    name = next(filter(None, map(built_in_class, architecture_names(checkpoint.config))), None)
+    family: Any = _import_family(name or "selfright.models.transformer:Transformer")
+    return family, text_settings(checkpoint.config, family.defaults)
 
 
 def _entry_points() -> dict[str, str]:

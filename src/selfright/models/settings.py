@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
 from selfright.errors import CheckpointError
-from selfright.ops import Activation
+
+if TYPE_CHECKING:
+    from selfright.ops import Activation
 
 # Far above any real model, and low enough that a damaged config cannot exhaust memory or time.
 _MAX_SIZE = 2**24
@@ -30,8 +32,11 @@ _ACTIVATIONS: dict[str, Activation] = {
 class Settings:
     """A key that is absent or null takes the default; with no default, it is required."""
 
-    def __init__(self, values: Mapping[str, Any], path: str = "") -> None:
+    def __init__(
+        self, values: Mapping[str, Any], path: str = "", file: str = "config.json"
+    ) -> None:
         self.values = values
+        self._file = file
         self._path = path
 
     def has(self, key: str) -> bool:
@@ -72,11 +77,12 @@ class Settings:
 
     def section(self, key: str) -> Settings:
         """A nested object, empty if it is absent."""
-        return Settings(self._get(key, {}, dict[str, Any], "an object"), f"{self._path}{key}.")
+        values = self._get(key, {}, dict[str, Any], "an object")
+        return Settings(values, f"{self._path}{key}.", self._file)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Settings:
         """Fills in absent keys only: null often switches a feature off."""
-        return Settings({**defaults, **self.values}, self._path)
+        return Settings({**defaults, **self.values}, self._path, self._file)
 
     def only(self, key: str, *supported: object) -> None:
         """Refuses a key that would change results, unless it is unset or has a supported value."""
@@ -86,7 +92,7 @@ class Settings:
 
     def error(self, key: str, problem: str) -> CheckpointError:
         found = reprlib.repr(self.values[key]) if self.has(key) else "missing"
-        return CheckpointError(f"In config.json, {self._path}{key} is {found}: {problem}.")
+        return CheckpointError(f"In {self._file}, {self._path}{key} is {found}: {problem}.")
 
     def _get(self, key: str, default: object, kind: Any, description: str) -> Any:
         if not self.has(key) and default is not None:

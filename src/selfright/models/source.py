@@ -10,6 +10,7 @@ import numpy as np
 
 from selfright.config import EngineConfig
 from selfright.matrices import Ints, Linear, Matrix, Vector
+from selfright.models.pooling_spec import PoolingSpec
 
 if TYPE_CHECKING:
     from selfright.weights.checkpoint import Checkpoint
@@ -51,6 +52,7 @@ class Source:
     checkpoint: Checkpoint
     config: EngineConfig
     max_model_len: int
+    pooling: PoolingSpec | None = None
     # Patterns of tensors that the family leaves unused on purpose. Any other is an error.
     ignored: list[str] = field(default_factory=lambda: ["*.rotary_emb.inv_freq"])
 
@@ -63,22 +65,34 @@ def with_min_bits(layer: Linear, min_bits: Bits) -> Linear:
     return Linear(replace(layer.matrix, min_bits=min_bits), layer.bias)
 
 
+def outputs_of(layer: Linear, part: range, width: int = 1) -> Linear:
+    """The outputs of the heads in `part`, each `width` wide."""
+    start, stop = part.start * width, part.stop * width
+    bias = None if layer.bias is None else values_of(layer.bias, part, width)
+    return Linear(layer.matrix.slice(start, stop), bias)
+
+
+def values_of(vector: Vector, part: range, width: int = 1) -> Vector:
+    start, stop = part.start * width, part.stop * width
+    return vector.map(lambda values: values[start:stop], stop - start)
+
+
 def split_outputs(layer: Linear, *widths: int) -> list[Linear]:
     """The projections that a checkpoint stores one after another in one tensor."""
-    outputs = np.arange(layer.matrix.outputs, dtype=np.int32)
-    return [
-        Linear(layer.matrix.slice(start, stop), _take(layer.bias, outputs[start:stop]))
-        for start, stop in pairwise(accumulate(widths, initial=0))
-    ]
+    return [outputs_of(layer, part) for part in consecutive(*widths)]
+
+
+def consecutive(*widths: int) -> list[range]:
+    return [range(start, stop) for start, stop in pairwise(accumulate(widths, initial=0))]
 
 
 def split_heads(layer: Linear, *widths: int) -> list[Linear]:
     """The projections that a checkpoint interleaves: every head holds its part of each."""
     heads = np.arange(layer.matrix.outputs, dtype=np.int32).reshape(-1, sum(widths))
     parts = []
-    for start, stop in pairwise(accumulate(widths, initial=0)):
-        outputs = heads[:, start:stop].ravel()
-        matrix = layer.matrix.take(outputs, f"heads, {start}:{stop}")
+    for part in consecutive(*widths):
+        outputs = heads[:, part].ravel()
+        matrix = layer.matrix.take(outputs, f"heads, {part.start}:{part.stop}")
         parts.append(Linear(matrix, _take(layer.bias, outputs)))
     return parts
 

@@ -1,9 +1,11 @@
-"""What every family shares: embeddings, a stack of layers and an output head."""
+"""What every family shares: embeddings, a stack of layers and an output head or a pooler."""
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,23 +14,37 @@ from selfright.errors import ConfigError
 from selfright.matrices import Linear, Matrix
 from selfright.models.blocks import Layer, run_layers
 from selfright.models.interface import VisionTower
+from selfright.models.pooling import Pooler, Projection
+from selfright.models.rope import RopeSettings
 from selfright.models.settings import Settings, text_settings
 from selfright.models.source import Scope, Source
 from selfright.ops import Attention, Ops, Tensor
+from selfright.weights.checkpoint import Checkpoint
 
 
-class Decoder(ABC):
+class Transformer(ABC):
     # Values for the keys that the family's published configs leave out.
     defaults: ClassVar[Mapping[str, Any]] = {}
 
+    hidden: int  # the width of what passes between layers
     layers: Sequence[Layer]
-    head: Linear
+    head: Matrix | None = None  # None when the model pools
+    token_types: Matrix | None = None  # an encoder's, which reach `embed` as input 0
     vision: VisionTower | None = None
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self.settings = text_settings(source.checkpoint.config, self.defaults)
         self.vocab_size = self.settings.size("vocab_size")
+
+    @classmethod
+    def context_limit(cls, settings: Settings) -> int:
+        """The longest context that the model was made for."""
+        length = settings.size("max_position_embeddings")
+        rope = RopeSettings(settings)
+        if rope.kind == "yarn":
+            return math.ceil(rope.original_length * rope.factor)
+        return math.ceil(length * rope.factor) if rope.kind == "linear" else length
 
     @abstractmethod
     def embed(self, ops: Ops) -> Tensor:
@@ -40,29 +56,50 @@ class Decoder(ABC):
 
     def forward(self, ops: Ops) -> Tensor:
         x = run_layers(ops, self.embed(ops), self.layers, select_outputs=True)
-        return ops.linear(self.finish(ops, x), self.head)
+        x = self.finish(ops, x)
+        return x if self.head is None else ops.linear(x, Linear(self.head))
+
+    @cached_property
+    def pooler(self) -> Pooler | None:
+        spec = self.source.pooling
+        if spec is None:
+            return None
+        head = self.classifier(len(spec.labels), spec.hidden) if spec.labels else []
+        width = spec.hidden
+        for module in spec.dense:
+            layer = Checkpoint(module.folder).linear("linear", module.outputs, width, module.bias)
+            head.append(Projection(layer, module.activation))
+            width = module.outputs
+        return Pooler(spec, head, self.token_types)
+
+    def classifier(self, labels: int, width: int) -> list[Projection]:
+        scope = self.source.root / "score"
+        return [Projection(scope.linear(labels, width, bias=(scope / "bias").exists()))]
 
     def load_embedding(self, scope: Scope, width: int) -> Matrix:
         return (scope / "weight").matrix(self.vocab_size, width, min_bits=8)
 
-    def load_positions(self, scope: Scope, width: int, key: str, offset: int = 0) -> Matrix:
+    def load_positions(self, scope: Scope, width: int, offset: int = 0) -> Matrix:
         """A learned table, which unlike rope has nothing to say past its last row."""
-        length = self.settings.size(key)
+        length = self.context_limit(self.settings)
         if self.source.max_model_len > length:
             raise ConfigError(
                 f"--max-model-len is {self.source.max_model_len}, but this model has learned only "
-                f"{length} positions ({key} in config.json). Ask for {length} or fewer."
+                f"{length} positions. Ask for {length} or fewer."
             )
         return (scope / "weight").matrix(length + offset, width, min_bits=None)
 
-    def load_head(self, scope: Scope, embedding: Matrix) -> Linear:
+    def load_head(self, scope: Scope, embedding: Matrix) -> Matrix | None:
+        if self.source.pooling is not None:
+            self.source.ignored.extend([f"{scope.name}.*", "score.*"])
+            return None
         key = "tie_word_embeddings"
         tied = Settings(self.source.checkpoint.config).flag(key, self.settings.flag(key, False))
         if tied and not (scope / "weight").exists():
-            return Linear(embedding)
+            return embedding
         head = (scope / "weight").matrix(embedding.outputs, embedding.inputs, min_bits=8)
         # Some fine-tunes train the head apart and leave the flag set.
-        return Linear(embedding if tied and _look_equal(head, embedding) else head)
+        return embedding if tied and _look_equal(head, embedding) else head
 
 
 def even_heads(settings: Settings, hidden: int, heads_key: str) -> Attention:

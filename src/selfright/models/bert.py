@@ -1,0 +1,104 @@
+"""BERT, RoBERTa and XLM-R: encoders, for embeddings, classification and reranking."""
+
+from __future__ import annotations
+
+from selfright.models.blocks import MLP, Layer, LayerNorm, PostNormLayer, SelfAttention
+from selfright.models.pooling import Projection
+from selfright.models.settings import Settings
+from selfright.models.source import Scope, Source
+from selfright.models.transformer import Transformer, even_heads
+from selfright.ops import Ops, Tensor
+
+
+class Bert(Transformer):
+    body_name = "bert"
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        settings = self.settings
+        settings.only("position_embedding_type", "absolute")
+        settings.only("is_decoder", False)
+        self.hidden = hidden = settings.size("hidden_size")
+        self.eps = settings.number("layer_norm_eps", 1e-12)
+        # Stored counters, and heads that only training used.
+        source.ignored.extend(["*embeddings.position_ids", "*embeddings.token_type_ids"])
+        source.ignored.extend(["*pooler.dense.*", "cls.*", "lm_head.*", "classifier.*"])
+
+        self.body = source.root.find(
+            "", self.body_name, holding="embeddings.word_embeddings.weight"
+        )
+        tables = self.body / "embeddings"
+        self.embedding = self.load_embedding(tables / "word_embeddings", hidden)
+        self.offset = self.first_position(settings)
+        self.positions = self.load_positions(tables / "position_embeddings", hidden, self.offset)
+        types = settings.count("type_vocab_size", 2)
+        self.token_types = (tables / "token_type_embeddings.weight").matrix(types, hidden)
+        self.embedding_norm = LayerNorm(tables / "LayerNorm", hidden, self.eps)
+        depth = settings.count("num_hidden_layers")
+        self.layers = [self.layer(self.body / "encoder.layer" / index) for index in range(depth)]
+
+    @classmethod
+    def first_position(cls, settings: Settings) -> int:
+        return 0
+
+    @classmethod
+    def context_limit(cls, settings: Settings) -> int:
+        return settings.size("max_position_embeddings") - cls.first_position(settings)
+
+    def layer(self, scope: Scope) -> Layer:
+        settings, hidden = self.settings, self.hidden
+        inner = settings.size("intermediate_size")
+        own = scope / "attention.self"
+        return PostNormLayer(
+            LayerNorm(scope / "attention.output.LayerNorm", hidden, self.eps),
+            SelfAttention(
+                even_heads(settings, hidden, "num_attention_heads"),
+                [
+                    (own / "query").linear(hidden, hidden, bias=True),
+                    (own / "key").linear(hidden, hidden, bias=True),
+                    (own / "value").linear(hidden, hidden, bias=True, min_bits=8),
+                ],
+                (scope / "attention.output.dense").linear(hidden, hidden, bias=True),
+                causal=False,
+            ),
+            LayerNorm(scope / "output.LayerNorm", hidden, self.eps),
+            MLP(
+                (scope / "intermediate.dense").linear(inner, hidden, bias=True),
+                (scope / "output.dense").linear(hidden, inner, bias=True),
+                settings.activation("hidden_act", "gelu"),
+            ),
+        )
+
+    def embed(self, ops: Ops) -> Tensor:
+        x = ops.add(ops.embed(self.embedding), ops.input(0, self.hidden))
+        x = ops.add(x, ops.embed_positions(self.positions, self.offset))
+        return self.embedding_norm(ops, x)
+
+    def finish(self, ops: Ops, x: Tensor) -> Tensor:
+        return x
+
+    def classifier(self, labels: int, width: int) -> list[Projection]:
+        inner, outer = self.classifier_scopes()
+        return [
+            Projection(inner.linear(width, width, bias=True), "Tanh"),
+            Projection(outer.linear(labels, width, bias=True)),
+        ]
+
+    def classifier_scopes(self) -> tuple[Scope, Scope]:
+        return self.body / "pooler.dense", self.source.root / "classifier"
+
+
+class Roberta(Bert):
+    body_name = "roberta"
+
+    @classmethod
+    def first_position(cls, settings: Settings) -> int:
+        """Positions are counted from just after the padding token's id."""
+        first = settings.count("pad_token_id", 1, least=0) + 1
+        if first >= settings.size("max_position_embeddings"):
+            raise settings.error("max_position_embeddings", f"positions start at {first}")
+        return first
+
+    def classifier_scopes(self) -> tuple[Scope, Scope]:
+        scope = self.source.root / "classifier"
+        return scope / "dense", scope / "out_proj"

@@ -1,0 +1,169 @@
+"""The shards of every family, run together on threads, against the whole model."""
+
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from selfright.backends import create_backend
+from selfright.backends.interface import BackendOptions
+from selfright.config import EngineConfig
+from selfright.errors import ConfigError
+from selfright.models.shard import Shard
+from selfright.models.sharding import shard_model
+from tests.models.support import build, edit_tensors, logprobs
+from tests.support.checkpoint_recipes import RECIPES
+from tests.support.checkpoints import edited_copy, random_checkpoint, reference
+
+_WAIT = 60
+
+
+class Stage:
+    def __init__(self, ranks):
+        self.barrier = threading.Barrier(ranks, timeout=_WAIT)
+        self.parts = [None] * ranks
+        self.mail = [queue.SimpleQueue() for _ in range(ranks)]
+
+
+class ThreadGroup:
+    def __init__(self, stages, shard):
+        self.stages, self.shard = stages, shard
+
+    def _exchange(self, x):
+        stage = self.stages[self.shard.stage]
+        stage.parts[self.shard.tensor_rank] = np.array(x)
+        stage.barrier.wait()
+        parts = list(stage.parts)
+        stage.barrier.wait()
+        return parts
+
+    def all_reduce(self, x, out):
+        np.asarray(out)[:] = sum(self._exchange(x))
+
+    def all_gather(self, x, out, widths):
+        parts = self._exchange(x)
+        assert [part.shape[1] for part in parts] == list(widths)
+        np.asarray(out)[:] = np.concatenate(parts, axis=1)
+
+    def send(self, x):
+        self.stages[self.shard.stage + 1].mail[self.shard.tensor_rank].put(np.array(x))
+
+    def receive(self, out):
+        mail = self.stages[self.shard.stage].mail[self.shard.tensor_rank]
+        np.asarray(out)[:] = mail.get(timeout=_WAIT)
+
+
+def shards(tensor=1, pipeline=1, experts=False):
+    config = EngineConfig(
+        model="",
+        tensor_parallel_size=tensor,
+        pipeline_parallel_size=pipeline,
+        enable_expert_parallel=experts,
+    )
+    return [Shard.of(config, rank) for rank in range(tensor * pipeline)]
+
+
+def split_logprobs(folder, tokens, ranks):
+    stages = [Stage(ranks[0].tensor_size) for _ in range(ranks[0].stages)]
+    models = [build(folder, shard=shard, dtype="float32") for shard in ranks]
+
+    def run(shard, model):
+        return logprobs(model, tokens, len(tokens) - 3, group=ThreadGroup(stages, shard))
+
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        results = list(pool.map(run, ranks, models))
+    [leader] = [rank for rank, shard in enumerate(ranks) if shard.leads]
+    return results[leader]
+
+
+def weight_bytes(model):
+    backend = create_backend("cpu", BackendOptions())
+    backend.record(model.forward, 1, 1)
+    return backend.footprint().weight_bytes
+
+
+@pytest.mark.parametrize(
+    "form",
+    [{"tensor": 4}, {"tensor": 2, "pipeline": 2, "experts": True}],
+    ids=["more ranks than key heads", "all forms at once"],
+)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_shards_match_transformers(recipe, form):
+    tokens, expected = reference(recipe)
+    actual = split_logprobs(random_checkpoint(recipe), tokens, shards(**form))
+    assert np.abs(actual - expected).max() < 0.001
+
+
+@pytest.mark.parametrize("recipe", ["gemma3", "deepseek_v3", "qwen3_5_moe"])
+def test_a_pipeline_changes_no_bit(recipe):
+    folder, (tokens, _) = random_checkpoint(recipe), reference(recipe)
+    whole = logprobs(build(folder, dtype="float32"), tokens)
+    np.testing.assert_array_equal(split_logprobs(folder, tokens, shards(pipeline=3)), whole)
+
+
+def test_act_order_shards_match_and_stay_quantised(tmp_path):
+    random = np.random.default_rng(0)
+
+    def quantise(tensors):
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            outputs, inputs = tensors.pop(name).shape
+            parts = {
+                "qweight": random.integers(-(2**31), 2**31, (inputs // 8, outputs), np.int32),
+                "qzeros": np.full((inputs // 32, outputs // 8), 0x77777777, np.int32),
+                "scales": random.uniform(0.01, 0.03, (inputs // 32, outputs)).astype(np.float16),
+                "g_idx": random.permutation(inputs).astype(np.int32) // 32,
+            }
+            tensors.update({name.replace("weight", part): t for part, t in parts.items()})
+
+    gptq = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}
+    source = random_checkpoint("llama_linear")
+    folder = edited_copy(source, tmp_path / "m", lambda c: c.update(quantization_config=gptq))
+    edit_tensors(folder, quantise)
+    tokens, _ = reference("llama_linear")
+    whole = build(folder, dtype="float32")
+    actual = split_logprobs(folder, tokens, shards(tensor=2))
+    assert np.abs(actual - logprobs(whole, tokens)).max() < 0.001
+    assert weight_bytes(build(folder, shard=shards(tensor=2)[1])) < 0.55 * weight_bytes(whole)
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "overrides"),
+    [
+        ("meta-llama--Llama-3.2-1B-Instruct", {"tensor": 8}, {}),  # with a tied head
+        ("Qwen--Qwen3.5-0.8B", {"tensor": 2}, {}),
+        ("Qwen--Qwen2.5-7B-Instruct", {"tensor": 2, "pipeline": 2}, {}),
+        ("Qwen--Qwen3-30B-A3B-FP8", {"tensor": 4}, {"num_hidden_layers": 2}),
+        ("deepseek-ai--DeepSeek-V3", {"tensor": 8, "experts": True}, {"num_hidden_layers": 4}),
+    ],
+)
+def test_each_rank_holds_only_its_share(shared_data, name, form, overrides):
+    file = shared_data / "configs" / f"{name}.json"
+    whole = build(file, load_format="dummy", hf_overrides=overrides)
+    ranks = shards(**form)
+    for shard in (ranks[0], ranks[-1]):
+        share = weight_bytes(shard_model(whole, shard)) * len(ranks) / weight_bytes(whole)
+        assert 0.95 < share < 1.06
+
+
+def test_only_the_leader_holds_the_vision_tower():
+    models = [build(random_checkpoint("qwen3_5"), shard=each) for each in shards(2, 2)]
+    assert [model.vision is not None for model in models] == [False, False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "message"),
+    [
+        ("Qwen--Qwen2.5-7B-Instruct", {"tensor": 8}, r"28 attention heads.* do are 1, 2, 4\."),
+        ("Qwen--Qwen2.5-7B-Instruct", {"tensor": 7}, r"4 key-value heads.* do are 1, 2, 4\."),
+        ("facebook--opt-125m", {"tensor": 5}, r"do are 1, 2, 3, 4, 6, 12\."),
+        ("Qwen--Qwen3.5-0.8B", {"tensor": 3}, r"16 DeltaNet value heads.* do are 1, 2, 4, 8\."),
+        ("facebook--opt-125m", {"pipeline": 13}, "Any size from 1 to 12"),
+    ],
+)
+def test_a_size_that_does_not_divide_is_refused_with_those_that_do(
+    shared_data, name, form, message
+):
+    with pytest.raises(ConfigError, match=message):
+        build(shared_data / "configs" / f"{name}.json", 256, shards(**form)[0], load_format="dummy")
