@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from selfright.server.app import ROUTES
-from tests.support.server import Server
+from tests.support.server import Server, last_words
 from tests.support.traffic import CHAT, refusal
 
 KEYS = ("first-s3cret", "second-s3cret")
@@ -37,13 +37,14 @@ def guarded(tiny_model, certificate):
 
 
 def test_every_route_but_health_readiness_and_metrics_needs_the_key(guarded):
+    page_files = {"/", *(r.path for r in ROUTES if r.path.endswith((".js", ".css", ".svg")))}
     for prefix in ("", "/llm"):
         open_to_all = {
             route.path
             for route in ROUTES
             if guarded.http.request(route.method, prefix + route.path).status_code != 401
         }
-        assert open_to_all == {"/health", "/ping", "/ready", "/metrics"}
+        assert open_to_all == {"/health", "/ping", "/ready", "/metrics", *page_files}
 
 
 def test_keys_are_matched_whole_and_never_logged(guarded):
@@ -88,9 +89,4 @@ def test_the_description_knows_the_root_path(guarded):
     ],
 )
 def test_a_protection_that_cannot_work_ends_the_start(tiny_model, flags, expected):
-    server = Server(tiny_model, *flags)
-    try:
-        assert server.wait_exit() == 1
-        assert expected in server.log.splitlines()[-1]
-    finally:
-        server.stop()
+    assert expected in last_words(tiny_model, *flags)

@@ -137,7 +137,14 @@ def test_images_reach_the_model_and_have_limits():
         return {"messages": messages, "max_tokens": 1, "temperature": 0, "logprobs": True}
 
     model = random_checkpoint("qwen3_5", tokenizer=True)
-    with Server(model, "--max-image-pixels", 20000, "--kv-cache-memory-bytes", "64M") as server:
+    # Three of SmolLM2's spare tokens have the ids that this model takes for an image's.
+    template = (
+        "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
+        "{% for part in m.content %}{{ part.text or '<repo_name><file_sep><reponame>' }}"
+        "{% endfor %}{% endif %}{% endfor %}"
+    )
+    flags = ("--chat-template", template, "--max-image-pixels", 20000)
+    with Server(model, *flags, "--kv-cache-memory-bytes", "64M") as server:
         image = picture(64, 96)
         first, again, other = (
             post(server, CHAT, **about(i)) for i in (image, image, image.rotate(180))

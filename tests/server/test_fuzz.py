@@ -5,34 +5,44 @@ import os
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 
+from selfright.server import pooling, scoring
 from selfright.server.app import ROUTES
 from tests.support.server import Server
 
 EXAMPLES = int(os.environ.get("SELFRIGHT_FUZZ_EXAMPLES", 15))
-# Each handler once: the other paths to it take the same bodies.
+# Each handler once: the other paths to it take the same bodies. A valid request to scale would
+# start any number of processes.
 OPERATIONS = {
-    route.handler: route for route in reversed(ROUTES) if route.bodies or "{" in route.path
+    route.handler: route
+    for route in reversed(ROUTES)
+    if (route.bodies or "{" in route.path) and route.path != "/scale_elastic_ep"
 }
+POOLING = {route.handler for route in pooling.ROUTES + scoring.ROUTES}
 
 
 @pytest.fixture(scope="module")
-def target(tiny_model):
+def servers(tiny_model):
+    """One that generates, and one that pools."""
     flags = ("--max-model-len", 96, "--max-n", 4, "--kv-cache-memory-bytes", "16M")
-    with Server(tiny_model, *flags) as server:
-        yield server
+    with (
+        Server(tiny_model, *flags) as generating,
+        Server(tiny_model, *flags, "--runner", "pooling") as embedding,
+    ):
+        yield generating, embedding
 
 
 @pytest.fixture(scope="module")
-def description(target):
+def description(servers):
     import schemathesis
 
-    return schemathesis.openapi.from_dict(target.http.get("/openapi.json").json())
+    return schemathesis.openapi.from_dict(servers[0].http.get("/openapi.json").json())
 
 
 @pytest.mark.parametrize("route", OPERATIONS.values(), ids=lambda r: f"{r.method} {r.path}")
-def test_no_generated_request_is_a_server_error(target, description, route):
+def test_no_generated_request_is_a_server_error(servers, description, route):
     from schemathesis import GenerationMode
 
+    target = servers[route.handler in POOLING]
     operation = description[route.path.replace(":path}", "}")][route.method]
     cases = operation.as_strategy() | operation.as_strategy(GenerationMode.NEGATIVE)
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support.checkpoints import random_checkpoint
-from tests.support.server import Server, wait_until
+from tests.support.server import Server, last_words, wait_until
 from tests.support.traffic import (
     CHAT,
     COMPLETIONS,
@@ -121,9 +121,5 @@ def test_an_idle_server_never_wakes_and_one_without_a_tokenizer_says_so(launch):
 
 
 def test_an_unknown_parser_ends_the_start(tiny_model):
-    server = Server(tiny_model, "--tool-call-parser", "nonesuch")
-    try:
-        assert server.wait_exit() == 1
-        assert "nonesuch" in server.log.splitlines()[-1] and "hermes" in server.log
-    finally:
-        server.stop()
+    words = last_words(tiny_model, "--tool-call-parser", "nonesuch")
+    assert "nonesuch" in words and "hermes" in words

@@ -109,3 +109,13 @@ class Server:
                 self.process.wait()
         self._final_log = self.log
         self._folder.cleanup()
+
+
+def last_words(model, *flags):
+    """The last five lines from a server that must fail to start."""
+    server = Server(model, *flags)
+    try:
+        assert server.wait_exit() == 1, server.log
+    finally:
+        server.stop()
+    return "\n".join(server.log.splitlines()[-5:])

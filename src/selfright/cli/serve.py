@@ -20,6 +20,8 @@ def main(argv: list[str]) -> int:
     )
     options = ServerOptions(**given | {"api_key": _api_keys(given["api_key"])})
     config = engine_args.create_engine_config()
+    if options.lora_modules and not config.enable_lora:
+        raise ConfigError("--lora-modules needs --enable-lora.")
     tls = tls_context(options)
     with listen(options.host, options.port) as listener:
         from selfright.frontend.engine import Engine

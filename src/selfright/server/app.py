@@ -10,18 +10,31 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from selfright.server import inference, openapi, operations, tokens
+from selfright.server import (
+    administration,
+    inference,
+    invocations,
+    openapi,
+    operations,
+    pooling,
+    scoring,
+    tokens,
+)
 from selfright.server.anthropic import routes as anthropic
 from selfright.server.failures import HttpError, openai_envelope
 from selfright.server.openai import routes as openai
+from selfright.server.page import routes as page
 from selfright.server.replies import json_reply
 from selfright.server.responses import routes as responses
 from selfright.server.routing import EndpointApp
 from selfright.server.service import Service
 
-_MODULES = (openai, responses, anthropic, tokens, inference, operations)
+_MODULES = (
+    *(openai, responses, anthropic, tokens, inference, pooling, scoring, invocations),
+    *(operations, administration),
+)
 _API = [endpoint for module in _MODULES for endpoint in module.ROUTES]
-ROUTES = [*_API, *openapi.routes_describing(_API)]
+ROUTES = [*_API, *openapi.routes_describing(_API), *page.ROUTES]
 
 
 def build_app(service: Service) -> ASGIApp:

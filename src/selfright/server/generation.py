@@ -29,6 +29,7 @@ class ChatRequest:
     """Messages, tools and the tool choice have the shapes of OpenAI's chat completions."""
 
     messages: list[dict[str, Any]]
+    model: str | None = None  # it matters only where it names an adapter
     sampling: dict[str, Any] = field(default_factory=dict)  # see Service.sampling_params
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
@@ -40,7 +41,7 @@ class ChatRequest:
     continue_final_message: bool = False
     add_special_tokens: bool = False
     cache_salt: str | None = None
-    priority: int = 0
+    priority: int | None = None
     request_id: str = field(default_factory=lambda: new_id("chat-"))
 
 
@@ -133,7 +134,7 @@ async def chat_token_ids(service: Service, chat: ChatRequest) -> list[int]:
     """The prompt that `chat` would have. Only one with images must fit the context."""
 
     def tokenize() -> list[int]:
-        prompt = _render(service, chat, None).prompt
+        prompt = render_turn(service, chat, None).prompt
         if prompt.images:
             return prepare_chat(service, chat).request.prompt_token_ids
         return service.tokenize(prompt.text, chat.add_special_tokens, "messages")
@@ -143,21 +144,23 @@ async def chat_token_ids(service: Service, chat: ChatRequest) -> list[int]:
 
 def prepare_chat(service: Service, chat: ChatRequest) -> PreparedChat:
     """Checks, renders, tokenizes and compiles. It blocks, so it belongs in a thread."""
+    if not service.engine.generates:  # said here, or its lack of a template would get the blame
+        raise RequestError("This model does not generate text: it embeds, classifies or scores.")
     params = service.sampling_params(**chat.sampling, output_kind=RequestOutputKind.DELTA)
-    turn = _render(service, chat, params)
+    turn = render_turn(service, chat, params)
     params.structured_outputs = turn.structured_outputs
     params.keep_special_tokens = turn.keep_special_tokens
-    prompt: dict[str, Any] = {"prompt": turn.prompt.text, "cache_salt": chat.cache_salt}
+    prompt: dict[str, Any] = {"prompt": turn.prompt.text}
     if turn.prompt.images:
         prompt["multi_modal_data"] = {"image": turn.prompt.images}
     with prompt_field("messages"):
         [request] = service.prepare(
-            [prompt], params, chat.request_id, chat.priority, chat.add_special_tokens
+            [prompt], params, chat.request_id, chat, chat.add_special_tokens
         )
     return PreparedChat(turn, params, request)
 
 
-def _render(service: Service, chat: ChatRequest, params: SamplingParams | None) -> Turn:
+def render_turn(service: Service, chat: ChatRequest, params: SamplingParams | None) -> Turn:
     options = service.options
     check_count("messages", len(chat.messages), options.max_messages, "--max-messages", "messages")
     check_count("tools", len(chat.tools or ()), options.max_tools, "--max-tools", "tools")

@@ -55,9 +55,9 @@ async def _generate(call: Call, body: GenerateRequest) -> Response:
         params = service.sampling_params(
             **given.sampling(), logprobs=given.logprobs, output_kind=kind
         )
-        prompt = {"prompt_token_ids": body.token_ids, "cache_salt": body.cache_salt}
+        prompt = {"prompt_token_ids": body.token_ids}
         with prompt_field("token_ids"):
-            return service.prepare([prompt], params, top["request_id"], body.priority or 0)[0]
+            return service.prepare([prompt], params, top["request_id"], body)[0]
 
     request = await service.in_thread(prepare)
     submission = service.submit([request])

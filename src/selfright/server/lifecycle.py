@@ -23,6 +23,7 @@ from selfright.server.app import build_app
 from selfright.server.connection import Connection
 from selfright.server.listener import BACKLOG, url_of
 from selfright.server.options import ServerOptions
+from selfright.server.page.routes import STATUS_PATH
 from selfright.server.service import Service
 
 logger = get_logger(__name__)
@@ -41,7 +42,7 @@ def serve(
     """Returns after a signal. Raises what kept the engine from starting, or made it give up."""
 
     async def run() -> None:
-        service = Service(AsyncLLM(engine), options, log_requests)
+        service = Service(AsyncLLM(engine, log_requests), options)
         server = _Server(service, tls, url_of(listener, tls is not None))
         try:
             await server.serve([listener])
@@ -60,8 +61,13 @@ def _route_uvicorn_logs(level_name: str) -> None:
     ours = get_logger("selfright")
     logging.getLogger("uvicorn").handlers = ours.handlers
     logging.getLogger("uvicorn.access").setLevel(max(level, ours.getEffectiveLevel()))
+    logging.getLogger("uvicorn.access").addFilter(_is_not_the_page_polling)
     # At info, uvicorn only narrates its own start and end, which we report ourselves.
     logging.getLogger("uvicorn.error").setLevel(logging.WARNING if level == logging.INFO else level)
+
+
+def _is_not_the_page_polling(record: logging.LogRecord) -> bool:
+    return not record.getMessage().endswith(f'{STATUS_PATH} HTTP/1.1" 200')
 
 
 class _Server(uvicorn.Server):

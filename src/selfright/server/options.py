@@ -9,11 +9,28 @@ from typing import Any
 
 from selfright.arguments import values
 from selfright.arguments.flags import Flag
+from selfright.lora.request import LoRARequest
 
 _MIB = 1024 * 1024
 _count = values.size.between(1)
 _seconds = values.number.between(0.001)
 _log_level = values.choice("critical", "error", "warning", "info", "debug", "trace")
+
+
+def _read_adapters(given: Any) -> list[LoRARequest]:
+    def read(entry: Any) -> LoRARequest:
+        if isinstance(entry, str) and not entry.lstrip().startswith("{"):
+            name, _, path = entry.partition("=")
+        else:
+            name, path = map(values.json_object.read(entry).get, ("name", "path"))
+        return LoRARequest(name, lora_path=values.path.read(path))
+
+    return [read(entry) for entry in (given if isinstance(given, list) else [given])]
+
+
+_adapters = values.Kind(
+    _read_adapters, 'NAME=PATH, or {"name": NAME, "path": PATH}', "NAME=PATH", "many"
+)
 
 
 def _option(kind: values.Kind, default: Any, help: str, secret: bool = False) -> Any:
@@ -53,9 +70,15 @@ class ServerOptions:
     enable_prompt_tokens_details: bool = _option(values.switch, True, "put cached_tokens in usage")
     enable_tokenizer_info_endpoint: bool = _option(values.switch, False, "serve /tokenizer_info")
 
+    lora_modules: list[LoRARequest] = _option(
+        _adapters, [], "adapters to serve, each under its name; needs --enable-lora"
+    )
+
     max_body_bytes: int = _option(_count, 32 * _MIB, "the largest request body")
     max_bytes_in_flight: int = _option(_count, 256 * _MIB, "of all open requests' bodies")
-    max_reply_bytes: int = _option(_count, 256 * _MIB, "of a completion that is not streamed")
+    max_reply_bytes: int = _option(
+        _count, 256 * _MIB, "of a completion that is not streamed, or of embeddings"
+    )
     max_header_bytes: int = _option(_count, 64 * 1024, "of a request's line and headers")
     max_json_depth: int = _option(values.integer.between(8, 512), 256, "a body's nesting")
     max_json_items: int = _option(_count, _MIB, "strings, arrays and objects in a body")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -12,6 +12,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from selfright.errors import RequestError
 from selfright.server.failures import HttpError, openai_envelope
 
 DONE = b"data: [DONE]\n\n"
@@ -28,6 +29,19 @@ def json_reply(
 def encoded(content: Any) -> msgspec.Raw:
     """A part of a large reply, encoded ahead so that no one step holds up the event loop."""
     return msgspec.Raw(_encode(content))
+
+
+async def collect(parts: AsyncIterable[dict[str, Any]], limit: int) -> list[msgspec.Raw]:
+    """The parts by their "index". A small request can ask for gigabytes of them at little cost."""
+    finished, size = {}, 0
+    async for part in parts:
+        finished[part["index"]] = data = encoded(part)
+        size += len(data)
+        if size > limit:
+            raise RequestError(
+                f"The reply would be over {limit} bytes (--max-reply-bytes). Ask for less at once."
+            )
+    return [finished[index] for index in range(len(finished))]
 
 
 def event(data: Any, name: str | None = None) -> bytes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import hmac
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,8 @@ class Endpoint:
     envelope: Callable[[HttpError], dict[str, Any]] = openai_envelope
     public: bool = False  # needs no key
     needs_model: bool = True  # waits while the model is first being loaded
+    # Narrows `bodies`, given the body's fields, where those alone do not tell the forms apart.
+    choose: Callable[[Service, Container[str]], Sequence[type[msgspec.Struct]]] | None = None
 
 
 class _Disconnected(Exception):
@@ -109,13 +111,13 @@ class EndpointApp:
         endpoint, service = self._endpoint, self._service
         large_request.set(upload.size > _SMALL_BODY)
         try:
+            if endpoint.needs_model:
+                await service.wait_loaded()
             arguments: list[Any] = [Call(service, request)]
             if endpoint.bodies and large_request.get():
                 arguments.append(await service.in_thread(self._parse, upload))
             elif endpoint.bodies:
                 arguments.append(self._parse(upload))
-            if endpoint.needs_model:
-                await service.wait_loaded()
             response = await endpoint.handler(*arguments)
         except Exception as error:
             response = self._refusal(HttpError.of(error))
@@ -124,7 +126,10 @@ class EndpointApp:
     def _parse(self, upload: _Upload) -> Any:
         options = self._service.options
         parsed = parse_json(upload.take(), options.max_json_depth, options.max_json_items)
-        return to_body(parsed, self._endpoint.bodies)
+        choose = self._endpoint.choose
+        if choose is None or not isinstance(parsed, dict):
+            return to_body(parsed, self._endpoint.bodies)
+        return to_body(parsed, choose(self._service, parsed))
 
     def _refusal(self, error: HttpError) -> Response:
         return json_reply(self._endpoint.envelope(error), error.status, error.headers)

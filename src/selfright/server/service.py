@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from selfright.errors import RequestError, UnavailableError
+from selfright.errors import ConfigError, RequestError, UnavailableError
 from selfright.frontend.async_llm import AsyncLLM
 from selfright.log import get_logger
 from selfright.sampling_params import SamplingParams
@@ -25,6 +25,8 @@ from selfright.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from selfright.frontend.request import Request
+    from selfright.lora.request import LoRARequest
+    from selfright.pooling_params import PoolingParams
 
 logger = get_logger(__name__)
 
@@ -55,16 +57,24 @@ def prompt_field(name: str) -> Iterator[None]:
         raise
 
 
+class Routing(Protocol):
+    """The fields of any request that say where and when it runs."""
+
+    model: str | None
+    priority: int | None
+    cache_salt: str | None
+
+
 class Service:
-    def __init__(self, llm: AsyncLLM, options: ServerOptions, log_requests: bool) -> None:
+    def __init__(self, llm: AsyncLLM, options: ServerOptions) -> None:
         self.llm = llm
         self.engine = llm.engine
         self.options = options
         self.started = int(time.time())
         self.bytes_in_flight = 0
-        self._log_requests = log_requests
         self.loaded = False
         self._load_ended = asyncio.Event()
+        self._adding_adapter = asyncio.Lock()
         self._chat_format: ChatFormat | None = None
         # Large requests queue apart, and few run at once: they can neither keep small ones
         # waiting nor crowd the event loop out of the interpreter.
@@ -78,6 +88,13 @@ class Service:
         )
         await self.in_thread(self._choose_chat_format)  # a wrong name need not wait for the weights
         await self.llm.wait_ready()
+        if self._chat_format is not None and self.engine.generates:
+            logger.info("%s", self._chat_format.description)
+        for adapter in options.lora_modules:
+            try:
+                await self.add_adapter(adapter)
+            except RequestError as error:
+                raise ConfigError(f"--lora-modules {adapter.lora_name}: {error}") from None
         self.loaded = True
         self._load_ended.set()
 
@@ -88,7 +105,17 @@ class Service:
             self._chat_format = ChatFormat(
                 tokenizer, options.tool_call_parser, options.reasoning_parser, plugins
             )
-            logger.info("%s", self._chat_format.description)
+
+    async def add_adapter(self, adapter: LoRARequest, replace: bool = False) -> None:
+        name = adapter.lora_name
+        async with self._adding_adapter:
+            if name in (self.engine.config.served_model_names if replace else self.model_names):
+                raise RequestError(
+                    f"The name {name!r} is taken. To replace an adapter, set load_inplace.",
+                    "lora_name",
+                )
+            await self.llm.add_lora(adapter)
+        logger.info("Loaded the adapter %r from %r.", name, adapter.lora_path)
 
     def abandon_load(self) -> None:
         self._load_ended.set()
@@ -118,18 +145,28 @@ class Service:
             raise _no_tokenizer()
         return self._chat_format
 
+    @property
+    def model_names(self) -> list[str]:
+        return [*self.engine.config.served_model_names, *self.engine.loras]
+
+    def adapter(self, requested: str | None) -> LoRARequest | None:
+        """None for the base model, which a request may call by any served name, or by none."""
+        if not requested or requested in self.engine.config.served_model_names:
+            return None
+        if adapter := self.engine.loras.get(requested):
+            return adapter
+        raise HttpError(
+            404,
+            f"The model {requested[:200]!r} does not exist. This server has: "
+            f"{', '.join(self.model_names)}.",
+            "model",
+            "model_not_found",
+        )
+
     def model_name(self, requested: str | None) -> str:
-        """The name for the reply. A request may use any of the served names, or none."""
-        names = self.engine.config.served_model_names
-        if requested and requested not in names:
-            raise HttpError(
-                404,
-                f"The model {requested[:200]!r} does not exist. This server has: "
-                f"{', '.join(names)}.",
-                "model",
-                "model_not_found",
-            )
-        return names[0]
+        """The name for the reply."""
+        adapter = self.adapter(requested)
+        return adapter.lora_name if adapter else self.engine.config.served_model_names[0]
 
     def sampling_params(self, **given: Any) -> SamplingParams:
         """What is None or absent takes the checkpoint's default. max_tokens has no other."""
@@ -160,29 +197,24 @@ class Service:
     def prepare(
         self,
         prompts: Sequence[Any],
-        params: SamplingParams,
+        params: SamplingParams | PoolingParams,
         request_id: str,
-        priority: int,
+        routing: Routing,
         add_special_tokens: bool = True,
     ) -> list[Request]:
         """Checks and tokenizes every prompt, and compiles any grammar once. It blocks."""
         prepare = partial(
-            self.engine.prepare, priority=priority, add_special_tokens=add_special_tokens
+            self.engine.prepare,
+            priority=routing.priority or 0,
+            add_special_tokens=add_special_tokens,
+            lora_request=self.adapter(routing.model),
         )
-        checked = self.engine.check(params)
-        return [prepare(prompt, checked, request_id) for prompt in prompts]
+        checked, salt = self.engine.check(params), {"cache_salt": routing.cache_salt}
+        return [prepare(prompt | salt, checked, request_id) for prompt in prompts]
 
     def submit(self, requests: Sequence[Request]) -> Submission:
         """Starts all of the prepared requests, or none."""
         streams = self.llm.start(list(requests), queue_limit=self.options.max_num_queued_reqs)
-        if self._log_requests:
-            for request in requests:
-                logger.info(
-                    "Request %r: %d prompt tokens, %.1000r.",
-                    request.request_id,
-                    len(request.prompt_token_ids),
-                    request.params,
-                )
         return Submission(streams)
 
 

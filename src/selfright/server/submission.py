@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from selfright.outputs import CompletionOutput, RequestOutput
 
@@ -44,7 +44,7 @@ class Submission:
     async def __aiter__(self) -> AsyncIterator[tuple[int, RequestOutput, CompletionOutput]]:
         counted: set[int] = set()
         turn_ends = time.monotonic() + _TURN_SECONDS
-        async for prompt, output in self._outputs():
+        async for prompt, output in self.outputs():
             if output.num_cached_tokens is not None and prompt not in counted:
                 counted.add(prompt)
                 self.usage.cached_tokens += output.num_cached_tokens
@@ -56,13 +56,14 @@ class Submission:
                     await asyncio.sleep(0)
                     turn_ends = time.monotonic() + _TURN_SECONDS
 
-    async def _outputs(self) -> AsyncIterator[tuple[int, RequestOutput]]:
+    async def outputs(self) -> AsyncIterator[tuple[int, Any]]:
+        """(prompt's index, output) of any kind: a pooling request's has no choices."""
         if len(self._streams) == 1:
             async for output in self._streams[0]:
                 yield 0, output
             return
         # While the queue is full, each stream merges its news instead of piling it up.
-        queue: asyncio.Queue[tuple[int, RequestOutput] | Exception] = asyncio.Queue(1)
+        queue: asyncio.Queue[tuple[int, Any] | Exception] = asyncio.Queue(1)
 
         async def read(prompt: int, stream: OutputStream) -> None:
             try:

@@ -10,6 +10,7 @@ from msgspec import Meta
 from selfright.errors import RequestError
 from selfright.sampling_params import StructuredOutputsParams
 from selfright.server.fields import Body
+from selfright.server.prompts import Prompts
 
 Object = dict[str, Any]
 Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -211,7 +212,7 @@ class Generation(Sampling, kw_only=True):
 
 
 class CompletionRequest(Generation, kw_only=True):
-    prompt: str | list[int | str | list[int]]  # one prompt or a batch, as text or as token ids
+    prompt: Prompts
     max_tokens: int | None = 16  # null runs to the end of the context
     logprobs: int | None = None
     echo: bool | None = None

@@ -48,6 +48,7 @@ def to_chat_request(service: Service, body: ChatCompletionRequest) -> ChatReques
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     return ChatRequest(
         messages=body.messages,
+        model=body.model,
         sampling=sampling,
         tools=body.tools,
         tool_choice=body.tool_choice,
@@ -59,7 +60,7 @@ def to_chat_request(service: Service, body: ChatCompletionRequest) -> ChatReques
         continue_final_message=bool(body.continue_final_message),
         add_special_tokens=bool(body.add_special_tokens),
         cache_salt=body.cache_salt,
-        priority=body.priority or 0,
+        priority=body.priority,
         request_id=new_id("chatcmpl-", body.request_id),
     )
 

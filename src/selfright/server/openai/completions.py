@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
-import msgspec
 from starlette.responses import Response
 
-from selfright.errors import RequestError
 from selfright.frontend.request import Request
 from selfright.outputs import CompletionOutput, PromptLogprobs
 from selfright.sampling_params import RequestOutputKind
 from selfright.server.openai.bodies import CompletionRequest
 from selfright.server.openai.chunks import Framing, heading
 from selfright.server.openai.logprobs import CompletionLogprobs, TokenNames, prompt_logprobs
-from selfright.server.replies import EventStream, encoded
+from selfright.server.prompts import read_prompts
+from selfright.server.replies import EventStream, collect
 from selfright.server.routing import Call
 from selfright.server.service import Service, check_count, new_id
 from selfright.server.submission import Submission
@@ -32,23 +31,9 @@ async def complete(call: Call, body: CompletionRequest) -> Response:
     if body.stream:
         return EventStream(_stream(framing, choices), submission.abort)
     try:
-        return framing.whole(await _collect(choices, service.options.max_reply_bytes))
+        return framing.whole(await collect(choices, service.options.max_reply_bytes))
     finally:
         submission.abort()
-
-
-async def _collect(choices: _Choices, limit: int) -> list[msgspec.Raw]:
-    """Every choice may repeat its prompt, so a small request can ask for gigabytes at no cost."""
-    finished, size = {}, 0
-    async for choice in choices:
-        finished[choice["index"]] = part = encoded(choice)
-        size += len(part)
-        if size > limit:
-            raise RequestError(
-                f"The reply would be over {limit} bytes (--max-reply-bytes). Stream it, or ask for "
-                "fewer choices or logprobs."
-            )
-    return [finished[index] for index in range(len(finished))]
 
 
 async def _stream(framing: Framing, choices: _Choices) -> AsyncGenerator[bytes, None]:
@@ -67,37 +52,21 @@ def prepare_completions(service: Service, body: CompletionRequest, reply_id: str
         sampling["prompt_logprobs"] = body.logprobs
     kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
     params = service.sampling_params(**sampling, output_kind=kind)
-    prompts = _prompts(body.prompt)
-    check_count("prompt", len(prompts), options.max_prompts, "--max-prompts", "prompts")
+    prompts = read_prompts(body.prompt, "prompt", options.max_prompts)
     check_count(
         "n", len(prompts) * params.n, options.max_choices, "--max-choices", "choices in all"
     )
     return service.prepare(
-        [prompt | {"cache_salt": body.cache_salt} for prompt in prompts],
+        prompts,
         params,
         reply_id,
-        body.priority or 0,
+        body,
         add_special_tokens=body.add_special_tokens is not False,
     )
 
 
 def _only_echoes(body: CompletionRequest) -> bool:
     return bool(body.echo) and body.max_tokens == 0
-
-
-def _prompts(given: str | list[int | str | list[int]]) -> list[dict[str, Any]]:
-    if isinstance(given, str):
-        return [{"prompt": given}]
-    kind = type(given[0]) if given else int
-    if not all(type(item) is kind for item in given):
-        raise RequestError(
-            "prompt must be a string, a list of strings, a list of token ids, or a list of such "
-            "lists; this one is a mixture.",
-            "prompt",
-        )
-    if kind is int:
-        return [{"prompt_token_ids": given}]
-    return [{"prompt" if kind is str else "prompt_token_ids": item} for item in given]
 
 
 class _Choices:

@@ -16,37 +16,31 @@ from selfright.server.service import Service
 
 
 def _card(service: Service, name: str) -> dict[str, Any]:
+    adapter, base = service.adapter(name), service.model_name(None)
     return {
         "id": name,
         "object": "model",
         "created": service.started,
         "owned_by": "selfright",
-        "root": service.model_name(None),
-        "parent": None,
+        "root": adapter.lora_path if adapter else base,
+        "parent": base if adapter else None,
         "max_model_len": service.engine.max_model_len,
     }
 
 
 async def _models(call: Call) -> Response:
-    names = call.service.engine.config.served_model_names
+    names = call.service.model_names
     return json_reply({"object": "list", "data": [_card(call.service, name) for name in names]})
 
 
 async def _model(call: Call) -> Response:
-    requested = call.http.path_params["model"]
-    first = call.service.model_name(requested)
-    return json_reply(_card(call.service, requested or first))
-
-
-async def _invoke(call: Call, body: ChatCompletionRequest | CompletionRequest) -> Response:
-    if isinstance(body, ChatCompletionRequest):
-        return await chat(call, body)
-    return await complete(call, body)
+    name = call.http.path_params["model"] or call.service.model_name(None)
+    return json_reply(_card(call.service, name))
 
 
 _CHAT, _TEXT = (ChatCompletionRequest,), (CompletionRequest,)
 _V1 = [
-    Endpoint("GET", "/models", _models, "The model, under each of its names"),
+    Endpoint("GET", "/models", _models, "The model under each of its names, and its adapters"),
     Endpoint("GET", "/models/{model:path}", _model, "The model, under one name"),
     Endpoint("POST", "/completions", complete, "Continue one prompt or many", _TEXT),
     Endpoint("POST", "/chat/completions", chat, "Answer a conversation", _CHAT),
@@ -54,5 +48,4 @@ _V1 = [
 ROUTES = [
     *(replace(endpoint, path=f"/v1{endpoint.path}") for endpoint in _V1),
     *_V1,
-    Endpoint("POST", "/invocations", _invoke, "SageMaker: a chat or a completion", _CHAT + _TEXT),
 ]

@@ -1,0 +1,138 @@
+"""The pooling routes, on real models. Their numbers are checked with the models themselves."""
+
+import base64
+
+import numpy as np
+import openai
+import pytest
+
+from tests.support.server import Server
+from tests.support.traffic import CHAT, COMPLETIONS, HELLO, post, refusal
+
+EMBED = "/v1/embeddings"
+QUERY = "How does a lifeboat come back upright?"
+DOCUMENTS = [
+    "Bananas are rich in potassium.",
+    "A self-righting lifeboat has a heavy keel and a buoyant cabin, so it rolls back upright.",
+    "The harbour is full of fishing boats.",
+]
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    with Server("sentence-transformers/all-MiniLM-L6-v2") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def reranker():
+    with Server("cross-encoder/ms-marco-MiniLM-L6-v2") as server:
+        yield server
+
+
+def vectors(server, **body):
+    return np.array([entry["embedding"] for entry in post(server, EMBED, **body)["data"]], "f4")
+
+
+def test_embeddings_are_the_same_in_every_form(embedder, spec):
+    reply = post(embedder, EMBED, input=DOCUMENTS)
+    spec.validate(reply, "CreateEmbeddingResponse")
+    batch = vectors(embedder, input=DOCUMENTS)
+    assert batch.shape == (3, 384) and np.allclose(np.linalg.norm(batch, axis=1), 1, atol=1e-5)
+    assert np.array_equal(vectors(embedder, input=DOCUMENTS[2]), batch[2:])
+
+    ids = [post(embedder, "/tokenize", prompt=text)["tokens"] for text in DOCUMENTS]
+    assert np.array_equal(vectors(embedder, input=ids), batch)
+    assert reply["usage"] == dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, ids)))
+
+    with embedder.openai() as client:  # which asks for base64
+        from_sdk = client.embeddings.create(model=embedder.model, input=DOCUMENTS).data
+    assert np.array_equal(np.array([entry.embedding for entry in from_sdk], "f4"), batch)
+    narrow = {"encoding_format": "base64", "embed_dtype": "float16", "endianness": "big"}
+    [entry] = post(embedder, EMBED, input=DOCUMENTS[0], **narrow)["data"]
+    assert base64.b64decode(entry["embedding"]) == batch[0].astype(">f2").tobytes()
+
+    pooled = post(embedder, "/pooling", input=DOCUMENTS, task="embed")["data"]
+    assert [entry["data"] for entry in pooled] == [entry["embedding"] for entry in reply["data"]]
+    assert post(embedder, "/invocations", input=DOCUMENTS)["data"] == reply["data"]
+    [by_token] = post(embedder, "/pooling", input=DOCUMENTS[0], task="token_embed")["data"]
+    assert np.shape(by_token["data"]) == (len(ids[0]), 384)
+
+
+def test_normalising_and_truncation_can_be_chosen(embedder):
+    [raw] = vectors(embedder, input=QUERY, normalize=False)
+    length = np.linalg.norm(raw)
+    assert abs(length - 1) > 0.1 and np.allclose(raw / length, vectors(embedder, input=QUERY)[0])
+
+    long = "sea " * 600
+    error = refusal(embedder.http.post(EMBED, json={"input": long}))
+    assert (error["param"], error["code"]) == ("input", "context_length_exceeded")
+    for keep, tokens in ((12, 12), (-1, 256)):
+        reply = post(embedder, EMBED, input=long, truncate_prompt_tokens=keep)
+        assert reply["usage"]["prompt_tokens"] == tokens
+
+
+def test_a_decoder_embeds_conversations_and_keeps_some_dimensions(tiny_model):
+    flags = ("--runner", "pooling", "--hf-overrides", '{"is_matryoshka": true}')
+    with Server(tiny_model, *flags, "--kv-cache-memory-bytes", "16M") as server:
+        ids = post(server, "/tokenize", messages=HELLO, add_generation_prompt=False)["tokens"]
+        [whole] = vectors(server, messages=HELLO)
+        assert np.array_equal(vectors(server, input=ids)[0], whole)
+        [short] = vectors(server, messages=HELLO, dimensions=16)
+        assert np.allclose(short, whole[:16] / np.linalg.norm(whole[:16]), atol=1e-6)
+
+
+def test_another_tokenizers_ids_get_langchains_remedy(embedder):
+    with embedder.openai() as client, pytest.raises(openai.BadRequestError) as caught:
+        client.embeddings.create(model=embedder.model, input=[[9906, 100257]])
+    assert "check_embedding_ctx_length=False" in caught.value.body["message"]
+
+
+@pytest.mark.parametrize("model", ["embedder", "reranker"])
+def test_scoring_and_reranking(model, request):
+    server = request.getfixturevalue(model)
+    scored = post(server, "/score", text_1=QUERY, text_2=DOCUMENTS)["data"]
+    scores = [entry["score"] for entry in scored]
+    assert np.argmax(scores) == 1
+    assert post(server, "/score", queries=[QUERY] * 3, documents=DOCUMENTS)["data"] == scored
+
+    for path in ("/rerank", "/v1/rerank", "/v2/rerank", "/invocations"):
+        results = post(server, path, query=QUERY, documents=DOCUMENTS)["results"]
+        assert [r["relevance_score"] for r in results] == sorted(scores, reverse=True)
+        assert all(r["document"]["text"] == DOCUMENTS[r["index"]] for r in results)
+    wrapped = [{"text": text} for text in DOCUMENTS]
+    best = post(server, "/rerank", query=QUERY, documents=wrapped, top_n=1, return_documents=False)
+    assert best["results"] == [{"index": 1, "relevance_score": scores[1]}]
+
+
+def test_classification(reranker):
+    def classified(activate):
+        return post(reranker, "/classify", input=DOCUMENTS, use_activation=activate)["data"]
+
+    for index, (logit, probability) in enumerate(
+        zip(classified(False), classified(True), strict=True)
+    ):
+        assert (logit["index"], logit["label"], logit["num_classes"]) == (index, "LABEL_0", 1)
+        assert probability["probs"] == pytest.approx(
+            1 / (1 + np.exp(-np.array(logit["probs"]))), rel=1e-4
+        )
+
+
+def test_bad_requests_and_the_wrong_kind_of_model(embedder, reranker, tiny):
+    for server, path, body, words in [
+        (embedder, EMBED, {}, "input"),
+        (embedder, EMBED, {"input": ["ok", ""]}, "empty"),
+        (embedder, EMBED, {"input": []}, "empty"),
+        (embedder, EMBED, {"input": ["a"] * 2049}, "--max-prompts"),
+        (embedder, EMBED, {"input": "a", "dimensions": 100_000}, "dimensions"),
+        (embedder, "/classify", {"input": "a"}, "classify"),
+        (embedder, CHAT, {"messages": HELLO}, "generate"),
+        (embedder, COMPLETIONS, {"prompt": "a"}, "generate"),
+        (reranker, EMBED, {"input": "a"}, "embed"),
+        (reranker, "/score", {"text_1": ["a", "b"], "text_2": DOCUMENTS}, "2 queries"),
+        (reranker, "/score", {"text_1": "a"}, "documents"),
+        (reranker, "/rerank", {"query": "a", "documents": []}, "0 documents"),
+        (tiny, EMBED, {"input": "a"}, "--runner pooling"),
+        (tiny, "/rerank", {"query": "a", "documents": ["b"]}, "--runner pooling"),
+    ]:
+        assert words in refusal(server.http.post(path, json=body))["message"], (path, body)
