@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from selfright.backends import create_backend
-from selfright.backends.cpu.native import supported_isas
 from selfright.backends.interface import BackendOptions, Batch
 from selfright.matrices import Affine, Dense, Fp8, Linear, Matrix, Rows, Vector
 
-ISAS = os.environ.get("KERNEL_TEST_ISAS", "").split() or list(supported_isas())
+ISAS = os.environ.get("KERNEL_TEST_ISAS", "").split()
+if not ISAS:  # a machine that tests only "cuda" need not build the native module
+    from selfright.backends.cpu.native import supported_isas
+
+    ISAS = supported_isas()
 # Under an emulated CPU there is no PyTorch, so the portable kernels stand in for it.
 REFERENCE = os.environ.get("KERNEL_TEST_REFERENCE", "torch")
 FLOAT32 = Dense("float32")
@@ -82,18 +85,20 @@ def linear(outputs, inputs, format=FLOAT32, seed=0, bias=False):
 
 
 def backend_for(isa, **options):
-    """`isa` is an instruction set, or "torch"."""
+    """`isa` is an instruction set, "torch" or "cuda"."""
     options = {"exact": True, "cache_dtype": "float32", **options}
-    if isa == "torch":
-        return create_backend("torch", BackendOptions(**options))
+    if isa in ("torch", "cuda"):
+        return create_backend(isa, BackendOptions(**options))
     return create_backend("cpu", BackendOptions(isa=isa, **options))
 
 
-def ready(isa, forward, rows, pages=0, states=0, **options):
+def ready(isa, forward, rows, pages=0, states=0, adapters=(), **options):
     backend = backend_for(isa, **options)
     program = backend.record(forward, rows, rows)
     backend.load()
     backend.allocate_cache(pages, states)
+    for slot, updates in enumerate(adapters):
+        backend.set_adapter(slot, updates.get)
     return program
 
 
@@ -139,6 +144,7 @@ class Case:
     spread: float = 1.0  # the inputs' standard deviation
     whole: bool = False  # its sequences cannot be cut into chunks
     edit: object = None  # changes the inputs in place
+    slots: tuple = ()  # each sequence's adapter, among options["adapters"]
 
     def forward(self, ops):
         return self.operate(ops, *(ops.input(i, width) for i, width in enumerate(self.widths)))
@@ -182,6 +188,7 @@ class Case:
                 state_in=ints(*np.where(computed > 0, live, -1)),
                 state_out=state_out,
                 inputs=[values[rows] for values in self.inputs],
+                adapters=ints(*self.slots)[live] if self.slots else None,
             )
             program.run(batch)
             results.update(zip(rows.tolist(), program.result().copy(), strict=True))

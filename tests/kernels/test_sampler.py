@@ -147,8 +147,8 @@ def varied_logits(width):
 
 @NATIVE
 @pytest.mark.parametrize("width", [1, 7, 33, 1000, 4099])
-def test_any_mix_of_rules_matches_the_reference(isa, width):
-    logits, draws = varied_logits(width), list(random_draws(width, 4, 120))
+def test_any_mix_of_rules_matches_the_reference(isa, width, count=120):
+    logits, draws = varied_logits(width), list(random_draws(width, 4, count))
     actual, expected = (holding(name, logits).sample(draws) for name in (isa, REFERENCE))
     for draw, got, want in zip(draws, actual, expected, strict=True):
         assert (got.token, got.top_ids) == (want.token, want.top_ids), draw

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -10,8 +11,10 @@ import torch
 _FLOAT16_MAX = 65504.0
 
 
-def _untouched(shape: tuple[int, ...], dtype: str) -> torch.Tensor:
-    """Zeros that take no memory until they are written, which torch.zeros does not offer."""
+def _zeros(shape: tuple[int, ...], dtype: str, device: str) -> torch.Tensor:
+    if device != "cpu":
+        return torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
+    # NumPy's zeros take no memory until they are written.
     return torch.from_numpy(np.zeros(shape, dtype))
 
 
@@ -21,55 +24,65 @@ class PagedRows:
     A token's place is its page times the page size, plus its offset in the page.
     """
 
+    paged = True
+
     def __init__(self, heads: int, width: int, dtype: str) -> None:
         self._shape = (heads, width)
         self._dtype = dtype
         self.allocate(0)
 
     @property
-    def token_bytes(self) -> int:
+    def entry_bytes(self) -> int:
         heads, width = self._shape
         return heads * (width * np.dtype(self._dtype).itemsize + 4 * (self._dtype == "int8"))
 
-    def allocate(self, tokens: int) -> None:
-        self._values = _untouched((tokens, *self._shape), self._dtype)
-        if self._dtype == "int8":
-            self._scales = _untouched((tokens, self._shape[0], 1), "float32")
+    def allocate(self, tokens: int, device: str = "cpu") -> None:
+        self.values = _zeros((tokens, *self._shape), self._dtype, device)
+        scaled = self._dtype == "int8"
+        self.scales = _zeros((tokens, self._shape[0], 1), "float32", device) if scaled else None
 
     def write(self, places: torch.Tensor, rows: torch.Tensor) -> None:
         rows = rows.float()
         if self._dtype == "float16":
             rows = rows.clamp(-_FLOAT16_MAX, _FLOAT16_MAX)
-        elif self._dtype == "int8":
+        elif self.scales is not None:
             scales = rows.abs().amax(-1, keepdim=True) / 127
-            self._scales[places] = scales
+            self.scales[places] = scales
             rows = torch.where(scales > 0, rows / scales, 0).round()
-        self._values[places] = rows.to(self._values.dtype)
+        self.values[places] = rows.to(self.values.dtype)
 
     def read(self, places: torch.Tensor) -> torch.Tensor:
-        rows = self._values[places].double()
-        return rows * self._scales[places] if self._dtype == "int8" else rows
+        rows = self.values[places].double()
+        return rows if self.scales is None else rows * self.scales[places]
 
 
 class StateSlots:
     """One layer's recurrent state, in float32."""
+
+    paged = False
 
     def __init__(self, *shape: int) -> None:
         self._shape = shape
         self.allocate(0)
 
     @property
-    def slot_bytes(self) -> int:
+    def entry_bytes(self) -> int:
         return 4 * math.prod(self._shape)
 
-    def allocate(self, slots: int) -> None:
-        self._values = _untouched((slots, *self._shape), "float32")
+    def allocate(self, slots: int, device: str = "cpu") -> None:
+        self.values = _zeros((slots, *self._shape), "float32", device)
 
     def read(self, slot: int) -> torch.Tensor:
         if slot < 0:
             return torch.zeros(self._shape, dtype=torch.float64)
-        return self._values[slot].double()
+        return self.values[slot].double()
 
     def write(self, slot: int, state: torch.Tensor) -> None:
         if slot >= 0:
-            self._values[slot] = state
+            self.values[slot] = state
+
+
+def entry_bytes(layers: Sequence[PagedRows | StateSlots], page_size: int) -> tuple[int, int]:
+    """The bytes of one page and of one state slot, over all the layers."""
+    token = sum(layer.entry_bytes for layer in layers if layer.paged)
+    return token * page_size, sum(layer.entry_bytes for layer in layers if not layer.paged)

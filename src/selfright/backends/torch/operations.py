@@ -7,31 +7,31 @@ reaches a result's bits.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from selfright.backends.interface import BackendOptions
 from selfright.backends.torch.cache import PagedRows, StateSlots
+from selfright.backends.torch.exchange import Exchanges
 from selfright.backends.torch.formulas import ACTIVATIONS, attend, route, turn, unit_length
 from selfright.backends.torch.step import Needs, Step, indices
+from selfright.backends.torch.trace import Traced
+from selfright.backends.torch.weights import Weights
 from selfright.matrices import Linear, Matrix, Vector
 from selfright.ops import Activation, Attention, DeltaRule, Expert, Rope, Router
 
 _Layer = TypeVar("_Layer", PagedRows, StateSlots)
 
 
-class Value:
+class Value(Traced):
     """float32 numbers, held as float64."""
 
     def __init__(self, data: torch.Tensor) -> None:
-        self.data = data.flatten(1).float().double()
-
-    @property
-    def width(self) -> int:
-        return int(self.data.shape[1])
+        super().__init__(data.flatten(1).float().double())
 
     def heads(self, *shape: int) -> torch.Tensor:
         return self.data.unflatten(1, shape)
@@ -45,23 +45,24 @@ def _same_width(a: Value, b: Value) -> None:
         raise ValueError(f"the widths {a.width} and {b.width} must be equal")
 
 
-class TorchOps:
+class TorchOps(Exchanges):
     """One pass. The first, over an empty step, fills in `needs` and `layers` for the rest."""
 
     def __init__(
         self,
         step: Step,
-        weight: Callable[[Matrix | Vector], torch.Tensor],
+        weights: Weights,
         needs: Needs,
         layers: list[PagedRows | StateSlots],
-        cache_dtype: str,
+        options: BackendOptions,
     ) -> None:
+        super().__init__(Value, options.group, needs, len(step.positions), "cpu")
         self._step = step
-        self._weight = weight
-        self._needs = needs
+        self._weights = weights
+        self._weight = weights.get if step.spans else weights.declare
         self._layers = layers
         self._layers_used = 0
-        self._cache_dtype = cache_dtype
+        self._cache_dtype = options.cache_dtype
 
     def _layer(self, declared: _Layer) -> _Layer:
         """The next cache layer, which is `declared` on the first pass."""
@@ -89,12 +90,26 @@ class TorchOps:
         product = x @ self._weight(matrix).T
         return product if bias is None else product + self._weight(bias)
 
-    def embed(self, table: Matrix, scale: float = 1.0) -> Value:
-        self._needs.tokens, self._needs.embedding_width = table.outputs, table.inputs
+    def _adapt(self, x: Value, matrix: Matrix, result: torch.Tensor) -> None:
+        if x.rows and not self._step.spans:
+            self._weights.adaptable[matrix] = None
+        slots = self._step.adapters(x.rows)
+        for slot, updates in self._weights.adapters.items():
+            if matrix in updates:
+                down, up = (torch.tensor(half).double() for half in updates[matrix])
+                rows = indices(np.flatnonzero(slots == slot))
+                result[rows] += x.data[rows] @ down.T @ up.T
+
+    def embed(self, table: Matrix, scale: float = 1.0, first: int | None = None) -> Value:
+        self._needs.tokens = table.outputs if first is None else 2**31 - 1
+        self._needs.embedding_width = table.inputs
         batch = self._step.batch
-        rows = self._weight(table)[indices(batch.tokens)] * scale
+        ids = indices(batch.tokens) - (first or 0)
+        here = (ids >= 0) & (ids < table.outputs)
+        rows = torch.where(here[:, None], self._weight(table)[ids * here] * scale, 0)
         if batch.embedded_rows is not None:
-            rows[indices(batch.embedded_rows)] = torch.tensor(batch.embeddings).double()
+            supplied = 0 if first else torch.tensor(batch.embeddings).double()
+            rows[indices(batch.embedded_rows)] = supplied
         return Value(rows)
 
     def embed_positions(self, table: Matrix, offset: int = 0) -> Value:
@@ -108,7 +123,6 @@ class TorchOps:
         return Value(torch.tensor(self._step.batch.inputs[index]))
 
     def select_outputs(self, x: Value) -> Value:
-        self._needs.selects = True
         return Value(x.data[indices(self._step.batch.outputs)])
 
     def merge_rows(self, x: Value, factor: int) -> Value:
@@ -125,6 +139,7 @@ class TorchOps:
         residual: Value | None = None,
     ) -> Value:
         result = self._project(x.data, layer)
+        self._adapt(x, layer.matrix, result)
         if activation is not None:
             result = ACTIVATIONS[activation](result)
         return Value(result) if residual is None else self.add(Value(result), residual)
@@ -252,7 +267,7 @@ class TorchOps:
         x: Value,
         logits: Value,
         router: Router,
-        experts: Sequence[Expert],
+        experts: Sequence[Expert | None],
         activation: Activation,
     ) -> Value:
         if logits.width != len(experts):
@@ -262,10 +277,11 @@ class TorchOps:
             raise ValueError(f"cannot choose {router.top_k} of {eligible} eligible experts")
         bias = 0.0 if router.bias is None else self._weight(router.bias)
         chosen, weights = route(logits.data, router, bias)
-        result = x.blank(experts[0].down.outputs)
+        result = x.blank(x.width)
         for index, expert in enumerate(experts):
             rows, ranks = torch.where(chosen == index)
-            if len(rows) or not self._step.spans:  # the first pass must meet every expert
+            # The first pass must meet every expert.
+            if expert and (len(rows) or not self._step.spans):
                 gate, up, down = Linear(expert.gate), Linear(expert.up), Linear(expert.down)
                 hidden = self.gated_linear(Value(x.data[rows]), gate, up, activation)
                 result[rows] += self.linear(hidden, down).data * weights[rows, ranks, None]

@@ -11,7 +11,7 @@ from selfright.backends.torch.step import check_range, indices
 
 def sample(logits: torch.Tensor, draw: Draw) -> Drawn:
     """`logits` is the [rows, width] result of a run."""
-    _check(draw, *logits.shape)
+    check_draw(draw, *logits.shape)
     row = logits[draw.row]
     if not row.isfinite().all():
         return Drawn(NON_FINITE, 0.0, 0, [], [])
@@ -73,7 +73,7 @@ def _adjust(row: torch.Tensor, draw: Draw) -> torch.Tensor:
     return scores
 
 
-def _check(draw: Draw, rows: int, width: int) -> None:
+def check_draw(draw: Draw, rows: int, width: int) -> None:
     check_range("row", np.array([draw.row]), 0, rows)
     check_range("forced", np.array([draw.forced]), -1, width)
     if draw.vocab_limit < 1 or not 0 <= draw.uniform < 1:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from selfright.backends.interface import Batch
+from selfright.backends.torch.trace import OUTPUTS, TOKENS, Rows
 
 
 @dataclass
@@ -22,10 +25,10 @@ class Needs:
     embedding_width: int = 0
     positions: int | None = None  # the position table's length
     input_widths: dict[int, int] = field(default_factory=dict)
-    row_factors: set[tuple[bool, int]] = field(default_factory=set)  # (of outputs, factor)
-    selects: bool = False
+    row_kinds: set[Rows] = field(default_factory=set)
     paged: bool = False
     state: bool = False
+    exchanges: bool = False  # with other ranks
 
 
 @dataclass(frozen=True)
@@ -60,32 +63,46 @@ def check_range(name: str, array: NDArray[Any], low: int, stop: int) -> None:
 
 
 class Step:
-    def __init__(self, batch: Batch, needs: Needs, page_size: int, pages: int, states: int) -> None:
+    """`drawn` tokens are still on their way from the sampler: token -1 - i stands for the i'th."""
+
+    def __init__(
+        self, batch: Batch, needs: Needs, page_size: int, pages: int, states: int, drawn: int = 0
+    ) -> None:
         self.batch = batch
-        rows, starts = len(batch.tokens), batch.row_starts.tolist()
+        self._page_size = page_size
+        rows, starts = len(batch.tokens), batch.row_starts
+        lengths = np.diff(starts)
         if rows > needs.max_rows:
             raise ValueError(f"the batch has {rows} rows, but at most {needs.max_rows} fit")
-        if starts[:1] != [0] or starts[-1] != rows or (np.diff(starts) < 1).any():
+        if not len(starts) or starts[0] != 0 or starts[-1] != rows or (lengths < 1).any():
             raise ValueError(f"row_starts must rise from 0 to {rows}, but is {starts}")
-        sequences = len(starts) - 1
-        check_range("computed", _check_shape("computed", batch.computed, sequences), 0, 2**31)
-        offsets = np.repeat(batch.computed - batch.row_starts[:-1], np.diff(starts))
-        self.positions = np.arange(rows) + offsets
-        self._check_rows(needs, rows)
+        sequences = len(lengths)
+        check_range("computed", _check_shape("computed", batch.computed, sequences), 0, 2**30)
+        self.sequence_of = np.repeat(np.arange(sequences), lengths)
+        self.positions = np.arange(rows) + (batch.computed - starts[:-1])[self.sequence_of]
+        self._check_rows(needs, rows, drawn)
+        self.outputs = batch.outputs if OUTPUTS in needs.row_kinds else batch.outputs[:0]
 
-        state_in, state_out = np.full(sequences, -1), np.full(rows, -1)
+        adapters = np.full(sequences, -1) if batch.adapters is None else batch.adapters
+        check_range("adapters", _check_shape("adapters", adapters, sequences), -1, 1 << 16)
+        self._adapters = adapters[self.sequence_of]
+
+        self.state_in, self.state_out = np.full(sequences, -1), np.full(rows, -1)
         if needs.state:
-            state_in = _check_shape("state_in", batch.state_in, sequences)
-            state_out = _check_shape("state_out", batch.state_out, rows)
-            check_range("state_in", state_in, -1, states)
-            check_range("state_out", state_out, -1, states)
+            self.state_in = _check_shape("state_in", batch.state_in, sequences)
+            self.state_out = _check_shape("state_out", batch.state_out, rows)
+            check_range("state_in", self.state_in, -1, states)
+            check_range("state_out", self.state_out, -1, states)
 
-        self.spans = []
-        for s in range(sequences):
-            own = slice(starts[s], starts[s + 1])
-            tokens = int(self.positions[own.stop - 1]) + 1
-            places = self._places(s, tokens, page_size, pages) if needs.paged else np.arange(0)
-            self.spans.append(Span(own, indices(places), int(state_in[s]), state_out[own].tolist()))
+        # Sequence s uses pages[page_starts[s] : page_starts[s + 1]].
+        self.pages, self.page_starts = np.arange(0), np.zeros(sequences + 1, int)
+        if needs.paged:
+            table, used = batch.pages, -(-(batch.computed + lengths) // page_size)
+            if table.ndim != 2 or len(table) != sequences or (used > table.shape[1]).any():
+                raise ValueError(f"pages is {table.shape}, but the sequences need {used} pages")
+            self.pages = table[np.arange(table.shape[1]) < used[:, None]]
+            self.page_starts[1:] = np.cumsum(used)
+            check_range("pages", self.pages, 0, pages)
 
     @classmethod
     def empty(cls) -> Step:
@@ -93,10 +110,27 @@ class Step:
         none = np.zeros(0, np.int32)
         return cls(Batch(none, np.zeros(1, np.int32), none, none, none), Needs(0, 0), 1, 0, 0)
 
-    def _check_rows(self, needs: Needs, rows: int) -> None:
+    def adapters(self, rows: Rows | None) -> NDArray[Any]:
+        """Each row's adapter slot, or -1. Empty for rows that take no adapter."""
+        if rows == OUTPUTS:
+            return self._adapters[self.outputs]
+        return self._adapters if rows == TOKENS else self._adapters[:0]
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        spans, size = [], self._page_size
+        for s, (start, stop) in enumerate(pairwise(self.batch.row_starts.tolist())):
+            pages = self.pages[self.page_starts[s] : self.page_starts[s + 1]].astype(np.int64)
+            places = np.add.outer(pages * size, np.arange(size)).ravel()
+            places = indices(places[: self.positions[stop - 1] + 1])
+            state_out = self.state_out[start:stop].tolist()
+            spans.append(Span(slice(start, stop), places, int(self.state_in[s]), state_out))
+        return spans
+
+    def _check_rows(self, needs: Needs, rows: int, drawn: int) -> None:
         batch = self.batch
         if needs.tokens is not None:
-            check_range("tokens", batch.tokens, 0, needs.tokens)
+            check_range("tokens", batch.tokens, -drawn, needs.tokens)
             if batch.embedded_rows is not None:
                 check_range("embedded_rows", batch.embedded_rows, 0, rows)
                 count = len(batch.embedded_rows)
@@ -108,23 +142,13 @@ class Step:
         for index, width in needs.input_widths.items():
             given = batch.inputs[index] if index < len(batch.inputs) else None
             _check_shape(f"inputs[{index}]", given, rows, width)
-        for selected, factor in needs.row_factors:
+        for selected, factor in needs.row_kinds:
             if (count := len(batch.outputs) if selected else rows) % factor:
                 raise ValueError(f"the batch's {count} rows cannot be merged by {factor}")
-        if needs.selects:
+        if OUTPUTS in needs.row_kinds:
             check_range("outputs", batch.outputs, 0, rows)
             if len(batch.outputs) > needs.max_outputs:
                 raise ValueError(
                     f"the batch has {len(batch.outputs)} outputs, "
                     f"but at most {needs.max_outputs} fit"
                 )
-
-    def _places(self, sequence: int, tokens: int, page_size: int, pages: int) -> NDArray[Any]:
-        table, used = self.batch.pages, -(-tokens // page_size)
-        if table.ndim != 2 or len(table) != len(self.batch.computed) or table.shape[1] < used:
-            raise ValueError(
-                f"pages has the shape {table.shape}, but sequence {sequence} needs {used} pages"
-            )
-        check_range("pages", table[sequence, :used], 0, pages)
-        starts = table[sequence, :used].astype(np.int64) * page_size
-        return np.add.outer(starts, np.arange(page_size)).ravel()[:tokens]

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from selfright.backends.interface import LowRank
 from selfright.matrices import Matrix, Vector
 from selfright.progress import ProgressPage
 
@@ -23,6 +24,8 @@ class Weights:
         self._declared: dict[Matrix | Vector, torch.Tensor] = {}
         # Weak, because a forward pass may make a fresh handle (a slice, say) at every step.
         self._loaded: WeakKeyDictionary[Matrix | Vector, torch.Tensor] = WeakKeyDictionary()
+        self.adaptable: dict[Matrix, None] = {}  # an ordered set
+        self.adapters: dict[int, dict[Matrix, LowRank]] = {}  # by slot
 
     def declare(self, handle: Matrix | Vector) -> torch.Tensor:
         """Notes the handle, and returns a stand-in of its shape that takes no memory."""
@@ -44,6 +47,16 @@ class Weights:
         if handle not in self._loaded:
             self._loaded[handle] = self._read(handle)
         return self._loaded[handle]
+
+    def read_adapter(self, update_for: Callable[[Matrix], LowRank | None]) -> dict[Matrix, LowRank]:
+        updates = {matrix: update for matrix in self.adaptable if (update := update_for(matrix))}
+        for matrix, (down, up) in updates.items():
+            if down.shape[1:] != (matrix.inputs,) or up.shape != (matrix.outputs, len(down)):
+                raise ValueError(
+                    f"an update of {up.shape} times {down.shape} does not fit {matrix.name}, "
+                    f"which is {_shape(matrix)}"
+                )
+        return updates
 
     def _read(self, handle: Matrix | Vector) -> torch.Tensor:
         tensor = torch.empty(_shape(handle), dtype=torch.float64)
