@@ -5,6 +5,7 @@ import os
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from threading import Thread
 from unittest.mock import patch
@@ -79,14 +80,20 @@ def tiny_config(family="llama", tokenizer=False, **options):
 
 
 @contextmanager
-def running_engine(config, environment):
+def running_engine(config, environment, wait=True):
     with patch.dict(os.environ, environment):
         engine = Engine(config)
     try:
-        engine.wait_ready()
+        if wait:
+            engine.wait_ready()
         yield engine
     finally:
         engine.shutdown()
+
+
+def worker_of(engine):
+    """The pid of a lone worker, or None while there is none."""
+    return next(iter(engine.worker_pids[0]), None)
 
 
 def count(engine, name):
@@ -105,10 +112,11 @@ class Reply:
 
 
 def stream_all(engine, jobs):
-    """Streams (prompt, params) pairs together. Returns the Reply for each (job, choice)."""
+    """Streams (prompt, params[, adapter]) together. Returns the Reply for each (job, choice)."""
+    prepare = partial(engine.prepare, output_kind=RequestOutputKind.DELTA)
     requests = [
-        engine.prepare(prompt, params, str(job), output_kind=RequestOutputKind.DELTA)
-        for job, (prompt, params) in enumerate(jobs)
+        prepare(prompt, params, str(job), lora_request=next(iter(adapter), None))
+        for job, (prompt, params, *adapter) in enumerate(jobs)
     ]
     replies = {}
     for output in engine.run(requests):
@@ -136,13 +144,13 @@ def varied_jobs():
     ]
 
 
-def interrupted(engine, faults, jobs, signal_number, position=36):
+def interrupted(engine, faults, jobs, signal_number, position=36, pid=None):
     """The replies when the worker gets a signal in the step that reaches `position`."""
     engine.reset_prefix_cache()
     faults.set(hold_at=position)
     replies = in_background(stream_all, engine, jobs)
     faults.wait_held()
-    os.kill(engine.worker_pid, signal_number)
+    os.kill(pid or worker_of(engine), signal_number)
     faults.set()
     return replies.result(DEADLINE)
 

@@ -24,6 +24,7 @@ from tests.faults.support import (
     stream_all,
     tiny_config,
     varied_jobs,
+    worker_of,
 )
 from tests.support.checkpoints import edited_copy, random_checkpoint
 from tests.support.server import wait_until
@@ -96,9 +97,9 @@ def test_a_signal_from_outside_never_counts_against_a_request(rig, engine_log, n
     replies = in_background(stream_all, engine, varied_jobs()[:1])
     for _ in range(2):  # enough to blame it, were they its own crashes
         faults.wait_held()
-        worker = engine.worker_pid
+        worker = worker_of(engine)
         os.kill(worker, signal.Signals[name])
-        wait_until(lambda: engine.worker_pid not in (worker, None))  # noqa: B023
+        wait_until(lambda: worker_of(engine) not in (worker, None))  # noqa: B023
         faults.set(hold_at=36)  # it is recomputed from 0, makes one token, and is held again
     faults.set()
     assert replies.result(DEADLINE) == {(0, 0): undisturbed[0, 0]}
@@ -111,7 +112,7 @@ def test_a_worker_that_keeps_dying_is_given_up_with_the_first_cause(faults, engi
         faults.set(hold_at=36, load="exit")
         replies = in_background(stream_all, engine, varied_jobs())
         faults.wait_held()
-        os.kill(engine.worker_pid, signal.SIGKILL)
+        os.kill(worker_of(engine), signal.SIGKILL)
         with pytest.raises(EngineDeadError) as raised:
             replies.result(DEADLINE)
         ending = last_five_lines(str(raised.value))
@@ -131,7 +132,7 @@ def test_a_new_token_resets_the_count_of_deaths(faults):
     environment = faults.environment | {"SELFRIGHT_MAX_RESTARTS": "1"}
     with running_engine(tiny_config(), environment) as engine:
         for restarts in (1, 2, 3):
-            os.kill(engine.worker_pid, signal.SIGKILL)
+            os.kill(worker_of(engine), signal.SIGKILL)
             assert len(stream_all(engine, [([5], TEN_TOKENS)])[0, 0].tokens) == 10
             assert count(engine, "worker_restarts") == restarts
 

@@ -7,7 +7,10 @@ import time
 import numpy as np
 import pytest
 
+from benchmarks.lora import write_adapter
 from selfright.config import EngineConfig, SpeculativeConfig
+from selfright.lora.request import LoRARequest
+from selfright.pooling_params import PoolingParams
 from selfright.sampling_params import SamplingParams, StructuredOutputsParams
 from selfright.weights.checkpoint import Checkpoint
 from tests.faults.support import (
@@ -21,6 +24,7 @@ from tests.faults.support import (
     stream_all,
     tiny_config,
     varied_jobs,
+    worker_of,
 )
 from tests.support.checkpoints import FAMILIES, random_checkpoint
 from tests.support.server import wait_until
@@ -81,6 +85,37 @@ def test_a_request_with_an_image_resumes(faults):
     assert_recovers(config, faults, [(prompt, params)], position=100)
 
 
+def test_adapters_survive_a_restart(faults, tmp_path):
+    base = random_checkpoint("llama")
+    added, given = (
+        LoRARequest(name, 1, write_adapter(base, tmp_path / name, rank=4, seed=seed))
+        for seed, name in enumerate(("added", "given"))
+    )
+    jobs = [(*varied_jobs()[0], adapter) for adapter in (added, given, None)]
+    with running_engine(tiny_config(enable_lora=True), faults.environment) as engine:
+        engine.add_lora(added)
+        undisturbed = stream_all(engine, jobs)
+        assert len({tuple(reply.tokens) for reply in undisturbed.values()}) == 3
+        assert interrupted(engine, faults, jobs, signal.SIGKILL) == undisturbed
+        assert engine.loras == {"added": added}
+
+
+def test_pooling_is_done_again_by_the_next_worker(faults):
+    def embed(engine):
+        requests = [engine.prepare([n] * n, PoolingParams(), str(n)) for n in (5, 40, 90)]
+        return {output.request_id: output.outputs.data.tobytes() for output in engine.run(requests)}
+
+    with running_engine(tiny_config(runner="pooling"), faults.environment) as engine:
+        undisturbed = embed(engine)
+        faults.set(hold_at=0)
+        results = in_background(embed, engine)
+        faults.wait_held()
+        os.kill(worker_of(engine), signal.SIGKILL)
+        faults.set()
+        assert results.result(DEADLINE) == undisturbed
+        assert count(engine, "resumed_streams") == len(set(undisturbed.values())) == 3
+
+
 def test_a_request_with_no_seed_keeps_the_one_that_it_was_given(faults):
     jobs = [([5, 6, 7], SamplingParams(max_tokens=50, ignore_eos=True))]
     with running_engine(tiny_config(seed=11), faults.environment) as engine:
@@ -93,10 +128,10 @@ def test_a_request_with_no_seed_keeps_the_one_that_it_was_given(faults):
 def test_a_stopped_worker_is_noticed_within_ten_seconds_by_default(faults, engine_log):
     with running_engine(tiny_config(), faults.environment) as engine:
         undisturbed = stream_all(engine, varied_jobs())
-        frozen = engine.worker_pid
+        frozen = worker_of(engine)
         replies = in_background(interrupted, engine, faults, varied_jobs(), signal.SIGSTOP)
         faults.wait_held()
-        wait_until(lambda: engine.worker_pid != frozen, seconds=10)
+        wait_until(lambda: worker_of(engine) != frozen, seconds=10)
         assert replies.result(DEADLINE) == undisturbed
     assert any("frozen by a stop signal (SIGSTOP) while running a step" in m for m in engine_log)
 
@@ -104,9 +139,9 @@ def test_a_stopped_worker_is_noticed_within_ten_seconds_by_default(faults, engin
 def test_a_worker_that_dies_or_freezes_while_idle_is_replaced(faults):
     with running_engine(tiny_config(), faults.environment | SHORT_FREEZE) as engine:
         undisturbed = stream_all(engine, varied_jobs())
-        os.kill(engine.worker_pid, signal.SIGTERM)
+        os.kill(worker_of(engine), signal.SIGTERM)
         wait_until(lambda: count(engine, "worker_restarts") == 1 and engine.ready)
-        os.kill(engine.worker_pid, signal.SIGSTOP)
+        os.kill(worker_of(engine), signal.SIGSTOP)
         assert stream_all(engine, varied_jobs()) == undisturbed
         assert count(engine, "worker_restarts") == 2
 
@@ -124,7 +159,7 @@ def test_the_kernels_show_progress_within_one_starved_step(smollm):
     """The worker gets a fortieth of a core, so one real prefill outlasts the freeze timeout."""
     config = EngineConfig(model=str(smollm), skip_tokenizer_init=True, threads=1)
     with running_engine(config, SHORT_FREEZE) as engine:
-        worker = engine.worker_pid
+        worker = worker_of(engine)
         request = engine.prepare(list(range(100, 500)), SamplingParams(max_tokens=1), "starved")
         outputs = in_background(list, engine.run([request]))
         for _ in range(16):
@@ -134,4 +169,4 @@ def test_the_kernels_show_progress_within_one_starved_step(smollm):
             os.kill(worker, signal.SIGCONT)
         assert not request.timings.scheduled_ts, "a step ended, so this showed nothing"
         assert outputs.result(DEADLINE)[-1].outputs[0].token_ids
-        assert engine.worker_pid == worker
+        assert worker_of(engine) == worker

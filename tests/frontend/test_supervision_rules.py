@@ -11,73 +11,118 @@ from selfright.errors import ConfigError
 from selfright.frontend.journal import Journal
 from selfright.frontend.metrics import Metrics
 from selfright.frontend.preparation import Preparer
+from selfright.frontend.router import Share
 from selfright.frontend.status_log import StatusLog
 from selfright.frontend.watchdog import Watchdog
 from selfright.messages import Ready, Settled, Update, frame
 from selfright.sampling_params import SamplingParams
 
-CONFIG = EngineConfig(model="none", max_num_seqs=64)
+CONFIG = EngineConfig(model="none")
 SETTLED = Settled(isa="portable", threads=1, max_model_len=8192, pages=512, states=0)
 
 
-def journal_of(*prompts, **fields):
-    preparer, journal = Preparer(CONFIG, Ready(SETTLED, 500), None), Journal(CONFIG, Metrics("m"))
-    requests = [
-        preparer.prepare(prompt, SamplingParams(**fields), "id", 0, True, None)
-        for prompt in prompts
-    ]
+def new_share():
+    return Share(max_running=64, cache_tokens=8192)
+
+
+def add(journal, *prompts, **fields):
+    preparer = Preparer(CONFIG, Ready(SETTLED, 500), None)
+    checked = preparer.check(SamplingParams(**fields), None)
+    common = {"request_id": "id", "adapter": None, "priority": 0, "arrived_at": 0}
+    requests = [preparer.prepare(prompt, checked, True, **common) for prompt in prompts]
     for request in requests:
         journal.add(request)
-    return journal, requests
+    return requests
 
 
-def test_a_repeated_token_is_dropped_and_a_gap_fails_its_request():
-    journal, [request, other] = journal_of([1], [2])
-    journal.orders()
-    assert journal.apply(Update(1, 0, [10, 11]), 1, 2)
-    assert not journal.apply(Update(1, 1, [11]), 1, 2)
-    assert journal.apply(Update(1, 1, [11, 12]), 1, 2)
+@pytest.fixture
+def journal():
+    return Journal(by_priority=False, metrics=Metrics("m"))
+
+
+@pytest.fixture
+def share():
+    return new_share()
+
+
+def test_a_repeated_token_is_dropped_and_a_gap_fails_its_request(journal, share):
+    request, other = add(journal, [1], [2])
+    journal.dispatch([share])
+    assert journal.apply(share, Update(1, 0, [10, 11]), 1, 2)
+    assert not journal.apply(share, Update(1, 1, [11]), 1, 2)
+    assert journal.apply(share, Update(1, 1, [11, 12]), 1, 2)
     assert request.take().outputs[0].token_ids == [10, 11, 12]
-    assert not journal.apply(Update(1, 4, [14]), 1, 2)
+    assert not journal.apply(share, Update(1, 4, [14]), 1, 2)
     assert "token 4 arrived while token 3 was due" in str(request.error)
-    assert journal.requests() == [other]
-    assert journal.orders()[0].ids == [1]
+    assert (journal.requests(), share.aborted) == ([other], [1])
 
 
-def test_many_choices_cross_a_window_at_a_time_with_one_copy_of_the_prompt():
-    journal, _ = journal_of([7] * 8000, n=16384)
-    [submit] = journal.orders()
-    assert 1 + len(submit.sequences[0].siblings) == 2 * CONFIG.max_num_seqs
+def test_many_choices_cross_a_window_at_a_time_with_one_copy_of_the_prompt(journal, share):
+    add(journal, [7] * 8000, n=16384)
+    submit = journal.dispatch([share])[share]
+    assert 1 + len(submit.sequences[0].siblings) == 128
     assert len(frame(submit)) < 2 * 8000
-    assert journal.orders() == []
-    journal.apply(Update(1, 0, [3], finish="length"), 1, 2)
-    assert [spec.choice for spec in journal.orders()[0].sequences] == [128]
+    assert journal.dispatch([share]) == {}
+    journal.apply(share, Update(1, 0, [3], finish="length"), 1, 2)
+    assert [spec.choice for spec in journal.dispatch([share])[share].sequences] == [128]
 
 
-def test_those_that_had_begun_resume_cheapest_first_and_before_the_rest():
-    journal, _ = journal_of([1] * 50, [1] * 5, [1] * 10, [1] * 2, [1])
-    journal.orders()
+def resumed(journal, share):
+    journal.take_back(share)
+    assert share.load == 0
+    return journal.dispatch([share])[share].sequences
+
+
+def test_those_that_had_begun_resume_cheapest_first_and_before_the_rest(journal, share):
+    add(journal, [1] * 50, [1] * 5, [1] * 10, [1] * 2, [1])
+    journal.dispatch([share])
     for id_, tokens in ((1, [4]), (2, [4] * 9), (3, [])):
-        journal.apply(Update(id_, 0, tokens), 1, 2)
-    resumed = journal.resume().sequences
-    assert [(spec.id, len(spec.output)) for spec in resumed] == [
-        (3, 0),
-        (2, 9),
-        (1, 1),
-        (4, 0),
-        (5, 0),
-    ]
+        journal.apply(share, Update(id_, 0, tokens), 1, 2)
+    specs = resumed(journal, share)
+    assert [spec.id for spec in specs] == [3, 2, 1, 4, 5]
+    assert [len(spec.output) for spec in specs] == [0, 9, 1, 0, 0]
 
 
-def test_blame_takes_two_crashes_alone_and_a_cleared_suspect_starts_afresh():
-    journal, [first, _] = journal_of([1], [2])
-    journal.orders()
-    for running in ([1, 2], [1, 2], [1, 99], [1]):  # 99 has been aborted since
-        assert journal.suspect(running) is None
-    assert [spec.alone_until for spec in journal.resume().sequences] == [4, 4]
-    journal.apply(Update(1, 0, [5] * 4), 1, 2)
-    assert journal.suspect([1]) is None
-    assert journal.suspect([1]) is first
+def test_blame_takes_two_crashes_alone_and_a_cleared_suspect_starts_afresh(journal, share):
+    first, _ = add(journal, [1], [2])
+    journal.dispatch([share])
+    for running in ((1, 2), (1, 2), (1, 99), (1,)):  # 99 has been aborted since
+        assert journal.suspect(share, running) is None
+    assert [spec.alone_until for spec in resumed(journal, share)] == [4, 4]
+    journal.apply(share, Update(1, 0, [5] * 4), 1, 2)
+    assert journal.suspect(share, (1,)) is None
+    assert journal.suspect(share, (1,)) is first
+
+
+def test_the_router_follows_a_cached_prefix_until_the_load_outweighs_it(journal):
+    shares = [new_share(), new_share()]
+
+    def place(prompt, max_tokens=100):
+        add(journal, prompt, max_tokens=max_tokens)
+        [(chosen, submit)] = journal.dispatch(shares).items()
+        journal.apply(chosen, Update(submit.sequences[0].id, 0, [9]), 1, 2)
+        return shares.index(chosen)
+
+    assert [place([n] * 40) for n in range(4)] == [0, 1, 0, 1]
+    system = list(range(320))
+    assert [place([*system, n]) for n in range(6)] == [0, 0, 0, 0, 1, 1]
+    # Another tenant's prefix is worth nothing, so only the load counts.
+    assert place({"prompt_token_ids": system, "cache_salt": "other"}) == 1
+
+
+def test_the_adapters_in_use_are_a_metric():
+    metrics = Metrics("m", max_loras=4)
+
+    def shown():
+        [labels] = [m.labels for m in metrics.snapshot() if m.name == "vllm:lora_requests_info"]
+        return labels["running_lora_adapters"], labels["waiting_lora_adapters"]
+
+    metrics.count_adapter("sql", waiting=2)
+    metrics.count_adapter("poems", waiting=1)
+    metrics.count_adapter("sql", waiting=-1, running=1)
+    assert shown() == ("sql", "sql,poems")
+    metrics.count_adapter("sql", waiting=-1, running=-1)
+    assert shown() == ("", "poems")
 
 
 def test_the_watchdog_counts_only_watched_time_without_progress():

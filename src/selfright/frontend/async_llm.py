@@ -8,17 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from selfright.errors import EngineDeadError, RequestError
+from selfright.errors import ConfigError, EngineDeadError, RequestError, SelfrightError
 from selfright.frontend.engine import Engine
 from selfright.log import get_logger
 from selfright.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from selfright.frontend.preparation import CheckedParams
+    from selfright.frontend.engine import Params
     from selfright.frontend.request import Request
     from selfright.inputs import PromptType
-    from selfright.outputs import RequestOutput
-    from selfright.sampling_params import RequestOutputKind
+    from selfright.lora.request import LoRARequest
+    from selfright.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
+    from selfright.pooling_params import PoolingParams
     from selfright.text.tokenizer import Tokenizer
 
 logger = get_logger(__name__)
@@ -48,34 +49,26 @@ class OutputStream:
     def __aiter__(self) -> OutputStream:
         return self
 
-    async def __anext__(self) -> RequestOutput:
+    async def __anext__(self) -> Any:
+        """A RequestOutput, or a pooling request's one PoolingRequestOutput."""
         while not self._ended:
             self._news.clear()
-            output = self._request.take()
-            if output is None:
-                await self._news.wait()
-                continue
-            self._ended = output.finished
-            if not (output.finished and self._request.error):
+            try:
+                output = self._request.take(raise_error=True)
+            except SelfrightError:
+                self._ended = True
+                raise
+            if output is not None:
+                self._ended = output.finished
                 return output
-            if self._keeps_tokens(output):
-                return output
-        error, self._request.error = self._request.error, None
-        raise error or StopAsyncIteration
+            await self._news.wait()
+        raise StopAsyncIteration
 
     def abort(self) -> None:
         if not self._request.finished:
             self._engine.supervisor.abort([self._request])
 
     __del__ = abort
-
-    def _keeps_tokens(self, output: RequestOutput) -> bool:
-        """Strips the failure from a last output, and says whether the rest is worth giving."""
-        output.finished = False
-        for choice in output.outputs:
-            if choice.finish_reason == "error":
-                choice.finish_reason = choice.stop_reason = None
-        return self._request.streams_deltas and any(choice.token_ids for choice in output.outputs)
 
 
 class AsyncLLM:
@@ -116,27 +109,21 @@ class AsyncLLM:
         """Returns when the engine has stopped: with the cause, or None if it was shut down."""
         return await asyncio.wrap_future(self.engine.supervisor.stopped)
 
-    async def check(
-        self, params: SamplingParams, output_kind: RequestOutputKind | None = None
-    ) -> CheckedParams:
-        """For parameters that many prompts share: pass the result to `prepare` in their place."""
-        await self.wait_ready()
-        if _params_are_light(params):
-            return self.engine.check(params, output_kind)
-        checked: CheckedParams = await self._off_loop(self.engine.check, params, output_kind)
-        return checked
-
     async def prepare(
         self,
         prompt: PromptType,
-        params: SamplingParams | CheckedParams,
+        params: Params,
         request_id: str,
         **options: Any,
     ) -> Request:
         """As Engine.prepare, but anything slow is done away from the event loop."""
         await self.wait_ready()
         prepare = partial(self.engine.prepare, prompt, params, request_id, **options)
-        if _prompt_is_light(prompt) and _params_are_light(params):
+        if (
+            _prompt_is_light(prompt)
+            and _params_are_light(params)
+            and not options.get("lora_request")
+        ):
             return prepare()
         request: Request = await self._off_loop(prepare)
         return request
@@ -152,14 +139,14 @@ class AsyncLLM:
         self.engine.supervisor.submit(requests, queue_limit)
         for request in requests if self._log_requests else ():
             name, length = request.request_id, len(request.prompt_token_ids)
-            logger.info("Request %r: %d prompt tokens, %r", name, length, request.params)
+            logger.info("Request %r: %d prompt tokens, %.1000r", name, length, request.params)
         return streams
 
     async def add_request(
         self,
         request_id: str,
         prompt: PromptType,
-        params: SamplingParams,
+        params: Params,
         *,
         queue_limit: int | None = None,
         **options: Any,
@@ -168,27 +155,41 @@ class AsyncLLM:
         request = await self.prepare(prompt, params, request_id, **options)
         return self.start([request], queue_limit)[0]
 
-    async def generate(
+    def generate(
         self,
         prompt: PromptType,
         sampling_params: SamplingParams,
         request_id: str,
         *,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Leaving the iteration early, or cancelling it, aborts the request."""
-        if lora_request is not None:
-            raise RequestError(
-                "lora_request is not supported: merge the adapter into the checkpoint.",
-                "lora_request",
-            )
-        stream = await self.add_request(request_id, prompt, sampling_params, priority=priority)
+        return self._outputs(prompt, sampling_params, request_id, lora_request, priority)
+
+    def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams,
+        request_id: str,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+        return self._outputs(prompt, pooling_params, request_id, lora_request, priority)
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Raises RequestError, with the reason, if the adapter does not fit the model."""
+        await self.wait_ready()
+        await self._off_loop(self.engine.add_lora, lora_request)
+        return True
+
+    async def scale(self, replicas: int, drain_seconds: float = 120.0) -> None:
+        """As Engine.scale. Raises RequestError if that many do not fit."""
+        await self.wait_ready()
         try:
-            async for output in stream:
-                yield output
-        finally:
-            stream.abort()
+            await asyncio.wrap_future(self.engine.scale(replicas, drain_seconds))
+        except ConfigError as error:
+            raise RequestError(str(error), "new_data_parallel_size") from None
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         for name in [request_id] if isinstance(request_id, str) else request_id:
@@ -224,6 +225,23 @@ class AsyncLLM:
 
     def shutdown(self) -> None:
         self.engine.shutdown()
+
+    async def _outputs(
+        self,
+        prompt: PromptType,
+        params: Params,
+        request_id: str,
+        lora_request: LoRARequest | None,
+        priority: int,
+    ) -> AsyncGenerator[Any, None]:
+        stream = await self.add_request(
+            request_id, prompt, params, lora_request=lora_request, priority=priority
+        )
+        try:
+            async for output in stream:
+                yield output
+        finally:
+            stream.abort()
 
     async def _off_loop(self, function: Any, *arguments: Any) -> Any:
         return await asyncio.wrap_future(self._threads.submit(function, *arguments))

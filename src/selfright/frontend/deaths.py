@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import signal
 import textwrap
-import time
 from dataclasses import dataclass
 
-from selfright import host
-from selfright.errors import CheckpointError, ConfigError, EngineDeadError, SelfrightError
-from selfright.frontend.launcher import WorkerProcess
+from selfright.errors import (
+    CheckpointError,
+    ConfigError,
+    EngineDeadError,
+    RankLostError,
+    SelfrightError,
+)
+from selfright.frontend.ranks import Remains
 from selfright.messages import Fault
 
 # What a process brings upon itself. Any other signal was sent to it.
 _CRASH_SIGNALS = frozenset(
     {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP}
 )
-_EXIT_SECONDS = 2.0  # from its hanging up, or its last words, to its exit
 _REFUSALS = {error.__name__: error for error in (ConfigError, CheckpointError)}
 
 _REPORT = "report it with this log and the output of `selfright doctor MODEL --json`."
@@ -29,6 +32,15 @@ _FIND_THE_SENDER = (
     "The signal came from outside Selfright: look for an operator, a process manager or a "
     "memory watchdog such as systemd-oomd."
 )
+_CHECK_THE_NODES = "Check the cluster's nodes, and the network between them."
+_EXCEPTION_ADVICE = {
+    "MemoryError": _USE_LESS_MEMORY,
+    "OutOfMemoryError": "The GPU's memory ran out: lower --gpu-memory-utilization or "
+    "--max-num-batched-tokens, or stop whatever else uses that GPU.",
+    RankLostError.__name__: "Check that rank's host and the network to it. If it is only slow, "
+    "raise SELFRIGHT_RANK_TIMEOUT.",
+    **dict.fromkeys(_REFUSALS, "Its files or its host have changed since the engine started."),
+}
 _SIGNAL_ADVICE: dict[int, str] = {
     signal.SIGILL: "This CPU may lack an instruction that it advertises: try SELFRIGHT_ISA=avx2 "
     f"or SELFRIGHT_ISA=portable, and {_REPORT}",
@@ -44,9 +56,9 @@ _SIGNAL_ADVICE: dict[int, str] = {
 class Death:
     summary: str  # one sentence: how it died, in which phase and operation
     advice: str
-    last_output: list[str]
-    fault: Fault | None
-    suspects: list[int]  # the sequences that it was working on; none if it was killed from outside
+    fault: Fault | None = None
+    last_output: tuple[str, ...] = ()
+    suspects: tuple[int, ...] = ()  # the sequences in its step; none if the cause was outside it
 
     @property
     def evidence(self) -> str:
@@ -68,69 +80,70 @@ class Death:
         return EngineDeadError(f"The engine could not start.\n{self.report}")
 
 
-def examine_exit(worker: WorkerProcess, fault: Fault | None) -> Death:
+def exited(who: str, remains: Remains, fault: Fault | None) -> Death:
     """For a worker that has hung up, or has sent `fault` as its last words."""
-    status = worker.end(_EXIT_SECONDS)
     if fault:
-        advice = _USE_LESS_MEMORY if fault.type == "MemoryError" else _BUG
-        if fault.type in _REFUSALS:
-            advice = "Its files or its host have changed since the engine started."
         detail = f": {textwrap.shorten(fault.message, 600)}" if fault.message.strip() else ""
-        return _death(worker, f"raised {fault.type}", advice, detail, fault)
-    if status is None:
-        return _death(worker, "closed its socket", _BUG)
-    if status >= 0:
-        return _death(worker, f"exited with status {status}", _BUG)
-    return _examine_signal(worker, -status)
+        advice = _EXCEPTION_ADVICE.get(fault.type, _BUG)
+        from_outside = fault.type == RankLostError.__name__
+        return _death(who, remains, f"raised {fault.type}", advice, detail, fault, from_outside)
+    if remains.lost:
+        return Death(f"{who} was lost: {remains.lost.rstrip('.')}.", _CHECK_THE_NODES)
+    if remains.status is None:
+        return _death(who, remains, "closed its socket", _BUG)
+    if remains.status >= 0:
+        return _death(who, remains, f"exited with status {remains.status}", _BUG)
+    return _signalled(who, remains, -remains.status)
 
 
-def examine_freeze(worker: WorkerProcess, still_seconds: float) -> Death:
-    stopped = worker.is_stopped
-    worker.end()
+def froze(who: str, remains: Remains, stopped: bool, still_seconds: float) -> Death:
+    if remains.lost:
+        return exited(who, remains, None)
     detail = f": it made no progress for {still_seconds:.1f} s"
     if stopped:
         how = "was frozen by a stop signal (SIGSTOP)"
-        return _death(worker, how, _FIND_THE_SENDER, detail, from_outside=True)
+        return _death(who, remains, how, _FIND_THE_SENDER, detail, from_outside=True)
     advice = (
         "If this host swaps or its disk stalls, raise SELFRIGHT_FREEZE_TIMEOUT. "
         f"Otherwise {_REPORT}"
     )
-    return _death(worker, "froze", advice, detail)
+    return _death(who, remains, "froze", advice, detail)
 
 
-def _examine_signal(worker: WorkerProcess, number: int) -> Death:
-    if number == signal.SIGKILL and worker.oom_killer_struck:
-        limit = host.memory_limit()
-        detail = f": the limit is {host.format_bytes(limit.value)}, set by {limit.source}"
+def not_launched(who: str, error: BaseException) -> Death:
+    advice = "Check the limits on memory, processes and open files."
+    foreseen = isinstance(error, OSError | SelfrightError)
+    fault = Fault(type(error).__name__, str(error)) if foreseen else Fault.of(error)
+    summary = f"{who} could not be started: {str(error).rstrip('.')}."
+    return Death(summary, advice if isinstance(error, OSError) else _CHECK_THE_NODES, fault)
+
+
+def _signalled(who: str, remains: Remains, number: int) -> Death:
+    if remains.memory_limit:
         how = "ran out of memory and was killed by the kernel's OOM killer (SIGKILL)"
-        return _death(worker, how, _USE_LESS_MEMORY, detail)
+        return _death(who, remains, how, _USE_LESS_MEMORY, f": the limit is {remains.memory_limit}")
     name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
-    if sender := worker.progress.signal_sender:
+    if sender := remains.signal_sender:
         how = f"was killed by {name} from " + (f"pid {sender}" if sender > 0 else "another process")
-        return _death(worker, how, _FIND_THE_SENDER, from_outside=True)
+        return _death(who, remains, how, _FIND_THE_SENDER, from_outside=True)
     from_outside = number not in _CRASH_SIGNALS
     advice = _SIGNAL_ADVICE.get(number, _FIND_THE_SENDER if from_outside else _BUG)
-    return _death(worker, f"was killed by {name}", advice, from_outside=from_outside)
+    return _death(who, remains, f"was killed by {name}", advice, from_outside=from_outside)
 
 
 def _death(
-    worker: WorkerProcess,
+    who: str,
+    remains: Remains,
     how: str,
     advice: str,
     detail: str = "",
     fault: Fault | None = None,
     from_outside: bool = False,
 ) -> Death:
-    page = worker.progress
-    place = f"while {page.phase or 'starting'}"
-    if page.operation:
-        place += f", in operation {page.operation}"
-    age = time.monotonic() - worker.started_at
-    summary = f"The worker (pid {worker.pid}, {age:.1f} s old) {how} {place}{detail}"
+    place = f"while {remains.phase or 'starting'}"
+    if remains.operation:
+        place += f", in operation {remains.operation}"
+    summary = f"{who} {how} {place}{detail}".rstrip(".") + "."
     return Death(
-        summary.rstrip(".") + ".",
-        advice,
-        list(worker.last_output),
-        fault,
-        [] if from_outside else page.running,
+        summary, advice, fault, remains.last_output, () if from_outside else remains.running
     )

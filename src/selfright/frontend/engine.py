@@ -5,10 +5,13 @@ Importing this module is cheap. The rest of the front end is imported once the w
 
 from __future__ import annotations
 
+import operator
 import queue
 import threading
+import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,52 +19,69 @@ from msgspec.structs import replace
 
 from selfright import log
 from selfright.config import EngineConfig
-from selfright.errors import EngineDeadError, SelfrightError, UnavailableError
-from selfright.frontend.launcher import WorkerProcess, worker_environment
+from selfright.errors import EngineDeadError, RequestError, SelfrightError, UnavailableError
+from selfright.frontend.adapters import Adapters
+from selfright.frontend.launcher import LocalLauncher, worker_environment
+from selfright.frontend.rank_group import RankGroup
 from selfright.frontend.watchdog import Patience
-from selfright.messages import Settled, Start
+from selfright.messages import Adapter, Settled
 from selfright.models.registry import ModelRegistry
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from selfright.frontend.metrics import Metrics
+    from selfright.frontend.pooling import PoolingPreparer
     from selfright.frontend.preparation import CheckedParams, Preparer
+    from selfright.frontend.ranks import Launcher
+    from selfright.frontend.replica import Restart
     from selfright.frontend.request import Request
     from selfright.inputs import PromptType
-    from selfright.outputs import RequestOutput
+    from selfright.lora.request import LoRARequest
+    from selfright.pooling_params import PoolingParams
     from selfright.sampling_params import RequestOutputKind, SamplingParams
     from selfright.text.tokenizer import Tokenizer
+
+    Params = SamplingParams | PoolingParams | CheckedParams
+
+logger = log.get_logger(__name__)
+
+_INT64 = 2**63
+_MAX_REPLICAS = 1024
 
 
 class Engine:
     """Safe to share between threads. Dropping the last reference to it shuts it down."""
 
     def __init__(self, config: EngineConfig, log_stats: bool = False) -> None:
-        """Fetches the model if need be, and returns while the worker is still loading it."""
+        """Fetches the model if need be, and returns while the workers are still loading it."""
         log.configure()
-        patience = Patience.from_environment()
-        try:
-            worker = WorkerProcess(worker_environment())
-        except OSError as error:
-            raise EngineDeadError(
-                f"The worker process could not be started: {error}.\n"
-                "Check the limits on memory, processes and open files."
-            ) from error
-        try:
+        patience, replicas = Patience.from_environment(), config.data_parallel_size
+        if config.distributed_executor_backend == "ray":  # its nodes are checked for the files
+            config = _with_local_paths(config)
+        with ExitStack() as undo:
+            launcher, groups = _launcher(config), []
+            undo.callback(launcher.close)
+            for number in range(replicas):
+                launching = launcher.launch(number, replicas)
+                groups.append(RankGroup(number, launching, patience.freeze_seconds))
+                undo.callback(groups[-1].close)
             self.config = ModelRegistry.attach(_with_local_paths(config))
-            worker.send(Start(self.config))
+            for group in groups:
+                group.start(self.config, None)
 
             from selfright.frontend.generation_config import check_options
             from selfright.frontend.supervisor import Supervisor
 
             check_options(self.config)
-            self.supervisor = Supervisor(worker, self.config, patience, log_stats)
-        except BaseException:
-            worker.close()
-            raise
+            self.supervisor = Supervisor(launcher, groups, self.config, patience, log_stats)
+            undo.pop_all()
         weakref.finalize(self, self.supervisor.stop)
         self._setup = threading.Lock()
         self._tokenizer: Tokenizer | None = None
-        self._preparer: Preparer | None = None
+        self._preparer: Preparer | PoolingPreparer | None = None
+        self._adapters = Adapters(self.config)
+        self._priority_noted = False
 
     def wait_ready(self) -> None:
         """Returns once a real request has run. If the start fails, it raises with the cause."""
@@ -87,9 +107,22 @@ class Engine:
         return self.settled.max_model_len
 
     @property
+    def pooling_tasks(self) -> tuple[str, ...]:
+        return self.supervisor.started.result().pooling_tasks
+
+    @property
+    def model_config(self) -> dict[str, Any]:
+        """The checkpoint's config.json, with any overrides."""
+        return self.supervisor.started.result().model_config
+
+    @property
+    def generates(self) -> bool:
+        return not self.pooling_tasks
+
+    @property
     def default_sampling(self) -> dict[str, Any]:
         """The generation config's defaults, by their names in SamplingParams."""
-        return dict(self._ready_preparer().generation.defaults)
+        return dict(self._ready_preparer().defaults)
 
     @property
     def metrics(self) -> Metrics:
@@ -116,9 +149,28 @@ class Engine:
         return self.supervisor.live_requests
 
     @property
-    def worker_pid(self) -> int | None:
-        """None between one worker and the next."""
-        return self.supervisor.worker_pid
+    def worker_pids(self) -> list[list[int]]:
+        """Each replica's processes, by rank. It has none between one worker and the next."""
+        groups = [replica.group for replica in self.supervisor.fleet.replicas]
+        return [group.pids if group else [] for group in groups]
+
+    @property
+    def restarts(self) -> list[Restart]:
+        """The latest deaths, oldest first."""
+        return list(self.supervisor.fleet.restarts)
+
+    @property
+    def replicas(self) -> int:
+        return len(self.supervisor.fleet.replicas)
+
+    @property
+    def is_scaling(self) -> bool:
+        return self.supervisor.is_scaling
+
+    @property
+    def loras(self) -> dict[str, LoRARequest]:
+        """Those that `add_lora` has added, by name."""
+        return self._adapters.added()
 
     def encode(
         self, text: str, add_special_tokens: bool = True, truncate: int | None = None
@@ -126,32 +178,39 @@ class Engine:
         """A prompt's tokens. Text far past the context is refused without being read whole."""
         return self._ready_preparer().encode(text, add_special_tokens, truncate)
 
-    def check(
-        self, params: SamplingParams, output_kind: RequestOutputKind | None = None
-    ) -> CheckedParams:
+    def check(self, params: Params, output_kind: RequestOutputKind | None = None) -> Any:
         """For parameters that many prompts share: pass the result to `prepare` in their place."""
         return self._ready_preparer().check(params, output_kind)
 
     def prepare(
         self,
         prompt: PromptType,
-        params: SamplingParams | CheckedParams,
+        params: Params,
         request_id: str,
         *,
         priority: int = 0,
         add_special_tokens: bool = True,
         output_kind: RequestOutputKind | None = None,
+        lora_request: LoRARequest | Adapter | None = None,
     ) -> Request:
         """Checks and tokenizes a request, and starts nothing. Raises RequestError."""
-        return self._ready_preparer().prepare(
-            prompt, params, request_id, priority, add_special_tokens, output_kind
+        preparer, arrived_at = self._ready_preparer(), time.monotonic()
+        checked: Any = preparer.check(params, output_kind)
+        return preparer.prepare(
+            prompt,
+            checked,
+            add_special_tokens,
+            request_id=request_id,
+            adapter=self._adapters.find(lora_request),
+            priority=self._priority(priority),
+            arrived_at=arrived_at,
         )
 
-    def run(self, requests: Iterable[Request]) -> Iterator[RequestOutput]:
-        """Yields outputs as they come. Closing the iterator aborts whatever is unfinished.
+    def run(self, requests: Iterable[Request]) -> Generator[Any, None, None]:
+        """Yields RequestOutputs or PoolingRequestOutputs as they come. Closing aborts the rest.
 
-        A request that fails alone ends with the finish_reason "error", its message as the
-        stop_reason, and its exception as `request.error`. Only the engine's own end raises.
+        A generation that fails alone ends with the finish_reason "error", its message as the
+        stop_reason, and its exception as `request.error`. Any other failure is raised.
         """
         unfinished = dict(enumerate(requests))
         news: queue.SimpleQueue[int] = queue.SimpleQueue()
@@ -180,23 +239,70 @@ class Engine:
     def reset_prefix_cache(self) -> None:
         self.supervisor.reset_prefix_cache()
 
+    def add_lora(self, lora_request: LoRARequest) -> None:
+        """Runs one token with the adapter, so that one that does not fit is refused now."""
+        adapter = self._adapters.open(lora_request)
+        probe = self.prepare([0], self._ready_preparer().probe, "add_lora", lora_request=adapter)
+        list(self.run([probe]))
+        if probe.error:
+            raise probe.error
+        self._adapters.add(lora_request, adapter)
+
+    def remove_lora(self, name: str) -> bool:
+        """Requests that are running with it finish. False if there was none of that name."""
+        return self._adapters.remove(name)
+
+    def scale(self, replicas: int, drain_seconds: float = 120.0) -> Future[None]:
+        """Adds or retires replicas while serving. If a new one cannot start, none is added.
+
+        Streams still on a retiring replica after `drain_seconds` move to another.
+        """
+        self.wait_ready()
+        if type(replicas) is not int or not 1 <= replicas <= _MAX_REPLICAS:
+            raise RequestError(
+                f"The number of replicas must be from 1 to {_MAX_REPLICAS}; got {replicas!r}.",
+                "new_data_parallel_size",
+            )
+        return self.supervisor.scale(replicas, drain_seconds)
+
     def shutdown(self) -> None:
         """Fails the live requests with UnavailableError, and returns once the worker is gone."""
         self.supervisor.stop()
 
-    def _ready_preparer(self) -> Preparer:
+    def _priority(self, priority: Any) -> int:
+        if not hasattr(priority, "__index__") or not -_INT64 <= priority < _INT64:
+            raise RequestError(
+                f"priority must be an integer between {-_INT64} and {_INT64 - 1}.", "priority"
+            )
+        if priority and self.config.scheduling_policy != "priority" and not self._priority_noted:
+            self._priority_noted = True
+            logger.info("A request's priority has no effect without --scheduling-policy priority.")
+        return operator.index(priority)
+
+    def _ready_preparer(self) -> Preparer | PoolingPreparer:
         if self._preparer is None:
             try:
+                from selfright.frontend.pooling import PoolingPreparer
                 from selfright.frontend.preparation import Preparer
 
-                tokenizer = self.tokenizer  # while the worker loads
+                tokenizer = self.tokenizer  # while the workers load
                 ready = self.supervisor.started.result()
+                kind = PoolingPreparer if ready.pooling_tasks else Preparer
                 with self._setup:
-                    self._preparer = self._preparer or Preparer(self.config, ready, tokenizer)
+                    self._preparer = self._preparer or kind(self.config, ready, tokenizer)
             except BaseException:
                 self.shutdown()
                 raise
         return self._preparer
+
+
+def _launcher(config: EngineConfig) -> Launcher:
+    if config.distributed_executor_backend == "ray":
+        from selfright.frontend.ray_launcher import RayLauncher
+
+        return RayLauncher(config, worker_environment())
+    ranks = config.tensor_parallel_size * config.pipeline_parallel_size
+    return LocalLauncher(ranks, worker_environment())
 
 
 def _with_local_paths(config: EngineConfig) -> EngineConfig:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -11,10 +12,13 @@ import sys
 import time
 import weakref
 from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from typing import Any
 
 from selfright import host
+from selfright.frontend.ranks import Pulse, Rank, Remains, Seat
 from selfright.log import get_logger
 from selfright.messages import FrameReader, FromWorker, ToWorker, frame
 from selfright.progress import ProgressPage
@@ -57,25 +61,26 @@ def worker_environment() -> dict[str, str]:
 
 
 class WorkerProcess:
-    def __init__(self, environment: dict[str, str]) -> None:
-        self.environment = environment
-        self.started_at = time.monotonic()
+    """A Rank on this host."""
+
+    def __init__(self, environment: dict[str, str], seat: Seat) -> None:
+        self.seat = seat
         self._oom_kills = deque([host.oom_kills() or 0], maxlen=2)
-        self._oom_kills_read_at = self.started_at
-        self.last_output: deque[str] = deque(maxlen=_KEPT_LINES)
-        self.output_open = True
+        self._oom_kills_read_at = time.monotonic()
+        self._last_output: deque[str] = deque(maxlen=_KEPT_LINES)
+        self._output_open = True
         self._partial_line = b""
         self._unsent = bytearray()
         self._reader: FrameReader[FromWorker] = FrameReader(FromWorker)
         with ExitStack() as theirs, ExitStack() as ours:
-            self.progress = ProgressPage.create()
-            ours.callback(self.progress.close)
-            self.socket, their_socket = _pair(ours, theirs)
-            self.socket.setblocking(False)
+            self._progress = ProgressPage.create()
+            ours.callback(self._progress.close)
+            self._socket, their_socket = _pair(ours, theirs)
+            self._socket.setblocking(False)
             their_lifeline, self._lifeline = _pipe(theirs, ours)
-            self.output, their_output = _pipe(ours, theirs)
-            os.set_blocking(self.output.fileno(), False)
-            inherited = (their_socket.fileno(), self.progress.fd)
+            self._output, their_output = _pipe(ours, theirs)
+            os.set_blocking(self._output.fileno(), False)
+            inherited = (their_socket.fileno(), self._progress.fd)
             self._process = subprocess.Popen(
                 [sys.executable, *_RUN_MODULE, "selfright.engine.worker", *map(str, inherited)],
                 stdin=their_lifeline,
@@ -97,79 +102,124 @@ class WorkerProcess:
     def has_unsent(self) -> bool:
         return bool(self._unsent)
 
-    @property
-    def is_stopped(self) -> bool:
-        """Whether a signal such as SIGSTOP holds it."""
-        try:
-            return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
-        except (AttributeError, OSError):
-            return False
-
-    @property
-    def oom_killer_struck(self) -> bool:
-        """Whether the kernel has lately killed a process here for want of memory."""
-        return (host.oom_kills() or 0) > self._oom_kills[0]
-
-    def forget_old_oom_kills(self, now: float) -> None:
-        """Those that it outlived were of others. The newest reading may already count its own."""
-        if now - self._oom_kills_read_at >= _OOM_MEMORY_SECONDS:
-            self._oom_kills.append(host.oom_kills() or 0)
-            self._oom_kills_read_at = now
+    def watch(self, poller: select.poll) -> None:
+        poller.register(self._socket, select.POLLIN | select.POLLOUT * self.has_unsent)
+        if self._output_open:
+            poller.register(self._output, select.POLLIN)
 
     def send(self, message: ToWorker) -> None:
         self._unsent += frame(message)
-        self.flush()
+        self._flush()
 
-    def flush(self) -> None:
-        if not self._unsent:
-            return
+    def receive(self, events: Mapping[int, int]) -> list[FromWorker] | None:
+        if self._output.fileno() in events:
+            for line in self._read_output():
+                logger.info("Worker %d: %s", self.pid, line)
+        if self._socket.fileno() not in events:
+            return []
+        self._flush()
         try:
-            del self._unsent[: self.socket.send(self._unsent, getattr(socket, "MSG_NOSIGNAL", 0))]
-        except BlockingIOError:
-            pass
-        except OSError:  # it is dead, which `receive` will report after its last messages
-            self._unsent.clear()
-
-    def receive(self) -> list[FromWorker] | None:
-        """The messages that have arrived, or None once the worker has hung up."""
-        try:
-            data = self.socket.recv(_READ_BYTES)
+            data = self._socket.recv(_READ_BYTES)
         except BlockingIOError:
             return []
         except OSError:
             return None
         return list(self._reader.feed(data)) if data else None
 
-    def read_output(self) -> bool:
-        """Logs what the worker has printed, and keeps the end of it. False if there was none."""
-        data = self.output.read(_READ_BYTES)
-        if data is None:
-            return False
-        self.output_open = bool(data)
-        *lines, rest = (self._partial_line + (data or b"\n")).split(b"\n")
-        self._partial_line = rest[:_LONGEST_LINE]
-        for line in filter(bytes.strip, lines):
-            self.last_output.append(line[:_LONGEST_LINE].decode(errors="replace").rstrip())
-            logger.info("Worker %d: %s", self.pid, self.last_output[-1])
-        return self.output_open
+    def pulse(self) -> Pulse:
+        now, page = time.monotonic(), self._progress
+        # OOM kills that it has outlived were of others. The newest reading may count its own.
+        if now - self._oom_kills_read_at >= _OOM_MEMORY_SECONDS:
+            self._oom_kills.append(host.oom_kills() or 0)
+            self._oom_kills_read_at = now
+        return Pulse(page.counter, page.heartbeat, page.allowance, self._is_stopped())
 
-    def end(self, grace: float = 0.0) -> int | None:
-        """Its exit status if it ends by itself within `grace` seconds. If not, it is killed."""
-        try:
-            status = self._process.wait(grace)
-        except subprocess.TimeoutExpired:
-            status = None
-            self._process.kill()
-            with suppress(subprocess.TimeoutExpired):  # stuck in the kernel: it goes when it can
-                self._process.wait(_KILL_SECONDS)
+    def end(self, grace: float) -> Remains:
+        status = self._wait(grace)
         for _ in range(16):  # more than a pipe holds; a descendant might write for ever
-            if not self.read_output():
+            if not self._read_output():
                 break
-        return status
+        memory_limit, page = None, self._progress
+        if status == -signal.SIGKILL and (host.oom_kills() or 0) > self._oom_kills[0]:
+            limit = host.memory_limit()
+            memory_limit = f"{host.format_bytes(limit.value)}, set by {limit.source}"
+        return Remains(
+            status,
+            page.phase,
+            page.operation,
+            tuple(page.running),
+            page.signal_sender,
+            tuple(self._last_output),
+            memory_limit,
+        )
 
     def close(self) -> None:
-        self.end()
+        self._wait(0)
         self._resources.close()
+
+    def _wait(self, grace: float) -> int | None:
+        try:
+            return self._process.wait(grace)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+        with suppress(subprocess.TimeoutExpired):  # stuck in the kernel: it goes when it can
+            self._process.wait(_KILL_SECONDS)
+        return None
+
+    def _is_stopped(self) -> bool:
+        try:
+            return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+        except (AttributeError, OSError):
+            return False
+
+    def _flush(self) -> None:
+        if not self._unsent:
+            return
+        try:
+            del self._unsent[: self._socket.send(self._unsent, getattr(socket, "MSG_NOSIGNAL", 0))]
+        except BlockingIOError:
+            pass
+        except OSError:  # it is dead, which `receive` will report after its last messages
+            self._unsent.clear()
+
+    def _read_output(self) -> list[str]:
+        """The whole lines that the worker has printed. The last few are kept for its report."""
+        data = self._output.read(_READ_BYTES)
+        if data is None:
+            return []
+        self._output_open = bool(data)
+        *whole, rest = (self._partial_line + (data or b"\n")).split(b"\n")
+        self._partial_line = rest[:_LONGEST_LINE]
+        lines = [line[:_LONGEST_LINE].decode(errors="replace").rstrip() for line in whole]
+        self._last_output.extend(filter(None, lines))
+        return list(filter(None, lines))
+
+
+class LocalLauncher:
+    """Every rank is a child of this process."""
+
+    def __init__(self, ranks: int, environment: dict[str, str]) -> None:
+        self._ranks = ranks
+        self._environment = environment
+
+    def launch(self, replica: int, replicas: int) -> Future[list[Rank]]:
+        launched: Future[list[Rank]] = Future()
+        ranks: list[Rank] = []
+        try:
+            with ExitStack() as undo:
+                for slot in range(replica * self._ranks, (replica + 1) * self._ranks):
+                    seat = Seat(None, slot, replicas * self._ranks)
+                    ranks.append(WorkerProcess(self._environment, seat))
+                    undo.callback(ranks[-1].close)
+                undo.pop_all()
+        except OSError as error:
+            launched.set_exception(error)
+        else:
+            launched.set_result(ranks)
+        return launched
+
+    def close(self) -> None:
+        """It holds nothing but what the ranks hold."""
 
 
 def _pair(first: ExitStack, second: ExitStack) -> tuple[socket.socket, socket.socket]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+from collections import Counter as Tally
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -55,7 +57,7 @@ class Metrics:
 
     CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-    def __init__(self, model_name: str) -> None:
+    def __init__(self, model_name: str, max_loras: int | None = None) -> None:
         self.registry = prometheus.CollectorRegistry()
         self._labels = {"model_name": model_name, "engine": "0"}
         gauge, counter, histogram = self._gauge, self._counter, self._histogram
@@ -66,6 +68,17 @@ class Metrics:
             gauge(f"vllm:{name}_cache_usage_perc", "The share of the cache in use; 1 is all.")
             for name in ("kv", "gpu")
         ]
+
+        self._max_loras = max_loras
+        self._adapters: dict[str, Tally[str]] = {"running": Tally(), "waiting": Tally()}
+        self._adapter_info = prometheus.Gauge(
+            "vllm:lora_requests_info",
+            "The adapters that have requests. The value is when that last changed.",
+            [*self._labels, "max_lora", "running_lora_adapters", "waiting_lora_adapters"],
+            registry=self.registry,
+        )
+        if max_loras:
+            self._show_adapters()
 
         self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens processed.")
         self._generation_tokens = counter("vllm:generation_tokens", "Tokens generated.")
@@ -182,6 +195,23 @@ class Metrics:
             self._per_token.observe(decode_time / (len(choice.tokens) - 1))
         self._prompt_length.observe(len(request.prompt_token_ids))
         self._output_length.observe(len(choice.tokens))
+
+    def count_adapter(self, name: str, **changes: int) -> None:
+        """`changes` are to its numbers of `running` and `waiting` sequences."""
+        shown = [name in tally for tally in self._adapters.values()]
+        for state, change in changes.items():
+            self._adapters[state][name] += change
+            if not self._adapters[state][name]:
+                del self._adapters[state][name]
+        if shown != [name in tally for tally in self._adapters.values()]:
+            self._show_adapters()
+
+    def _show_adapters(self) -> None:
+        names = {f"{state}_lora_adapters": ",".join(t) for state, t in self._adapters.items()}
+        self._adapter_info.clear()
+        self._adapter_info.labels(**self._labels, max_lora=self._max_loras, **names).set(
+            time.time()
+        )
 
     def _gauge(self, name: str, meaning: str) -> prometheus.Gauge:
         family = prometheus.Gauge(name, meaning, self._labels, registry=self.registry)

@@ -2,37 +2,37 @@
 
 from __future__ import annotations
 
-import hashlib
-import operator
 import random
 import reprlib
-import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from selfright.config import EngineConfig
 from selfright.errors import RequestError
+from selfright.frontend.generation import GenerationRequest
 from selfright.frontend.generation_config import GenerationConfig
-from selfright.frontend.request import Request
-from selfright.inputs import PromptType
-from selfright.log import get_logger
-from selfright.messages import Image, Ready, Sampling
-from selfright.sampling_params import (
-    RequestOutputKind,
-    SamplingParams,
-    StructuredOutputsParams,
-    check_token_ids,
+from selfright.frontend.prompts import (
+    as_sequence,
+    checked_tokens,
+    empty_prompt,
+    need_tokenizer,
+    prompt_parts,
+    salt_digest,
 )
+from selfright.frontend.request import Choice
+from selfright.inputs import PromptType
+from selfright.messages import Image, Ready, Sampling
+from selfright.pooling_params import PoolingParams
+from selfright.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from selfright.text.stop_strings import StopStrings
 from selfright.text.tokenizer import Tokenizer
 
-logger = get_logger(__name__)
-
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "cache_salt")
-_INT64 = 2**63
+if TYPE_CHECKING:
+    from selfright.text.grammar.compiler import ConstraintCompiler
 
 
 @dataclass(frozen=True)
@@ -50,24 +50,31 @@ class Preparer:
     def __init__(self, config: EngineConfig, ready: Ready, tokenizer: Tokenizer | None) -> None:
         eos = tokenizer.eos_token_id if tokenizer is not None else None
         self.generation = GenerationConfig.settle(config, ready, eos)
+        self.defaults = self.generation.defaults
+        self.probe = SamplingParams(max_tokens=1, temperature=0)  # the least that can be asked
         self._config = config
         self._model_config = ready.model_config
         self._tokenizer = tokenizer
         self._context = ready.settled.max_model_len
         self._vocab_size = ready.vocab_size
         self._seeds = random.Random(config.seed)
-        self._priority_noted = False
 
-    def check(
-        self, params: SamplingParams, output_kind: RequestOutputKind | None = None
-    ) -> CheckedParams:
+    def check(self, params: object, output_kind: RequestOutputKind | None) -> CheckedParams:
+        if isinstance(params, CheckedParams):
+            return params
+        if isinstance(params, PoolingParams):
+            raise RequestError(
+                "This model generates text, so it cannot embed, classify or score. Start it with "
+                "--runner pooling to use it for embeddings.",
+                "model",
+            )
         if not isinstance(params, SamplingParams):
             raise RequestError(f"Expected SamplingParams; got {reprlib.repr(params)}.")
         params = params.clone()
         params.output_kind = output_kind or params.output_kind
         params.check_for_model(self._vocab_size, self._config.max_logprobs)
         if params.stop:
-            self._tokenizer_for("stop")
+            need_tokenizer(self._tokenizer, "stop")
         decodable = self._vocab_size if self._tokenizer is None else self._tokenizer.vocab_limit
         end_tokens = () if params.ignore_eos else self.generation.end_tokens
         allowed = params.allowed_token_ids
@@ -100,26 +107,17 @@ class Preparer:
         return CheckedParams(params, sampling, StopStrings(params.stop_strings))
 
     def prepare(
-        self,
-        prompt: PromptType,
-        params: SamplingParams | CheckedParams,
-        request_id: str,
-        priority: int,
-        add_special_tokens: bool,
-        output_kind: RequestOutputKind | None,
-    ) -> Request:
-        arrived_at = time.monotonic()
-        checked = params if isinstance(params, CheckedParams) else self.check(params, output_kind)
-        params = checked.params
-        parts = _prompt_parts(prompt)
+        self, prompt: PromptType, checked: CheckedParams, add_special_tokens: bool, **common: Any
+    ) -> GenerationRequest:
+        params, parts = checked.params, prompt_parts(prompt, "multi_modal_data")
+        truncate = params.truncate_prompt_tokens
+        given: Sequence[Any]
         if parts.get("prompt_token_ids") is None:
-            tokens = self.encode(parts["prompt"], add_special_tokens, params.truncate_prompt_tokens)
+            given = self.encode(parts["prompt"], add_special_tokens, truncate)
         else:
-            tokens = self._given_tokens(parts["prompt_token_ids"], params.truncate_prompt_tokens)
-        if not tokens:
-            raise _empty_prompt()
-        if not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
-            check_token_ids("prompt", tokens, self._vocab_size)
+            given = as_sequence(parts["prompt_token_ids"])[-(self._kept(truncate) or 0) :]
+        self._check_length(len(given))
+        tokens = checked_tokens(given, self._vocab_size)
         tokens, images = self._attach_images(tokens, parts.get("multi_modal_data"))
         self._check_length(len(tokens))
 
@@ -131,8 +129,7 @@ class Preparer:
             max_tokens=max_tokens,
             min_tokens=min(params.min_tokens, max_tokens),
         )
-        return Request(
-            request_id=request_id,
+        return GenerationRequest(
             prompt=parts.get("prompt"),
             prompt_token_ids=tokens,
             params=params,
@@ -141,15 +138,16 @@ class Preparer:
             stops=checked.stops,
             end_tokens=frozenset() if params.ignore_eos else self.generation.end_tokens,
             images=images,
-            cache_salt=_salt(parts.get("cache_salt")),
-            priority=self._priority(priority),
-            arrived_at=arrived_at,
+            cache_salt=salt_digest(parts.get("cache_salt")),
+            choices=[Choice(index) for index in range(params.n)],
+            max_tokens=max_tokens,
+            **common,
         )
 
     def encode(self, text: str, add_special_tokens: bool, truncate: int | None) -> list[int]:
         if not text:  # checked here, because a start token would hide it
-            raise _empty_prompt()
-        tokenizer = self._tokenizer_for("prompt")
+            raise empty_prompt()
+        tokenizer = need_tokenizer(self._tokenizer, "prompt")
         return tokenizer.encode_prompt(
             text, self._context, add_special_tokens, self._kept(truncate)
         )
@@ -157,21 +155,6 @@ class Preparer:
     def _kept(self, truncate: int | None) -> int | None:
         """Truncating to the whole context still leaves room for one token of output."""
         return self._context - 1 if truncate in (-1, self._context) else truncate
-
-    def _given_tokens(self, given: Any, truncate: int | None) -> list[int]:
-        tokens = given.tolist() if hasattr(given, "tolist") else given
-        if not isinstance(tokens, list | tuple):
-            raise _not_tokens(given)
-        if kept := self._kept(truncate):
-            tokens = tokens[-kept:]
-        self._check_length(len(tokens))
-        kinds = set(map(type, tokens))
-        if bool in kinds:
-            raise _not_tokens(given)
-        try:
-            return list(tokens if kinds == {int} else map(operator.index, tokens))
-        except TypeError:
-            raise _not_tokens(given) from None
 
     def _check_length(self, length: int) -> None:
         if length >= self._context:
@@ -206,7 +189,7 @@ class Preparer:
         banned: dict[tuple[int, ...], None] = {}
         for word in dict.fromkeys(word.lstrip() or word for word in words):
             for spelling in (word, f" {word}"):
-                tokens = self._tokenizer_for("bad_words").encode_prompt(
+                tokens = need_tokenizer(self._tokenizer, "bad_words").encode_prompt(
                     spelling, self._context, add_special_tokens=False, param="bad_words"
                 )
                 if tokens and max(tokens) < self._vocab_size:
@@ -214,65 +197,14 @@ class Preparer:
         return tuple(banned)
 
     def _with_grammar(self, sampling: Sampling, constraint: StructuredOutputsParams) -> Sampling:
-        self._tokenizer_for("structured_outputs")
-        from selfright.text.grammar import compile_grammar
         from selfright.text.grammar.limits import SCHEMA_LIMITS
 
-        grammar = compile_grammar(constraint)
+        grammar = self._compiler.compile(constraint)
         return replace(sampling, grammar=grammar, grammar_seconds=SCHEMA_LIMITS.seconds)
 
-    def _priority(self, priority: Any) -> int:
-        if not hasattr(priority, "__index__") or not -_INT64 <= priority < _INT64:
-            raise RequestError(
-                f"priority must be an integer between {-_INT64} and {_INT64 - 1}.", "priority"
-            )
-        if priority and self._config.scheduling_policy != "priority" and not self._priority_noted:
-            self._priority_noted = True
-            logger.info("A request's priority has no effect without --scheduling-policy priority.")
-        return operator.index(priority)
+    @cached_property
+    def _compiler(self) -> ConstraintCompiler:
+        from selfright.text.grammar.compiler import ConstraintCompiler
 
-    def _tokenizer_for(self, field: str) -> Tokenizer:
-        if self._tokenizer is None:
-            raise RequestError(
-                f"{field} needs a tokenizer, but --skip-tokenizer-init is set. Use token ids.",
-                field,
-            )
-        return self._tokenizer
-
-
-def _prompt_parts(prompt: Any) -> Mapping[str, Any]:
-    if isinstance(prompt, str):
-        return {"prompt": prompt}
-    if not isinstance(prompt, Mapping):
-        return {"prompt_token_ids": () if prompt is None else prompt}
-    for key, value in prompt.items():
-        if key not in _PROMPT_KEYS and value is not None:
-            raise RequestError(
-                f"A prompt cannot take {reprlib.repr(key)}. It takes {', '.join(_PROMPT_KEYS)}.",
-                "prompt",
-            )
-    text = prompt.get("prompt")
-    if not isinstance(text, str) and (text is not None or prompt.get("prompt_token_ids") is None):
-        raise RequestError(
-            "A prompt needs a string as `prompt`, or token ids as `prompt_token_ids`.", "prompt"
-        )
-    return prompt
-
-
-def _salt(salt: Any) -> str | None:
-    """A digest, so that a salt of any length or spelling can cross to the worker."""
-    if salt is None:
-        return None
-    if not isinstance(salt, str) or not salt:
-        raise RequestError("cache_salt must be a string that is not empty.", "cache_salt")
-    return hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()
-
-
-def _empty_prompt() -> RequestError:
-    return RequestError("The prompt is empty: it needs at least one token.", "prompt")
-
-
-def _not_tokens(given: Any) -> RequestError:
-    return RequestError(
-        f"prompt must be text or a list of integer token ids; got {reprlib.repr(given)}.", "prompt"
-    )
+        tokenizer = need_tokenizer(self._tokenizer, "structured_outputs")
+        return ConstraintCompiler(tokenizer, self.generation.end_tokens, self._vocab_size)

@@ -8,28 +8,19 @@ from __future__ import annotations
 
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from selfright.errors import SelfrightError
-from selfright.messages import Image, Sampling, TokenLogprobs, Update
-from selfright.outputs import (
-    CompletionOutput,
-    Logprob,
-    PromptLogprobs,
-    RequestMetrics,
-    RequestOutput,
-    SampleLogprobs,
-)
-from selfright.sampling_params import RequestOutputKind, SamplingParams
-from selfright.text.detokenizer import Detokenizer
-from selfright.text.stop_strings import StopStrings
+from selfright.messages import Adapter, Image, SequenceSpec, Update
+from selfright.outputs import CompletionOutput, RequestMetrics, SampleLogprobs
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from selfright.text.tokenizer import Tokenizer
+    from selfright.text.detokenizer import Detokenizer
 
 
 @dataclass(slots=True, eq=False)
@@ -50,19 +41,21 @@ class Choice:
 
 
 @dataclass(slots=True, eq=False, kw_only=True, repr=False)
-class Request:
+class Request(ABC):
+    """What generating and pooling have in common: all that the journal needs to know."""
+
     request_id: str
-    prompt: str | None
     prompt_token_ids: list[int]
-    params: SamplingParams
-    sampling: Sampling
-    tokenizer: Tokenizer | None  # None if nothing is to be decoded
-    stops: StopStrings | None
-    end_tokens: frozenset[int]  # the model's own, which are not reported as a stop_reason
-    images: list[Image]
+    params: Any
+    adapter: Adapter | None
     cache_salt: str | None
     priority: int
     arrived_at: float
+    choices: list[Choice]
+    prompt: str | None = None
+    images: list[Image] = field(default_factory=list)
+    max_tokens: int = 0
+    end_tokens: frozenset[int] = frozenset()  # the model's own, unless they are ignored
 
     # Called when there is something to take: on `loop`, or with none on the supervisor's thread.
     notify: Callable[[], object] | None = None
@@ -70,17 +63,12 @@ class Request:
 
     error: SelfrightError | None = None
     timings: RequestMetrics = field(default_factory=RequestMetrics)
-    choices: list[Choice] = field(default_factory=list)
     _unfinished: int = 0
-    _prompt_logprobs: PromptLogprobs | None = None
     _cached_tokens: int | None = None
-    _changed: dict[int, Choice] = field(default_factory=dict)
-    _anything_taken: bool = False
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def __post_init__(self) -> None:
-        self.choices = [Choice(index) for index in range(self.params.n)]
-        self._unfinished = self.params.n
+        self._unfinished = len(self.choices)
         self.timings.arrival_time = time.time() - (time.monotonic() - self.arrived_at)
 
     @property
@@ -88,149 +76,42 @@ class Request:
         return not self._unfinished
 
     @property
-    def streams_deltas(self) -> bool:
-        return self.params.output_kind is RequestOutputKind.DELTA
+    @abstractmethod
+    def has_output(self) -> bool: ...
 
-    @property
-    def has_output(self) -> bool:
-        if not self._changed or self.finished:
-            return bool(self._changed)
-        if self.params.output_kind is RequestOutputKind.FINAL_ONLY:
-            return False
-        # The first output carries the prompt's logprobs, so the other choices wait for them.
-        return self.sampling.prompt_logprobs is None or bool(self.choices[0].tokens)
+    @abstractmethod
+    def apply(self, choice: Choice, update: Update, now: float) -> int:
+        """Takes in a worker's news, and returns how many tokens it added."""
 
-    def apply(self, choice: Choice, update: Update, began: float, now: float) -> int:
-        """Adds the update's new tokens, up to any stop string. Returns how many were added.
-
-        `began` is when the step that made them began.
-        """
-        known = len(choice.tokens)
-        if update.position > known:
-            raise RuntimeError(f"token {update.position} arrived while token {known} was due")
-        with self._lock:
-            if not choice.scheduled_at:
-                choice.scheduled_at = max(began, self.timings.queued_ts)
-                self.timings.scheduled_ts = self.timings.scheduled_ts or choice.scheduled_at
-            if self._cached_tokens is None:
-                self._cached_tokens = update.cached_tokens
-            if update.prompt_logprobs is not None and self._prompt_logprobs is None:
-                ranked = zip(self.prompt_token_ids[1:], update.prompt_logprobs, strict=True)
-                self._prompt_logprobs = [None, *(self._ranking(*pair) for pair in ranked)]
-            for at in range(known - update.position, len(update.tokens)):
-                stops = update.finish == "stop" and at == len(update.tokens) - 1
-                logprobs = update.logprobs[at] if update.logprobs else None
-                self._add_token(choice, update.tokens[at], logprobs, stops)
-                if choice.finish_reason:
-                    break
-            if added := len(choice.tokens) - known:
-                self._note_tokens(choice, added, now)
-            if update.finish in ("stop", "length") and not choice.finish_reason:
-                self._finish(choice, update.finish)
-        return added
-
+    @abstractmethod
     def end(self, error: SelfrightError | None) -> None:
         """Cuts every unfinished choice short: with an error, or without one as aborted."""
-        with self._lock:
-            self.error = error
-            for choice in self.choices:
-                if not choice.finish_reason:
-                    if error:
-                        choice.detokenizer = None  # it may be what failed
-                    self._finish(choice, "error" if error else "abort", error and str(error))
 
-    def take(self) -> RequestOutput | None:
-        """The next output of the kind that was asked for, or None if there is no news."""
-        with self._lock:
-            if not self.has_output:
-                return None
-            prompt_logprobs = self._prompt_logprobs
-            if self.streams_deltas:
-                outputs = [self._delta(self._changed[index]) for index in sorted(self._changed)]
-                prompt_logprobs = None if self._anything_taken else prompt_logprobs
-            else:
-                outputs = [self._whole(choice) for choice in self.choices]
-            self._changed.clear()
-            self._anything_taken = True
-            return RequestOutput(
-                self.request_id,
-                self.prompt,
-                self.prompt_token_ids,
-                prompt_logprobs,
-                outputs,
-                self.finished,
-                replace(self.timings),
-                self._cached_tokens or 0,
-            )
+    @abstractmethod
+    def take(self, raise_error: bool = False) -> Any:
+        """The next output, or None if there is no news.
 
-    def _add_token(
-        self, choice: Choice, token: int, logprobs: TokenLogprobs | None, stops: bool
-    ) -> None:
-        # Decoding comes first, so that a token which cannot be decoded leaves no trace.
-        ranking = self._ranking(token, logprobs) if logprobs else None
-        if self.tokenizer is not None and (not stops or self.params.include_stop_str_in_output):
-            if choice.detokenizer is None:
-                choice.detokenizer = Detokenizer(self.tokenizer, self.params, self.stops)
-            choice.new_text.append(choice.detokenizer.add(token))
-        choice.tokens.append(token)
-        if ranking:
-            choice.logprobs.append(ranking)
-            choice.cumulative_logprob += ranking[token].logprob
-        self._changed[choice.index] = choice
-        if choice.detokenizer is not None and choice.detokenizer.stop is not None:
-            self._finish(choice, "stop", choice.detokenizer.stop)
-        elif stops:
-            asked_for = token in (self.params.stop_token_ids or ()) and token not in self.end_tokens
-            self._finish(choice, "stop", token if asked_for else None)
+        A failure that an output can report is raised only with `raise_error`, once any new tokens
+        have been taken.
+        """
 
-    def _finish(self, choice: Choice, reason: str, stop_reason: int | str | None = None) -> None:
-        if choice.detokenizer is not None:
-            choice.new_text.append(choice.detokenizer.finish())
-            choice.detokenizer = None
-        choice.finish_reason, choice.stop_reason = reason, stop_reason
-        self._changed[choice.index] = choice
-        self._unfinished -= 1
+    @abstractmethod
+    def spec(self, id_: int, choice: Choice) -> SequenceSpec:
+        """What a worker needs to carry this choice on from where it is."""
 
-    def _note_tokens(self, choice: Choice, count: int, now: float) -> None:
-        choice.first_token_at = choice.first_token_at or now
-        choice.last_token_at = self.timings.last_token_ts = now
-        self.timings.num_generation_tokens += count
-        if not self.timings.first_token_ts:
-            self.timings.first_token_ts = now
-            self.timings.first_token_latency = now - self.arrived_at
+    def note_scheduled(self, choice: Choice, began: float, cached_tokens: int | None) -> None:
+        choice.scheduled_at = max(began, self.timings.queued_ts)
+        self.timings.scheduled_ts = self.timings.scheduled_ts or choice.scheduled_at
+        if self._cached_tokens is None:
+            self._cached_tokens = cached_tokens
 
-    def _ranking(self, token: int, found: TokenLogprobs) -> dict[int, Logprob]:
-        ranking = {token: Logprob(found.logprob, found.rank)}
-        for rank, (other, logprob) in enumerate(
-            zip(found.top_ids, found.top_logprobs, strict=True), 1
-        ):
-            if other != token:
-                ranking[other] = Logprob(logprob, rank)
-        if self.tokenizer is not None:
-            for listed, entry in ranking.items():
-                entry.decoded_token = self.tokenizer.token_text(listed)
-        return ranking
-
-    def _delta(self, choice: Choice) -> CompletionOutput:
-        output = self._output(choice, "", choice.taken_tokens)
-        choice.taken_tokens = len(choice.tokens)
-        return output
-
-    def _whole(self, choice: Choice) -> CompletionOutput:
-        if choice.taken is None or choice.index in self._changed:
-            choice.taken = self._output(choice, choice.taken.text if choice.taken else "", 0)
-        return choice.taken
-
-    def _output(self, choice: Choice, earlier_text: str, start: int) -> CompletionOutput:
-        text = earlier_text + "".join(choice.new_text)
-        choice.new_text.clear()
-        with_logprobs = self.sampling.logprobs is not None
-        return CompletionOutput(
-            choice.index,
-            text,
-            choice.tokens[start:],
-            choice.cumulative_logprob if with_logprobs else None,
-            choice.logprobs[start:] if with_logprobs else None,
-            choice.finish_reason,
-            choice.stop_reason,
+    def _prompt_spec(self, id_: int, **fields: Any) -> SequenceSpec:
+        return SequenceSpec(
+            id=id_,
+            prompt=self.prompt_token_ids,
+            adapter=self.adapter,
+            images=self.images,
+            cache_salt=self.cache_salt,
+            priority=self.priority,
+            **fields,
         )

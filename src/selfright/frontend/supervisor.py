@@ -1,4 +1,4 @@
-"""The background thread that owns the journal and the worker, and the door to it for other threads.
+"""The background thread that owns the journal and the workers, and other threads' door to it.
 
 Nothing here refers to the Engine, so dropping an Engine is enough to stop all this.
 """
@@ -20,10 +20,11 @@ from typing import TYPE_CHECKING, Any
 
 from selfright.config import EngineConfig
 from selfright.errors import EngineDeadError, SelfrightError, UnavailableError
+from selfright.frontend.fleet import Fleet
 from selfright.frontend.journal import Journal
-from selfright.frontend.launcher import WorkerProcess
 from selfright.frontend.metrics import Metrics
-from selfright.frontend.replica import Replica
+from selfright.frontend.rank_group import RankGroup
+from selfright.frontend.ranks import Launcher
 from selfright.frontend.request import Request
 from selfright.frontend.status_log import StatusLog
 from selfright.frontend.watchdog import Patience
@@ -37,24 +38,31 @@ _JOIN_SECONDS = 10.0
 
 class Supervisor:
     def __init__(
-        self, worker: WorkerProcess, config: EngineConfig, patience: Patience, log_stats: bool
+        self,
+        launcher: Launcher,
+        groups: list[RankGroup],
+        config: EngineConfig,
+        patience: Patience,
+        log_stats: bool,
     ) -> None:
-        self.metrics = Metrics(config.served_model_names[0])
+        max_loras = config.max_loras if config.enable_lora else None
+        self.metrics = Metrics(config.served_model_names[0], max_loras)
         self.started: Future[Ready] = _promise()
         self.drained: Future[None] = _promise()
         self.stopped: Future[SelfrightError | None] = _promise()  # holds why, unless it was told to
         self._max_running = config.max_num_seqs
-        self._journal = Journal(config, self.metrics)
-        self._replica = Replica(
-            worker, config, patience, self._journal, self.metrics, self.started.set_result
+        self._journal = Journal(config.scheduling_policy == "priority", self.metrics)
+        self.fleet = Fleet(
+            launcher, groups, config, patience, self._journal, self.metrics, self.started.set_result
         )
         self._status_log = StatusLog(self.metrics) if log_stats else None
         self._commands: deque[Callable[[float], None]] = deque()
         self._bell, self._bell_rope = socket.socketpair()
         self._bell_rope.setblocking(False)
-        self._door = threading.Lock()  # guards the next two
+        self._door = threading.Lock()  # guards the next three
         self._refusal: SelfrightError | None = None
         self._admitted = 0  # sequences, ever
+        self._scaled: Future[None] | None = None
         self._drain_until: float | None = None
         self._stopping = False
         self._process_id = os.getpid()
@@ -63,15 +71,15 @@ class Supervisor:
 
     @property
     def ready(self) -> bool:
-        return self._replica.ready and self._refusal is None
+        return self.fleet.ready and self._refusal is None
 
     @property
     def live_requests(self) -> int:
         return self._journal.request_count
 
     @property
-    def worker_pid(self) -> int | None:
-        return self._replica.worker_pid
+    def is_scaling(self) -> bool:
+        return self._scaled is not None and not self._scaled.done()
 
     def submit(self, requests: Sequence[Request], queue_limit: int | None = None) -> None:
         """Admits all of the requests, or raises and admits none."""
@@ -84,8 +92,7 @@ class Supervisor:
             raise ValueError("A prepared request can be run only once.")
         sequences = sum(len(request.choices) for request in requests)
         with self._door:
-            if self._refusal:
-                raise type(self._refusal)(*self._refusal.args)
+            self._check_open()
             if queue_limit is not None:
                 self._check_queue(sequences, queue_limit)
             self._admitted += sequences
@@ -102,7 +109,16 @@ class Supervisor:
         self._command(lambda now: self._end(self._journal.named(request_id), None, now))
 
     def reset_prefix_cache(self) -> None:
-        self._command(lambda _: self._replica.reset_prefix_cache())
+        self._command(lambda _: self.fleet.reset_prefix_cache())
+
+    def scale(self, size: int, drain_seconds: float) -> Future[None]:
+        with self._door:
+            self._check_open()
+            if self.is_scaling:
+                raise UnavailableError("The engine is already scaling. Try again when it is done.")
+            self._scaled = scaled = _promise()
+            self._command(lambda now: self.fleet.scale(size, now + drain_seconds, scaled))
+        return scaled
 
     def drain(self, seconds: float) -> None:
         """Refuses new work, and fails what is still unfinished after `seconds`."""
@@ -125,10 +141,14 @@ class Supervisor:
         if threading.current_thread() is not self._thread:
             self._thread.join(_JOIN_SECONDS)
 
+    def _check_open(self) -> None:
+        if self._refusal:
+            raise _copy(self._refusal)
+
     def _check_queue(self, sequences: int, limit: int) -> None:
         live = self._admitted - self._journal.retired
-        stats = self._replica.stats
-        places = stats.running if stats.waiting else self._max_running
+        all_stats = [replica.stats for replica in self.fleet.replicas]
+        places = sum(stats.running if stats.waiting else self._max_running for stats in all_stats)
         if live and live + sequences - places > limit:
             raise UnavailableError(
                 f"The queue is full: {max(live - places, 0)} sequences are waiting, this request "
@@ -161,14 +181,14 @@ class Supervisor:
     def _turn(self) -> None:
         events = self._wait()
         now = time.monotonic()
-        self._replica.listen(events, now)
+        self.fleet.listen(events, now)
         if self._bell.fileno() in events:
             self._bell.recv(4096)
         self._obey(now)
         if self._drain_until is not None and now >= self._drain_until:
             error = "The engine shut down before this request had finished. Send it again."
             self._end(self._journal.requests(), UnavailableError(error), now)
-        self._replica.tend(time.monotonic())
+        self.fleet.tend(time.monotonic())
         self._publish()
         if self._status_log:
             self._status_log.tick(now, busy=len(self._journal) > 0)
@@ -181,7 +201,7 @@ class Supervisor:
         poller = select.poll()
         poller.register(self._bell, select.POLLIN)
         deadlines = [
-            self._replica.watch(poller, now),
+            *self.fleet.watch(poller, now),
             self._status_log.due_at if self._status_log else None,
             self._drain_until if self._journal else None,
         ]
@@ -198,14 +218,14 @@ class Supervisor:
 
     def _end(self, requests: Iterable[Request], error: SelfrightError | None, now: float) -> None:
         for request in requests:
-            # Each gets its own, because raising an exception ties the caller's frames to it.
-            self._journal.end(request, error and type(error)(*error.args), now)
+            self._journal.end(request, error and _copy(error), now)
 
     def _publish(self) -> None:
         """Sets the gauges, then wakes the callers: each event loop once, whatever its streams."""
-        stats, live = self._replica.stats, len(self._journal)
-        running = min(stats.running, live)
-        self.metrics.set_levels(running, live - running, stats.cache_usage)
+        all_stats, live = [replica.stats for replica in self.fleet.replicas], len(self._journal)
+        running = min(sum(stats.running for stats in all_stats), live)
+        cache_usage = sum(stats.cache_usage for stats in all_stats) / len(all_stats)
+        self.metrics.set_levels(running, live - running, cache_usage)
         calls: dict[AbstractEventLoop | None, list[Callable[[], object]]] = {}
         for request in self._journal.take_news():
             if request.notify:
@@ -221,13 +241,15 @@ class Supervisor:
         with self._door:
             self._refusal = refusal
         try:
-            self._replica.close()
             now = time.monotonic()
             self._obey(now)
             self._end(self._journal.requests(), refusal, now)
         finally:
+            self.fleet.close()
+            if self._scaled and not self._scaled.done():
+                self._scaled.set_exception(_copy(refusal))
             if not self.started.done():
-                self.started.set_exception(type(refusal)(*refusal.args))
+                self.started.set_exception(_copy(refusal))
             # `stopped` is set first, so that a caller who gets an error finds the engine unhealthy.
             self.stopped.set_result(failure)
             self._publish()
@@ -242,6 +264,11 @@ def _promise() -> Future[Any]:
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     return future
+
+
+def _copy(error: SelfrightError) -> SelfrightError:
+    """Each caller gets its own, because raising an exception ties the caller's frames to it."""
+    return type(error)(*error.args)
 
 
 def _call_all(calls: Iterable[Callable[[], object]]) -> None:

@@ -5,6 +5,7 @@ JSON file that FAULT_FILE names, which is read afresh each time, may ask for mor
 
     load, run      a kind of fault or "hold", while loading or in every step (the warm-up too)
     hold_at        a position at which a step lasts, making progress, until the file changes
+    spare_leader   only the other ranks of a group heed a prompt's fault
     step_seconds   time added to every step
 
 With FORBID_CALLS set, both processes run under a seccomp filter like a strict container's.
@@ -100,7 +101,8 @@ class Faulty:
         time.sleep(setting("step_seconds", 0))
         if self._doomed_pages & set(batch.pages[:, :1].ravel().tolist()):
             misbehave("segfault", self._progress)
-        tokens = batch.tokens.tolist()
+        spared = setting("spare_leader") and self._progress.running  # only a leader lists them
+        tokens = [] if spared else batch.tokens.tolist()
         for at in range(3, len(tokens)):
             if tokens[at - 3 : at] == [MARK] * 3 and tokens[at] < len(KINDS):
                 if (
