@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from selfright.errors import RequestError
 from selfright.sampling_params import StructuredOutputsParams
 from selfright.text.grammar import check, compile_grammar
+from selfright.text.grammar.compiler import ConstraintCompiler
 from selfright.text.grammar.limits import SCHEMA_LIMITS
 from selfright.text.grammar.vocabulary import new_matcher, wrap_tokenizer
 
@@ -44,6 +45,8 @@ word ::= [a-z#]+
         ({"json_object": True, "disable_any_whitespace": True}, ['{"a":1}'], ['{"a": 1}']),
         ({"json_object": True, "whitespace_pattern": "\t"}, ["{\t}"], ["{ }"]),
         ({"json": '{"type": "integer", "maximum": 90000000000}'}, ["90000000000"], ["90000000001"]),
+        ({"json": {"type": "array", "items": {"$ref": "#"}}}, ["[[],[[]]]"], ["[1]"]),
+        ({"json": {"anyOf": [{"$ref": "#"}, {"const": {"$ref": "#"}}]}}, ['{"$ref":"#"}'], ["1"]),
         ({"json": True}, ["1", '"a"'], ["a"]),
         ({"regex": r"^\d{2}/\w+\$$"}, ["12/é$"], ["1/a$", "12/a"]),
         ({"regex": "a\nb"}, ["a\nb"], ["ab"]),
@@ -108,6 +111,11 @@ def test_any_text_can_be_forced(admits, choices):
         ({"json": {"const": "\ud800"}}, "surrogate"),
         ({"json": "[" * 100_000}, "--max-schema-depth"),
         ({"json": {"const": "a" * (4 << 20)}}, r"4194304 bytes \(--max-schema-bytes"),
+        ({"json": {"$ref": "#"}}, "'#' leads round in a circle"),
+        ({"json": {"properties": {"a b": {"$ref": "#/properties/a%20b"}}}}, "circle"),
+        ({"json": {"items": {"anyOf": [{"allOf": [{"$ref": "#/items"}]}]}}}, "circle"),
+        ({"json": {"$anchor": "top", "$ref": "#top"}}, "no text satisfies it"),
+        ({"grammar": "start: start"}, "no text satisfies it"),
         ({"regex": "a(?=b)"}, "look-around"),
         ({"grammar": "root ::= missing"}, "missing"),
         ({"grammar": "start: missing"}, "missing"),
@@ -188,6 +196,19 @@ def test_masks_hold_markers_but_no_other_special_or_padded_token(pieces, vocabul
 def test_first_masks_of_endless_texts_and_special_tokens(pieces, vocabulary, constraint, token):
     matcher = new_matcher(vocabulary, compiled(**constraint))
     assert pieces.convert_tokens_to_ids(token) in allowed(matcher)
+
+
+def test_special_tokens_are_checked_against_the_model(pieces):
+    def compiled_for_model(grammar):
+        return compiler.compile(StructuredOutputsParams(grammar=grammar))
+
+    compiler = ConstraintCompiler(pieces, [], len(pieces))
+    for good in ('start: "a" <|end|>', "start: <[1-5]>", 'start: "<|nothing|>"'):
+        assert compiled_for_model(good) == compiled(grammar=good)
+    for bad, reason in [('start: "a" <|nothing|>', "nothing"), ("start: <[99999]>", "99999")]:
+        with pytest.raises(RequestError, match=reason) as refusal:
+            compiled_for_model(bad)
+        assert refusal.value.param == "structured_outputs.grammar"
 
 
 def test_every_end_token_may_end_a_finished_text(tokenizer):

@@ -17,6 +17,7 @@ from selfright.text.tokenizer_files import (
     read_template_option,
     read_tokenizer,
 )
+from selfright.text.truncation import Encoded, encode_cut
 
 if TYPE_CHECKING:
     import tokenizers
@@ -109,7 +110,7 @@ class Tokenizer:
         """
         if len(text) > _EXACT_BELOW:
             wanted = limit if keep_last is None else min(keep_last, limit)
-            start, at_least = self._find_tail(text, wanted, param)
+            tail, at_least = self._find_part(text, wanted, "left", param)
             if at_least > limit and (keep_last is None or keep_last > limit):
                 raise RequestError(
                     f"This model's maximum context length is {limit} tokens, but {param} has "
@@ -118,9 +119,21 @@ class Tokenizer:
                     param,
                     "context_length_exceeded",
                 )
-            text = text[start:]
+            text = tail
         ids = self._encode([text], add_special_tokens, param)[0]
         return ids if keep_last is None else ids[-keep_last:]
+
+    def encode_within(
+        self, text: str, max_length: int, add_special_tokens: bool = True, param: str = "input"
+    ) -> list[int]:
+        """Cuts the text, but not the special tokens around it. `max_length` bounds the time."""
+        return self._encode_cut([text], max_length, add_special_tokens, param).token_ids
+
+    def encode_pair(
+        self, first: str, second: str, max_length: int | None = None, param: str = "input"
+    ) -> Encoded:
+        """As a cross-encoder reads them. To fit `max_length`, the longer is cut first."""
+        return self._encode_cut([first, second], max_length, True, param)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text. It may be part of a character."""
@@ -149,16 +162,26 @@ class Tokenizer:
             "chat_template": self.chat_template,
         }
 
-    def _find_tail(self, text: str, wanted: int, param: str) -> tuple[int, int]:
-        """The start of a tail with over `wanted` tokens (or 0), and a floor on how many it has."""
-        start, floor = len(text), 0
-        while start > 0 and floor <= wanted:
-            piece = text[max(start - _PIECE, 0) : start]
-            start -= len(piece)
+    def _find_part(self, text: str, wanted: int, side: str, param: str) -> tuple[str, int]:
+        """The text cut from `side` to just over `wanted` tokens, and a floor on how many it has."""
+        length, floor = 0, 0
+        while length < len(text) and floor <= wanted:
+            start = length if side == "right" else len(text) - length - _PIECE
+            piece, length = text[max(start, 0) : start + _PIECE], length + _PIECE
             if self._swallows_spaces:  # an added token in the next piece may absorb any number
                 piece = piece.strip()
             floor += max(len(self._encode([piece], False, param)[0]) - _CUT_ALLOWANCE, 0)
-        return start, floor
+        return text[:length] if side == "right" else text[-length:], floor
+
+    def _encode_cut(
+        self, texts: list[str], max_length: int | None, add_special_tokens: bool, param: str
+    ) -> Encoded:
+        side = self.truncation_side
+        for index, text in enumerate(texts):
+            check_unicode(text, param)
+            if max_length is not None and len(text) > _EXACT_BELOW:
+                texts[index], _ = self._find_part(text, max_length, side, param)
+        return encode_cut(self.backend_tokenizer, texts, max_length, add_special_tokens, side)
 
     def _encode(self, texts: list[str], add_special_tokens: bool, param: str) -> list[list[int]]:
         for text in texts:
@@ -190,6 +213,7 @@ class Tokenizer:
     def __call__(
         self,
         text: str | Sequence[str],
+        *,
         add_special_tokens: bool = True,
         padding: bool | str = False,
         truncation: bool | str | None = None,
@@ -203,7 +227,7 @@ class Tokenizer:
         if truncation is None:
             truncation = max_length is not None and not padding
         if truncation and truncation != "do_not_truncate":
-            rows = [self._encode_truncated(t, add_special_tokens, length) for t in texts]
+            rows = [self.encode_within(t, length, add_special_tokens, "text") for t in texts]
         else:
             rows = self._encode(texts, add_special_tokens, "text")
         batch = pad_batch(rows, padding, length, self.pad_token_id, self.padding_side)
@@ -214,7 +238,7 @@ class Tokenizer:
         return BatchEncoding({name: rows[0] for name, rows in batch.items()}) if single else batch
 
     def encode(self, text: str, add_special_tokens: bool = True, **options: Any) -> Any:
-        return self(text, add_special_tokens, **options)["input_ids"]
+        return self(text, add_special_tokens=add_special_tokens, **options)["input_ids"]
 
     def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
         return list(self.convert_ids_to_tokens(self.encode(text, add_special_tokens)))
@@ -312,7 +336,14 @@ class Tokenizer:
         text = texts if batched else texts[0]
         if not tokenize:
             return text
-        encoded = self(text, False, padding, truncation, max_length, return_tensors)
+        encoded = self(
+            text,
+            add_special_tokens=False,
+            padding=padding,
+            truncation=truncation,
+            max_length=max_length,
+            return_tensors=return_tensors,
+        )
         return encoded if return_dict else encoded["input_ids"]
 
     def _token_id(self, token: str) -> int | None:
@@ -320,16 +351,6 @@ class Tokenizer:
         if index is None and self.unk_token not in (None, token):
             return self.unk_token_id
         return index
-
-    def _encode_truncated(self, text: str, add_special_tokens: bool, length: int) -> list[int]:
-        """Special tokens around the text survive. The backend's own setting is not thread-safe."""
-        check_unicode(text, "text")
-        backend = self.backend_tokenizer
-        encoding = backend.encode_batch([text], add_special_tokens=False)[0]
-        room = length - (backend.num_special_tokens_to_add(False) if add_special_tokens else 0)
-        if len(encoding) > room:
-            encoding.truncate(max(room, 0), direction=self.truncation_side)
-        return list(backend.post_process(encoding, add_special_tokens=add_special_tokens).ids)
 
 
 def check_unicode(text: str, param: str) -> None:

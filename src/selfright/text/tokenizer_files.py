@@ -1,19 +1,23 @@
-"""Reads a checkpoint's tokenizer files: tokenizer.json, vocab.json with merges.txt, or a GGUF."""
+"""Reads a checkpoint's tokenizer files: tokenizer.json, the older vocabulary files, or a GGUF."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from selfright.errors import CheckpointError, ConfigError
 
 NAMED_TOKENS = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _END_OF_TEXT = "<|endoftext|>"
+_ROBERTA_TOKENS = dict(
+    zip(NAMED_TOKENS, ("<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>"), strict=True)
+)
 
 Settings = dict[str, Any]  # as in tokenizer_config.json
 
@@ -66,34 +70,71 @@ def _read_json(file: Path) -> Settings:
 
 
 def _read_backend(folder: Path, settings: Settings) -> tokenizers.Tokenizer:
-    whole, vocab, merges = (folder / n for n in ("tokenizer.json", "vocab.json", "merges.txt"))
-    if not whole.is_file() and not (vocab.is_file() and merges.is_file()):
-        raise CheckpointError(
-            f"{folder} holds no tokenizer: it needs tokenizer.json, or vocab.json with merges.txt. "
-            "Name another with --tokenizer, or work on token ids with --skip-tokenizer-init."
-        )
-    try:
-        if whole.is_file():
-            return tokenizers.Tokenizer.from_file(str(whole))
-        return _byte_level_backend(vocab, merges, settings)
-    except Exception as error:  # the library raises plain Exceptions
-        files = whole if whole.is_file() else f"{vocab} with {merges.name}"
-        raise CheckpointError(f"{files} is not a valid tokenizer: {error}.") from error
+    readers: dict[tuple[str, ...], Callable[..., tokenizers.Tokenizer]] = {
+        ("tokenizer.json",): lambda file, _: tokenizers.Tokenizer.from_file(str(file)),
+        ("vocab.json", "merges.txt"): _byte_level_backend,
+        ("vocab.txt",): _word_piece_backend,
+    }
+    for names, read in readers.items():
+        if all((folder / name).is_file() for name in names):
+            try:
+                return read(*(folder / name for name in names), settings)
+            except Exception as error:  # the library raises plain Exceptions
+                files = folder / " with ".join(names)
+                raise CheckpointError(f"{files} is not a valid tokenizer: {error}.") from error
+    raise CheckpointError(
+        f"{folder} holds no tokenizer: it needs tokenizer.json, vocab.json with merges.txt, or "
+        "vocab.txt. Name another with --tokenizer, or work on token ids with "
+        "--skip-tokenizer-init."
+    )
+
+
+def _word_piece_backend(vocab: Path, settings: Settings) -> tokenizers.Tokenizer:
+    """BERT's scheme."""
+    for role in ("unk", "sep", "pad", "cls", "mask"):
+        settings.setdefault(f"{role}_token", f"[{role.upper()}]")
+    pieces = models.WordPiece.from_file(str(vocab), unk_token=_content(settings["unk_token"]))
+    backend = tokenizers.Tokenizer(pieces)
+    backend.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        strip_accents=settings.get("strip_accents"),
+        lowercase=settings.get("do_lower_case", True),
+    )
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    backend.post_processor = processors.BertProcessing(*_separators(backend, settings))
+    return backend
+
+
+def _separators(backend: tokenizers.Tokenizer, settings: Settings) -> list[tuple[str, int]]:
+    tokens = [_content(settings[name]) for name in ("sep_token", "cls_token")]
+    if missing := [token for token in tokens if backend.token_to_id(token) is None]:
+        raise ValueError(f"it lacks the token {missing[0]}")
+    return [(token, backend.token_to_id(token)) for token in tokens]
 
 
 def _byte_level_backend(vocab: Path, merges: Path, settings: Settings) -> tokenizers.Tokenizer:
-    """GPT-2's scheme. These two files say nothing of the rest of it."""
+    """GPT-2's scheme, or RoBERTa's. These two files say nothing of the rest of it."""
     backend = tokenizers.Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(
         add_prefix_space=bool(settings.get("add_prefix_space"))
     )
     backend.decoder = decoders.ByteLevel()
-    if settings.get("add_bos_token"):
+    if _is_roberta(vocab.parent, settings):
+        for name, token in _ROBERTA_TOKENS.items():
+            settings.setdefault(name, token)
+        backend.post_processor = processors.RobertaProcessing(*_separators(backend, settings))
+    elif settings.get("add_bos_token"):
         bos = _content(settings.get("bos_token") or _END_OF_TEXT)
         backend.post_processor = processors.TemplateProcessing(
             single=[bos, "$A"], special_tokens=[(bos, backend.token_to_id(bos))]
         )
     return backend
+
+
+def _is_roberta(folder: Path, settings: Settings) -> bool:
+    kind = settings.get("tokenizer_class") or _read_json(folder / "config.json").get("model_type")
+    return str(kind).lower().startswith("roberta")
 
 
 def _content(token: str | dict[str, Any]) -> str:

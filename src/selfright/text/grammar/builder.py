@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from selfright.errors import RequestError
+from selfright.text.grammar.cycles import circular_reference
 from selfright.text.grammar.flatten import READABLE_DEPTH, flatten
 from selfright.text.grammar.limits import SCHEMA_LIMITS
 
@@ -99,6 +100,8 @@ class Grammar:
             schema = flatten(schema)
         # Ours replace any options that the schema brings: those could switch keywords off.
         text = self._dump(schema | {"x-guidance": spacing})
+        if '"$ref"' in text and (reference := circular_reference(schema)):
+            self.refuse(f"the $ref {reference[:200]!r} leads round in a circle, to no value")
         self._repeats |= whitespace != BOUNDED_WHITESPACE or '"pattern' in text
         return self.rule(f"%json {text}")
 
@@ -152,7 +155,7 @@ class Grammar:
         nested = ({"name": name, "lark_grammar": text} for name, text in self._nested.items())
         source = json.dumps({"grammars": [main, *nested]})
         if problem := find_problem(source):
-            self.refuse(_plain_reason(problem))
+            self.refuse(plain_reason(problem))
         return CheckedGrammar(source)
 
     def _unpack(self, source: str) -> str:
@@ -196,7 +199,7 @@ def _escaped(text: str) -> str:
     return re.sub(r"[\x00-/:-@\[-`{-\x7f]", lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
-def _plain_reason(problem: str) -> str:
+def plain_reason(problem: str) -> str:
     """Without llguidance's quotation of our own source, and in a user's terms."""
     lines = [line for line in problem.splitlines() if not re.match(r"\s*(\d+ \||\^+\s*$)", line)]
     reason = re.sub(r"\s+", " ", " ".join(lines)).strip()

@@ -14,8 +14,9 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import cache
 
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from selfright.text.grammar.gbnf import gbnf_to_lark
 from selfright.text.grammar.limits import SCHEMA_LIMITS
@@ -60,11 +61,35 @@ def convert_gbnf(grammar: str) -> str:
     return _run("gbnf", grammar)
 
 
-def _problem(source: str) -> str:
+def problem_with(vocabulary: LLTokenizer, source: str) -> str:
+    """Compiles the source as a worker will, and asks it for a first token."""
+    matcher = LLMatcher(vocabulary, source, log_level=0, limits=LIMITS)
+    if matcher.is_error():
+        return matcher.get_error()[:1000]
     # A warning means that something would not be enforced, so it counts as much as an error.
+    if warnings := matcher.get_grammar_warnings():
+        return " ".join(warnings)[:1000]
+    matcher.compute_bitmask()
+    if not matcher.is_error():
+        return ""
+    reason = matcher.get_error().strip().partition("\n")[0]
+    return "no text satisfies it" if "NoExtension" in reason else reason[:1000]
+
+
+def _problem(source: str) -> str:
+    problem = problem_with(_single_bytes(), source)
+    if not problem:
+        return ""
     _, messages = LLMatcher.validate_grammar_with_warnings(source, limits=LIMITS)
-    # Names of special tokens are the exception: the worker checks those against its vocabulary.
+    if not messages:
+        return problem
+    # Special tokens cannot be judged without the model's vocabulary: see compiler.py.
     return " ".join(text for text in messages if "no tokenizer" not in text)[:1000]
+
+
+@cache
+def _single_bytes() -> LLTokenizer:
+    return LLTokenizer("byte")
 
 
 _JOBS: dict[str, Callable[[str], str]] = {"problem": _problem, "gbnf": gbnf_to_lark}

@@ -1,0 +1,46 @@
+"""Compiles constraints for one model, whose special tokens a Lark grammar may name."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from selfright.text.grammar.builder import Grammar, plain_reason
+from selfright.text.grammar.check import problem_with
+from selfright.text.grammar.constraints import compile_grammar, field_of
+from selfright.text.grammar.vocabulary import wrap_tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+    from selfright.sampling_params import StructuredOutputsParams
+    from selfright.text.tokenizer import Tokenizer
+
+_TOKEN_NAME = re.compile(r"<[^<>\s]+>")
+
+
+class ConstraintCompiler:
+    def __init__(self, tokenizer: Tokenizer, end_token_ids: Iterable[int], vocab_size: int) -> None:
+        self._tokenizer = tokenizer
+        self._end_token_ids = list(end_token_ids)
+        self._vocab_size = vocab_size
+
+    def compile(self, params: StructuredOutputsParams) -> str:
+        source = compile_grammar(params)
+        if _may_name_tokens(source) and (problem := problem_with(self._vocabulary, source)):
+            Grammar(field_of(params)).refuse(plain_reason(problem))
+        return source
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        """Takes time and memory, so it is built only once a grammar needs it."""
+        return wrap_tokenizer(self._tokenizer, self._end_token_ids, self._vocab_size)
+
+
+def _may_name_tokens(source: str) -> bool:
+    """The first grammar is ours, and names none. The rest are the user's."""
+    theirs = json.loads(source)["grammars"][1:] if "@grammar_" in source else []
+    return any(_TOKEN_NAME.search(grammar["lark_grammar"]) for grammar in theirs)

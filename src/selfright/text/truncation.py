@@ -1,0 +1,46 @@
+"""Encodes a text, or a pair of texts, within a length. The special tokens around them survive.
+
+The tokenizers library can do this too, but only through a setting that every thread would share.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import tokenizers
+
+
+class Encoded(NamedTuple):
+    token_ids: list[int]
+    token_types: list[int]  # 1 for a pair's second text, where the model tells them apart
+
+
+def encode_cut(
+    backend: tokenizers.Tokenizer,
+    texts: Sequence[str],
+    max_length: int | None,
+    add_special_tokens: bool,
+    side: str,
+) -> Encoded:
+    """`side` is the end of each text that is cut."""
+    parts = backend.encode_batch(list(texts), add_special_tokens=False)
+    if max_length is not None:
+        added = backend.num_special_tokens_to_add(len(parts) == 2) if add_special_tokens else 0
+        lengths = _longest_first([len(part) for part in parts], max(max_length - added, 0))
+        for part, length in zip(parts, lengths, strict=True):
+            # What is cut off is kept in pieces, and every piece of one text would be joined to
+            # every piece of the other. A second cut leaves only one.
+            part.truncate(length + 1, direction=side)
+            part.truncate(length, direction=side)
+    whole = backend.post_process(*parts, add_special_tokens=add_special_tokens)
+    return Encoded(whole.ids, whole.type_ids)
+
+
+def _longest_first(lengths: list[int], room: int) -> list[int]:
+    """The longer text loses tokens until the two are level, and then both do."""
+    if len(lengths) == 1:
+        return [room]
+    shorter = min(*lengths, room // 2)
+    return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
