@@ -9,7 +9,11 @@ if TYPE_CHECKING:
 
 
 def create_backend(name: str, options: BackendOptions) -> Backend:
-    """`name` is "cpu" for the native kernels, or "torch" for the plain reference operations."""
+    """`name` is "cpu" (native kernels), "cuda" (Triton) or "torch" (the plain references)."""
+    if name == "cuda":
+        from selfright.backends.cuda.backend import CudaBackend
+
+        return CudaBackend(options)
     if name == "torch":
         from selfright.backends.torch.backend import TorchBackend
 
