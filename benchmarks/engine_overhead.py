@@ -14,7 +14,7 @@ from benchmarks.workloads import Prompts
 from selfright import LLM, SamplingParams
 
 # Kernels that take no time leave the engine's own in plain view.
-_TINY = {
+TINY = {
     "hidden_size": 64,
     "intermediate_size": 64,
     "num_hidden_layers": 1,
@@ -46,12 +46,14 @@ def counter(llm: LLM, name: str) -> float:
     return next(metric.value for metric in llm.get_metrics() if metric.name == name)
 
 
-def timed(llm: LLM, prompts: list[Any], params: SamplingParams) -> tuple[list[Any], Clocks]:
+def timed(
+    llm: LLM, prompts: list[Any], params: SamplingParams, **options: Any
+) -> tuple[list[Any], Clocks]:
     """The outputs, and the time that they took."""
     names = ("selfright:step_seconds", "selfright:kernel_seconds")
     before = [counter(llm, name) for name in names]
     wall, cpu = time.perf_counter(), time.process_time()
-    outputs = llm.generate(prompts, params, use_tqdm=False)
+    outputs = llm.generate(prompts, params, use_tqdm=False, **options)
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     spent = [counter(llm, name) - earlier for name, earlier in zip(names, before, strict=True)]
     return outputs, Clocks(wall, cpu, *spent)
@@ -73,7 +75,7 @@ def decode_share(arguments: argparse.Namespace, precision: str) -> dict[str, Any
 
 
 def per_token(arguments: argparse.Namespace, running: int, waiting: int) -> dict[str, Any]:
-    options = {"load_format": "dummy", "hf_overrides": _TINY, "skip_tokenizer_init": True}
+    options = {"load_format": "dummy", "hf_overrides": TINY, "skip_tokenizer_init": True}
     prompts = [
         {"prompt_token_ids": [1, index % 4096, index // 4096, 1]}
         for index in range(running + waiting)

@@ -1,20 +1,26 @@
 """Same request, same bits: tokens and logprobs never depend on what else the engine is doing."""
 
 import hashlib
+import json
 import random
+import tempfile
 from functools import cache
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
-from selfright.config import SpeculativeConfig
+from benchmarks.lora import write_adapter
+from selfright.config import PoolerConfig, SpeculativeConfig
+from selfright.engine.loop import StepLoop
+from selfright.engine.overlap import OverlappedLoop
 from selfright.engine.speculation.draft_model import DraftModelProposer
-from selfright.messages import Image, Sibling
+from selfright.messages import Image, Pooling, SequenceSpec, Sibling
 from selfright.sampling_params import StructuredOutputsParams
 from selfright.text.grammar import compile_grammar
 from tests.support.checkpoint_recipes import IMAGE_TOKEN
 from tests.support.checkpoints import FAMILIES, random_checkpoint
-from tests.support.step_loop import Client, sequence, start_loop
+from tests.support.step_loop import Client, adapter_in, sequence, start_loop
 
 PRECISIONS = {
     "default": {},
@@ -28,6 +34,8 @@ SETUPS = [f"{family}/{precision}" for family in FAMILIES for precision in PRECIS
 SETUPS += ["qwen3_5/default/images", "qwen3_5/int8/images"]
 SETUPS += ["llama/default/grammar", "qwen3_5/default/grammar"]
 SETUPS += ["llama/default/long", "llama/int8-cache/long"]
+SETUPS += [f"{family}/default/adapters" for family in ("gpt2", "deepseek_v3", "qwen3_5_moe")]
+SETUPS += [f"llama/{precision}/adapters" for precision in ("default", "int8", "int4")]
 
 
 def tokens(seed, length):
@@ -86,6 +94,14 @@ class Setup:
         self.folder = random_checkpoint(family, tokenizer=self.extra in ("grammar", "long"))
         self.options = PRECISIONS[precision]
         self.specs = requests(self.extra)
+        self.adapters = [None]
+        if self.extra == "adapters":
+            self.options = self.options | {"enable_lora": True, "max_loras": 2}
+            self._scratch = tempfile.TemporaryDirectory()
+            for rank in (4, 6, 16):
+                folder = write_adapter(self.folder, Path(self._scratch.name, f"{rank}"), rank, rank)
+                self.adapters.append(adapter_in(folder))
+            self.specs[0].adapter, self.specs[1].adapter = self.adapters[1:3]
         # One at a time, each in a single chunk, with nothing cached.
         self.alone = self.client(max_num_seqs=1, enable_prefix_caching=False).run(*self.specs)
         assert all(reply.fault is None for reply in self.alone), self.alone
@@ -110,6 +126,8 @@ def setup(request):
 
 def test_among_others_and_again_from_the_prefix_cache(setup):
     client, others = setup.client(), crowd()
+    for index, other in enumerate(others):
+        other.adapter = setup.adapters[index // 2 % len(setup.adapters)]
     assert client.run(*others[:7], *setup.specs, *others[7:])[7:10] == setup.alone
     again = client.run(*setup.specs)
     assert again == setup.alone
@@ -202,6 +220,70 @@ def test_with_a_draft_model(setup, drafter, monkeypatch):
 @pytest.mark.parametrize("setup", [f"{family}/default" for family in FAMILIES], indirect=True)
 def test_with_weights_unpacked_and_pages_of_another_size(setup):
     assert setup.client(pack_weights=False, block_size=32).run(*setup.specs) == setup.alone
+
+
+@pytest.mark.parametrize("name", ["qwen3_5/default/images", "llama/default/adapters"])
+def test_with_scheduling_a_step_ahead_of_the_model(name):
+    setup, replies = _setup(name), []
+    for kind in (StepLoop, OverlappedLoop):
+        client = setup.client(backend="torch", max_num_batched_tokens=40)
+        assert type(client.loop) is OverlappedLoop
+        client.loop.__class__ = kind
+        replies.append(client.run(*setup.specs, *crowd(3)))
+    assert replies[0] == replies[1] and all(reply.fault is None for reply in replies[0])
+
+
+BERT = {
+    "architectures": ["BertModel"],
+    "model_type": "bert",
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 128,
+    "type_vocab_size": 2,
+    "hidden_act": "gelu",
+    "layer_norm_eps": 1e-12,
+}
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("method", ["CLS", "MEAN", "LAST"])
+@pytest.mark.parametrize("family", ["bert", "qwen3", "qwen3_5"])
+def test_pooled_results(family, method, quantization, tmp_path):
+    options = {"quantization": quantization, "pooler": PoolerConfig(pooling_type=method)}
+    encoder = family == "bert"
+    if encoder:
+        (tmp_path / "config.json").write_text(json.dumps(BERT))
+    folder = tmp_path if encoder else random_checkpoint(family)
+    options |= {"load_format": "dummy"} if encoder else {"runner": "pooling"}
+    specs = [
+        SequenceSpec(
+            id=id,
+            prompt=tokens(id % 2, length),
+            pooling=Pooling(
+                task="token_embed" if id == 3 else "embed",
+                token_types=tuple(int(at > 9) for at in range(length))
+                if encoder and id % 2
+                else None,
+            ),
+        )
+        for id, length in enumerate([40, 128, 1, 33, 100, 2, 77, 1])
+    ]
+
+    def client(**more):
+        return Client(start_loop(folder, **options, **more))
+
+    alone = client(max_num_seqs=1, enable_prefix_caching=False).run(*specs)
+    assert all(reply.finish == "stop" for reply in alone), alone
+    assert len({reply.pooled.values for reply in alone}) > 2
+    together = client(threads=2)
+    assert together.run(*specs) == alone
+    assert together.totals["steps"] == 1 or not encoder
+    assert together.run(*specs) == alone
+    assert bool(together.totals["prefix_hits"]) == (not encoder and method == "LAST")
+    assert client(max_num_batched_tokens=7, num_gpu_blocks_override=9).run(*specs) == alone
 
 
 def test_the_comparison_can_fail():

@@ -227,7 +227,7 @@ _encoder = msgspec.msgpack.Encoder()
 _Message = TypeVar("_Message")
 
 
-def frame(message: ToWorker | FromWorker) -> bytes:
+def frame(message: msgspec.Struct) -> bytes:
     body = _encoder.encode(message)
     return _LENGTH.pack(len(body)) + body
 

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from selfright.backends.interface import Footprint
 from selfright.config import EngineConfig, SpeculativeConfig
-from selfright.engine.memory import Needs, fit
+from selfright.engine.memory import Needs, fit, needs_of
 from selfright.engine.plan import make_plan
 from selfright.errors import CheckpointError, ConfigError
 from selfright.host import Limit
@@ -99,6 +100,37 @@ def test_weights_that_do_not_fit_are_refused_with_what_would(plan_in, shared_dat
     assert "limit is 7.0 GiB" in plan.refusal and "cgroup v2" in plan.refusal
     assert "--quantization int4" in plan.refusal and "--quantization int8" not in plan.refusal
     assert plan_in(config, 7 * GiB, load_format="dummy", quantization="int4").settled
+
+
+def test_ranks_and_replicas_share_the_hosts_threads_and_memory(plan_in, shared_data):
+    def plan(memory=64 * GiB, **options):
+        config = shared_data / "configs" / "Qwen--Qwen3-0.6B.json"
+        return plan_in(config, memory, quota=8, load_format="dummy", max_model_len=4096, **options)
+
+    one = plan()
+    split = plan(tensor_parallel_size=2, pipeline_parallel_size=2)
+    copies = plan(data_parallel_size=4)
+    assert [each.settled.threads for each in (one, split, copies)] == [8, 2, 2]
+    assert plan(data_parallel_size=4, threads=3).settled.threads == 3
+    assert split.needs.page_bytes == pytest.approx(one.needs.page_bytes, rel=0.001)
+    assert copies.needs.page_bytes == 4 * one.needs.page_bytes
+    assert copies.needs.weight_bytes == 4 * one.needs.weight_bytes
+    # The tied embeddings are in the first stage and in the last.
+    assert 1 <= split.needs.weight_bytes / one.needs.weight_bytes < 1.4
+
+    settled = plan(4 * GiB).settled
+    assert plan(4 * GiB, data_parallel_size=2, settled=settled).settled == settled
+    crowded = plan(4 * GiB, data_parallel_size=4, settled=settled)
+    assert crowded.settled is None and "in 4 ranks" in crowded.refusal
+
+
+def test_a_gpu_holds_one_rank_and_its_cache_takes_all_the_room():
+    config = EngineConfig(model="m", backend="cuda", tensor_parallel_size=2)
+    shard = Footprint(10 * GiB, GiB, MiB, 0)
+    needs = needs_of(config, [shard], [shard], slots=8)
+    used = needs.fixed_bytes + fit(needs, config, 8192, Limit(80 * GiB, "the GPU")).pages * MiB
+    assert needs.weight_bytes == 10 * GiB
+    assert 72 * GiB - MiB < used <= 72 * GiB
 
 
 def test_a_context_past_the_models_needs_consent(plan_in):

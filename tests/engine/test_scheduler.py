@@ -5,10 +5,11 @@ import sys
 import pytest
 
 from selfright.config import SpeculativeConfig
+from selfright.engine import adapters
 from selfright.engine.rules import Rules
-from selfright.messages import Image, Sibling
+from selfright.messages import Adapter, Image, Sibling
 from selfright.progress import ProgressPage
-from tests.engine.fake_model import PAGE, POISON, expected, fake_loop
+from tests.engine.fake_model import PAGE, POISON, expected, fake_loop, open_fake_adapter
 from tests.support.step_loop import Client, sequence
 
 
@@ -141,6 +142,27 @@ def test_a_large_prompt_is_not_starved_by_a_stream_of_small_ones():
         client.submit(sequence(id, text(60), 4) if id == 10 else sequence(id, text(3, id), 6))
         client.step()
     assert client.finish_order.index(10) <= 10
+
+
+def test_a_rare_adapter_is_not_starved_by_a_popular_one(monkeypatch):
+    opened = []
+    monkeypatch.setattr(
+        adapters, "open_adapter", lambda *a: opened.append(a[0].path) or open_fake_adapter(*a)
+    )
+    client, _ = client_of(enable_lora=True, max_loras=1)
+    for id in range(60):
+        adapter = Adapter("", "2" if id == 10 else "1", "")
+        client.submit(sequence(id, text(3, id), 6, {"adapter": adapter}))
+        client.step()
+    assert client.finish_order.index(10) == 10
+    assert opened == ["1", "2", "1"]
+
+
+def test_an_overlapped_loop_launches_each_step_before_it_has_the_last_ones_tokens():
+    client, model = client_of(overlap=True)
+    specs = [sequence(id, text(5, id), 20) for id in range(3)]
+    assert [reply.tokens for reply in client.run(*specs)] == [expected(s, 0)[0] for s in specs]
+    assert [batch.tokens.tolist() for batch in model.batches[1:]] == [[-1, -2, -3]] * 19
 
 
 def test_a_suspect_shares_no_step_until_it_is_cleared():

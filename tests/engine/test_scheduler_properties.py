@@ -7,11 +7,12 @@ import pytest
 from msgspec.structs import replace
 
 from selfright.config import SpeculativeConfig
-from selfright.messages import Sibling
-from tests.engine.fake_model import PAGE, POISON, expected, fake_loop
+from selfright.engine import adapters
+from selfright.messages import Adapter, Sibling
+from tests.engine.fake_model import PAGE, POISON, expected, fake_loop, open_fake_adapter
 from tests.support.step_loop import Client, sequence
 
-SPECULATION = [None, "ngram", "suffix", "draft_model"]
+LOOPS = [(None, False), ("suffix", False), ("draft_model", False), (None, True), ("ngram", True)]
 
 
 def random_spec(rng, id, context, stems):
@@ -30,12 +31,13 @@ def random_spec(rng, id, context, stems):
     )
     spec.priority = rng.randint(0, 2)
     spec.cache_salt = rng.choice([None, None, None, "salt"])
+    spec.adapter = rng.choice([None] * 4 + [Adapter("same name", path, "") for path in "123"])
     spec.alone_until = rng.choice([0] * 7 + [3])
     spec.siblings = [Sibling(id + choice, choice) for choice in range(1, rng.choice([1, 1, 1, 3]))]
     return spec
 
 
-def play(seed, hybrid, method):
+def play(seed, hybrid, method, overlap):
     rng = random.Random(seed)
     pages = rng.choice([2, 6, 12, 20, 100])
     loop, model = fake_loop(
@@ -45,6 +47,9 @@ def play(seed, hybrid, method):
         max_num_batched_tokens=rng.choice([1, 3, 16, 200]),
         scheduling_policy=rng.choice(["fcfs", "priority"]),
         enable_prefix_caching=rng.random() < 0.8,
+        enable_lora=True,
+        max_loras=rng.choice([1, 2, 8]),
+        overlap=overlap,
         speculative=method and SpeculativeConfig(method=method, model="fake"),
     )
     if rng.random() < 0.5:  # so slow that the clock, not the row limit, cuts the chunks
@@ -98,20 +103,22 @@ def play(seed, hybrid, method):
 
 def step_and_check_progress(client, model):
     busy, runs = client.loop.busy, len(model.batches)
+    in_flight = getattr(client.loop, "_flight", None)
     step = client.step()
-    assert len(model.batches) == runs + busy, "work was pending, but nothing ran"
+    assert len(model.batches) > runs or step.updates or in_flight or not busy, "nothing ran"
     limits = client.loop.scheduler.limits
     assert step.stats.running <= limits.sequences
     assert not busy or len(model.batches[-1].outputs) <= limits.outputs
 
 
-@pytest.mark.parametrize("method", SPECULATION)
+@pytest.mark.parametrize(("method", "overlap"), LOOPS)
 @pytest.mark.parametrize("hybrid", [False, True])
-def test_every_sequence_gets_its_own_tokens_and_nothing_leaks(hybrid, method):
+def test_every_sequence_gets_its_own_tokens_and_nothing_leaks(hybrid, method, overlap, monkeypatch):
+    monkeypatch.setattr(adapters, "open_adapter", open_fake_adapter)
     totals = Counter()
     for seed in range(40):
         try:
-            totals += play(seed, hybrid, method)
+            totals += play(seed, hybrid, method, overlap)
         except AssertionError as error:
             raise AssertionError(f"with seed {seed}") from error
     assert totals["preemptions"] and totals["prefix_hits"]

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from selfright.config import EngineConfig
 from selfright.engine.plan import make_plan
 from selfright.engine.startup import load
-from selfright.messages import Fault, Sampling, SequenceSpec
+from selfright.messages import Adapter, Fault, Pooled, Sampling, SequenceSpec
+from selfright.weights.lora import LoraAdapter
 
 
 def start_loop(folder, states=None, **options):
@@ -21,6 +22,10 @@ def start_loop(folder, states=None, **options):
     if states and plan.settled.states:
         plan.settled = replace(plan.settled, states=states)
     return load(plan)
+
+
+def adapter_in(folder):
+    return Adapter(folder.name, str(folder), LoraAdapter(folder, None, 512).fingerprint)
 
 
 def sequence(id, prompt, max_tokens=8, spec=None, **sampling):
@@ -35,6 +40,7 @@ class Reply:
     prompt_logprobs: list | None = None
     finish: str | None = None
     fault: Fault | None = None
+    pooled: Pooled | None = None
     cached_tokens: int | None = field(default=None, compare=False)
 
 
@@ -72,7 +78,7 @@ class Client:
             if update.cached_tokens is not None:
                 assert reply.cached_tokens is None
                 reply.cached_tokens = update.cached_tokens
-            reply.finish, reply.fault = update.finish, update.fault
+            reply.finish, reply.fault, reply.pooled = update.finish, update.fault, update.pooled
             if update.finish:
                 self.finish_order.append(update.id)
         return step

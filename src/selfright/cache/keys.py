@@ -11,7 +11,7 @@ from selfright.messages import Image
 
 
 class PageKeys:
-    """Key i covers pages 0 to i, their images and the salt.
+    """Key i covers pages 0 to i, their images, the salt and the adapter.
 
     The hash is cryptographic, so that no prompt can be made to read another's pages.
     `tokens` is the sequence's own list, which may grow.
@@ -23,10 +23,12 @@ class PageKeys:
         page_size: int,
         salt: str | None = None,
         images: Sequence[Image] = (),
+        adapter: bytes = b"",
     ) -> None:
         self._tokens = tokens
         self._page_size = page_size
         root = b"" if salt is None else b"salt:" + salt.encode(errors="surrogatepass")
+        root = struct.pack("<Q", len(adapter)) + adapter + root
         self._chain = [blake2b(root, digest_size=32, person=b"root").digest()]
         # An image joins the chain at the page where it starts, and so marks all that follow.
         self._images: dict[int, bytes] = {}

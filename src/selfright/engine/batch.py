@@ -17,13 +17,15 @@ class BatchBuilder:
         self._outputs: list[int] = []
         self._holdings: list[Holding] = []
 
-    def add(self, holding: Holding, start: int, tokens: list[int], outputs: int) -> None:
-        """`tokens` go at position `start`, and the last `outputs` of them yield logits."""
+    def add(
+        self, holding: Holding, start: int, tokens: list[int], first_output: int, outputs: int
+    ) -> None:
+        """`tokens` go at position `start`, and `outputs` from `first_output` on yield results."""
+        row = len(self.tokens) + first_output - start
         self.tokens += tokens
-        rows = len(self.tokens)
-        self._row_starts.append(rows)
+        self._row_starts.append(len(self.tokens))
         self._computed.append(start)
-        self._outputs += range(rows - outputs, rows)
+        self._outputs += range(row, row + outputs)
         self._holdings.append(holding)
 
     def build(self) -> Batch:

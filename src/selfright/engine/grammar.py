@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from selfright.config import EngineConfig
 from selfright.engine.sequence import Sequence
 from selfright.errors import RequestError
 from selfright.matrices import Ints
+from selfright.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,6 +25,17 @@ if TYPE_CHECKING:
 _THREADS = 4  # so that a huge grammar holds up no small one
 _CACHED_GRAMMARS = 64
 _CACHED_CHARACTERS = 8 << 20
+
+
+def load_tokenizer(config: EngineConfig, checkpoint: Checkpoint, vocab_size: int) -> LLTokenizer:
+    from selfright.text.grammar.vocabulary import grammar_tokenizer
+
+    model, ends = checkpoint.config, []
+    for source in (checkpoint.generation_config, model, model.get("text_config") or {}):
+        listed = source.get("eos_token_id")
+        ends += listed if isinstance(listed, list) else [listed]
+    ends = [token for token in dict.fromkeys(ends) if isinstance(token, int)]
+    return grammar_tokenizer(config, ends, vocab_size)
 
 
 def _check(matcher: LLMatcher) -> None:
@@ -71,8 +84,8 @@ class _Job:
 class GrammarCompiler:
     """Holds sequences back until their grammars are compiled. llguidance drops the GIL to do it."""
 
-    def __init__(self, load_tokenizer: Callable[[], LLTokenizer]) -> None:
-        self._load_tokenizer = load_tokenizer
+    def __init__(self, make_tokenizer: Callable[[], LLTokenizer]) -> None:
+        self._make_tokenizer = make_tokenizer
         self._tokenizer: LLTokenizer | None = None
         self._tokenizer_lock = threading.Lock()
         self._threads: ThreadPoolExecutor | None = None
@@ -143,7 +156,7 @@ class GrammarCompiler:
         from selfright.text.grammar.vocabulary import new_matcher
 
         with self._tokenizer_lock:
-            self._tokenizer = self._tokenizer or self._load_tokenizer()
+            self._tokenizer = self._tokenizer or self._make_tokenizer()
         job.deadline = time.monotonic() + job.seconds
         matcher = new_matcher(self._tokenizer, source)
         # The first mask builds most of the lexer, and every copy inherits that work.

@@ -8,7 +8,7 @@ from itertools import count
 
 from selfright.engine.grammar import GrammarCompiler
 from selfright.engine.pace import Pace
-from selfright.engine.runner import Runner
+from selfright.engine.runner import Outcome, Runner
 from selfright.engine.sampler import fail
 from selfright.engine.scheduler import Scheduler
 from selfright.engine.sequence import Chunk, Sequence
@@ -52,6 +52,10 @@ class StepLoop:
         """False while all that is left waits for a grammar."""
         return bool(self.scheduler.running or self.scheduler.waiting or self._refusals)
 
+    @property
+    def pooling_tasks(self) -> tuple[str, ...]:
+        return self.runner.pooling.pooler.spec.tasks if self.runner.pooling else ()
+
     def submit(self, specs: Iterable[SequenceSpec]) -> None:
         for spec in specs:
             problem = self._problem(spec)
@@ -64,9 +68,7 @@ class StepLoop:
                     update.finish = "length"
                     self._refusals.append(update)
                 else:
-                    sequence = self._live[choice.id] = Sequence(spec, choice, next(self._arrivals))
-                    if self.grammars.prepare(sequence):
-                        self.scheduler.add(sequence)
+                    self._enter(Sequence(spec, choice, next(self._arrivals)), update)
 
     def abort(self, ids: Iterable[int]) -> None:
         for sequence in filter(None, map(self._live.get, ids)):
@@ -95,27 +97,28 @@ class StepLoop:
         started = time.perf_counter()
         scheduler, stats = self.scheduler, self.scheduler.stats
         updates, self._refusals = self._refusals, []
-        if chunks := scheduler.schedule():
-            if self._progress:
-                self._progress.running = [chunk.sequence.id for chunk in chunks]
-            self._add_drafts(chunks)
-            results = self.runner.run(chunks)
-            kernels = self.runner.kernel_time()
-            self.pace.observe(chunks, kernels.total, kernels.attention)
-            stats.kernel_seconds = kernels.total
-            for chunk, update in zip(chunks, results, strict=True):
-                if self._apply(chunk, update):
-                    updates.append(update)
+        if outcomes := self._advance():
+            updates += [update for chunk, update in outcomes if self._report(chunk, update)]
             if self._progress:
                 self._progress.running = []
                 self._progress.advance()
-
         stats.running = len(scheduler.running)
         stats.waiting = len(self._live) - stats.running
         stats.cache_usage = scheduler.cache.usage
         stats.step_seconds = time.perf_counter() - started
         scheduler.stats = Stats()
         return Step(updates, stats)
+
+    def _enter(self, sequence: Sequence, update: Update) -> None:
+        if self.runner.pooling:
+            try:
+                self.runner.pooling.begin(sequence)
+            except Exception as error:
+                self._refusals.append(fail(update, error))
+                return
+        self._live[sequence.id] = sequence
+        if self.grammars.prepare(sequence):
+            self.scheduler.add(sequence)
 
     def _problem(self, spec: SequenceSpec) -> str | None:
         """The front end checks all this too. Here it keeps a slip there from stopping the rest."""
@@ -131,27 +134,66 @@ class StepLoop:
                 return f"A token id is outside the range 0 to {self.vocab_size - 1}."
         if spec.images and not self.runner.images:
             return "This model takes no images, or was started with --language-model-only."
+        if spec.adapter and not self.runner.adapters:
+            return "Adapters are off. Start the engine with --enable-lora."
+        if spec.pooling is None:
+            return (
+                "This model pools its input, and generates no text." if self.pooling_tasks else None
+            )
+        if spec.pooling.task not in self.pooling_tasks:
+            return f"This model does not do the task {spec.pooling.task!r}."
+        if (types := spec.pooling.token_types) and len(types) != len(spec.prompt):
+            return f"There are {len(types)} token types for {len(spec.prompt)} tokens."
         return None
 
-    def _add_drafts(self, chunks: list[Chunk]) -> None:
-        if self.proposer is None:
-            return
-        # While a prompt is being read, a guessed row would displace a certain one.
-        if any(chunk.stop - chunk.start > 1 or not chunk.samples for chunk in chunks):
-            return
-        stats, rows = self.scheduler.stats, self.scheduler.limits.outputs - len(chunks)
-        for chunk, drafts in self.proposer.propose(chunks, rows):
+    def _advance(self) -> list[Outcome]:
+        if not (chunks := self._next_chunks()):
+            return []
+        outcomes = self.runner.run(chunks)
+        self._measure(chunks)
+        return self._commit(outcomes)
+
+    def _next_chunks(self) -> list[Chunk]:
+        chunks, stats = self.scheduler.schedule(), self.scheduler.stats
+        self._name_suspects(chunks)
+        for chunk, drafts in self._proposals(chunks):
             self.scheduler.add_drafts(chunk, drafts)
             stats.drafts += bool(chunk.drafts)
             stats.draft_tokens += len(chunk.drafts)
+        return chunks
 
-    def _apply(self, chunk: Chunk, update: Update) -> bool:
-        """Says whether the update holds any news."""
+    def _name_suspects(self, chunks: list[Chunk]) -> None:
+        if self._progress:
+            ids = {chunk.sequence.id: None for chunk in chunks if not chunk.sequence.retired}
+            self._progress.running = list(ids)
+
+    def _proposals(self, chunks: list[Chunk]) -> list[tuple[Chunk, list[int]]]:
+        if not (self.proposer and chunks):
+            return []
+        # While a prompt is being read, a guessed row would displace a certain one.
+        if any(chunk.stop - chunk.start > 1 or not chunk.samples for chunk in chunks):
+            return []
+        return self.proposer.propose(chunks, self.scheduler.limits.outputs - len(chunks))
+
+    def _measure(self, chunks: list[Chunk]) -> None:
+        kernels = self.runner.kernel_time()
+        self.scheduler.stats.kernel_seconds = kernels.total
+        if kernels.total:
+            self.pace.observe(chunks, kernels.total, kernels.attention)
+
+    def _commit(self, outcomes: list[Outcome]) -> list[Outcome]:
+        for chunk, update in outcomes:
+            if update.fault is None:
+                accepted = max(len(update.tokens) - 1, 0)
+                self.scheduler.commit(chunk, accepted)
+                self.scheduler.stats.accepted_tokens += accepted
+        return outcomes
+
+    def _report(self, chunk: Chunk, update: Update) -> bool:
+        """Retires the sequence if it has ended, and says whether the update holds any news."""
         sequence = chunk.sequence
-        if update.fault is None:
-            accepted = max(len(update.tokens) - 1, 0)
-            self.scheduler.commit(chunk, accepted)
-            self.scheduler.stats.accepted_tokens += accepted
+        if sequence.retired:
+            return False
         if update.finish:
             # Constraints that cannot be met cast no doubt on the pages, which others may share.
             failed = update.fault is not None and update.fault.type != RequestError.__name__
@@ -163,6 +205,7 @@ class StepLoop:
         return bool(update.tokens or update.finish)
 
     def _retire(self, sequence: Sequence, failed: bool = False) -> None:
+        sequence.retired = True
         del self._live[sequence.id]
         self.scheduler.remove(sequence, failed)
         if self.proposer:

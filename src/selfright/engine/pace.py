@@ -111,4 +111,8 @@ class Budget:
         self._spent_seconds += self._pace.seconds(chunk.start, chunk.rows)
         if not lent:  # the long prompt keeps its least share, so it cannot starve
             self._spent_rows += chunk.rows
-        self._streaming |= chunk.samples
+        self._streaming |= chunk.samples and not chunk.sequence.pool
+
+    def has_room_for(self, start: int, rows: int) -> bool:
+        """For rows that cannot be split. The first always go, however long they take."""
+        return self.rows_for(start, rows) == rows if self._spent_rows else rows <= self.rows

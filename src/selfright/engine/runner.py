@@ -1,15 +1,22 @@
-"""Runs one step's chunks through the model and the sampler."""
+"""Runs one step's chunks through the model, and reads the results."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
+from selfright.engine.adapters import AdapterLoader
 from selfright.engine.batch import BatchBuilder
 from selfright.engine.images import ImageEncoder, Span
+from selfright.engine.pooling import PoolReader
 from selfright.engine.recording import Recording
 from selfright.engine.sampler import Sampler, fail
 from selfright.engine.sequence import Chunk
+from selfright.errors import RankLostError
 from selfright.messages import Update
+
+Outcome = tuple[Chunk, Update]
 
 
 class KernelTime(NamedTuple):
@@ -18,40 +25,64 @@ class KernelTime(NamedTuple):
 
 
 class Runner:
-    def __init__(self, recording: Recording) -> None:
-        self._program = recording.program
-        self._sampler = Sampler(recording.program, recording.model.vocab_size)
+    def __init__(
+        self, recording: Recording, adapters: AdapterLoader | None = None, on_gpu: bool = False
+    ) -> None:
+        model, program = recording.model, recording.program
+        self._program = program
         self._spent = KernelTime()
+        # An error of the device is the worker's fault, not that of the sequence that met it.
+        self._fatal = (RankLostError, RuntimeError) if on_gpu else (RankLostError,)
+        self.adapters = adapters
+        self.sampler = Sampler(program, model.vocab_size, self._fatal)
+        self.pooling = PoolReader(model.pooler, program) if model.pooler else None
         self.images: ImageEncoder | None = None
-        if recording.model.vision and recording.vision_program:
-            self.images = ImageEncoder(recording.model.vision, recording.vision_program)
+        if model.vision and recording.vision_program:
+            self.images = ImageEncoder(model.vision, recording.vision_program)
 
-    def run(self, chunks: list[Chunk]) -> list[Update]:
-        """One update for each chunk. It raises only for what no one sequence can be blamed for."""
+    def run(self, chunks: list[Chunk]) -> list[Outcome]:
+        """It raises only for what no one sequence can be blamed for."""
+        launched, failures = self.launch(chunks)
+        return failures + self.read(launched)
+
+    def launch(self, chunks: list[Chunk]) -> tuple[list[Chunk], list[Outcome]]:
+        """The chunks that went into the model, and those that failed before it."""
+        launched: list[Chunk] = []
+        failures: list[Outcome] = []
         spans: dict[Chunk, list[Span]] = {}
-        failures: dict[Chunk, Update] = {}
-        builder = BatchBuilder()
+        builder, adapted = BatchBuilder(), False
         for chunk in chunks:
-            sequence = chunk.sequence
-            if sequence.spec.images and self.images:
-                try:
+            sequence, spec = chunk.sequence, chunk.sequence.spec
+            try:
+                if spec.adapter and self.adapters:
+                    self.adapters.ensure(sequence.adapter_slot, spec.adapter)
+                    adapted = True
+                if spec.images and self.images:
                     spans[chunk] = self.images.spans(chunk)
-                except Exception as error:
-                    failures[chunk] = fail(Update(sequence.id, sequence.output_length), error)
-                    continue
+            except self._fatal:
+                raise
+            except Exception as error:
+                failures.append((chunk, fail(Update(sequence.id, sequence.output_length), error)))
+                continue
             tokens = sequence.tokens[chunk.start : chunk.stop] + chunk.drafts
-            builder.add(sequence.holding, chunk.start, tokens, chunk.outputs)
-        sound = [chunk for chunk in chunks if chunk not in failures] if failures else chunks
-        if sound:
+            builder.add(sequence.holding, chunk.start, tokens, chunk.first_output, chunk.outputs)
+            launched.append(chunk)
+        if launched:
             batch = builder.build()
+            if adapted:
+                batch.adapters = np.array([c.sequence.adapter_slot for c in launched], np.int32)
             if spans and self.images:
-                self.images.place(batch, sound, spans)
+                self.images.place(batch, launched, spans)
+            if self.pooling:
+                self.pooling.add_inputs(batch, launched)
             self._program.run(batch)
-        updates = self._sampler.sample(sound)
-        if not failures:
-            return updates
-        rest = iter(updates)
-        return [failures.get(chunk) or next(rest) for chunk in chunks]
+        return launched, failures
+
+    def read(self, launched: list[Chunk]) -> list[Outcome]:
+        if not launched:
+            return []
+        updates = self.pooling.read(launched) if self.pooling else self.sampler.sample(launched)
+        return list(zip(launched, updates, strict=True))
 
     def kernel_time(self) -> KernelTime:
         """Spent in the language model since the last call."""

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Protocol, cast
+
 from selfright.backends.interface import NON_FINITE, Draw, Drawn, Program
 from selfright.engine.rules import Rules
 from selfright.engine.sequence import Chunk, Sequence
@@ -9,6 +12,11 @@ from selfright.errors import RequestError, RequestFailedError
 from selfright.messages import Fault, TokenLogprobs, Update
 
 _Turn = tuple[Chunk, Update, int]  # the int is its next row of logits
+
+
+class OverlappingProgram(Protocol):
+    def start_sample(self, draws: list[Draw]) -> Callable[[], list[Drawn]]:
+        """Returns at once. In the next batch, token -1 - i stands for the outcome of draw i."""
 
 
 def fail(update: Update, error: BaseException) -> Update:
@@ -33,12 +41,38 @@ def _refusal(drawn: Drawn, position: int) -> Exception:
 
 
 class Sampler:
-    def __init__(self, program: Program, vocab_size: int) -> None:
+    """`fatal` errors of the program are not blamed on a sequence."""
+
+    def __init__(
+        self, program: Program, vocab_size: int, fatal: tuple[type[Exception], ...]
+    ) -> None:
         self._program = program
         self._vocab_size = vocab_size
+        self._fatal = fatal
 
     def sample(self, chunks: list[Chunk]) -> list[Update]:
         """One update for each chunk of the last run. New tokens are appended to the sequences."""
+        updates, turns = self._begin(chunks)
+        # A draft's row is sampled only once the draft has proved to be the token drawn, so it
+        # meets exactly the penalties, bans and grammar that it would have met a step later.
+        while turns:
+            turns, draws = self._prepare(turns)
+            turns = self._accept_all(turns, self._draw(draws))
+        return updates
+
+    def start(self, chunks: list[Chunk]) -> tuple[list[Sequence], Callable[[], list[Update]]]:
+        """As `sample` with no drafts, in two halves: whose draws are under way, and the wait."""
+        updates, turns = self._begin(chunks)
+        turns, draws = self._prepare(turns)
+        wait = cast(OverlappingProgram, self._program).start_sample(draws) if draws else list
+
+        def finish() -> list[Update]:
+            self._accept_all(turns, list(wait()))
+            return updates
+
+        return [chunk.sequence for chunk, _, _ in turns], finish
+
+    def _begin(self, chunks: list[Chunk]) -> tuple[list[Update], list[_Turn]]:
         updates: list[Update] = []
         turns: list[_Turn] = []
         row = 0
@@ -47,18 +81,11 @@ class Sampler:
             update = Update(sequence.id, sequence.output_length, [])
             updates.append(update)
             if sequence.prompt_logprobs is not None:
-                try:
-                    self._score_prompt(chunk, row, update)
-                except Exception as error:
-                    fail(update, error)
+                self._score_prompt(chunk, row, update)
             row += chunk.outputs
-            if chunk.samples and update.finish is None:
+            if chunk.samples and update.finish is None and not sequence.retired:
                 turns.append((chunk, update, row - 1 - len(chunk.drafts)))
-        # A draft's row is sampled only once the draft has proved to be the token drawn, so it
-        # meets exactly the penalties, bans and grammar that it would have met a step later.
-        while turns:
-            turns = self._sample_round(turns)
-        return updates
+        return updates, turns
 
     def _score_prompt(self, chunk: Chunk, first_row: int, update: Update) -> None:
         sequence = chunk.sequence
@@ -71,15 +98,18 @@ class Sampler:
                 sequence.tokens[chunk.first_output + 1 : chunk.stop + 1], first_row
             )
         ]
-        for drawn in self._program.sample(draws) if draws else ():
-            if drawn.token < 0:
-                raise _refusal(drawn, len(scores) + 1)
+        for drawn in self._draw(draws):
+            if isinstance(drawn, Exception) or drawn.token < 0:
+                fail(
+                    update,
+                    drawn if isinstance(drawn, Exception) else _refusal(drawn, len(scores) + 1),
+                )
+                return
             scores.append(_logprobs(drawn))
         if chunk.samples:
             update.prompt_logprobs, sequence.prompt_logprobs = scores, None
 
-    def _sample_round(self, turns: list[_Turn]) -> list[_Turn]:
-        """Draws a token for each turn, and returns the turns whose draft it was."""
+    def _prepare(self, turns: list[_Turn]) -> tuple[list[_Turn], list[Draw]]:
         draws: list[Draw] = []
         drawing: list[_Turn] = []
         for turn in turns:
@@ -89,8 +119,12 @@ class Sampler:
                 drawing.append(turn)
             except Exception as error:
                 fail(update, error)
+        return drawing, draws
+
+    def _accept_all(self, turns: list[_Turn], results: list[Drawn | Exception]) -> list[_Turn]:
+        """Returns the turns whose draft was the token drawn."""
         following: list[_Turn] = []
-        for (chunk, update, row), drawn in zip(drawing, self._draw(draws), strict=True):
+        for (chunk, update, row), drawn in zip(turns, results, strict=True):
             if isinstance(drawn, Exception):
                 fail(update, drawn)
                 continue
@@ -109,6 +143,8 @@ class Sampler:
     def _draw(self, draws: list[Draw]) -> list[Drawn | Exception]:
         try:
             return list(self._program.sample(draws)) if draws else []
+        except self._fatal:
+            raise
         except Exception as error:
             if len(draws) == 1:
                 return [error]

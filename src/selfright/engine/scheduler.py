@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from selfright.cache.keys import PageKeys
 from selfright.cache.manager import Cache, Match
+from selfright.engine.adapters import NO_ADAPTER, AdapterSlots, identity
 from selfright.engine.pace import Budget, Pace
 from selfright.engine.sequence import Chunk, Sequence
 from selfright.messages import Stats
@@ -19,6 +20,8 @@ class StepLimits(NamedTuple):
     sequences: int
     outputs: int
     rows: int
+    adapters: int = 0  # in use at once
+    whole: bool = False  # an encoder: each sequence runs in one piece
 
 
 class Scheduler:
@@ -30,6 +33,7 @@ class Scheduler:
         self.cache = cache
         self.limits = limits
         self.stats = Stats()
+        self._adapters = AdapterSlots(limits.adapters)
         self._pace = pace
         self._by_priority = by_priority
         self.running: list[Sequence] = []  # best first
@@ -44,7 +48,7 @@ class Scheduler:
     def remove(self, sequence: Sequence, failed: bool = False) -> None:
         if self.waiting.pop(sequence.arrival, None) is None:
             self.running.remove(sequence)
-            self.cache.release(sequence.holding, failed)
+            self._release(sequence, failed)
         elif len(self._queue) > 2 * len(self.waiting):
             self._queue = sorted(map(self._rank, self.waiting.values()))
 
@@ -72,6 +76,8 @@ class Scheduler:
 
     def audit(self) -> None:
         self.cache.audit([sequence.holding for sequence in self.running])
+        slots = (sequence.adapter_slot for sequence in self.running)
+        self._adapters.audit(slot for slot in slots if slot != NO_ADAPTER)
         assert self.running == sorted(self.running, key=self._rank), "running is out of order"
         assert set(map(self._rank, self.waiting.values())) <= set(self._queue), "a lost sequence"
 
@@ -86,20 +92,23 @@ class Scheduler:
             if sequence.alone:
                 continue
             start = sequence.holding.computed
-            if start + 1 < len(sequence.tokens):
+            if start + 1 < len(sequence.tokens) or sequence.pool:
                 behind.append(sequence)
-            elif self._reserve(sequence, start + 1):
+            # An overlapped loop leaves one with nothing to run while its last token is drawn.
+            elif start < len(sequence.tokens) and self._reserve(sequence, start + 1):
                 chunks.append(Chunk(sequence, start, start + 1, start, True))
         admitting = bool(self.waiting) and self.stats.preemptions == preemptions
         if not (behind or admitting):
             return chunks
 
         budget = Budget(self._pace, self.limits.rows, self.limits.outputs, chunks, bool(chunks))
-        if behind and admitting:
+        if behind and admitting and not self.limits.whole:
             chunks += self._admit_short(budget)
         for sequence in behind:
             if chunk := self._catch_up(sequence, budget):
                 chunks.append(chunk)
+            elif self.limits.whole:
+                return chunks
         while admitting and budget.outputs and budget.rows_for(0, 1):
             admitted = self._admit()
             if admitted is None or admitted.alone:
@@ -122,7 +131,10 @@ class Scheduler:
     def _catch_up(self, sequence: Sequence, budget: Budget, lent: bool = False) -> Chunk | None:
         start, length = sequence.holding.computed, len(sequence.tokens)
         first_output = sequence.first_output_row
-        rows = length - start if lent else budget.rows_for(start, length - start)
+        if self.limits.whole:
+            rows = length if budget.has_room_for(0, length) else 0
+        else:
+            rows = length - start if lent else budget.rows_for(start, length - start)
         stop = min(start + rows, first_output + budget.outputs)
         if stop <= start or not self._reserve(sequence, stop):
             return None
@@ -161,6 +173,11 @@ class Scheduler:
         sequence = self._first_waiting()
         if sequence is None or len(self.running) >= self.limits.sequences:
             return None
+        # It waits for a slot at the head of the queue, or a popular adapter would starve it.
+        if not self._adapters.has_room(sequence.spec.adapter):
+            return None
+        if sequence.tokens[-1] < 0:  # just preempted, and its last token is still on the device
+            return None
         keys, match = self._match(sequence)
         length = len(sequence.tokens)
         # Waiting for another's pages is how the choices of one request share their prompt.
@@ -175,6 +192,7 @@ class Scheduler:
         heapq.heappop(self._queue)
         del self.waiting[sequence.arrival]
         sequence.holding = holding
+        sequence.adapter_slot = self._adapters.acquire(sequence.spec.adapter)
         bisect.insort(self.running, sequence, key=self._rank)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(match.tokens, sequence.prompt_length)
@@ -186,7 +204,9 @@ class Scheduler:
     def _match(self, sequence: Sequence) -> tuple[PageKeys, Match]:
         if sequence.keys is None:
             spec, page_size = sequence.spec, self.cache.page_size
-            sequence.keys = PageKeys(sequence.tokens, page_size, spec.cache_salt, spec.images)
+            sequence.keys = PageKeys(
+                sequence.tokens, page_size, spec.cache_salt, spec.images, identity(spec.adapter)
+            )
         return sequence.keys, self.cache.match(sequence.keys, sequence.first_output_row)
 
     def _reserve(self, sequence: Sequence, stop: int) -> bool:
@@ -196,10 +216,14 @@ class Scheduler:
                 return False
         return True
 
+    def _release(self, sequence: Sequence, failed: bool = False) -> None:
+        self.cache.release(sequence.holding, failed)
+        self._adapters.release(sequence.adapter_slot)
+        del sequence.holding, sequence.adapter_slot
+
     def _preempt_worst(self) -> Sequence:
         sequence = self.running.pop()
-        self.cache.release(sequence.holding)
-        del sequence.holding
+        self._release(sequence)
         self.add(sequence)
         self.stats.preemptions += 1
         return sequence

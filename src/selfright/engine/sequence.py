@@ -14,12 +14,15 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
     from selfright.engine.rules import Rules
+    from selfright.models.pooling import Pooling
 
 
 class Sequence:
     """There is no prefill or decode phase: only `tokens` against `holding.computed`."""
 
-    holding: Holding  # only while it is running
+    # Only while it is running:
+    holding: Holding
+    adapter_slot: int
 
     def __init__(self, spec: SequenceSpec, choice: Sibling, arrival: int) -> None:
         self.id = choice.id
@@ -33,6 +36,9 @@ class Sequence:
         self.keys: PageKeys | None = None
         self.cached_tokens: int | None = None  # set when it is first admitted
         self.announced = False
+        self.retired = False
+        self.pool: Pooling | None = None  # in place of sampling
+        self.pooled_until = 0  # the first position that the pool has yet to get
         self.grammar: LLMatcher | None = None  # compiled, and shared: never advanced
         self.rules: Rules | None = None
         # Entry i scores prompt token i + 1. None if they are not wanted, or already sent.
@@ -50,7 +56,9 @@ class Sequence:
 
     @property
     def first_output_row(self) -> int:
-        """The first position whose logits are still needed: no prefix hit may pass it."""
+        """The first position whose result is still needed: no prefix hit may pass it."""
+        if self.pool and self.pooled_until < self.pool.positions.stop:
+            return self.pooled_until
         if self.prompt_logprobs is None:
             return len(self.tokens) - 1
         return len(self.prompt_logprobs)
@@ -63,8 +71,8 @@ class Chunk:
     sequence: Sequence
     start: int
     stop: int
-    first_output: int  # logits are wanted from this position to the end of the drafts
-    samples: bool  # it reaches the last known token, so it yields a new one
+    first_output: int  # results are wanted from this position on
+    samples: bool  # it reaches the last known token, so it yields a new one, or a pooled result
     drafts: list[int] = field(default_factory=list)
 
     @property
@@ -73,4 +81,6 @@ class Chunk:
 
     @property
     def outputs(self) -> int:
+        if pool := self.sequence.pool:
+            return max(min(self.stop, pool.positions.stop) - self.first_output, 0)
         return self.stop - self.first_output + len(self.drafts)

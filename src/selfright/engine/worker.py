@@ -25,6 +25,7 @@ from selfright.messages import (
     FrameReader,
     FromWorker,
     Loading,
+    Meet,
     Ready,
     ResetPrefixCache,
     Start,
@@ -97,28 +98,26 @@ class Link:
         _exit(0)
 
 
-def _bind(cpus: tuple[int, ...]) -> list[str]:
-    """Threads inherit the mask, so this comes before the kernels start theirs."""
-    try:
-        if cpus:
-            os.sched_setaffinity(0, cpus)
-    except (AttributeError, OSError) as error:
-        return [f"VLLM_CPU_OMP_THREADS_BIND has no effect, as this host refuses it: {error}."]
-    return []
-
-
 def _start(link: Link, progress: ProgressPage) -> tuple[StepLoop, list[ToWorker]]:
     progress.enter("importing its modules", _IMPORT_SECONDS)
-    from selfright.engine import startup
+    from selfright.engine import ranks, startup
     from selfright.engine.plan import make_plan
 
     progress.enter("waiting for its options", _IMPORT_SECONDS)
     start, *early = link.receive(None)
     if not isinstance(start, Start):
         raise TypeError(f"The first message to a worker must be Start, not {type(start).__name__}.")
+    progress.enter("choosing its CPUs and device", _IMPORT_SECONDS)
+    site, notes = ranks.take_place(start, progress)
+
+    def hear(seconds: float) -> Meet | None:
+        heard = [*early, *link.receive(0 if early else seconds)]
+        early.clear()  # only a follower listens, and nothing else is ever sent to it
+        return next((message for message in heard if isinstance(message, Meet)), None)
+
+    site, member = ranks.join(start, site, link.send, hear)
     progress.enter("checking the model and memory", _PLAN_SECONDS)
-    notes = _bind(start.config.cpu_affinity)
-    plan = make_plan(start.config, start.settled, progress)
+    plan = make_plan(start.config, start.settled, site)
     last_report = 0.0
 
     def report(done: int, total: int) -> None:
@@ -130,15 +129,14 @@ def _start(link: Link, progress: ProgressPage) -> tuple[StepLoop, list[ToWorker]
 
     if plan.settled:
         progress.enter("loading weights", _READ_SECONDS)
-    loop = startup.load(plan, progress, report)
+    loop = startup.load(plan, report, member)
     assert plan.settled is not None
     progress.enter("warming up")
     if fault := startup.warm_up(loop):
         link.fail(fault)
-    checkpoint = plan.checkpoint
-    notes = plan.notes + notes
+    configs = plan.checkpoint.config, plan.checkpoint.generation_config
     link.send(
-        Ready(plan.settled, loop.vocab_size, notes, checkpoint.config, checkpoint.generation_config)
+        Ready(plan.settled, loop.vocab_size, plan.notes + notes, *configs, loop.pooling_tasks)
     )
     return loop, early
 

@@ -43,13 +43,13 @@ class DraftModelProposer:
     """It has a cache of its own, and runs only in steps where its drafts are expected to pay."""
 
     def __init__(
-        self, draft: Recording, cache: Cache, target: Recording, pace: Pace, most: int, rows: int
+        self, draft: Recording, cache: Cache, target: Recording, pace: Pace, most: int
     ) -> None:
         self._draft = draft
         self._cache = cache
         self._pace = pace
         self._most = most
-        self._rows = min(rows, _CATCH_UP_ROWS)
+        self._rows = min(draft.limits.rows, _CATCH_UP_ROWS)
         self._vocab_size = min(draft.model.vocab_size, target.model.vocab_size)
         # Reading the weights is what a small step spends its time on.
         self._cost = (
@@ -117,7 +117,7 @@ class DraftModelProposer:
             if wanted:
                 depths[shadow] = 1 + self._cache.reserve_drafts(holding, stop, wanted - 1)
             known = [token if token < self._vocab_size else 0 for token in tokens[start:stop]]
-            builder.add(holding, start, known, outputs=bool(wanted))
+            builder.add(holding, start, known, stop - 1, outputs=bool(wanted))
             stops[shadow] = stop
             rows -= stop - start
 
@@ -132,7 +132,7 @@ class DraftModelProposer:
                 shadow.drafts.append(drawn.token)
                 if len(shadow.drafts) < depths[shadow]:
                     position = stops[shadow] + len(shadow.drafts) - 1
-                    builder.add(shadow.holding, position, [drawn.token], outputs=1)
+                    builder.add(shadow.holding, position, [drawn.token], position, outputs=1)
                     going_on.append(shadow)
             writing = going_on
         for shadow, stop in stops.items():

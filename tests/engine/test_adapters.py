@@ -1,0 +1,109 @@
+"""LoRA in the step loop: peft's numbers, and a bad adapter that harms nobody else."""
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from benchmarks.lora import write_adapter
+from selfright.config import EngineConfig
+from selfright.engine.plan import make_plan
+from tests.support.checkpoints import random_checkpoint, reference
+from tests.support.step_loop import Client, adapter_in, sequence, start_loop
+
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+MLP = ["gate_proj", "up_proj", "down_proj"]
+TARGETS = {
+    "llama": [*ATTENTION, *MLP, "lm_head"],
+    "phi3": ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"],
+    "gemma3": ATTENTION + MLP,
+    "qwen3_moe": ATTENTION,
+    "deepseek_v3": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"],
+    "qwen3_5": r".*language_model.*\.(\w+_proj|in_proj_\w+)",
+    "gpt2": ["c_attn", "c_proj", "c_fc"],
+    "opt": ["q_proj", "v_proj", "out_proj", "fc1", "fc2"],
+}
+PROMPT, DECODED = 48, 16
+
+
+def train(family, folder):
+    """Has peft make an adapter. Returns a function from tokens to its logprobs."""
+    import peft
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    source = random_checkpoint(family)
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(source).architectures[0])
+    base = kind.from_pretrained(source, dtype=torch.float32)
+    settings = {"r": 6, "lora_alpha": 9, "init_lora_weights": False}
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=TARGETS[family], **settings))
+    model.save_pretrained(folder)
+
+    def logprobs(ids):
+        with torch.no_grad():
+            return model.eval()(input_ids=torch.tensor([ids])).logits[0].log_softmax(-1).numpy()
+
+    return logprobs
+
+
+def errors(client, adapter, prompt, logprobs):
+    """Against peft, in prefill and in decode."""
+    spec = sequence(1, prompt, DECODED, {"adapter": adapter}, logprobs=0, prompt_logprobs=0)
+    (reply,) = client.run(spec)
+    assert reply.fault is None, reply.fault
+    ids = prompt + reply.tokens
+    ours = [entry.logprob for entry in reply.prompt_logprobs + reply.logprobs]
+    return np.abs(ours - logprobs(ids)[np.arange(len(ids) - 1), ids[1:]])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", TARGETS)
+def test_logprobs_match_peft(family, tmp_path):
+    prompt = reference(family)[0][:PROMPT].tolist()
+    logprobs = train(family, tmp_path)
+    adapter, folder = adapter_in(tmp_path), random_checkpoint(family)
+    exact = Client(start_loop(folder, dtype="float32", enable_lora=True))
+    assert errors(exact, adapter, prompt, logprobs).max() < 0.001
+    assert errors(exact, None, prompt, logprobs).mean() > 0.5
+    if family == "llama":
+        for precision in ({}, {"quantization": "int8"}):
+            client = Client(start_loop(folder, enable_lora=True, **precision))
+            assert errors(client, adapter, prompt, logprobs).mean() < 0.15
+
+
+def test_a_bad_adapter_fails_only_its_own_sequences(tmp_path):
+    folder = random_checkpoint("llama")
+    client = Client(start_loop(folder, enable_lora=True, max_loras=1, max_lora_rank=8))
+
+    def made(name, base=folder, rank=4):
+        return adapter_in(write_adapter(base, tmp_path / name, rank, 0))
+
+    good = made("good")
+    bad = {
+        "is [": made("wide", random_checkpoint("qwen3")),
+        "the base lacks": made("fused", random_checkpoint("opt")),
+        "--max-lora-rank is 8": made("deep", rank=12),
+        "have changed": replace(made("stale"), fingerprint="earlier"),
+        "gone": replace(good, path=str(tmp_path / "gone")),
+    }
+
+    def asking(id, adapter):
+        return sequence(id, range(10, 50), spec={"adapter": adapter}, seed=0, logprobs=0)
+
+    alone = client.run(asking(0, good), asking(1, None))
+    assert alone[0] != alone[1]
+    for reason, adapter in bad.items():
+        refused, *others = client.run(asking(2, adapter), asking(0, good), asking(1, None))
+        assert refused.fault.type == "RequestError" and reason in refused.fault.message
+        assert others == alone
+    (off,) = Client(start_loop(folder)).run(asking(0, good))
+    assert "--enable-lora" in off.fault.message
+
+
+def test_the_plan_leaves_room_for_full_slots(tmp_path):
+    folder = random_checkpoint("qwen2")
+    options = {"model": str(folder), "threads": 1, "max_loras": 3, "max_lora_rank": 16}
+    plain, adapted = (make_plan(EngineConfig(enable_lora=on, **options)) for on in (False, True))
+    saved = write_adapter(folder, tmp_path / "a", 16, 0) / "adapter_model.safetensors"
+    extra = adapted.needs.weight_bytes - plain.needs.weight_bytes
+    assert 3 * saved.stat().st_size < extra < 4 * saved.stat().st_size
