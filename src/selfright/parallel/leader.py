@@ -73,6 +73,8 @@ class Ranks:
 
 
 class _GroupProgram:
+    """It cannot run a step ahead, since a token still on the leader's device is on no other."""
+
     def __init__(self, program: Program, tell: Callable[[Message], None]) -> None:
         self._program = program
         self._tell = tell
