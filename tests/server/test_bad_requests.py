@@ -108,6 +108,7 @@ def test_wrong_types_and_missing_fields_are_named(server):
         (COMPLETIONS, {"prompt": ["a", 1]}, "prompt"),
         (COMPLETIONS, {"prompt": [1.5]}, "prompt[0]"),
         (COMPLETIONS, {"prompt": "a", "stop": [1]}, "stop[0]"),
+        (COMPLETIONS, {"prompt": "a", "structured_outputs": {}}, "structured_outputs"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
         (CHAT, {"messages": HELLO, "response_format": {}}, "response_format.type"),

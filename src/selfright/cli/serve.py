@@ -18,7 +18,8 @@ def main(argv: list[str]) -> int:
     engine_args, given = parse_command_line(
         argv, "selfright serve", "Serve a model over the OpenAI and Anthropic APIs.", FLAGS
     )
-    options = ServerOptions(**given | {"api_key": _api_keys(given["api_key"])})
+    given["api_key"] = _api_keys(given["api_key"])
+    options = ServerOptions(**given)
     config = engine_args.create_engine_config()
     if options.lora_modules and not config.enable_lora:
         raise ConfigError("--lora-modules needs --enable-lora.")

@@ -141,7 +141,7 @@ class Sampling(Body, kw_only=True, omit_defaults=True):
     def sampling(self) -> Object:
         """The arguments of Service.sampling_params."""
         given = {name: getattr(self, name) for name in Sampling.__struct_fields__}
-        constraints = {name: kind for name, kind in self._constraints().items() if kind}
+        constraints = {name: kind for name, kind in self._constraints().items() if kind is not None}
         if len(constraints) > 1:
             names = " and ".join(constraints)
             raise RequestError(f"{names} each constrain the output; give one.", min(constraints))
@@ -153,7 +153,8 @@ class Sampling(Body, kw_only=True, omit_defaults=True):
         return given
 
     def _constraints(self) -> dict[str, Object | None]:
-        return {"structured_outputs": self.structured_outputs and _given(self.structured_outputs)}
+        wanted = self.structured_outputs
+        return {} if wanted is None else {"structured_outputs": _given(wanted)}
 
 
 class Generation(Sampling, kw_only=True):
@@ -201,7 +202,8 @@ class Generation(Sampling, kw_only=True):
 
     def _constraints(self) -> dict[str, Object | None]:
         constraints = super()._constraints()
-        constraints["response_format"] = self.response_format and self.response_format.constraint()
+        if self.response_format is not None:
+            constraints["response_format"] = self.response_format.constraint()
         for kind in ("json", "regex", "choice", "grammar"):
             if (value := getattr(self, f"guided_{kind}")) is not None:
                 constraints[f"guided_{kind}"] = {kind: value}
