@@ -50,7 +50,7 @@ def picture(seed, start, rows, columns):
 
 def requests(extra):
     """Greedy and seeded, with all that makes a draw depend on the tokens before it."""
-    length = 1100 if extra == "long" else 75
+    length = 1104 if extra == "long" else 75
     greedy = sequence(1, tokens(1, length), 22, temperature=0.0, logprobs=3)
     seeded = sequence(
         2,
@@ -138,6 +138,14 @@ def test_among_others_and_again_from_the_prefix_cache(setup):
 def test_at_any_chunk_size_and_thread_count(setup, rows, threads):
     client = setup.client(max_num_batched_tokens=rows, threads=threads)
     assert client.run(*setup.specs) == setup.alone
+
+
+@pytest.mark.parametrize("setup", ["llama/default/long", "llama/int8-cache/long"], indirect=True)
+def test_when_several_compute_the_last_token_of_a_shared_page(setup):
+    client, greedy = setup.client(threads=3), setup.specs[0]
+    replies = client.run(*(replace(greedy, id=id) for id in range(4)))
+    assert replies == setup.alone[:1] * 4
+    assert replies[3].cached_tokens == len(greedy.prompt) - 1
 
 
 def test_after_preemption(setup):

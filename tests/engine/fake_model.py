@@ -89,8 +89,9 @@ class FakeBackend:
                 used.append(("state", slot))
             for row in own:
                 page = table[len(context) // PAGE]
+                if self.pages[page][len(context) % PAGE] != tokens[row]:  # or no reader can tell
+                    writers["page", page] = index
                 self.pages[page][len(context) % PAGE] = tokens[row]
-                writers["page", page] = index
                 self.page_adapters[page] = adapter
                 context.append(tokens[row])
                 rows.append((context, len(context), adapter))

@@ -81,7 +81,7 @@ def test_a_bad_adapter_fails_only_its_own_sequences(tmp_path):
     good = made("good")
     bad = {
         "is [": made("wide", random_checkpoint("qwen3")),
-        "the base lacks": made("fused", random_checkpoint("opt")),
+        "the base lacks": made("fused", random_checkpoint("gpt2")),
         "--max-lora-rank is 8": made("deep", rank=12),
         "have changed": replace(made("stale"), fingerprint="earlier"),
         "gone": replace(good, path=str(tmp_path / "gone")),

@@ -63,6 +63,12 @@ def test_a_hybrid_model_learns_where_prompts_branch():
     assert hits == [0, 0, 24]
 
 
+def test_a_repeated_prompt_that_fills_its_pages_computes_one_token():
+    client, _ = client_of()
+    first, *repeats = client.run(*(sequence(id, text(24), seed=0) for id in range(3)))
+    assert [(reply.cached_tokens, reply.tokens) for reply in repeats] == [(23, first.tokens)] * 2
+
+
 def test_salt_and_reset_keep_prefixes_apart():
     client, _ = client_of()
 

@@ -40,10 +40,15 @@ class Cache:
         return max(1 - pool.available / pool.size for pool in self._pools())
 
     def match(self, keys: PageKeys, limit: int) -> Match:
-        """The longest usable prefix of at most `limit` tokens."""
+        """The longest usable prefix of at most `limit` tokens.
+
+        Without state, it may end one token short of its last page. Computing that token again
+        writes into a shared page, but only the bits that are already there.
+        """
+        reach = limit if self._states else limit + 1
         pages: list[int] = []
         growing = False
-        for index in range(limit // self.page_size if self.shares_prefixes else 0):
+        for index in range(reach // self.page_size if self.shares_prefixes else 0):
             page = self._pages.find(keys[index])
             if page is None:
                 growing = keys[index] in self._promised
@@ -56,7 +61,8 @@ class Cache:
                 snapshot = found
                 break
             pages.pop()
-        return Match(pages, len(pages) * self.page_size, snapshot, shared_tokens, growing)
+        tokens = min(len(pages) * self.page_size, limit)
+        return Match(pages, tokens, snapshot, shared_tokens, growing)
 
     def acquire(self, keys: PageKeys, match: Match, length: int, spare: int = 0) -> Holding | None:
         """Room for `length` tokens, if `spare` pages would remain. Otherwise nothing changes."""

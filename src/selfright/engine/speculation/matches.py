@@ -11,7 +11,7 @@ _MEMORY_TOKENS = 1 << 15  # in each of two generations
 
 # Kinds of match, by their least length, and the chance that one goes on before any evidence.
 _LENGTHS = (1, 2, 3, 4, 6, 8, 16)
-_PRIOR = (0.05, 0.15, 0.25, 0.35, 0.45, 0.6, 0.85, 0.4)
+_PRIOR = (0.15, 0.35, 0.5, 0.65, 0.75, 0.85, 0.93, 0.6)
 _BRIDGE = len(_LENGTHS)  # the last kind: a good match broke, perhaps on one replaced token
 _GOOD_LENGTH = 6
 _TRUSTED_LENGTH = 8  # no better match is looked for; a bridge that holds counts as this long

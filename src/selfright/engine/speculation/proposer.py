@@ -7,7 +7,7 @@ from typing import Protocol
 from selfright.engine.sequence import Chunk, Sequence
 
 # Estimates are rough, so a draft must promise this much more than it costs.
-MARGIN = 0.15
+MARGIN = 0.1
 
 
 class Proposer(Protocol):
