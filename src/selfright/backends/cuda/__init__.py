@@ -1,0 +1,1 @@
+"""The GPU back end: PyTorch tensors, Triton kernels and CUDA graphs."""

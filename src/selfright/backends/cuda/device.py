@@ -1,0 +1,88 @@
+"""Launching kernels, moving data and waiting: all that differs under Triton's interpreter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from selfright.progress import ProgressPage
+
+_COMPILE_SECONDS = 300
+
+
+class Device:
+    """`name` is "cuda", or "cpu" under the interpreter."""
+
+    def __init__(self, name: str, progress: ProgressPage | None = None) -> None:
+        self.name = name
+        self.is_gpu = name == "cuda"
+        self._progress = progress
+        self._compiled: set[Any] = set()
+
+    def empty(self, *shape: int, dtype: Any = torch.float32) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.name)
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        """Copies the array now, and does not wait for the GPU."""
+        tensor = torch.from_numpy(np.array(array, order="C"))
+        return tensor.pin_memory().to(self.name, non_blocking=True) if self.is_gpu else tensor
+
+    def download(self, tensor: torch.Tensor) -> Callable[[], NDArray[Any]]:
+        """The function waits for this copy, and for nothing that is enqueued later."""
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=self.is_gpu)
+        copy.copy_(tensor, non_blocking=True)
+        wait = self.mark()
+
+        def arrived() -> NDArray[Any]:
+            wait()
+            array: NDArray[Any] = copy.numpy()
+            return array
+
+        return arrived
+
+    def mark(self) -> Callable[[], None]:
+        """The function waits for all that has been enqueued so far."""
+        if not self.is_gpu:
+            return lambda: None
+        event = torch.cuda.Event()
+        event.record()
+        wait: Callable[[], None] = event.synchronize
+        return wait
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        if 0 in grid:
+            return
+        # A fused multiply-add could round one formula differently in two variants of a kernel.
+        constants["enable_fp_fusion"] = False
+        variant = (kernel, *(getattr(each, "dtype", each is None) for each in arguments))
+        variant += tuple(constants.values())
+        if variant in self._compiled:
+            self._call(kernel, grid, arguments, constants)
+            return
+        with self.slow("compiling a GPU kernel"):
+            self._call(kernel, grid, arguments, constants)
+        self._compiled.add(variant)
+
+    def _call(self, kernel: Any, grid: Any, arguments: Any, constants: Any) -> None:
+        kernel[grid](*arguments, **constants)
+
+    @contextmanager
+    def slow(self, phase: str) -> Iterator[None]:
+        """For work that cannot advance the progress counter, and must not pass for a freeze."""
+        progress = self._progress
+        if progress is None:
+            yield
+            return
+        before = progress.phase, progress.allowance
+        progress.enter(phase, _COMPILE_SECONDS)
+        yield  # after an error, the phase stays for the report
+        progress.enter(*before)
+
+    def advance(self) -> None:
+        if self._progress is not None:
+            self._progress.advance()

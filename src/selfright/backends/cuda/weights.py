@@ -1,0 +1,132 @@
+"""Weights in GPU memory, each format at its own width. Only `load` reads or allocates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from selfright.backends.cuda.device import Device
+from selfright.backends.interface import LowRank
+from selfright.errors import CheckpointError
+from selfright.matrices import Dense, Fp8, Matrix, Rows
+
+_VALUES_PER_READ = 1 << 24
+_RANK_STEP = 16  # keeps an adapter's rows aligned
+
+
+class Constant:
+    """A small array. Until it is loaded, zeros stand in for it."""
+
+    def __init__(self, size: int, dtype: Any, read: Callable[[], NDArray[Any]]) -> None:
+        self.tensor = torch.zeros(size, dtype=dtype)
+        self.nbytes = int(self.tensor.nbytes)
+        self._read = read
+
+    def load(self, device: Device) -> None:
+        self.tensor = torch.tensor(self._read().ravel(), dtype=self.tensor.dtype).to(device.name)
+
+
+def _layout(matrix: Matrix) -> tuple[int, int, str, str, int]:
+    """Outputs, inputs, the kernels' name for the format, the stored type, and the group."""
+    format, shape = matrix.format, (matrix.outputs, matrix.inputs)
+    if isinstance(format, Dense):
+        return *shape, "dense", format.dtype, matrix.inputs
+    kind = "fp8" if isinstance(format, Fp8) else f"affine{format.bits}"
+    return *shape, kind, "uint8", min(format.group, matrix.inputs)
+
+
+class Stack:
+    """Matrices of one shape and format, end to end: one layer's experts, heads or adapters.
+
+    `parts` is values [count, outputs, inputs] (two to a byte at 4 bits, the first in the low
+    half), float32 scales and offsets [count, outputs, groups], and order [count, inputs].
+    """
+
+    def __init__(self, matrices: Sequence[Matrix]) -> None:
+        self._matrices = matrices
+        self.count = len(matrices)
+        self.outputs, self.inputs, self.kind, self.dtype, self.group = _layout(matrices[0])
+        for matrix in matrices:
+            if _layout(matrix) != _layout(matrices[0]):
+                raise CheckpointError(
+                    f"{matrix.name} and {matrices[0].name} differ in shape or format, but the CUDA "
+                    "back end multiplies them in one pass. Use the native CPU back end."
+                )
+        self.parts: list[torch.Tensor | None] = [None] * 4
+        self.nbytes = sum(part.nbytes for part in self._allocate("meta") if part is not None)
+
+    def _allocate(self, device: str) -> list[torch.Tensor | None]:
+        def part(wanted: bool, dtype: str, *shape: int) -> torch.Tensor | None:
+            if not wanted:
+                return None
+            return torch.empty(self.count, *shape, dtype=getattr(torch, dtype), device=device)
+
+        stored = -(-self.inputs // 2) if self.kind == "affine4" else self.inputs
+        groups = -(-self.inputs // self.group)
+        return [
+            part(True, self.dtype, self.outputs, stored),
+            part(self.kind != "dense", "float32", self.outputs, groups),
+            part(self.kind.startswith("affine"), "float32", self.outputs, groups),
+            part(any(matrix.input_order for matrix in self._matrices), "int32", self.inputs),
+        ]
+
+    def load(self, device: Device) -> None:
+        *per_row, order = parts = self._allocate(device.name)
+        step = max(1, _VALUES_PER_READ // self.inputs)
+        for index, matrix in enumerate(self._matrices):
+            if order is not None:
+                _fill(order[index], _input_order(matrix), matrix)
+            for start in range(0, self.outputs, step):
+                rows = matrix.read(start, min(start + step, self.outputs))
+                arrays = (self._stored(rows.values), rows.scales, rows.offsets)
+                for part, array in zip(per_row, arrays, strict=True):
+                    if part is not None:
+                        _fill(part[index, start : start + step], array, matrix)
+                device.advance()
+        self.parts = parts
+
+    def _stored(self, values: NDArray[Any]) -> NDArray[Any]:
+        if self.kind != "affine4":
+            return values
+        even = np.pad(values, [(0, 0), (0, values.shape[1] % 2)])
+        return np.asarray(even[:, ::2] | even[:, 1::2] << 4)
+
+
+def _input_order(matrix: Matrix) -> NDArray[Any]:
+    order = matrix.input_order() if matrix.input_order else np.arange(matrix.inputs)
+    if ((order < 0) | (order >= matrix.inputs)).any():
+        raise CheckpointError(f"The input order of {matrix.name} is out of range.")
+    return order.astype(np.int32)
+
+
+def _fill(target: torch.Tensor, array: NDArray[Any] | None, matrix: Matrix) -> None:
+    if array is None or (array.shape, array.itemsize) != (target.shape, target.itemsize):
+        raise CheckpointError(f"{matrix.name} does not have the shape and type that it declares.")
+    as_bytes = np.require(array, requirements=["C", "W"]).view(np.uint8)
+    target.copy_(torch.from_numpy(as_bytes).view(target.dtype))
+
+
+def stack_updates(matrix: Matrix, updates: Sequence[LowRank | None]) -> tuple[Stack, Stack]:
+    """The downs and the ups of each slot's update, padded with zeros to one rank."""
+    rank = max(len(update.down) for update in updates if update)
+    rank += -rank % _RANK_STEP
+    none = LowRank(
+        np.zeros((0, matrix.inputs), np.float32), np.zeros((matrix.outputs, 0), np.float32)
+    )
+
+    def padded(values: NDArray[Any], outputs: int, inputs: int) -> Matrix:
+        def read(start: int, stop: int) -> Rows:
+            padding = [(0, outputs - values.shape[0]), (0, inputs - values.shape[1])]
+            return Rows(np.pad(values.astype(np.float32), padding)[start:stop])
+
+        return Matrix(matrix.name, outputs, inputs, Dense("float32"), read)
+
+    downs, ups = zip(*(update or none for update in updates), strict=True)
+    return (
+        Stack([padded(down, rank, matrix.inputs) for down in downs]),
+        Stack([padded(up, matrix.outputs, rank) for up in ups]),
+    )

@@ -1,0 +1,48 @@
+"""Whole steps: padded for graphs, and overlapped with the sampler."""
+
+import numpy as np
+import pytest
+
+from selfright.backends.interface import NON_FINITE, Draw
+from tests.cuda.model import VOCABULARY, Everything, batch_of
+from tests.kernels.support import assert_close, assert_same_bits, backend_for
+from tests.kernels.test_sampler import holding
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+MODEL = Everything(16, 16)
+PROMPTS = (0, 0, [3, 4]), (1, 0, [5]), (2, 0, [6, 7])
+
+
+def decode(program, overlapped, steps=3):
+    """The last step's logits, and every token drawn on the way."""
+    draws = [Draw(row, VOCABULARY, 0.3 * row, 1.0) for row in range(3)]
+    program.run(batch_of(*PROMPTS))
+    waits = []
+    for step in range(steps - 1):
+        waits.append(program.start_sample(draws))
+        tokens = [-1, -2, -3] if overlapped else [drawn.token for drawn in waits[-1]()]
+        program.run(batch_of(*((s, len(PROMPTS[s][2]) + step, [tokens[s]]) for s in range(3))))
+    return program.result().copy(), [wait() for wait in waits]
+
+
+def test_padded_and_overlapped_steps_match_plain_ones(monkeypatch):
+    expected, tokens = decode(MODEL.start(backend_for("torch")), overlapped=False)
+    assert decode(MODEL.start(backend_for("torch")), overlapped=True)[1] == tokens
+    padded, drawn = decode(MODEL.start(backend_for("cuda")), overlapped=True)
+    assert drawn == tokens
+    assert_close(padded, expected, 1e-4)
+    monkeypatch.setattr("selfright.backends.cuda.graphs.SIZES", ())
+    assert_same_bits(decode(MODEL.start(backend_for("cuda")), overlapped=False)[0], padded)
+
+
+@pytest.mark.parametrize("name", ["torch", "cuda"])
+def test_a_token_that_was_never_drawn_is_refused(name):
+    with pytest.raises(ValueError, match="tokens holds -1"):
+        MODEL.start(backend_for(name)).run(batch_of((0, 0, [-1])))
+
+
+def test_a_non_finite_logit_fails_its_own_row():
+    program = holding("cuda", [[0, np.nan], [np.inf, 0], [0, -np.inf], [0, 1]])
+    drawn = program.sample([Draw(row, 2, 0.9, 1.0) for row in range(4)])
+    assert [one.token for one in drawn] == [NON_FINITE] * 3 + [1]
