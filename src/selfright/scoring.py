@@ -51,7 +51,7 @@ class Scoring:
         for index, document in enumerate(outputs[self._queries :]):
             query = outputs[index % self._queries]
             a, b = (output.outputs.data.astype(np.float64) for output in (query, document))
-            cosine = float(a @ b / max(np.sqrt((a @ a) * (b @ b)), 1e-24))
+            cosine = float(a @ b) / max(float(np.linalg.norm(a) * np.linalg.norm(b)), 1e-24)
             both = document.with_outputs(ScoringOutput(cosine))
             both.prompt_token_ids = query.prompt_token_ids + document.prompt_token_ids
             scored.append(both)

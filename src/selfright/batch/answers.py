@@ -75,7 +75,7 @@ class Answerer:
 def _endpoint(entry: dict[str, Any]) -> Endpoint:
     if missing := [key for key in ("custom_id", "url", "body") if entry.get(key) is None]:
         raise RequestError(f"It lacks {', '.join(missing)}.", code="missing_required_parameter")
-    if str(entry.get("method") or "POST").upper() != "POST":
+    if str(entry.get("method") or "POST").strip().upper() != "POST":
         raise RequestError("method must be POST.", code="invalid_method")
     path = "/" + str(entry["url"]).strip().strip("/")
     if endpoint := _ENDPOINTS.get(path) or _ENDPOINTS.get(path.removeprefix("/v1")):
