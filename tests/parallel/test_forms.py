@@ -12,9 +12,12 @@ from selfright import LLM, SamplingParams
 from selfright.errors import ConfigError
 from tests.models.support import of_next_tokens, reported
 from tests.parallel.quantized_checkpoints import write_quantized
+from tests.support.checkpoint_recipes import IMAGE_TOKEN
 from tests.support.checkpoints import random_checkpoint, reference
+from tests.support.pictures import picture
 
 DENSE, MOE, LATENT, HYBRID = "llama", "qwen3_moe", "deepseek_v3", "qwen3_5_moe"
+PARAMS = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0, prompt_logprobs=0)
 _OPTIONS = {
     "tensor": "tensor_parallel_size",
     "pipeline": "pipeline_parallel_size",
@@ -26,15 +29,12 @@ _OPTIONS = {
 def answers(folder, prompt, form, **options):
     """(tokens, logprobs) for a long prompt and three short ones, run together in chunks."""
     prompts = [{"prompt_token_ids": ids} for ids in (prompt, prompt[50:70], [9], prompt[90:97])]
-    params = SamplingParams(
-        temperature=0, max_tokens=8, ignore_eos=True, logprobs=0, prompt_logprobs=0
-    )
     options |= {_OPTIONS[name]: value for name, value in form.items()}
     others = set(psutil.Process().children())
     with LLM(folder, skip_tokenizer_init=True, max_num_batched_tokens=64, **options) as llm:
-        together = list(map(reported, llm.generate(prompts, params, use_tqdm=False)))
+        together = list(map(reported, llm.generate(prompts, PARAMS, use_tqdm=False)))
         llm.reset_prefix_cache()
-        alone = reported(llm.generate(prompts[1], params, use_tqdm=False)[0])
+        alone = reported(llm.generate(prompts[1], PARAMS, use_tqdm=False)[0])
         ranks = set(psutil.Process().children()) - others
         assert len(ranks) == np.prod([size for name, size in form.items() if name != "expert"])
         with_torch = ["libtorch" in str(rank.memory_maps()) for rank in ranks]
@@ -62,6 +62,11 @@ def assert_close(ours, expected):
     for (tokens, logprobs), (their_tokens, theirs) in zip(ours, expected, strict=True):
         assert tokens == their_tokens
         assert np.abs(logprobs - theirs).max() < 1e-3
+
+
+def mean_error(ours, expected):
+    """Over the long prompt alone, since the outputs may part ways."""
+    return np.abs(ours[0][1] - expected[0][1])[: -PARAMS.max_tokens].mean()
 
 
 def named(value):
@@ -106,7 +111,7 @@ def test_stages_and_replicas_match_bit_for_bit(family, form, options):
 @pytest.mark.parametrize("options", [{}, {"quantization": "int8"}], ids=["bfloat16", "int8"])
 def test_rounded_activations_stay_close(options):
     split, whole = random_answers(DENSE, {"tensor": 2}, **options), on_one_rank(DENSE, **options)
-    assert np.abs(split[0][1] - whole[0][1])[:159].mean() < 0.15
+    assert mean_error(split, whole) < 0.15
 
 
 @pytest.mark.parametrize(("family", "scheme"), [(MOE, "fp8"), (LATENT, "awq"), (DENSE, "gptq")])
@@ -116,6 +121,33 @@ def test_quantized_checkpoints_split_exactly(family, scheme, tmp_path):
     whole = answers(folder, prompt, {}, dtype="float32")
     assert whole[0][1].std() > 2
     assert_close(answers(folder, prompt, {"tensor": 2}, dtype="float32"), whole)
+
+
+def test_images_and_a_draft_model_run_on_the_leader_for_all_ranks():
+    def answer(**options):
+        prompt = {"prompt_token_ids": [9, 3, IMAGE_TOKEN, 4, *range(100, 120)]}
+        prompt["multi_modal_data"] = {"image": picture(96, 160)}
+        with LLM(folder, skip_tokenizer_init=True, dtype="float32", **options) as llm:
+            return [reported(llm.generate(prompt, PARAMS, use_tqdm=False)[0])]
+
+    folder = random_checkpoint(HYBRID)
+    draft = {"method": "draft_model", "model": str(folder), "num_speculative_tokens": 3}
+    split = answer(tensor_parallel_size=2, pipeline_parallel_size=2, speculative_config=draft)
+    assert_close(split, answer())
+
+
+LOSE_A_PART = """
+from selfright.parallel import shared_memory
+add = shared_memory._add_in_order
+shared_memory._add_in_order = lambda parts, out: add(parts[:-1], out)
+"""
+
+
+def test_the_comparison_sees_a_sum_that_misses_a_rank(tmp_path, monkeypatch):
+    whole = on_one_rank(DENSE)
+    (tmp_path / "sitecustomize.py").write_text(LOSE_A_PART)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert mean_error(random_answers(DENSE, {"tensor": 2}), whole) > 1
 
 
 def test_the_torch_back_end_over_gloo(monkeypatch):

@@ -7,7 +7,6 @@ bits. So they only move values, and the additions are made here, in rank order.
 from __future__ import annotations
 
 import os
-import socket
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +19,8 @@ import torch
 import torch.distributed as dist
 
 from selfright.parallel.layout import Layout
+from selfright.parallel.orders import Channel
+from selfright.parallel.stores import RelayedStore, lasting_store
 from selfright.parallel.waiting import Waiter
 
 _SHARED_SUM_VALUES = 1 << 16  # from here on, sharing out a sum saves more than a round costs
@@ -29,24 +30,22 @@ class DistributedGroup:
     def __init__(
         self,
         layout: Layout,
-        store_address: tuple[str, int],
-        store_socket: socket.socket | None,
+        channels: Sequence[Channel],
         address: str,
         on_gpu: bool,
         waiter: Waiter,
     ) -> None:
-        """The leader serves the store, on `store_socket`. Each rank listens only on `address`."""
+        """This rank listens only on `address`."""
         self._layout = layout
         self._waiter = waiter
         self._timeout = timedelta(seconds=waiter.deadline)
         self._mates = f"the other ranks of stage {layout.stage}"
+        leads = layout.rank == layout.leader
         with self._waiting_for("the other ranks"):
-            self._store = dist.TCPStore(
-                *store_address,
-                is_master=store_socket is not None,
-                timeout=self._timeout,
-                wait_for_workers=False,
-                master_listen_fd=store_socket.detach() if store_socket else None,
+            self._store = (
+                lasting_store(channels, leads, address, waiter.deadline)
+                if on_gpu
+                else RelayedStore(channels, leads, waiter.deadline)
             )
             place = (address, on_gpu)
             self._stage = self._connect(
@@ -55,6 +54,8 @@ class DistributedGroup:
             self._pipeline = self._connect(
                 f"pipeline {layout.tensor_rank}", layout.stage, layout.stages, *place
             )
+            if not on_gpu:
+                self._store.close()
 
     def all_reduce(self, x: Any, out: Any) -> None:
         if not len(x):
@@ -112,7 +113,7 @@ class DistributedGroup:
         # Left to itself, Gloo listens wherever the host's name resolves, and warns if it does not.
         options = dist.ProcessGroupGloo._Options()
         options._timeout = self._timeout
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=address, lazy_init=False)]
         return dist.ProcessGroupGloo(store, rank, size, options)
 
     @contextmanager

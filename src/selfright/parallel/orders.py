@@ -19,6 +19,13 @@ _READ_BYTES = 1 << 18
 _BATCH_FIELDS = [field.name for field in fields(Batch)]
 
 
+class Entry(msgspec.Struct, tag=True):
+    """Of a key-value store, while the group forms."""
+
+    key: str
+    value: bytes
+
+
 class Build(msgspec.Struct, tag=True):
     settled: Settled
 
@@ -64,7 +71,7 @@ class Done(msgspec.Struct, tag=True):
     refusal: Fault | None = None  # of an order that may fail without harm to the rank
 
 
-Message = Build | Load | Allocate | SetAdapter | Run | Working | Done
+Message = Entry | Build | Load | Allocate | SetAdapter | Run | Working | Done
 
 
 def _pack(value: Any) -> Any:
@@ -77,6 +84,11 @@ def _unpack(value: _Array | list[_Array] | None) -> Any:
     if isinstance(value, _Array):
         return np.frombuffer(value.content, value.dtype).reshape(value.shape)
     return None if value is None else [_unpack(item) for item in value]
+
+
+def listen_on(address: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
 
 
 class Channel:

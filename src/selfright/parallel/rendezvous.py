@@ -25,12 +25,12 @@ from selfright.errors import ConfigError
 from selfright.messages import Meet, Placement
 from selfright.parallel import shared_memory
 from selfright.parallel.layout import Layout
-from selfright.parallel.orders import Channel
+from selfright.parallel.orders import Channel, listen_on
 from selfright.parallel.waiting import BEAT_SECONDS, Waiter, deadline_from_environment
 from selfright.progress import ProgressPage
 
 _HELLO = struct.Struct("<32sI")  # the secret's digest, and the rank
-_WELCOME = struct.Struct("<H")  # the port of torch's store, or 0 with the shared memory's files
+_WELCOME = b"!"  # any files of shared memory come with it
 _HELLO_SECONDS = 10.0  # the longest that a stranger can hold up the meeting
 _IMPORT_SECONDS = 120.0  # for torch, from a cold disk
 _LOOPBACK = "127.0.0.1"
@@ -61,28 +61,23 @@ def join(
     progress.enter("meeting its other ranks", _IMPORT_SECONDS)
     shares_memory = config.backend == "cpu" and placement.address is None
     _check(layout, shares_memory)
-    leads, digest = layout.rank == layout.leader, sha256(placement.secret.encode()).digest()
-    address = placement.address or _LOOPBACK
-    store_socket = _listen_on(address) if leads and not shares_memory else None
-    if leads:
-        store_address = (address, store_socket.getsockname()[1] if store_socket else 0)
+    digest = sha256(placement.secret.encode()).digest()
+    if layout.rank == layout.leader:
         peers = _gather_followers(layout, placement.address, digest, announce, waiter)
-        files = _welcome(layout, peers, store_address[1], waiter)
+        files = _welcome(layout, peers, shares_memory, waiter)
     else:
         meet = next(filter(None, (hear(BEAT_SECONDS) for _ in waiter.beats("its leader to start"))))
-        connection, port, files = _visit(layout, meet, digest, waiter)
-        peers, store_address = {layout.leader: connection}, (meet.address, port)
-        if not meet.port:
-            store_address = (_LOOPBACK, port)
+        connection, files = _visit(layout, meet, digest, waiter)
+        peers = {layout.leader: connection}
+    channels = [Channel(peers[rank], rank, waiter) for rank in sorted(peers)]
     group: Group
     if shares_memory:
         group = shared_memory.SharedMemoryGroup(layout, files, waiter)
     else:
         from selfright.parallel.distributed import DistributedGroup
 
-        on_gpu = config.backend == "cuda"
-        group = DistributedGroup(layout, store_address, store_socket, address, on_gpu, waiter)
-    channels = [Channel(peers[rank], rank, waiter) for rank in sorted(peers)]
+        address, on_gpu = placement.address or _LOOPBACK, config.backend == "cuda"
+        group = DistributedGroup(layout, channels, address, on_gpu, waiter)
     return Member(layout, group, channels, waiter)
 
 
@@ -97,11 +92,6 @@ def _check(layout: Layout, shares_memory: bool) -> None:
             "Ranks on several hosts exchange their values through PyTorch, which is not "
             "installed. Run `pip install torch` on every node."
         )
-
-
-def _listen_on(address: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    return socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
 
 
 def _gather_followers(
@@ -122,7 +112,7 @@ def _gather_followers(
             listener.listen(socket.SOMAXCONN)
             announce(Meet(name))
         else:
-            listener = cleanup.enter_context(_listen_on(address))
+            listener = cleanup.enter_context(listen_on(address))
             announce(Meet(address, listener.getsockname()[1]))
         peers: dict[int, socket.socket] = {}
         while missing := [rank for rank in layout.followers if rank not in peers]:
@@ -149,20 +139,18 @@ def _read_hello(connection: socket.socket, digest: bytes) -> int:
 
 
 def _welcome(
-    layout: Layout, peers: dict[int, socket.socket], port: int, waiter: Waiter
+    layout: Layout, peers: dict[int, socket.socket], shares_memory: bool, waiter: Waiter
 ) -> list[int]:
-    """Hands each follower the store's port, or else its files. Returns the leader's own."""
-    files = [] if port else shared_memory.create_files(layout.world)
+    """Hands each follower its files, if it is to have any. Returns the leader's own."""
+    files = shared_memory.create_files(layout.world) if shares_memory else [[]] * layout.world
     for rank, connection in peers.items():
         try:
-            if port:
-                connection.sendall(_WELCOME.pack(port))
+            if shares_memory:
+                socket.send_fds(connection, [_WELCOME], files[rank])
             else:
-                socket.send_fds(connection, [_WELCOME.pack(0)], files[rank])
+                connection.sendall(_WELCOME)
         except OSError as error:
             waiter.lose(f"rank {rank}", error)
-    if port:
-        return []
     for theirs in {fd for fds in files for fd in fds} - set(files[layout.rank]):
         os.close(theirs)
     return files[layout.rank]
@@ -170,7 +158,7 @@ def _welcome(
 
 def _visit(
     layout: Layout, meet: Meet, digest: bytes, waiter: Waiter
-) -> tuple[socket.socket, int, list[int]]:
+) -> tuple[socket.socket, list[int]]:
     leader = f"rank {layout.leader}"
     try:
         if meet.port:
@@ -183,12 +171,12 @@ def _visit(
             connection.connect(meet.address)
         connection.sendall(_HELLO.pack(digest, layout.rank))
         waiter.until_ready(connection.fileno(), f"{leader} to gather the group")
-        welcome, files, _, _ = socket.recv_fds(connection, _WELCOME.size, layout.world + 2)
+        welcome, files, _, _ = socket.recv_fds(connection, len(_WELCOME), layout.world + 2)
     except OSError as error:
         waiter.lose(leader, error)
-    if len(welcome) < _WELCOME.size:
+    if not welcome:
         waiter.lose(leader, "it hung up")
-    return _without_delay(connection), _WELCOME.unpack(welcome)[0], files
+    return _without_delay(connection), files
 
 
 def _without_delay(connection: socket.socket) -> socket.socket:
