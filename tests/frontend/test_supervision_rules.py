@@ -94,6 +94,14 @@ def test_blame_takes_two_crashes_alone_and_a_cleared_suspect_starts_afresh(journ
     assert journal.suspect(share, (1,)) is first
 
 
+def test_a_crash_between_steps_counts_only_against_a_request_that_was_alone(journal, share):
+    first, second = add(journal, [1], [2])
+    journal.dispatch([share])
+    assert [journal.suspect(share, ()) for _ in range(3)] == [None] * 3
+    journal.end(first, None, 1)
+    assert [journal.suspect(share, ()) for _ in range(2)] == [None, second]
+
+
 def test_the_router_follows_a_cached_prefix_until_the_load_outweighs_it(journal):
     shares = [new_share(), new_share()]
 

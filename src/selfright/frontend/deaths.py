@@ -58,7 +58,7 @@ class Death:
     advice: str
     fault: Fault | None = None
     last_output: tuple[str, ...] = ()
-    suspects: tuple[int, ...] = ()  # the sequences in its step; none if the cause was outside it
+    suspects: tuple[int, ...] | None = None  # those in its step; None if the cause was outside it
 
     @property
     def evidence(self) -> str:
@@ -145,5 +145,5 @@ def _death(
         place += f", in operation {remains.operation}"
     summary = f"{who} {how} {place}{detail}".rstrip(".") + "."
     return Death(
-        summary, advice, fault, remains.last_output, () if from_outside else remains.running
+        summary, advice, fault, remains.last_output, None if from_outside else remains.running
     )

@@ -192,7 +192,7 @@ class Fleet:
         logger.info("Starting a new worker%s.", f" in {delay:g} s" if delay else "")
 
     def _judge(self, replica: Replica, share: Share, death: Death, now: float) -> None:
-        culprit = self._journal.suspect(share, death.suspects)
+        culprit = None if death.suspects is None else self._journal.suspect(share, death.suspects)
         if culprit is None:
             return
         verdict = "crashed the worker twice while running alone, so it was not run again"

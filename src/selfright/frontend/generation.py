@@ -72,7 +72,8 @@ class GenerationRequest(Request):
                 if not choice.finish_reason:
                     if error:
                         choice.detokenizer = None  # it may be what failed
-                    self._finish(choice, "error" if error else "abort", error and str(error))
+                    reason, why = ("error", str(error)) if error else ("abort", None)
+                    self._finish(choice, reason, why)
 
     def take(self, raise_error: bool = False) -> RequestOutput | None:
         with self._lock:

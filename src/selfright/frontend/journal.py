@@ -138,6 +138,8 @@ class Journal:
 
     def suspect(self, share: Share, ids: tuple[int, ...]) -> Request | None:
         """Notes that a worker crashed on these sequences. Returns the request to blame, if any."""
+        if not ids and len({sequence.request for sequence in share.sequences.values()}) == 1:
+            ids = tuple(share.sequences)  # between steps, it can have been busy only with this one
         suspects = [share.sequences[id_] for id_ in ids if id_ in share.sequences]
         for sequence in suspects:
             sequence.alone_until = len(sequence.choice.tokens) + _PROBATION_TOKENS
