@@ -3,7 +3,9 @@
 import base64
 import contextlib
 import io
+import logging
 import os
+import shutil
 import struct
 import threading
 import zlib
@@ -17,7 +19,7 @@ from hypothesis import strategies as st
 
 from selfright.config import EngineConfig
 from selfright.errors import RequestError
-from selfright.text import image_sources
+from selfright.text import image_sources, images
 from selfright.text.image_geometry import ImageGeometry
 from selfright.text.images import ImageInputs
 from selfright.weights.checkpoint import Checkpoint
@@ -47,9 +49,9 @@ def png_header(width, height):
 
 def test_placeholders_are_expanded_in_order():
     prompt = [10, IMAGE_TOKEN, 11, IMAGE_TOKEN, 12]
-    tokens, images = inputs().attach(prompt, [picture(64, 96), picture(64, 64)], 256)
+    tokens, placed = inputs().attach(prompt, [picture(64, 96), picture(64, 64)], 256)
     assert tokens == [10, *[IMAGE_TOKEN] * 6, 11, *[IMAGE_TOKEN] * 4, 12]
-    assert [(image.start, image.length) for image in images] == [(1, 6), (8, 4)]
+    assert [(image.start, image.length) for image in placed] == [(1, 6), (8, 4)]
 
 
 def test_every_form_of_a_picture_gives_the_same_image():
@@ -112,6 +114,36 @@ def test_sizes_match_transformers_and_fit_the_tower(height, ratio, most_bits, ga
 def test_max_pixels_can_be_overridden():
     assert load(picture(256, 256)).length == 64
     assert load(picture(256, 256), hf_overrides={"max_pixels": 128 * 128}).length == 16
+
+
+@pytest.mark.parametrize(
+    ("options", "tokens", "logged"),
+    [
+        ({}, 1024, 1),
+        ({"hf_overrides": {"min_pixels": 1152**2}}, 1296, 1),
+        ({"hf_overrides": {"max_pixels": 2**24}}, 2304, 0),
+        ({"backend": "cuda"}, 2304, 0),
+    ],
+)
+def test_a_cpu_shrinks_photos_unless_told_otherwise(
+    options, tokens, logged, shared_data, tmp_path, monkeypatch
+):
+    records = []
+    logger = logging.Logger("images")
+    logger.handle = records.append
+    monkeypatch.setattr(images, "get_logger", lambda _: logger)
+    images._log_cap_once.cache_clear()
+    shutil.copy(shared_data / "configs" / "Qwen--Qwen3.5-0.8B.json", tmp_path / "config.json")
+    config = EngineConfig(model=str(tmp_path), **options)
+    taker = ImageInputs(config, Checkpoint(tmp_path, hf_overrides=config.hf_overrides).config)
+    tower = build(tmp_path, 2**18, load_format="dummy", **options).vision
+
+    photos = [PIL.Image.new("RGB", (1536, 1536))] * 2
+    _, placed = taker.attach([tower.geometry.placeholder] * 2, photos, 2**18)
+    assert [image.length for image in placed] == [tokens] * 2
+    assert tower.max_rows >= 4 * tokens
+    assert (tower.max_rows < 2**16) == bool(logged)  # the memory that is set aside shrinks too
+    assert ["max_pixels" in record.getMessage() for record in records] == [True] * logged
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,8 @@ class Qwen3_5Vision:
         settings.only("out_hidden_size", text_hidden)
         self.hidden = hidden = settings.size("hidden_size")
         self.frames = settings.count("temporal_patch_size")
-        self.geometry = ImageGeometry.load(source.checkpoint.path, source.checkpoint.config)
+        checkpoint = source.checkpoint
+        self.geometry = ImageGeometry.load(checkpoint.path, checkpoint.config, source.config)
         self.merged = self.geometry.merge**2
         self.max_rows = min(self.geometry.max_tokens, source.max_model_len) * self.merged
         scope = source.root.find("model.visual", "visual", holding="pos_embed.weight")

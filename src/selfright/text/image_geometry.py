@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import msgspec
 
+from selfright.config import EngineConfig
 from selfright.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 MAX_ASPECT_RATIO = 200
+# The tower's attention grows with the square of an image's area, and every stream waits for it.
+# At this area it costs about as much as the tower's other layers; at 12 megapixels, 130 times that.
+CPU_MAX_PIXELS = 2**20
 
 _Side = Annotated[int, msgspec.Meta(ge=1, le=256)]
 _Pixels = Annotated[int, msgspec.Meta(ge=1, le=2**28)]
@@ -80,13 +84,19 @@ class ImageGeometry:
     resample: int
     gains: tuple[float, ...]  # a channel's value is its byte * gain + offset
     offsets: tuple[float, ...]
+    capped: bool = False  # `max_pixels` is the CPU's default, and below the checkpoint's own
 
     @classmethod
-    def load(cls, folder: str | Path, model_config: Mapping[str, Any]) -> ImageGeometry:
+    def load(
+        cls, folder: str | Path, model_config: Mapping[str, Any], config: EngineConfig
+    ) -> ImageGeometry:
         model = _parse("config.json", msgspec.json.encode(model_config), _Model)
         processor = _load_processor(Path(folder))
         most = model.max_pixels or processor.max_pixels or processor.size.longest_edge
         least = model.min_pixels or processor.min_pixels or processor.size.shortest_edge
+        cap = max(CPU_MAX_PIXELS, model.min_pixels or 0)
+        capped = config.backend != "cuda" and model.max_pixels is None and most > cap
+        most = cap if capped else most
         rescale = processor.rescale_factor if processor.do_rescale else 1.0
         means = processor.image_mean if processor.do_normalize else (0.0, 0.0, 0.0)
         deviations = processor.image_std if processor.do_normalize else (1.0, 1.0, 1.0)
@@ -99,6 +109,7 @@ class ImageGeometry:
             resample=processor.resample,
             gains=tuple(rescale / deviation for deviation in deviations),
             offsets=tuple(-mean / std for mean, std in zip(means, deviations, strict=True)),
+            capped=capped,
         )
 
     @property

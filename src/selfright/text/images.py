@@ -5,10 +5,12 @@ from __future__ import annotations
 import hashlib
 import io
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from selfright.config import EngineConfig
 from selfright.errors import RequestError
+from selfright.log import get_logger
 from selfright.messages import Image
 from selfright.text.image_geometry import MAX_ASPECT_RATIO, ImageGeometry, takes_images
 
@@ -25,7 +27,7 @@ class ImageInputs:
         self._has_tower = takes_images(model_config)
         self._geometry = None
         if self._has_tower and not config.language_model_only:
-            self._geometry = ImageGeometry.load(config.model, model_config)
+            self._geometry = ImageGeometry.load(config.model, model_config, config)
 
     @property
     def enabled(self) -> bool:
@@ -91,6 +93,8 @@ class ImageInputs:
             picture = _as_rgb(picture, upright=picture is not source)
         except Exception as error:  # Pillow's decoders raise many kinds
             raise RequestError(f"it is damaged ({error})") from None
+        if geometry.capped and picture.height * picture.width > geometry.max_pixels:
+            _log_cap_once(geometry.max_pixels)
         height, width = geometry.fit(picture.height, picture.width)
         pixels = picture.resize((width, height), geometry.resample).tobytes()
         digest = hashlib.sha256(f"{height}x{width}:".encode() + pixels).digest()
@@ -107,6 +111,16 @@ class ImageInputs:
                 f"it has {width} x {height} pixels, and neither side may be empty or over "
                 f"{MAX_ASPECT_RATIO} times the other"
             )
+
+
+@cache
+def _log_cap_once(pixels: int) -> None:
+    get_logger(__name__).info(
+        "Images are shrunk to %s pixels, fewer than the model takes, because on a CPU a larger one "
+        """holds up every other request. For more detail: --hf-overrides '{"max_pixels": %d}'.""",
+        f"{pixels:,}",
+        4 * pixels,
+    )
 
 
 def _open(source: object, config: EngineConfig) -> Picture:
