@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 
 from selfright.errors import CheckpointError, ConfigError
 from selfright.models.registry import context_limit, default_context
@@ -78,7 +79,7 @@ def test_the_model_type_stands_in_for_a_missing_architecture(tmp_path):
     ("recipe", "prefix", "buffers"),
     [
         ("gpt2", "transformer.", ["h.0.attn.bias", "h.1.attn.masked_bias"]),
-        ("opt_350m", "model.", []),
+        ("opt_350m", "model.", ["decoder.version"]),
         ("llama_linear", "", ["model.layers.0.self_attn.rotary_emb.inv_freq"]),
     ],
 )
@@ -91,6 +92,28 @@ def test_published_tensor_names_load(recipe, prefix, buffers, tmp_path):
     folder = edited_copy(random_checkpoint(recipe), tmp_path / "model")
     edit_tensors(folder, publish)
     assert_same_logprobs(recipe, folder)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "drafting", "stray"),
+    [
+        ("deepseek_v3", "model.layers.3.eh_proj.weight", "model.layers.4.eh_proj.weight"),
+        ("qwen3_5", "mtp.layers.0.mlp.up_proj.weight", "model.language_model.fc.weight"),
+    ],
+)
+def test_drafting_layers_are_skipped_and_no_others(recipe, drafting, stray, tmp_path):
+    """Published checkpoints have them, but transformers never saves them."""
+    folder = edited_copy(random_checkpoint(recipe), tmp_path / "model")
+
+    def add_shard(name):
+        save_file({name: np.ones(4, np.float32)}, folder / f"{name}.safetensors")
+
+    (folder / "model.safetensors").rename(folder / "main.safetensors")
+    add_shard(drafting)
+    assert_same_logprobs(recipe, folder)
+    add_shard(stray)
+    with pytest.raises(CheckpointError, match=f"1 tensor.*{stray}"):
+        build(folder)
 
 
 def test_a_tied_head_may_be_stored_too(tmp_path):

@@ -42,7 +42,10 @@ def published_opt(tmp_path):
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in bpe["merges"]]
     (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *merges, ""]))
     special = {"bos_token": "</s>", "eos_token": "</s>", "unk_token": "</s>", "pad_token": "<pad>"}
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": True}
+    special = {role: {"content": token, **flags} for role, token in special.items()}
     (folder / "special_tokens_map.json").write_text(json.dumps(special))
+    special = {role: {**token, "__type": "AddedToken"} for role, token in special.items()}
     (folder / "tokenizer_config.json").write_text(json.dumps({"add_bos_token": True, **special}))
     return folder
 

@@ -23,6 +23,7 @@ class OPT(Transformer):
         settings.only("layer_norm_elementwise_affine", True)
         self.hidden = hidden = settings.size("hidden_size")
         self.norm_first = settings.flag("do_layer_norm_before", True)
+        source.ignored.append("*decoder.version")  # left by the framework that trained it
 
         body = source.root.find("model.decoder", "decoder", holding="embed_tokens.weight")
         width = settings.size("word_embed_proj_dim", hidden)

@@ -100,7 +100,7 @@ def pooling_spec(checkpoint: Checkpoint, config: EngineConfig) -> PoolingSpec | 
 
 def _labels(settings: Settings) -> tuple[str, ...]:
     names = settings.section("id2label").values
-    count = len(names) or settings.size("num_labels", 2)
+    count = len(names) or settings.count("num_labels", 2)
     return tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))
 
 
