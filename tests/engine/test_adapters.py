@@ -5,8 +5,10 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.lora import write_adapter
+from selfright import LLM, SamplingParams
 from selfright.config import EngineConfig
 from selfright.engine.plan import make_plan
+from selfright.lora.request import LoRARequest
 from tests.support.checkpoints import random_checkpoint, reference
 from tests.support.step_loop import Client, adapter_in, sequence, start_loop
 
@@ -98,6 +100,27 @@ def test_a_bad_adapter_fails_only_its_own_sequences(tmp_path):
         assert others == alone
     (off,) = Client(start_loop(folder)).run(asking(0, good))
     assert "--enable-lora" in off.fault.message
+
+
+@pytest.mark.parametrize(("form", "tolerance"), [("tensor", 0.001), ("pipeline", 0)])
+def test_each_rank_applies_its_part_of_an_adapter(form, tolerance, tmp_path):
+    folder, prompt = random_checkpoint("llama"), list(range(10, 50))
+    good = write_adapter(folder, tmp_path / "good", 8, 0)
+    wide = write_adapter(random_checkpoint("qwen3"), tmp_path / "wide", 8, 0)
+    options = {"dtype": "float32", "enable_lora": True, "max_loras": 1}
+    spec = sequence(1, prompt, 1, {"adapter": adapter_in(good)}, prompt_logprobs=0)
+    (alone,) = Client(start_loop(folder, **options)).run(spec)
+
+    with LLM(folder, skip_tokenizer_init=True, **options, **{f"{form}_parallel_size": 2}) as llm:
+        params = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+        requests = [LoRARequest(path.name, 1, str(path)) for path in (wide, good)]
+        refused, served = llm.generate([prompt] * 2, params, use_tqdm=False, lora_request=requests)
+    assert "the base's" in refused.outputs[0].stop_reason
+    scores = [
+        at[token].logprob for at, token in zip(served.prompt_logprobs[1:], prompt[1:], strict=True)
+    ]
+    expected = [entry.logprob for entry in alone.prompt_logprobs]
+    np.testing.assert_allclose(scores, expected, rtol=0, atol=tolerance)
 
 
 def test_the_plan_leaves_room_for_full_slots(tmp_path):

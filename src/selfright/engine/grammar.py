@@ -30,11 +30,12 @@ _CACHED_CHARACTERS = 8 << 20
 def load_tokenizer(config: EngineConfig, checkpoint: Checkpoint, vocab_size: int) -> LLTokenizer:
     from selfright.text.grammar.vocabulary import grammar_tokenizer
 
-    model, ends = checkpoint.config, []
+    model = checkpoint.config
+    listed: list[object] = []
     for source in (checkpoint.generation_config, model, model.get("text_config") or {}):
-        listed = source.get("eos_token_id")
-        ends += listed if isinstance(listed, list) else [listed]
-    ends = [token for token in dict.fromkeys(ends) if isinstance(token, int)]
+        named = source.get("eos_token_id")
+        listed += named if isinstance(named, list) else [named]
+    ends = [token for token in dict.fromkeys(listed) if isinstance(token, int)]
     return grammar_tokenizer(config, ends, vocab_size)
 
 

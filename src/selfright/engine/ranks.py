@@ -57,11 +57,12 @@ def join(
         return site, None
     from selfright.parallel import rendezvous
 
-    assert site.progress is not None
-    member = rendezvous.join(start.config, start.placement, site.progress, announce, hear)
+    progress = site.progress
+    assert progress is not None
+    member = rendezvous.join(start.config, start.placement, progress, announce, hear)
     site = replace(site, group=member.group)
     if not member.leads:
-        _follow(start, site, member, site.progress)
+        _follow(start, site, member, progress)
     return site, member
 
 
