@@ -4,7 +4,7 @@ import os
 import re
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -23,15 +23,18 @@ MiB = 2**20
 def follow(advice, config):
     """Each config that a refusal suggests."""
     advice = advice.partition("To fit")[2]
+    if advice.startswith(", drop"):
+        config = replace(config, kv_cache_memory_bytes=None, num_gpu_blocks_override=None)
+        advice = advice.partition(" and ")[2]
     for length in re.findall(r"--max-model-len (\d+)", advice):
         yield replace(config, max_model_len=int(length))
     for share in re.findall(r"--gpu-memory-utilization ([\d.]*\d)", advice):
-        if not (config.kv_cache_memory_bytes or config.num_gpu_blocks_override):
-            yield replace(config, gpu_memory_utilization=float(share))
+        yield replace(config, gpu_memory_utilization=float(share))
     for size in re.findall(r"--kv-cache-memory-bytes (\d+)", advice):
         yield replace(config, kv_cache_memory_bytes=int(size), num_gpu_blocks_override=None)
 
 
+@settings(max_examples=1000)
 @given(
     weights=st.integers(1, 8000),
     page=st.sampled_from([4096, 655_360, 2_000_000]),

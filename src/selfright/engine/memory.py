@@ -115,19 +115,20 @@ def fit(needs: Needs, config: EngineConfig, context: int, limit: Limit) -> Fit:
         return Fit(min(context, pages * needs.page_size), pages, states)
 
     # A size that the user names may use all of the limit, as in vLLM.
-    if needs.fixed_bytes + asked > limit.value:
-        if needs.total(shortest) > limit.value:
-            raise ConfigError(_too_large(needs, config, limit, shortest, room))
-        raise ConfigError(_cache_too_large(needs, limit, flag, asked))
     tokens = pages * needs.page_size
-    if tokens < (config.max_model_len or 1):
-        wanted = config.max_model_len or shortest
-        each = -(-needs.cache_bytes(wanted) // needs.ranks)
+    too_large = needs.fixed_bytes + asked > limit.value
+    too_small = tokens < (config.max_model_len or 1)
+    if (too_large or too_small) and needs.total(shortest) > limit.value:  # no other size would do
+        raise ConfigError(_too_large(needs, config, limit, shortest, room, f"drop {flag} and "))
+    if too_large:
+        raise ConfigError(_cache_too_large(needs, limit, flag, asked))
+    if too_small:
+        each = -(-needs.cache_bytes(shortest) // needs.ranks)
         shorter = f"pass --max-model-len {tokens}, or " if tokens else ""
         raise ConfigError(
-            f"The cache set by {flag} holds {tokens:,} tokens, but a context of {wanted:,} needs "
-            f"{format_bytes(needs.cache_bytes(wanted))} ({needs.pages(wanted):,} blocks). To fit, "
-            f"{shorter}pass --kv-cache-memory-bytes {each} in its place."
+            f"The cache set by {flag} holds {tokens:,} tokens, but a context of {shortest:,} needs "
+            f"{format_bytes(needs.cache_bytes(shortest))} ({needs.pages(shortest):,} blocks). "
+            f"To fit, {shorter}pass --kv-cache-memory-bytes {each} in its place."
         )
     return Fit(min(context, tokens), pages, states)
 
@@ -164,7 +165,9 @@ def _cache_too_large(needs: Needs, limit: Limit, flag: str, asked: int) -> str:
     )
 
 
-def _too_large(needs: Needs, config: EngineConfig, limit: Limit, tokens: int, room: int) -> str:
+def _too_large(
+    needs: Needs, config: EngineConfig, limit: Limit, tokens: int, room: int, first: str = ""
+) -> str:
     share, cache = config.gpu_memory_utilization, needs.cache_bytes(tokens)
     remedies = []
     fitting = max(room - needs.state_bytes, 0) // max(needs.page_bytes, 1) * needs.page_size
@@ -186,5 +189,5 @@ def _too_large(needs: Needs, config: EngineConfig, limit: Limit, tokens: int, ro
     return (
         f"{_breakdown(needs, cache, f'for a context of {tokens:,} tokens', limit)}, of which "
         f"--gpu-memory-utilization {share:g} allows {format_bytes(limit.value * share)}. "
-        f"To fit, {', or '.join(remedies)}."
+        f"To fit, {first}{', or '.join(remedies)}."
     )
