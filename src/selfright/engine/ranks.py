@@ -35,7 +35,7 @@ def take_place(start: Start, progress: ProgressPage) -> tuple[Site, list[str]]:
             notes.append(
                 f"VLLM_CPU_OMP_THREADS_BIND has no effect: this host refuses it ({error})."
             )
-    elif placement.slots > 1:
+    if placement.slots > 1:
         from selfright.parallel.numa import pin
 
         notes += pin(placement)
