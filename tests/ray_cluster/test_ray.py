@@ -35,8 +35,7 @@ def private_ray():
     """An environment in which Ray finds no cluster but the tests' own."""
     with tempfile.TemporaryDirectory() as folder:  # short: Ray keeps sockets in it
         access = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        # torch's store looks up its peer's name, which must not reach a name server.
-        yield {"RAY_TMPDIR": folder, "RAY_ADDRESS": "", "RES_OPTIONS": "attempts:0", **access}
+        yield {"RAY_TMPDIR": folder, "RAY_ADDRESS": "", **access}
 
 
 def family(process):
@@ -118,6 +117,24 @@ def test_what_the_cluster_lacks_is_named(cluster, private_ray, tmp_path):
             launcher.launch(0, 1).result()
 
 
+def test_a_closed_replica_gives_its_room_back_and_a_missing_model_is_named(
+    cluster, private_ray, tmp_path
+):
+    (folder := tmp_path / "model").mkdir()
+    environment = worker_environment() | private_ray | cluster[0]
+    with closing(RayLauncher(EngineConfig(model=str(folder), threads=2), environment)) as launcher:
+        (first,), (second,) = [f.result() for f in [launcher.launch(n, 2) for n in range(2)]]
+        assert first.seat == second.seat == (None, 0, 1)  # each fills a node
+        assert {first.pid, second.pid} == {worker.pid for worker in workers(cluster[1])}
+        psutil.Process(first.pid).kill()
+        assert first.end(grace=60).status == -9
+        first.close()
+        folder.rmdir()
+        with pytest.raises(ConfigError, match=f"node 127.0.0.1 has no {folder}"):
+            launcher.launch(0, 2).result()
+    wait_until(lambda: not workers(cluster[1]), what="the end of the ranks")
+
+
 def test_streams_outlive_a_node(cluster, private_ray, model):
     environment, whole, head, other = cluster
     with Server(model, *FLAGS, "-tp", 2, env=private_ray | environment) as server:
@@ -126,7 +143,7 @@ def test_streams_outlive_a_node(cluster, private_ray, model):
 
         def streams():
             create = server.openai().completions.create
-            options = {"max_tokens": 250, "stream": True, "extra_body": {"ignore_eos": True}}
+            options = {"max_tokens": 150, "stream": True, "extra_body": {"ignore_eos": True}}
             return [create(model=server.model, prompt="Once", seed=n, **options) for n in range(2)]
 
         def text(stream):

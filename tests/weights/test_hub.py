@@ -23,6 +23,7 @@ UNWANTED = {"pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", 
 REPOS = {"team/model": SMALL | SHARDS | UNWANTED | {INDEX}, "team/gguf": GGUFS | SPLIT}
 ADAPTER = {"adapter_config.json", "adapter_model.safetensors"}
 REPOS["team/adapter"] = ADAPTER | {"adapter_model.bin", "optimizer.pt"}
+REPOS["team/gated"] = SMALL
 COMMIT = "a" * 40
 
 
@@ -39,7 +40,7 @@ class Hub(BaseHTTPRequestHandler):
         status, headers, body = 200, {"X-Repo-Commit": COMMIT}, content(file)
         if self.server.down:
             status = 503
-        elif repo == "team/gated":
+        elif repo == "team/gated" and self.headers["Authorization"] != "Bearer made-up":
             status, headers = 403, {"X-Error-Code": "GatedRepo"}
         elif repo not in REPOS:
             status, headers = 404, {"X-Error-Code": "RepoNotFound"}
@@ -147,6 +148,14 @@ def test_a_bad_name_says_what_to_do(hub, name, revision, message):
         resolve(name, revision)
 
 
+def test_hf_token_opens_a_gated_model_and_hf_home_holds_it(hub, monkeypatch, tmp_path):
+    monkeypatch.delenv("HF_HUB_CACHE")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    assert resolve("team/gated", weights=False).is_relative_to(tmp_path / "home" / "hub")
+    assert set(hub.sent) == SMALL
+
+
 def test_an_adapter(hub):
     folder = resolve_adapter("team/adapter")
     assert set(hub.sent) == {file.name for file in folder.iterdir()} == ADAPTER
@@ -177,5 +186,5 @@ def test_modelscope(monkeypatch, tmp_path):
 
     monkeypatch.setitem(sys.modules, "modelscope", None)
     assert resolve("team/model") == folder
-    with pytest.raises(CheckpointError, match=r"selfright\[modelscope\]"):
+    with pytest.raises(CheckpointError, match="pip install modelscope"):
         resolve("team/model", revision="v2")

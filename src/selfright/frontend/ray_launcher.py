@@ -30,9 +30,7 @@ _FORWARDED = ("SELFRIGHT_", "VLLM_", "NCCL_", "GLOO_", "TORCH_", "TRITON_")
 class RayLauncher:
     def __init__(self, config: EngineConfig, environment: dict[str, str]) -> None:
         if find_spec("ray") is None:
-            raise ConfigError(
-                "--distributed-executor-backend ray needs Ray. Run: pip install 'selfright[ray]'"
-            )
+            raise ConfigError("--distributed-executor-backend ray needs Ray. Run: pip install ray")
         self._config = config
         self._environment = environment | _this_scripts_cluster()
         self._seconds = _placement_seconds(environment)

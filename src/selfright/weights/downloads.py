@@ -150,7 +150,7 @@ class ModelScope:
         except ImportError:
             raise CheckpointError(
                 "VLLM_USE_MODELSCOPE is set, but the modelscope package is not installed. "
-                "Run: pip install 'selfright[modelscope]'"
+                "Run: pip install modelscope"
             ) from None
         try:
             yield modelscope
