@@ -49,7 +49,7 @@ sanitize() {
 
 x86() {
   : "${ISAS:=avxvnni avx512 avx512vnni avx512bf16}"
-  flags="-O1 -I$PWD/tests/native/emulated"
+  flags="-Og -I$PWD/tests/native/emulated"
   build -DSELFRIGHT_EMULATE=ON
   "$python" -m pytest -q tests/kernels "$@"
 }

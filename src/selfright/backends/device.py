@@ -34,7 +34,7 @@ def why_not_cuda() -> str | None:
     torch, triton = (importlib.util.find_spec(name) for name in ("torch", "triton"))
     cuda_library = torch and torch.origin and Path(torch.origin).parent / "lib/libtorch_cuda.so"
     if not (triton and cuda_library and cuda_library.exists()):
-        return 'Triton or a CUDA build of PyTorch is missing (pip install "selfright[cuda]")'
+        return "Triton or a CUDA build of PyTorch is missing (pip install torch triton)"
     return None
 
 

@@ -15,7 +15,7 @@ from selfright.ops import Attention
 
 _ENOUGH_PROGRAMS = 512  # to fill a GPU; with fewer, each lane of the context gets its own
 _TILE_FLOATS = 8192
-WORKSPACE_BYTES = 4 * _ENOUGH_PROGRAMS * attention.LANES.value * _TILE_FLOATS
+WORKSPACE_BYTES: int = 4 * _ENOUGH_PROGRAMS * attention.LANES.value * _TILE_FLOATS
 
 
 class Source(NamedTuple):

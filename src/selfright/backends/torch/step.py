@@ -95,7 +95,8 @@ class Step:
             check_range("state_out", self.state_out, -1, states)
 
         # Sequence s uses pages[page_starts[s] : page_starts[s + 1]].
-        self.pages, self.page_starts = np.arange(0), np.zeros(sequences + 1, int)
+        self.pages: NDArray[Any] = np.arange(0)
+        self.page_starts = np.zeros(sequences + 1, int)
         if needs.paged:
             table, used = batch.pages, -(-(batch.computed + lengths) // page_size)
             if table.ndim != 2 or len(table) != sequences or (used > table.shape[1]).any():
