@@ -82,11 +82,32 @@ def test_an_exception_in_the_worker_arrives_whole(rig, engine_log):
 
 
 def test_crashing_requests_cannot_use_up_the_restarts(faults):
-    environment = faults.environment | {"SELFRIGHT_MAX_RESTARTS": "2"}
+    environment = faults.environment | {"SELFRIGHT_MAX_RESTARTS": "1"}
     with running_engine(tiny_config(), environment) as engine:
-        replies = stream_all(engine, [([n, *poison("exit")], TEN_TOKENS) for n in (20, 21, 22)])
-        assert [reply.finish[0] for reply in replies.values()] == ["error"] * 3
+        replies = stream_all(engine, [([n, *poison("exit")], TEN_TOKENS) for n in (20, 21)])
+        assert [reply.finish[0] for reply in replies.values()] == ["error"] * 2
+        wait_until(lambda: count(engine, "worker_restarts") == 5)
+        for restarts in (6, 7):  # a client that gives up before the verdict, and asks again
+            wait_until(lambda: engine.ready)  # or its warm-up would be what is held
+            request = engine.prepare(poison("exit"), TEN_TOKENS, "impatient")
+            faults.set(hold_at=0)
+            outputs = in_background(list, engine.run([request]))
+            faults.wait_held()
+            engine.abort("impatient")
+            assert outputs.result(DEADLINE)[-1].outputs[0].finish_reason == "abort"
+            faults.set()
+            wait_until(lambda: count(engine, "worker_restarts") == restarts)  # noqa: B023
         assert stream_all(engine, [([5], TEN_TOKENS)])[0, 0].finish == ("length", None)
+
+
+def test_a_request_that_crashes_the_worker_between_steps_is_found_among_others(faults):
+    faults.set(on_arrival=True)
+    environment = faults.environment | {"SELFRIGHT_MAX_RESTARTS": "1"}
+    with running_engine(tiny_config(), environment) as engine:
+        undisturbed = stream_all(engine, varied_jobs())
+        [(_, message)] = beside_others(engine, undisturbed, poison("exit"))
+        assert "crashed the worker twice while running alone" in message
+        assert count(engine, "worker_restarts") == 3
 
 
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGSTOP", "SIGSEGV"])

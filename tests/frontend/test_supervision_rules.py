@@ -4,6 +4,7 @@ import logging
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from selfright import log
 from selfright.config import EngineConfig
@@ -87,19 +88,51 @@ def test_blame_takes_two_crashes_alone_and_a_cleared_suspect_starts_afresh(journ
     first, _ = add(journal, [1], [2])
     journal.dispatch([share])
     for running in ((1, 2), (1, 2), (1, 99), (1,)):  # 99 has been aborted since
-        assert journal.suspect(share, running) is None
+        assert journal.inquest.note_crash(share, running) is None
     assert [spec.alone_until for spec in resumed(journal, share)] == [4, 4]
     journal.apply(share, Update(1, 0, [5] * 4), 1, 2)
-    assert journal.suspect(share, (1,)) is None
-    assert journal.suspect(share, (1,)) is first
+    assert journal.inquest.note_crash(share, (1,)) is None
+    assert journal.inquest.note_crash(share, (1,)) is first
 
 
-def test_a_crash_between_steps_counts_only_against_a_request_that_was_alone(journal, share):
-    first, second = add(journal, [1], [2])
+def held_by(journal, share):
     journal.dispatch([share])
-    assert [journal.suspect(share, ()) for _ in range(3)] == [None] * 3
-    journal.end(first, None, 1)
-    assert [journal.suspect(share, ()) for _ in range(2)] == [None, second]
+    return [sequence.request for sequence in share.sequences.values()]
+
+
+def crash(journal, share, *ids):
+    culprit = journal.inquest.note_crash(share, ids)
+    journal.take_back(share)
+    return culprit
+
+
+def test_after_a_crash_between_steps_requests_start_one_at_a_time(journal, share):
+    first, guilty, last = add(journal, [1], [2], [3])
+    journal.dispatch([share])
+    assert crash(journal, share) is None
+    [newcomer] = add(journal, [4])
+    assert held_by(journal, share) == [last]
+    journal.apply(share, Update(3, 0, [5] * 4), 1, 2)
+    assert held_by(journal, share) == [last, guilty]
+    for verdict in (None, None, guilty):  # once beside a cleared request, and then twice alone
+        assert crash(journal, share) is verdict
+        assert held_by(journal, share) == [guilty]
+    journal.end(guilty, None, 1)
+    assert held_by(journal, share) == [last]
+    journal.apply(share, Update(3, 4, [5] * 4), 1, 2)
+    assert held_by(journal, share) == [last, first]
+    journal.apply(share, Update(1, 0, [5], finish="stop"), 1, 2)
+    assert held_by(journal, share) == [last, newcomer]
+
+
+def test_a_step_is_not_blamed_for_a_crash_while_anothers_grammar_compiles(journal, share):
+    _, guilty = add(journal, [1], [2])
+    guilty.sampling = replace(guilty.sampling, grammar="start: /a+/")
+    journal.dispatch([share])
+    assert crash(journal, share, 1) is None
+    for verdict in (None, guilty):
+        assert held_by(journal, share) == [guilty]
+        assert crash(journal, share) is verdict
 
 
 def test_the_router_follows_a_cached_prefix_until_the_load_outweighs_it(journal):

@@ -177,13 +177,15 @@ class Fleet:
         now = time.monotonic()
         logger.error("A worker was lost.\n%s", death.report)
         self.restarts.append(replica.note_death(death, now))
-        if replica.share:  # before that, what it runs is its own warm-up
-            self._judge(replica, replica.share, death, now)
+        limit = self._patience.max_restarts
+        # Before it has a share, what it runs is its own warm-up.
+        if replica.share and self._judge(replica.share, death, now) and limit:
+            # The inquest bounds these deaths. Counting them would let requests stop the engine.
+            replica.deaths -= 1
         if replica.retiring:
             self._remove(replica)
             return
         self._stop(replica)
-        limit = self._patience.max_restarts
         # While any replica can serve, the others are retried for ever: their nodes may come back.
         if all(other.deaths > limit and not other.share for other in self.replicas):
             raise replica.give_up(death, limit)
@@ -191,17 +193,17 @@ class Fleet:
         replica.restart_at = now + delay
         logger.info("Starting a new worker%s.", f" in {delay:g} s" if delay else "")
 
-    def _judge(self, replica: Replica, share: Share, death: Death, now: float) -> None:
-        culprit = None if death.suspects is None else self._journal.suspect(share, death.suspects)
-        if culprit is None:
-            return
-        verdict = "crashed the worker twice while running alone, so it was not run again"
-        logger.error("Request %r %s.", culprit.request_id, verdict)
-        self._metrics.blamed.inc()
-        error = RequestFailedError(f"This request {verdict}. {death.summary}")
-        self._journal.end(culprit, error, now)
-        # These deaths are explained. Counting them would let bad requests stop the engine.
-        replica.deaths = 0
+    def _judge(self, share: Share, death: Death, now: float) -> bool:
+        """Whether a request may have caused the death, even one whose caller has since left."""
+        if death.suspects is None or not (death.suspects or share.sequences):
+            return False
+        if culprit := self._journal.inquest.note_crash(share, death.suspects):
+            verdict = "crashed the worker twice while running alone, so it was not run again"
+            logger.error("Request %r %s.", culprit.request_id, verdict)
+            self._metrics.blamed.inc()
+            error = RequestFailedError(f"This request {verdict}. {death.summary}")
+            self._journal.end(culprit, error, now)
+        return True
 
     def _stop(self, replica: Replica) -> None:
         if replica.share:

@@ -31,6 +31,10 @@ class GenerationRequest(Request):
     _anything_taken: bool = False
 
     @property
+    def has_grammar(self) -> bool:
+        return self.sampling.grammar is not None
+
+    @property
     def has_output(self) -> bool:
         if not self._changed or self.finished:
             return bool(self._changed)

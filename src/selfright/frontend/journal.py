@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterable
 
 from selfright.errors import RequestError, RequestFailedError, SelfrightError
+from selfright.frontend.inquest import Inquest
 from selfright.frontend.metrics import Metrics
 from selfright.frontend.request import Request
 from selfright.frontend.router import Router, Sequence, Share
@@ -19,11 +20,6 @@ from selfright.log import get_logger
 from selfright.messages import Fault, SequenceSpec, Sibling, Submit, Update
 
 logger = get_logger(__name__)
-
-_CRASHES_TO_BLAME = 2
-# A suspect is cleared once it has made this many tokens alone: enough to show that it gets through
-# both recomputation and decoding, and few enough that the others hardly wait.
-_PROBATION_TOKENS = 4
 
 
 class WorkerError(Exception):
@@ -33,14 +29,14 @@ class WorkerError(Exception):
 class Journal:
     def __init__(self, by_priority: bool, metrics: Metrics) -> None:
         self.retired = 0  # sequences that have ever left it
+        self.inquest = Inquest()
         self._metrics = metrics
         self._by_priority = by_priority
         self._next_id = 1
         self._first_ids: dict[Request, int] = {}  # a request's sequences have consecutive ids
         self._by_name: dict[str, set[Request]] = {}
         self._sequences: dict[int, Sequence] = {}
-        self._backlog: list[tuple[int, float, int]] = []  # a heap; its ids may be stale
-        self._crashes_alone: dict[Request, int] = {}
+        self._backlog: list[tuple[int, float, int]] = []  # a heap; some have ended, or been tried
         self._news: dict[Request, None] = {}
 
     def __len__(self) -> int:
@@ -66,7 +62,7 @@ class Journal:
         sequence = share.sequences.get(update.id)
         if sequence is None:  # it ended here first, by an abort or a stop string
             return False
-        request, choice = sequence.request, sequence.choice
+        request, choice, sequence.heard_of = sequence.request, sequence.choice, True
         if not choice.scheduled_at:
             request.note_scheduled(choice, began, update.cached_tokens)
             if request.adapter:
@@ -81,9 +77,7 @@ class Journal:
             self._metrics.count_tokens(request, added, previous_at, now)
             self._news[request] = None
             share.note_prompt_done(sequence)
-        if 0 < sequence.alone_until <= len(choice.tokens):
-            sequence.alone_until = 0
-            self._crashes_alone.pop(request, None)
+        self.inquest.note_tokens(sequence)
         if choice.finish_reason:
             self._retire(sequence, now, tell_worker=update.finish is None)
             if request.finished:
@@ -120,12 +114,19 @@ class Journal:
         """Hands out as much of the backlog as these shares have room for."""
         router = Router(shares)
         admitted: dict[Share, list[Sequence]] = {}
-        while self._backlog:
-            if sequence := self._sequences.get(self._backlog[0][-1]):
-                share = router.place(sequence)
-                if share is None:
-                    break
+
+        def place(sequence: Sequence) -> bool:
+            if share := router.place(sequence):
                 admitted.setdefault(share, []).append(sequence)
+            return share is not None
+
+        on_trial = self.inquest.on_trial()
+        for waiting in (sequence for sequence in on_trial if sequence.share is None):
+            place(waiting)
+        while self._backlog and not on_trial:
+            sequence = self._sequences.get(self._backlog[0][-1])
+            if sequence and sequence.share is None and not place(sequence):
+                break
             heapq.heappop(self._backlog)
         return {share: Submit(_specs(sequences)) for share, sequences in admitted.items()}
 
@@ -135,20 +136,6 @@ class Journal:
         for sequence in list(share.sequences.values()):
             share.remove(sequence)
             self._queue(sequence)
-
-    def suspect(self, share: Share, ids: tuple[int, ...]) -> Request | None:
-        """Notes that a worker crashed on these sequences. Returns the request to blame, if any."""
-        if not ids and len({sequence.request for sequence in share.sequences.values()}) == 1:
-            ids = tuple(share.sequences)  # between steps, it can have been busy only with this one
-        suspects = [share.sequences[id_] for id_ in ids if id_ in share.sequences]
-        for sequence in suspects:
-            sequence.alone_until = len(sequence.choice.tokens) + _PROBATION_TOKENS
-        requests = {sequence.request for sequence in suspects}
-        if len(requests) != 1 or len(suspects) != len(ids):
-            return None
-        request = requests.pop()
-        self._crashes_alone[request] = self._crashes_alone.get(request, 0) + 1
-        return request if self._crashes_alone[request] >= _CRASHES_TO_BLAME else None
 
     def _queue(self, sequence: Sequence) -> None:
         """Those that had begun go first, the cheapest to recompute leading; the rest by arrival."""
@@ -187,7 +174,7 @@ class Journal:
 
     def _forget(self, request: Request) -> None:
         del self._first_ids[request]
-        self._crashes_alone.pop(request, None)
+        self.inquest.forget(request)
         self._by_name[request.request_id].remove(request)
         if not self._by_name[request.request_id]:
             del self._by_name[request.request_id]

@@ -76,6 +76,10 @@ class Request(ABC):
         return not self._unfinished
 
     @property
+    def has_grammar(self) -> bool:
+        return False
+
+    @property
     @abstractmethod
     def has_output(self) -> bool: ...
 

@@ -25,6 +25,11 @@ class Sequence:
     alone_until: int = 0
     share: Share | None = None
     prompt_cost: int = 0  # what its replica has yet to compute before it can go on
+    heard_of: bool = False  # from the worker that holds it now
+
+    @property
+    def may_be_compiling(self) -> bool:
+        return self.request.has_grammar and not self.heard_of
 
     @property
     def length(self) -> int:
@@ -62,7 +67,7 @@ class Share:
         return next(missing, len(blocks)) * _BLOCK
 
     def add(self, sequence: Sequence, blocks: list[int]) -> None:
-        sequence.share = self
+        sequence.share, sequence.heard_of = self, False
         sequence.prompt_cost = sequence.length - self.cached_tokens(blocks)
         self.sequences[sequence.id] = sequence
         self._ranks[sequence.rank] += 1

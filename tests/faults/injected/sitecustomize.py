@@ -6,6 +6,7 @@ JSON file that FAULT_FILE names, which is read afresh each time, may ask for mor
     load, run      a kind of fault or "hold", while loading or in every step (the warm-up too)
     hold_at        a position at which a step lasts, making progress, until the file changes
     spare_leader   only the other ranks of a group heed a prompt's fault
+    on_arrival     a prompt's fault strikes as the worker takes it in, between steps
     step_seconds   time added to every step
 
 With FORBID_CALLS set, both processes run under a seccomp filter like a strict container's.
@@ -115,6 +116,18 @@ class Faulty:
         return self._real.run(batch)
 
 
+def misbehave_on_arrival(loop_class):
+    submit = loop_class.submit
+
+    def faulty_submit(loop, specs):
+        for spec in specs:
+            if spec.prompt[1:4] == [MARK] * 3:
+                misbehave(KINDS[spec.prompt[4]], loop._progress)
+        submit(loop, specs)
+
+    loop_class.submit = faulty_submit
+
+
 def forbid(numbers):
     """From here on, these system calls fail with EPERM in this process and its children."""
     program = [(0x20, 0, 0, 0)]  # load the call's number
@@ -139,3 +152,7 @@ if "selfright.engine.worker" in sys.orig_argv:
     backends.create_backend = lambda name, options: Faulty(
         create_real(name, options), options.progress
     )
+    if setting("on_arrival"):
+        from selfright.engine.loop import StepLoop
+
+        misbehave_on_arrival(StepLoop)
