@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 logger = log.get_logger(__name__)
 
 _REFUSED = {
-    "mm_processor_kwargs": "Images are resized as the checkpoint's own files say",
+    "mm_processor_kwargs": "Give it to LLM itself, where it sets the area of every image",
     "chat_template_content_format": "The format is found from the template",
 }
 

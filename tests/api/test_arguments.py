@@ -12,6 +12,7 @@ from selfright.arguments.flags import Flag
 from selfright.arguments.parser import parse_command_line
 from selfright.config import EngineConfig, PoolerConfig, SpeculativeConfig
 from selfright.errors import ConfigError
+from selfright.server.options import FLAGS as SERVER_FLAGS
 
 OWN = [
     Flag("port", values.integer.between(0, 65535), 8000, "the port"),
@@ -87,6 +88,7 @@ def test_no_options_mean_the_defaults():
         ("--hf-overrides.architectures+=A,B", "hf_overrides", {"architectures": ["A", "B"]}),
         ("""--limit-mm-per-prompt '{"image": {"count": 3}}'""", "max_images_per_prompt", 3),
         ("--limit-mm-per-prompt image=2,video=0", "max_images_per_prompt", 2),
+        ("--mm-processor-kwargs.max_pixels 4096", "hf_overrides", {"max_pixels": 4096}),
         ("--limit-mm-per-prompt.image 0", "language_model_only", True),
         ("--speculative-config off", "speculative", None),
         ("""-sc '{"method": "eagle3", "model": "e"}'""", "speculative", SpeculativeConfig()),
@@ -122,6 +124,7 @@ def test_every_flag_changes_something(monkeypatch):
         "scheduling_policy": "priority",
         "speculative_config": "off",
         "limit_mm_per_prompt": {"image": 1},
+        "mm_processor_kwargs": {"min_pixels": 4096},
     }
     usual = EngineArgs("m").create_engine_config()
     for name in engine_args.FLAGS.keys() - {"hf_token", "disable_log_stats", "enable_log_requests"}:
@@ -136,6 +139,7 @@ def test_every_flag_changes_something(monkeypatch):
         "--enforce-eager",
         "--trust-remote-code",
         "--swap-space 4",
+        "--max-num-queued-reqs 4",
         "--disable-log-requests",
         "--no-enable-chunked-prefill",
         "--dtype half",
@@ -189,6 +193,7 @@ def test_a_switch_does_not_swallow_the_model():
         ("-sc.method draft_model", '"model"'),
         ("-sc.prompt_lookup_min 5 -sc.prompt_lookup_max 4", r"prompt_lookup_min \(5\)"),
         ("--limit-mm-per-prompt.images 2", "takes image"),
+        ("--mm-processor-kwargs.fps 2", "takes only min_pixels and max_pixels; got 'fps'"),
         ("--model other", "two models"),
         ("stray", "'stray'"),
     ],
@@ -240,6 +245,12 @@ def test_the_environment_reaches_the_config(monkeypatch, variable, text, expecte
     monkeypatch.setenv(variable, "many")
     with pytest.raises(ConfigError, match=f"{variable} must be"):
         config("")
+
+
+def test_several_ranks_are_bound_to_the_cpus_of_all_their_lists(monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "0-1|4-5|8-9")
+    assert config("-tp 2").cpu_affinity == (0, 1, 4, 5)
+    assert config("-pp 2 -dp 2").cpu_affinity == (0, 1, 4, 5, 8, 9)
 
 
 def test_a_flag_wins_over_the_environment(monkeypatch):
@@ -306,6 +317,16 @@ SAME_AS_YAML = """team/model --served-model-name 1.10 on --api-key 0123 --port 9
 def test_a_config_file_means_what_its_flags_do_however_it_is_saved(tmp_path, saved):
     (tmp_path / "c.yaml").write_bytes(saved)
     assert parse(f"--config {tmp_path}/c.yaml") == parse(SAME_AS_YAML)
+
+
+def test_the_servers_own_options_can_all_come_from_a_file(tmp_path):
+    given = {flag.name: flag.default for flag in SERVER_FLAGS} | {"lora_modules": ["sql=/sql"]}
+    (tmp_path / "c.json").write_text(json.dumps(given))
+    from_file, from_flags = (
+        parse_command_line(["m", *words], "selfright serve", "", SERVER_FLAGS)[1]
+        for words in (["--config", f"{tmp_path}/c.json"], ["--lora-modules", "sql=/sql"])
+    )
+    assert from_file == from_flags
 
 
 def test_the_command_line_wins_over_the_file(tmp_path):

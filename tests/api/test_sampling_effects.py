@@ -189,8 +189,11 @@ def test_output_kind_chooses_what_a_stream_holds(tiny, greedy):
         try:
             for kind in RequestOutputKind:
                 params = SamplingParams(temperature=0, max_tokens=200, output_kind=kind)
-                outputs = engine.generate(PROMPT, params, kind.name)
-                found[kind] = [output.outputs[0].text async for output in outputs]
+                outputs = [output async for output in engine.generate(PROMPT, params, kind.name)]
+                assert {output.request_id for output in outputs} == {kind.name}
+                assert [output for output in outputs if output.finished] == outputs[-1:]
+                assert outputs[0].prompt_token_ids == engine.get_tokenizer().encode(PROMPT)
+                found[kind] = [output.outputs[0].text for output in outputs]
         finally:
             engine.shutdown()
         return found

@@ -112,3 +112,8 @@ def test_structured_outputs_take_exactly_one_constraint(options):
 def test_beam_search_needs_a_beam():
     with pytest.raises(RequestError, match="beam_width"):
         BeamSearchParams(beam_width=0, max_tokens=4)
+
+
+def test_from_optional_takes_none_for_the_default():
+    params = SamplingParams.from_optional(n=None, top_k=3, max_tokens=None)
+    assert params == SamplingParams(top_k=3, max_tokens=None)

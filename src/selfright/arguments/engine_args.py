@@ -216,6 +216,9 @@ class EngineArgs:
         Kind(values.anything.read, values.json_object.expected, "JSON"),
         f'the most images in a prompt (default: {{"image": {_DEFAULTS.max_images_per_prompt}}})',
     )
+    mm_processor_kwargs: dict[str, Any] | None = _option(
+        "Chat", values.json_object, "min_pixels and max_pixels: the area that images are resized to"
+    )
     max_image_bytes: int = _option(
         "Chat", _COUNT, "the largest image file", _DEFAULTS.max_image_bytes
     )

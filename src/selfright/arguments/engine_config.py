@@ -44,7 +44,7 @@ def build_config(args: EngineArgs) -> EngineConfig:
         revision=args.revision or None,
         download_dir=args.download_dir or None,
         load_format=_load_format(args.load_format),
-        hf_overrides=args.hf_overrides or {},
+        hf_overrides=(args.hf_overrides or {}) | _image_area(args.mm_processor_kwargs or {}),
         generation_config=args.generation_config,
         override_generation_config=args.override_generation_config or {},
         chat_template=args.chat_template or None,
@@ -162,9 +162,10 @@ def _stored_quantization(args: EngineArgs, model: str) -> str | None:
 
 def _threads(args: EngineArgs) -> dict[str, Any]:
     """--threads, else one for each CPU that the worker is bound to, else OMP_NUM_THREADS."""
+    ranks = args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size
     # After a bar come the CPUs of further ranks, and after a comma the counts of nested teams.
     cpu_list = Kind(
-        lambda text: tuple(sorted(host.parse_cpu_list(text.partition("|")[0]))),
+        lambda text: tuple(sorted(host.parse_cpu_list(",".join(text.split("|")[:ranks])))),
         "a list of CPUs such as 0-7,16",
         "CPUS",
     ).or_words(auto=(), nobind=(), all=())
@@ -202,6 +203,14 @@ def _cache_size(args: EngineArgs) -> dict[str, Any]:
         "num_gpu_blocks_override": pages,
         "block_size": block_size,
     }
+
+
+def _image_area(given: dict[str, Any]) -> dict[str, int]:
+    flag, pixels = "--mm-processor-kwargs", values.size.between(1, 2**31 - 1)
+    for key in given:
+        if key not in ("min_pixels", "max_pixels"):
+            raise ConfigError(f"{flag} takes only min_pixels and max_pixels; got {key!r}.")
+    return {key: read_value(f"{flag}'s {key}", pixels, value) for key, value in given.items()}
 
 
 def _image_limit(args: EngineArgs) -> dict[str, Any]:

@@ -41,7 +41,7 @@ _ENGINE_NO_EFFECT = """
     mamba_prefill_backend mamba_ssm_cache_dtype mamba_ssu_algorithm master_addr master_port
     max_async_kv_loads_per_step max_cudagraph_capture_size max_long_partial_prefills
     max_num_active_seqs max_num_inflight_kv_loads max_num_partial_prefills
-    max_num_scheduled_tokens max_parallel_loading_workers max_seq_len_to_capture
+    max_num_queued_reqs max_num_scheduled_tokens max_parallel_loading_workers max_seq_len_to_capture
     mm_device_do_normalize? mm_encoder_attn_backend mm_encoder_attn_dtype
     mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_path
     mm_encoder_tp_mode mm_hasher_algorithm mm_ipc_gpu_memory_gb mm_processor_cache_gb
@@ -110,8 +110,8 @@ _ENGINE_REFUSED = {
     "Use a request's logit_bias, allowed_token_ids, bad_words or structured_outputs.": """
         logits_processors* masked_token_ids* watermark_config
     """,
-    "Prompts are text, token ids and images, resized as the checkpoint's own files say.": """
-        enable_prompt_embeds? enable_mm_embeds? media_io_kwargs mm_processor_kwargs
+    "Prompts are text, token ids and images.": """
+        enable_prompt_embeds? enable_mm_embeds? media_io_kwargs
         interleave_mm_strings? video_pruning_rate video_pruning_method
     """,
     "Outputs hold text, token ids and logprobs.": """
@@ -152,10 +152,11 @@ _SERVER_REFUSED = {
 
 _REASONS = {
     "trust_remote_code": "no checkpoint's code ever runs",
-    "enforce_eager": "nothing is compiled at run time",
+    "enforce_eager": "nothing is compiled on a CPU, and a GPU always uses its graphs",
     "enable_chunked_prefill": "prompts are always chunked, which changes no result",
     "swap_space": "preempted requests are recomputed",
     "disable_log_requests": "requests are logged only with --enable-log-requests",
+    "max_num_queued_reqs": "only the HTTP server limits its queue",
     "log_level": "set VLLM_LOGGING_LEVEL",
     "enable_fault_tolerance": "a failed worker is always replaced",
 }

@@ -19,6 +19,8 @@ _log_level = values.choice("critical", "error", "warning", "info", "debug", "tra
 
 def _read_adapters(given: Any) -> list[LoRARequest]:
     def read(entry: Any) -> LoRARequest:
+        if isinstance(entry, LoRARequest):  # a config file's values are read twice
+            return entry
         if isinstance(entry, str) and not entry.lstrip().startswith("{"):
             name, _, path = entry.partition("=")
         else:

@@ -1,0 +1,55 @@
+"""Engine options that no other test shows the effect of. Each needs an engine of its own."""
+
+import json
+import logging
+
+import numpy as np
+import pytest
+
+from selfright import LLM, SamplingParams
+from tests.support.checkpoints import edited_copy, random_checkpoint, reference
+
+OPTIONS = {"skip_tokenizer_init": True, "threads": 1}
+
+
+def test_each_precision_is_less_exact_than_the_one_before():
+    tokens, expected = reference("llama")
+
+    def error(**options):
+        with LLM(random_checkpoint("llama"), **OPTIONS, **options) as llm:
+            [output] = llm.generate([tokens], SamplingParams(max_tokens=1, prompt_logprobs=0))
+        scored = zip(output.prompt_logprobs[1:], tokens[1:], expected, strict=False)
+        return np.mean([abs(ours[token].logprob - row[token]) for ours, token, row in scored])
+
+    default = error()
+    assert error(dtype="float32") < default < error(kv_cache_dtype="int8") < 0.15
+    assert default < error(quantization="int8") < error(quantization="int4")
+
+
+@pytest.mark.parametrize(("source", "top_k"), [("auto", 3), ("vllm", 0), ("{folder}", 7)])
+def test_the_generation_config_names_where_defaults_come_from(tmp_path, source, top_k):
+    model = edited_copy(random_checkpoint("llama"), tmp_path / "model")
+    for folder, value in ((model, 3), (tmp_path, 7)):
+        (folder / "generation_config.json").write_text(json.dumps({"top_k": value}))
+    with LLM(model, generation_config=source.format(folder=tmp_path), **OPTIONS) as llm:
+        assert llm.get_default_sampling_params().top_k == top_k
+
+
+@pytest.mark.parametrize("disabled", [False, True])
+def test_the_status_line_can_be_disabled(caplog, monkeypatch, disabled):
+    monkeypatch.setattr("selfright.frontend.status_log._INTERVAL", 1e-6)
+    monkeypatch.setattr(logging.getLogger("selfright"), "propagate", True)
+    caplog.set_level(logging.INFO, "selfright")
+    with LLM(random_checkpoint("llama"), disable_log_stats=disabled, **OPTIONS) as llm:
+        llm.generate([5], SamplingParams(max_tokens=200, ignore_eos=True))
+    assert ("generation throughput" not in caplog.text) == disabled
+
+
+@pytest.mark.parametrize("level", ["INFO", "WARNING"])
+def test_the_logging_level_decides_whether_a_start_is_logged(caplog, monkeypatch, level):
+    logger = logging.getLogger("selfright")
+    monkeypatch.setattr(logger, "propagate", True)
+    caplog.set_level(logging.DEBUG, "selfright")  # and puts the level back afterwards
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", level)
+    LLM(random_checkpoint("llama"), **OPTIONS).shutdown()
+    assert {record.levelname for record in caplog.records} == {"INFO"} & {level}
