@@ -1,6 +1,7 @@
 // The two pools that outlive a step: pages of keys and values, and slots of recurrent state.
 //
-// A page or slot holds all layers side by side, so the memory in use is one run from the start.
+// A shelf of pages, or a slot, holds all layers side by side, so the memory in use is one run from
+// the start.
 #pragma once
 
 #include <cstddef>
@@ -18,6 +19,10 @@ enum class CacheType { float32, float16, int8 };
 // scales and 16 value scales. A latent layer has no keys: its rows serve as both.
 constexpr int kStrip = 16;
 
+// Pages are stored in shelves of this many, as [layer][head][page]. A prompt's pages are mostly
+// consecutive, so a head's context lies in runs long enough for the CPU to stream.
+constexpr int kShelf = 8;
+
 struct PagedLayer {
   size_t element_bytes() const {
     return type == CacheType::float32 ? 4 : type == CacheType::float16 ? 2 : 1;
@@ -33,8 +38,10 @@ struct PagedLayer {
 
   // The strip that holds `position`, in the sequence whose page list is `pages`.
   std::byte* strip(const int32_t* pages, int head, int position) const {
-    const size_t index = size_t(head) * (page_size / kStrip) + position % page_size / kStrip;
-    return base + pages[position / page_size] * page_bytes + index * strip_bytes();
+    const size_t page = pages[position / page_size];
+    const size_t index = (size_t(head) * kShelf + page % kShelf) * (page_size / kStrip) +
+                         position % page_size / kStrip;
+    return base + page / kShelf * shelf_bytes + index * strip_bytes();
   }
 
   CacheType type;
@@ -43,8 +50,8 @@ struct PagedLayer {
   int key_dim;
   int value_dim;
   bool latent;
-  std::byte* base = nullptr;  // of this layer in page 0
-  size_t page_bytes = 0;
+  std::byte* base = nullptr;  // of this layer in the first shelf
+  size_t shelf_bytes = 0;
 };
 
 struct StateLayer {
@@ -57,6 +64,8 @@ struct StateLayer {
 // Equal entries, of which each layer declares its part before any is allocated.
 class Pool {
  public:
+  explicit Pool(int shelved) : shelved_(shelved) {}
+
   // Returns the part's offset in every entry.
   size_t declare(size_t bytes) {
     check(!region_, "a layer was declared after the cache was allocated");
@@ -71,7 +80,7 @@ class Pool {
 
   void allocate(int entries) {
     check(entries >= 0, "a cache cannot have ", entries, " entries");
-    region_ = std::make_unique<Region>(entries * entry_bytes());
+    region_ = std::make_unique<Region>(round_up<size_t>(entries, shelved_) * entry_bytes());
     entries_ = entries;
   }
 
@@ -79,6 +88,7 @@ class Pool {
   std::byte* data() const { return region_->data(); }
 
  private:
+  const int shelved_;  // entries that are stored together
   size_t declared_ = 0;
   int entries_ = 0;
   std::unique_ptr<Region> region_;
@@ -92,8 +102,8 @@ struct Cache {
 
   const CacheType type;
   const int page_size;
-  Pool pages;
-  Pool states;
+  Pool pages{kShelf};
+  Pool states{1};
 };
 
 }  // namespace selfright

@@ -84,8 +84,8 @@ void attend_densely(Program& p, PagedLayer layer, const Attention& spec, View q,
     pages[batch.sequence_of[row] * batch.pages_width + batch.positions[row] / kStrip] = used++;
   }
   batch.pages = pages;
-  layer.page_bytes = layer.bytes() | kCacheLine;
-  layer.base = p.scratch().get<std::byte>(used * layer.page_bytes);
+  layer.shelf_bytes = kShelf * layer.bytes();
+  layer.base = p.scratch().get<std::byte>(divide_up(used, kShelf) * layer.shelf_bytes);
   p.device().kernels.attend(p.device().pool, batch, layer, spec, q, k, v, out);
 }
 
@@ -349,8 +349,8 @@ void attention(Program& p, Label label, Tensor out, Tensor q, Tensor k, std::opt
     if (!spec.causal) {
       return attend_densely(p, layer, spec, p.view(q), p.view(k), values, p.view(out));
     }
-    layer.base = cache.pages.data() + offset;
-    layer.page_bytes = cache.pages.entry_bytes();
+    layer.base = cache.pages.data() + kShelf * offset;
+    layer.shelf_bytes = kShelf * cache.pages.entry_bytes();
     p.device().kernels.attend(p.device().pool, p.batch(), layer, spec, p.view(q), p.view(k), values,
                               p.view(out));
   });

@@ -12,6 +12,9 @@ constexpr int kSpan = 256;
 constexpr int kSpanStrips = kSpan / kStrip;
 constexpr int kStripVectors = kStrip / kLanes;
 constexpr int kWideTile = 4;  // vectors, for few rows: more sums in flight hide the FMA's latency
+// Near enough to be still in the first-level cache when it is read. From further ahead, the second
+// fetch queues behind the slow ones, and memory and arithmetic stop overlapping.
+constexpr int kStripsAhead = std::max(2, kWideTile / kStripVectors);
 constexpr int kScoreStride = kSpan + kWideTile * kLanes;
 
 // Tokens [first, end).
@@ -75,9 +78,6 @@ class Span {
       entry.keys = reinterpret_cast<const Cached*>(strip);
       entry.values = reinterpret_cast<const Cached*>(strip + layer.values_offset());
       entry.scales = reinterpret_cast<const float*>(strip + layer.scales_offset());
-      const bool more = position + kSpan < context.end;
-      entry.next_keys = reinterpret_cast<const Cached*>(
-          more ? layer.strip(pages, head, position + kSpan) : strip);
       if (layer.latent) {
         Cached* keys = transposed + size_t(s) * kStrip * key_dim_;
         for (int d = 0; d < key_dim_; ++d) {
@@ -85,6 +85,18 @@ class Span {
         }
         entry.keys = keys;
       }
+    }
+    // Memory is read as all the keys, then all the values, then the next span.
+    const auto in_reading_order = [&](int s) -> const Cached* {
+      if (s < end) return strips_[s].keys;
+      if (s - end + first < end) return strips_[s - end + first].values;
+      const int position = (span + 1) * kSpan + (s - 2 * end + first) * kStrip;
+      if (position >= context.end) return strips_[first].keys;
+      return reinterpret_cast<const Cached*>(layer.strip(pages, head, position));
+    };
+    for (int s = first; s < end; ++s) {
+      strips_[s].after_keys = in_reading_order(s + kStripsAhead);
+      strips_[s].after_values = in_reading_order(s + end - first + kStripsAhead);
     }
     // A wide tile may overhang; what it scores there is never read.
     std::fill(strips_ + end, std::end(strips_), strips_[end - 1]);
@@ -111,12 +123,19 @@ class Span {
     for (int r = 0; r < kRows; ++r) {
       weigh(scores + r * kScoreStride, ranges[r], padded, {partials + r * stride, stride});
     }
-    int d = 0;
-    for (; d + kVectors * kLanes <= output_width_; d += kVectors * kLanes) {
-      mix<kRows, kVectors>(scores, all, d, partials, stride);
+    // Few rows are bound by memory, so they take the values in one pass, a few strips at a time.
+    const int stretch = kVectors == kWideTile ? kStripsAhead * kStrip : kSpan;
+    for (int t = padded.first; t < all.end; t += stretch) {
+      const Range tokens{std::max(t, all.first), std::min(t + stretch, all.end)};
+      const bool resume = t > padded.first;
+      int d = 0;
+      for (; d + kVectors * kLanes <= output_width_; d += kVectors * kLanes) {
+        mix<kRows, kVectors>(scores, tokens, d, resume, partials, stride);
+      }
+      for (; d < output_width_; d += kStrip) {
+        mix<kRows, kStripVectors>(scores, tokens, d, resume, partials, stride);
+      }
     }
-    for (; d < output_width_; d += kStrip)
-      mix<kRows, kStripVectors>(scores, all, d, partials, stride);
   }
 
  private:
@@ -124,49 +143,35 @@ class Span {
     const Cached* keys;
     const Cached* values;
     const float* scales;
-    const Cached* next_keys;  // a span further on, to prefetch
+    const Cached* after_keys;  // what to prefetch while reading the keys
+    const Cached* after_values;
   };
 
-  // A lane is a token. Meanwhile the values are fetched.
+  // A lane is a token.
   template <int kRows, int kVectors>
   INLINE void score(const float* queries, const Strip* strips, float* scores) const {
-    F32 sum[kRows][kVectors] = {};
+    constexpr int kStrips = kVectors / kStripVectors;
+    const Cached* keys[kStrips];
+    const Cached* next[kStrips];
+    UNROLL for (int s = 0; s < kStrips; ++s) {
+      keys[s] = strips[s].keys;
+      next[s] = strips[s].after_keys;
+    }
+    Tile<kRows, kVectors> sums(nullptr, 0, false);
     const size_t key_dim = key_dim_;
-    _Pragma("GCC unroll 2") for (size_t d = 0; d < key_dim; ++d) {
-      add_outer_product(sum, queries + d, key_dim, [&](int v) INLINED {
-        const Strip& strip = strips[v / kStripVectors];
-        if (v % kStripVectors == 0) __builtin_prefetch(strip.values + d * kStrip);
-        return load_cached(strip.keys + d * kStrip + v % kStripVectors * kLanes);
+    for (size_t d = 0; d < key_dim; ++d) {
+      UNROLL for (int s = 0; s < kStrips; ++s) __builtin_prefetch(next[s] + d * kStrip);
+      sums.add_outer_product(queries + d, key_dim, [&](int v) INLINED {
+        return load_cached(keys[v / kStripVectors] + d * kStrip + v % kStripVectors * kLanes);
       });
     }
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        if constexpr (sizeof(Cached) == 1) {
-          sum[r][v] *= load(strips[v / kStripVectors].scales + v % kStripVectors * kLanes);
-        }
-        store(scores + r * kScoreStride + v * kLanes, sum[r][v]);
+    if constexpr (sizeof(Cached) == 1) {
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        const F32 scales = load(strips[v / kStripVectors].scales + v % kStripVectors * kLanes);
+        UNROLL for (int r = 0; r < kRows; ++r) sums.of[r][v] *= scales;
       }
     }
-  }
-
-  // sum[r][v] += scalars[r * stride] * vector(v), holding the shorter side in registers.
-  template <int kRows, int kVectors, class Load>
-  static INLINE void add_outer_product(F32 (&sum)[kRows][kVectors], const float* scalars,
-                                       size_t stride, Load vector) {
-    constexpr bool kFewRows = kRows < kVectors;
-    constexpr int kShorter = std::min(kRows, kVectors);
-    constexpr int kLonger = std::max(kRows, kVectors);
-    const auto scalar = [&](int r) INLINED { return splat(scalars[r * stride]); };
-    F32 held[kShorter];
-    UNROLL for (int i = 0; i < kShorter; ++i) held[i] = kFewRows ? scalar(i) : vector(i);
-    UNROLL for (int j = 0; j < kLonger; ++j) {
-      const F32 passing = kFewRows ? vector(j) : scalar(j);
-      UNROLL for (int i = 0; i < kShorter; ++i) {
-        F32& target = kFewRows ? sum[i][j] : sum[j][i];
-        target = fma(held[i], passing, target);
-        pin(target);
-      }
-    }
+    sums.save(scores, kScoreStride);
   }
 
   // Scores to weights. Whatever lies outside `seen` (a stale NaN, even) gets exactly zero, which
@@ -200,29 +205,28 @@ class Span {
     result.total() = sum_of_lanes(totals);
   }
 
-  // A lane is an output. Meanwhile the next span's keys are fetched.
+  // A lane is an output.
   template <int kRows, int kVectors>
-  INLINE void mix(const float* weights, Range tokens, int first_output, float* partials,
-                  size_t stride) const {
-    F32 sum[kRows][kVectors] = {};
+  __attribute__((noinline)) void mix(const float* weights, Range tokens, int first_output,
+                                     bool resume, float* partials, size_t stride) const {
+    Tile<kRows, kVectors> sums(partials + first_output, stride, resume);
     const size_t row_width = row_width_;
-    for (int t = tokens.first; t < tokens.end;) {
-      const Strip& strip = strips_[t / kStrip];
-      const int strip_end = std::min(tokens.end, (t / kStrip + 1) * kStrip);
-      for (size_t at = t % kStrip * row_width + first_output; t < strip_end; ++t, at += row_width) {
+    for (size_t t = tokens.first; t < size_t(tokens.end);) {
+      const Cached* values = strips_[t / kStrip].values;
+      const Cached* next = strips_[t / kStrip].after_values;
+      const size_t strip_end = std::min<size_t>(tokens.end, (t / kStrip + 1) * kStrip);
+      size_t at = t % kStrip * row_width + first_output;
+      do {
         UNROLL for (int i = 0; i < kVectors * kLanes; i += kCacheLine / sizeof(Cached)) {
-          __builtin_prefetch(strip.next_keys + at + i);
+          __builtin_prefetch(next + at + i);
         }
-        add_outer_product(sum, weights + t, kScoreStride, [&](int v) INLINED {
-          return load_cached(strip.values + at + v * kLanes);
+        sums.add_outer_product(weights + t, kScoreStride, [&](int v) INLINED {
+          return load_cached(values + at + v * kLanes);
         });
-      }
+        at += row_width;
+      } while (++t < strip_end);
     }
-    UNROLL for (int r = 0; r < kRows; ++r) {
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        store(partials + r * stride + first_output + v * kLanes, sum[r][v]);
-      }
-    }
+    sums.save(partials + first_output, stride);
   }
 
   const int key_dim_;

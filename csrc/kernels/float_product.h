@@ -1,4 +1,4 @@
-// Rows of floats times one panel. Both routes add the same products in the same order.
+// Rows of floats times one panel. Every route adds the same products in the same order.
 #pragma once
 
 #include "kernels/decoders.h"
@@ -21,60 +21,86 @@ struct PairDot {
 };
 #endif
 
-// So few rows are bound by memory: weights are decoded in registers as they stream past.
+// Some rows, over some consecutive steps of a panel.
+struct Run {
+  Run from_row(int row) const {
+    return {x + row * stride, stride, steps, resume, sums + row * kPanel};
+  }
+
+  const float* x;
+  size_t stride;
+  int steps;
+  bool resume;  // earlier steps have left their sums
+  float* sums;  // [rows][32]
+};
+
+// This many rows leave registers enough to decode the weights as they stream past.
 constexpr int kStreamedRows = std::clamp(kAccumulators * 3 / 4 / kPanelVectors, 1, 4);
 
-template <class Arithmetic, int kRows, class Decoder>
-void stream_panel(Decoder decoder, int steps, const float* x, size_t stride, float* sums) {
-  F32 sum[kRows][kPanelVectors] = {};
-  for (int step = 0; step < steps; ++step, x += Arithmetic::kWords) {
-    Prefetcher(decoder.at + kStreamAhead, kCacheLine, 1).fetch<Decoder::kStepBytes / kCacheLine>();
+// Prefetches in each step of a pass over the whole panel. There are at least two passes.
+constexpr int kStepFetches = 2;
+
+// With kKeep, it also writes the weights to `widened` for more rows, and shares their prefetcher.
+template <class Arithmetic, int kRows, bool kKeep, class Decoder>
+__attribute__((noinline)) void stream_panel(Decoder& shared, Run run, float* widened,
+                                            Prefetcher next) {
+  Decoder decoder = shared;  // a local copy stays in registers across the stores
+  Tile<kRows, kPanelVectors> sums(run.sums, kPanel, run.resume);
+  for (int step = 0; step < run.steps; ++step, run.x += Arithmetic::kWords) {
+    if constexpr (kKeep) {
+      next.fetch<kStepFetches>();
+    } else {
+      Prefetcher(decoder.at + kStreamAhead, kCacheLine, 1)
+          .fetch<Decoder::kStepBytes / kCacheLine>();
+    }
     decoder.step([&](int word, int v, F32 weights) INLINED {
+      if constexpr (kKeep) store(widened + word * kPanel + v * kLanes, weights);
       UNROLL for (int r = 0; r < kRows; ++r) {
-        sum[r][v] = Arithmetic::apply(sum[r][v], weights, x + r * stride + word);
+        sums.of[r][v] =
+            pinned(Arithmetic::apply(sums.of[r][v], weights, run.x + r * run.stride + word));
       }
     });
+    if constexpr (kKeep) widened += Arithmetic::kWords * kPanel;
   }
-  UNROLL for (int r = 0; r < kRows; ++r) {
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) store(sums + r * kPanel + v * kLanes, sum[r][v]);
-  }
+  sums.save(run.sums, kPanel);
+  shared = decoder;
 }
 
-constexpr int kTilePasses = kPanelVectors / kTileVectors;
-constexpr int kTileFetches = 4 / kTilePasses;
-
-template <class Arithmetic, int kRows>
-__attribute__((noinline)) void float_tile(const float* weights, int steps, const float* x,
-                                          size_t stride, bool resume, float* sums,
-                                          Prefetcher& shared) {
+template <class Arithmetic, int kRows, int kVectors>
+__attribute__((noinline)) void float_tile(const float* weights, Run run, Prefetcher& shared) {
   Prefetcher next = shared;
-  F32 sum[kRows][kTileVectors];
-  UNROLL for (int r = 0; r < kRows; ++r) {
-    UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      sum[r][v] = resume ? load(sums + r * kPanel + v * kLanes) : F32{};
-    }
-  }
-  for (int step = 0; step < steps; ++step) {
-    next.fetch<kTileFetches>();
-    UNROLL for (int word = 0; word < Arithmetic::kWords; ++word, ++x, weights += kPanel) {
-      F32 w[kTileVectors];
-      UNROLL for (int v = 0; v < kTileVectors; ++v) w[v] = load(weights + v * kLanes);
+  Tile<kRows, kVectors> sums(run.sums, kPanel, run.resume);
+  for (int step = 0; step < run.steps; ++step) {
+    next.fetch<kStepFetches * kVectors / kPanelVectors>();
+    UNROLL for (int word = 0; word < Arithmetic::kWords; ++word, ++run.x, weights += kPanel) {
+      F32 w[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) w[v] = load(weights + v * kLanes);
       UNROLL for (int r = 0; r < kRows; ++r) {
-        UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          sum[r][v] = Arithmetic::apply(sum[r][v], w[v], x + r * stride);
-          pin(sum[r][v]);
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          sums.of[r][v] = pinned(Arithmetic::apply(sums.of[r][v], w[v], run.x + r * run.stride));
         }
       }
     }
   }
-  UNROLL for (int r = 0; r < kRows; ++r) {
-    UNROLL for (int v = 0; v < kTileVectors; ++v) store(sums + r * kPanel + v * kLanes, sum[r][v]);
-  }
+  sums.save(run.sums, kPanel);
   shared = next;
 }
 
+template <class Arithmetic>
+void multiply_widened(const float* weights, Run run, int rows, Prefetcher next) {
+  for_tiles<kTileRows>(rows, [&](int row, auto count) INLINED {
+    // A tile of few rows takes the whole panel, to keep enough sums in flight.
+    constexpr int kVectors = count() <= kStreamedRows ? kPanelVectors : kTileVectors;
+    for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+      Run tile = run.from_row(row);
+      tile.sums += column;
+      float_tile<Arithmetic, count(), kVectors>(weights + column, tile, next);
+    }
+  });
+}
+
 // Steps widened at a time. A few rows want them in the first-level cache; many rows want long runs.
-constexpr int kShortRun = 32;
+constexpr int kShortRun = 20;
 constexpr int kLongRun = 256;
 constexpr int kShortRunRows = 48;
 
@@ -83,37 +109,33 @@ inline float* widened_scratch() {
   return scratch.get<float>(kLongRun * 4 * kPanel);
 }
 
-template <class Arithmetic>
-void multiply_run(const float* weights, int steps, const float* x, size_t stride, int rows,
-                  bool resume, float* sums, Prefetcher next) {
-  for_tiles<kTileRows>(rows, [&](int row, auto count) INLINED {
-    for (int column = 0; column < kPanel; column += kTileVectors * kLanes) {
-      float_tile<Arithmetic, count()>(weights + column, steps, x + row * stride, stride, resume,
-                                      sums + row * kPanel + column, next);
-    }
-  });
-}
-
-// Writes [rows][32] sums.
 template <class Arithmetic, class Decoder>
-void float_product(Decoder decoder, int steps, const float* x, size_t stride, int rows,
-                   float* sums) {
-  if constexpr (!std::is_same_v<Decoder, IntegerDecoder>) {
-    if (rows <= kStreamedRows) {
-      return with_constant<kStreamedRows>(rows, [&](auto count) {
-        stream_panel<Arithmetic, count()>(decoder, steps, x, stride, sums);
+void float_product(Decoder decoder, Run all, int rows) {
+  // Integer weights come this way only for exact arithmetic, which need not be quick.
+  constexpr int kStreamed = std::is_same_v<Decoder, IntegerDecoder> ? 0 : kStreamedRows;
+  if constexpr (kStreamed > 0) {
+    if (rows <= kStreamed) {
+      return with_constant<kStreamed>(rows, [&](auto count) {
+        stream_panel<Arithmetic, count(), false>(decoder, all, nullptr, {nullptr, 0, 1});
       });
     }
   }
   float* weights = widened_scratch();
-  const int run = divide_up(steps, divide_up(steps, rows <= kShortRunRows ? kShortRun : kLongRun));
-  const size_t fetches = size_t(divide_up(rows, kTileRows)) * kTilePasses * kTileFetches;
-  for (int step = 0; step < steps; step += run) {
-    const int count = std::min(run, steps - step);
-    widen(decoder, count, weights);
-    const Prefetcher next(decoder.at, size_t(run + 1) * Decoder::kStepBytes, fetches * count);
-    multiply_run<Arithmetic>(weights, count, x + step * Arithmetic::kWords, stride, rows, step > 0,
-                             sums, next);
+  const int longest = rows <= kShortRunRows ? kShortRun : kLongRun;
+  const int length = divide_up(all.steps, divide_up(all.steps, longest));
+  const size_t fetches = kStepFetches * (1 + size_t(divide_up(rows - kStreamed, kTileRows)));
+  for (int step = 0; step < all.steps; step += length) {
+    const Run run{all.x + step * Arithmetic::kWords, all.stride, std::min(length, all.steps - step),
+                  step > 0, all.sums};
+    const size_t bytes = size_t(run.steps) * Decoder::kStepBytes;
+    Prefetcher next(decoder.at + bytes, bytes + bytes / 16, fetches * run.steps);
+    if constexpr (kStreamed > 0) {
+      stream_panel<Arithmetic, kStreamed, true>(decoder, run, weights, next);
+      next.at += next.stride * kStepFetches * run.steps;
+    } else {
+      widen(decoder, run.steps, weights);
+    }
+    multiply_widened<Arithmetic>(weights, run.from_row(kStreamed), rows - kStreamed, next);
   }
 }
 

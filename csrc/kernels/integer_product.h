@@ -137,8 +137,7 @@ __attribute__((noinline)) void integer_tile(const Layout& layout, const std::byt
         UNROLL for (int r = 0; r < kRows; ++r) {
           const I32 four = repeat_word(x + r * stride + 4 * word);
           UNROLL for (int v = 0; v < kVectors; ++v) {
-            sum[r][v] = Sums::add(sum[r][v], weights[v], four);
-            pin(sum[r][v]);
+            sum[r][v] = pinned(Sums::add(sum[r][v], weights[v], four));
           }
         }
       }

@@ -31,8 +31,8 @@ struct Operand {
   bool reshaped() const { return !matrix->order().empty() || matrix->layout.depth != x.width; }
   bool staged() const { return form != Form::floats || reshaped(); }
   bool serves(const Operand& other) const {
-    return x.data == other.x.data && x.rows == other.x.rows && form == other.form &&
-           matrix->layout.block == other.matrix->layout.block &&
+    return x.data == other.x.data && x.rows == other.x.rows && x.width == other.x.width &&
+           form == other.form && matrix->layout.block == other.matrix->layout.block &&
            matrix->order() == other.matrix->order();
   }
   size_t staged_row_bytes() const {
@@ -75,8 +75,9 @@ struct Operand {
     const std::byte* first = data + first_row * row_bytes;
     if (form == Form::blocks) return integer_product(layout, panel, first, row_bytes, rows, sums);
     const auto with = [&]<class Arithmetic>(Arithmetic, auto decoder) {
-      float_product<Arithmetic>(decoder, layout.depth / 4, reinterpret_cast<const float*>(first),
-                                row_bytes / sizeof(float), rows, sums);
+      const Run all{reinterpret_cast<const float*>(first), row_bytes / sizeof(float),
+                    layout.depth / 4, false, sums};
+      float_product<Arithmetic>(decoder, all, rows);
     };
 #ifdef SELFRIGHT_BFLOAT16_DOTS
     if (form == Form::bfloat16_pairs) {

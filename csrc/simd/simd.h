@@ -24,12 +24,13 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // Stops the compiler from regrouping a chain of sums, which would spill the tile's registers.
 template <class V>
-INLINE void pin([[maybe_unused]] V& sum) {
+INLINE V pinned(V sum) {
 #if defined(__x86_64__) && !defined(SELFRIGHT_EMULATE)
   __asm__ volatile("" : "+v"(sum));
 #elif defined(__aarch64__)
   __asm__ volatile("" : "+w"(sum));
 #endif
+  return sum;
 }
 
 // Fetches the weights that come next, a little at a time, so that memory and arithmetic overlap.
@@ -136,6 +137,47 @@ INLINE void for_lanes(int width, Body body) {
   for (; index + kLanes <= width; index += kLanes) body(Lanes{index, kLanes});
   if (index < width) body(Lanes{index, width - index});
 }
+
+// Sums that live in registers. With `resume` they carry on from what was saved, which is exact.
+template <int kRows, int kVectors>
+struct Tile {
+  INLINE Tile(const float* from, size_t stride, bool resume) {
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        of[r][v] = resume ? load(from + r * stride + v * kLanes) : F32{};
+      }
+    }
+  }
+
+  // of[r][v] += scalars[r * stride] * vector(v), holding the shorter side in registers.
+  template <class Load>
+  INLINE void add_outer_product(const float* scalars, size_t stride, Load vector) {
+    if constexpr (kRows < kVectors) {
+      F32 held[kRows];
+      UNROLL for (int r = 0; r < kRows; ++r) held[r] = splat(scalars[r * stride]);
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        const F32 passing = vector(v);
+        UNROLL for (int r = 0; r < kRows; ++r) of[r][v] = pinned(fma(held[r], passing, of[r][v]));
+      }
+    } else {
+      F32 held[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) held[v] = vector(v);
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        const F32 passing = splat(scalars[r * stride]);
+        UNROLL for (int v = 0; v < kVectors; ++v) of[r][v] =
+            pinned(fma(held[v], passing, of[r][v]));
+      }
+    }
+  }
+
+  INLINE void save(float* to, size_t stride) const {
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      UNROLL for (int v = 0; v < kVectors; ++v) store(to + r * stride + v * kLanes, of[r][v]);
+    }
+  }
+
+  F32 of[kRows][kVectors];
+};
 
 // Calls body with `count`, from 1 to kMost, as a compile-time constant.
 template <int kMost, class Body>
