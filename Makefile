@@ -15,7 +15,7 @@ run: $(VENV)/.core
 	$(BIN)/selfright serve $(MODEL) $(FLAGS)
 
 test: lint
-	$(BIN)/pytest -q -n 2 --dist loadfile $(TESTS)
+	$(BIN)/pytest -q -n 3 --dist loadfile --durations 15 $(TESTS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check
