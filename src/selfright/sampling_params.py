@@ -15,6 +15,7 @@ from typing import Any
 from selfright import checks
 from selfright.errors import RequestError
 
+CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 _INT64 = 2**63
 _GREEDY_BELOW = 1e-5
 # Logits are float32: scaling them by more than this, either way, could overflow.
@@ -43,11 +44,10 @@ class StructuredOutputsParams:
 
     def __post_init__(self) -> None:
         self.json_object = self.json_object or None
-        kinds = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
-        given = [kind for kind in kinds if getattr(self, kind) is not None]
+        given = [kind for kind in CONSTRAINTS if getattr(self, kind) is not None]
         if len(given) != 1:
             raise RequestError(
-                f"structured_outputs takes exactly one of {', '.join(kinds)}; "
+                f"structured_outputs takes exactly one of {', '.join(CONSTRAINTS)}; "
                 f"got {' and '.join(given) or 'none'}.",
                 "structured_outputs",
             )

@@ -18,7 +18,7 @@ from selfright.text.parsers.registry import tool_format_for
 from selfright.text.parsers.tool_format import Call, ToolFormat
 from selfright.text.template import Message
 from selfright.text.template_traits import Traits, traits_of
-from selfright.text.tokenizer import check_unicode
+from selfright.text.tokenizer_core import check_unicode
 
 if TYPE_CHECKING:
     from selfright.text.tokenizer import Tokenizer

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from selfright.sampling_params import CONSTRAINTS
 from selfright.text.grammar.builder import BOUNDED_WHITESPACE, CheckedGrammar, Grammar
 from selfright.text.grammar.structural_tag import structural_tag
 
 if TYPE_CHECKING:
     from selfright.sampling_params import StructuredOutputsParams
-
-_KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 
 
 def compile_grammar(params: StructuredOutputsParams) -> str:
@@ -22,7 +21,7 @@ def compile_grammar(params: StructuredOutputsParams) -> str:
 
 
 def field_of(params: StructuredOutputsParams) -> str:
-    given = (kind for kind in _KINDS if getattr(params, kind) is not None)
+    given = (kind for kind in CONSTRAINTS if getattr(params, kind) is not None)
     return f"structured_outputs.{next(given)}"
 
 
