@@ -15,7 +15,9 @@ import psutil
 from benchmarks.servers import Server
 
 _READ_SECONDS = 60  # a waiting stream gets a comment every 5 s
-_IN_FLIGHT_SECONDS = 0.05  # a token that comes this soon after a kill was made before it
+# A token that comes this soon after a kill was made before it: no worker starts so fast. With less,
+# one that a busy machine delivers late would pass for a resumption.
+_IN_FLIGHT_SECONDS = 0.25
 
 
 @dataclass
@@ -29,10 +31,15 @@ class Stream:
     arrivals: list[float] = field(default_factory=list)
     problem: str | None = None
 
+    @property
+    def under_way(self) -> bool:
+        """It has begun, and has more to come than could already be in flight."""
+        return not self.problem and 0 < len(self.tokens) < (self.hang_up_after or self.length) - 2
+
     def run(self, server: Server) -> None:
         try:
             self._read(server)
-        except (OSError, ValueError, http.client.HTTPException) as error:
+        except (OSError, LookupError, ValueError, http.client.HTTPException) as error:
             self.problem = f"{type(error).__name__}: {error}"
 
     def pause_after(self, kill: float) -> float | None:

@@ -1,7 +1,8 @@
 """Replays a trace of real chat traffic, with worker kills, disconnects and bad requests mixed in.
 
 The trace keeps its order and its bursts. Its lengths are shrunk, and its clock is stretched until
-it offers a set share of what this machine is measured to do. Exits 1 if anything was lost.
+it offers a set share of what this machine is measured to do. Exits 1 if anything was lost,
+if a worker died that was not killed, or if no kill interrupted a stream.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import argparse
 import csv
 import http.client
 import random
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -36,6 +38,7 @@ _BAD = 0.2  # for each of the trace's requests
 _SAMPLES = 10
 _REPLAYS = 20
 _TEXT_TOKENS = 50_000
+_RESTARTS = re.compile(r"^selfright:worker_restarts_total\S* (\S+)$", re.MULTILINE)
 _BAD_BODIES = (
     '{"prompt": "cut off',
     {"prompt": ""},
@@ -64,21 +67,34 @@ class Soak:
         except (OSError, http.client.HTTPException):
             self.bad_statuses.append(0)
 
-    def kill(self) -> None:
+    def kill(self, patience: float) -> None:
+        """Waits up to `patience` seconds for a stream to interrupt."""
+        deadline = time.perf_counter() + patience
+        while time.perf_counter() < deadline and not any(s.under_way for s in self.streams):
+            time.sleep(0.05)
         self.kills.append(kill_worker(self.server))
 
     def sample(self, minute: float) -> None:
         front_end, worker = psutil.Process(self.server.process.pid), worker_of(self.server)
         sockets = sum(c.status != psutil.CONN_LISTEN for c in front_end.net_connections("tcp"))
-        self.samples.append(
-            {
-                "minute": minute,
-                "front end MB": front_end.memory_info().rss / 1e6,
-                "worker MB": worker.memory_info().rss / 1e6,
-                "clients": sockets,
-                "other files": front_end.num_fds() - sockets + worker.num_fds(),
-            }
-        )
+        sample = {
+            "minute": minute,
+            "front end MB": front_end.memory_info().rss / 1e6,
+            "worker MB": worker.memory_info().rss / 1e6,
+            "clients": sockets,
+            "other files": front_end.num_fds() - sockets + worker.num_fds(),
+        }
+        if not self.samples:
+            print("".join(f"{name:>14}" for name in sample))
+        self.samples.append(sample)
+        print("".join(f"{round(value, 1):14g}" for value in sample.values()), flush=True)
+
+    def restarts(self) -> int:
+        """By the server's own count. Recovery would hide a death that no kill accounts for."""
+        with closing(connect(self.server)) as connection:
+            connection.request("GET", "/metrics")
+            text = connection.getresponse().read().decode()
+        return int(float(_RESTARTS.findall(text)[0]))
 
     def replay_interrupted(self) -> tuple[int, int]:
         """Runs some of the streams that a kill interrupted again: (how many, how many differ)."""
@@ -128,25 +144,29 @@ def plan(soak: Soak, source: Prompts, options: argparse.Namespace) -> list[Event
     kills = max(round(_KILLS_A_MINUTE * options.minutes), 1)
     # One at a random moment of each equal span. Samples fall between spans, on a loaded worker.
     span = seconds / kills
-    events += [((at + chance.uniform(0.05, 0.8)) * span, soak.kill) for at in range(kills)]
+    kill = partial(soak.kill, 0.25 * span)
+    events += [((at + chance.uniform(0.05, 0.6)) * span, kill) for at in range(kills)]
     moments = sorted({round(at * kills / _SAMPLES) * span for at in range(_SAMPLES + 1)})
     events += [(moment, partial(soak.sample, moment / 60)) for moment in moments]
     return sorted(events, key=lambda event: event[0])
 
 
-def play(events: list[Event]) -> None:
+def play(server: Server, events: list[Event]) -> list[str]:
+    """Returns the errors of kills and samples. They fail the run, but must not cost its figures."""
     began = time.perf_counter()
     with ThreadPoolExecutor(len(events)) as pool:  # a thread is made only if none is free
         running = []
         for moment, action in events:
             time.sleep(max(began + moment - time.perf_counter(), 0))
+            if server.process.poll() is not None:
+                raise server._failure(f"exited in minute {moment / 60:.1f}")
             running.append(pool.submit(action))
-    for future in running:
-        future.result()
+    return [repr(error) for future in running if (error := future.exception())]
 
 
-def summarize(soak: Soak) -> dict[str, Any]:
+def summarize(soak: Soak, mishaps: list[str]) -> dict[str, Any]:
     replayed, differ = soak.replay_interrupted()
+    restarts = soak.restarts()
     problems = [stream.problem for stream in soak.streams if stream.problem]
     unrefused = sum(status != 400 for status in soak.bad_statuses)
     leavers = sum(stream.hang_up_after is not None for stream in soak.streams)
@@ -156,21 +176,23 @@ def summarize(soak: Soak) -> dict[str, Any]:
     )
     print(f"  bad requests    {len(soak.bad_statuses)}; {unrefused} not answered with 400")
     print(f"  kills           {len(soak.kills)}, which interrupted {len(pauses)} streams")
+    print(f"  restarts        {restarts}, by the server's count")
     if pauses:
         print(
             f"  pause           {median(pauses):.2f} s at the median, {max(pauses):.2f} s at most"
         )
     print(f"  same tokens     {replayed - differ} of {replayed} interrupted streams, run again")
-    print("".join(f"{name:>14}" for name in soak.samples[0]))
-    for sample in soak.samples:
-        print("".join(f"{round(value, 1):14g}" for value in sample.values()))
     for problem in problems[:5]:
         print(f"  lost: {problem}")
+    for mishap in mishaps[:5]:
+        print(f"  the benchmark itself failed: {mishap}")
+    kills_counted = bool(pauses) and restarts == len(soak.kills)
     return {
-        "passed": not (problems or unrefused or differ),
+        "passed": kills_counted and not (problems or unrefused or differ or mishaps),
         "requests": len(soak.streams),
         "lost": len(problems),
         "kills": len(soak.kills),
+        "restarts": restarts,
         "pauses": pauses,
         "samples": soak.samples,
     }
@@ -189,8 +211,8 @@ def main() -> None:
         with Server.selfright(subject.path, precision, options.threads) as server:
             server.wait()
             soak = Soak(server)
-            play(plan(soak, Prompts(subject.path), options))
-            results.append({"precision": precision} | summarize(soak))
+            mishaps = play(server, plan(soak, Prompts(subject.path), options))
+            results.append({"precision": precision} | summarize(soak, mishaps))
     save({"model": subject.name, "threads": options.threads, "results": results}, options.json)
     sys.exit(not all(result["passed"] for result in results))
 
