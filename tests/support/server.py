@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -79,9 +80,10 @@ class Server:
         """The current worker process."""
 
         def found():
-            children = psutil.Process(self.process.pid).children()
-            alive = (child for child in children if child.status() != psutil.STATUS_ZOMBIE)
-            return next((c for c in alive if "selfright.engine.worker" in c.cmdline()), None)
+            with suppress(psutil.NoSuchProcess):  # one that was just killed may be reaped meanwhile
+                children = psutil.Process(self.process.pid).children()
+                alive = (child for child in children if child.status() != psutil.STATUS_ZOMBIE)
+                return next((c for c in alive if "selfright.engine.worker" in c.cmdline()), None)
 
         return wait_until(found, what="a worker")
 

@@ -100,9 +100,11 @@ class Link:
 
 def _start(link: Link, progress: ProgressPage) -> tuple[StepLoop, list[ToWorker]]:
     progress.enter("importing its modules", _IMPORT_SECONDS)
+    from selfright.backends.cpu import native
     from selfright.engine import ranks, startup
     from selfright.engine.plan import make_plan
 
+    native.module.note_signal_senders(progress.fd)  # whichever back end runs
     progress.enter("waiting for its options", _IMPORT_SECONDS)
     start, *early = link.receive(None)
     if not isinstance(start, Start):

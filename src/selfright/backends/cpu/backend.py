@@ -44,8 +44,6 @@ class CpuBackend:
             options.page_size,
             np.frombuffer(page, np.uint8),
         )
-        if options.progress:
-            native.module.note_signal_senders(options.progress.fd)
         self._weights = WeightStore(self._device, self.isa, options)
         self._group = options.group
         self._adaptable: dict[Matrix, Any] = {}
