@@ -19,29 +19,40 @@ enum class CacheType { float32, float16, int8 };
 // scales and 16 value scales. A latent layer has no keys: its rows serve as both.
 constexpr int kStrip = 16;
 
-// Pages are stored in shelves of this many, as [layer][head][page]. A prompt's pages are mostly
-// consecutive, so a head's context lies in runs long enough for the CPU to stream.
+// Pages are stored in shelves of this many, as [layer][head][keys, values, scales][page]. A
+// prompt's pages are mostly consecutive, so each pass reads runs long enough for the CPU to stream.
 constexpr int kShelf = 8;
+
+struct StripPlace {
+  std::byte* keys;
+  std::byte* values;
+  float* scales;
+};
 
 struct PagedLayer {
   size_t element_bytes() const {
     return type == CacheType::float32 ? 4 : type == CacheType::float16 ? 2 : 1;
   }
   int row_width() const { return round_up(latent ? key_dim : value_dim, kStrip); }
-  size_t values_offset() const { return latent ? 0 : element_bytes() * kStrip * key_dim; }
-  size_t scales_offset() const { return values_offset() + element_bytes() * kStrip * row_width(); }
+  size_t key_bytes() const { return latent ? 0 : element_bytes() * kStrip * key_dim; }
+  size_t value_bytes() const { return element_bytes() * kStrip * row_width(); }
+  size_t scale_bytes() const { return type == CacheType::int8 ? 2 * kStrip * sizeof(float) : 0; }
   size_t strip_bytes() const {
-    const size_t scales = type == CacheType::int8 ? 2 * kStrip * sizeof(float) : 0;
-    return round_up(scales_offset() + scales, kCacheLine);
+    return round_up(key_bytes() + value_bytes() + scale_bytes(), kCacheLine);
   }
   size_t bytes() const { return strip_bytes() * kv_heads * (page_size / kStrip); }
 
   // The strip that holds `position`, in the sequence whose page list is `pages`.
-  std::byte* strip(const int32_t* pages, int head, int position) const {
+  StripPlace strip(const int32_t* pages, int head, int position) const {
     const size_t page = pages[position / page_size];
-    const size_t index = (size_t(head) * kShelf + page % kShelf) * (page_size / kStrip) +
-                         position % page_size / kStrip;
-    return base + page / kShelf * shelf_bytes + index * strip_bytes();
+    const size_t strips = size_t(kShelf) * (page_size / kStrip);  // of one head, in one shelf
+    const size_t index = page % kShelf * (page_size / kStrip) + position % page_size / kStrip;
+    std::byte* keys = base + page / kShelf * shelf_bytes + head * strips * strip_bytes();
+    std::byte* values = keys + strips * key_bytes();
+    std::byte* scales = values + strips * value_bytes();
+    values += index * value_bytes();
+    return {latent ? values : keys + index * key_bytes(), values,
+            reinterpret_cast<float*>(scales + index * scale_bytes())};
   }
 
   CacheType type;

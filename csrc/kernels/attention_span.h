@@ -73,11 +73,11 @@ class Span {
     Cached* transposed = scratch.get<Cached>(layer.latent ? size_t(kSpan) * key_dim_ : 0);
     for (int s = first; s < end; ++s) {
       const int position = span * kSpan + s * kStrip;
-      const std::byte* strip = layer.strip(pages, head, position);
+      const StripPlace strip = layer.strip(pages, head, position);
       Strip& entry = strips_[s];
-      entry.keys = reinterpret_cast<const Cached*>(strip);
-      entry.values = reinterpret_cast<const Cached*>(strip + layer.values_offset());
-      entry.scales = reinterpret_cast<const float*>(strip + layer.scales_offset());
+      entry.keys = reinterpret_cast<const Cached*>(strip.keys);
+      entry.values = reinterpret_cast<const Cached*>(strip.values);
+      entry.scales = strip.scales;
       if (layer.latent) {
         Cached* keys = transposed + size_t(s) * kStrip * key_dim_;
         for (int d = 0; d < key_dim_; ++d) {
@@ -92,7 +92,7 @@ class Span {
       if (s - end + first < end) return strips_[s - end + first].values;
       const int position = (span + 1) * kSpan + (s - 2 * end + first) * kStrip;
       if (position >= context.end) return strips_[first].keys;
-      return reinterpret_cast<const Cached*>(layer.strip(pages, head, position));
+      return reinterpret_cast<const Cached*>(layer.strip(pages, head, position).keys);
     };
     for (int s = first; s < end; ++s) {
       strips_[s].after_keys = in_reading_order(s + kStripsAhead);

@@ -46,22 +46,20 @@ void write_cache(ThreadPool& pool, const Batch& batch, const PagedLayer& layer, 
     for (int row = first; row < std::min(first + kStrip, batch.rows()); ++row) {
       const int position = batch.positions[row];
       const int slot = position % kStrip;
-      std::byte* strip = layer.strip(batch.pages_of(batch.sequence_of[row]), head, position);
-      Cached* value =
-          reinterpret_cast<Cached*>(strip + layer.values_offset()) + slot * layer.row_width();
+      const StripPlace strip = layer.strip(batch.pages_of(batch.sequence_of[row]), head, position);
+      Cached* value = reinterpret_cast<Cached*>(strip.values) + slot * layer.row_width();
       const int key_dim = layer.key_dim;
       const float key_scale =
           narrow(k.row(row) + head * key_dim, key_dim, layer.latent ? value : key);
       float value_scale = key_scale;
       if (!layer.latent) {
-        Cached* keys = reinterpret_cast<Cached*>(strip) + slot;
+        Cached* keys = reinterpret_cast<Cached*>(strip.keys) + slot;
         for (int d = 0; d < key_dim; ++d) keys[d * kStrip] = key[d];
         value_scale = narrow(v.row(row) + head * layer.value_dim, layer.value_dim, value);
       }
       if constexpr (sizeof(Cached) == 1) {
-        float* scales = reinterpret_cast<float*>(strip + layer.scales_offset());
-        scales[slot] = key_scale;
-        scales[kStrip + slot] = value_scale;
+        strip.scales[slot] = key_scale;
+        strip.scales[kStrip + slot] = value_scale;
       }
     }
   });

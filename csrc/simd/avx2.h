@@ -19,6 +19,11 @@ INLINE void store_halves(void* to, F32 x) {
 INLINE F32 load_bytes(const void* from) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
 }
+INLINE void store_bytes(void* to, I32 x) {
+  const U32 packed = U32(_mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0C080400)));
+  store(to, packed[0]);
+  store(static_cast<std::byte*>(to) + 4, packed[4]);
+}
 // The float form is a plain load; on Zen the integer one takes an arithmetic pipe too.
 INLINE I32 repeat_word(const void* from) { return I32(_mm256_set1_ps(load<float>(from))); }
 INLINE bool any(I32 mask) { return _mm256_movemask_ps(F32(mask)) != 0; }

@@ -20,6 +20,10 @@ INLINE void store_halves(void* to, F32 x) {
 INLINE F32 load_bytes(const void* from) {
   return __builtin_convertvector(I32(_mm512_cvtepi8_epi32(load<__m128i>(from))), F32);
 }
+INLINE void store_bytes(void* to, I32 x) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  store(to, __builtin_convertvector(x, Bytes));
+}
 INLINE I32 repeat_word(const void* from) { return I32{} + load<int32_t>(from); }
 INLINE bool any(I32 mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)) != 0; }
 

@@ -21,6 +21,10 @@ INLINE F32 load_bytes(const void* from) {
   const int8x8_t bytes = vreinterpret_s8_s32(vdup_n_s32(load<int32_t>(from)));
   return F32(vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes)))));
 }
+INLINE void store_bytes(void* to, I32 x) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  store(to, __builtin_convertvector(x, Bytes));
+}
 INLINE I32 repeat_word(const void* from) { return I32{} + load<int32_t>(from); }
 INLINE bool any(I32 mask) { return vmaxvq_u32(uint32x4_t(mask)) != 0; }
 

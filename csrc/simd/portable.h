@@ -39,6 +39,7 @@ INLINE F32 load_bytes(const void* from) {
   return __builtin_convertvector(__builtin_convertvector(load<FourBytes>(from), I32), F32);
 }
 
+INLINE void store_bytes(void* to, I32 x) { store(to, __builtin_convertvector(x, FourBytes)); }
 INLINE I32 repeat_word(const void* from) { return I32{} + load<int32_t>(from); }
 INLINE bool any(I32 mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
 

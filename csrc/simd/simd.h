@@ -76,11 +76,6 @@ constexpr float kRounder = 0x1.8p23f;
 INLINE F32 round(F32 x) { return (x + kRounder) - kRounder; }
 INLINE I32 round_to_int(F32 x) { return I32(U32(x + kRounder) - U32(splat(kRounder))); }
 
-INLINE void store_bytes(void* to, I32 x) {
-  using Bytes = int8_t __attribute__((vector_size(kLanes)));
-  store(to, __builtin_convertvector(x, Bytes));
-}
-
 INLINE I32 lane_numbers() {
   return []<int... kLane>(std::integer_sequence<int, kLane...>) { return I32{kLane...}; }
   (std::make_integer_sequence<int, kLanes>());

@@ -5,6 +5,7 @@
 //   kTileRows, kTileVectors  the tile of accumulators that fits its registers
 //   fma                      a * b + c, fused if the hardware can
 //   load_halves, store_halves, load_bytes    kLanes float16 or int8 values, as floats
+//   store_bytes              the low byte of each lane
 //   repeat_word              four bytes from memory, in every lane
 //   any                      whether a comparison held in some lane
 //   look_up, zip_low, zip_high, unzip_low    byte shuffles within each 16 bytes
