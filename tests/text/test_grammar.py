@@ -155,6 +155,9 @@ def test_a_large_schema_compiles_in_a_child_with_a_deadline(admits, monkeypatch)
         patch.setattr(SCHEMA_LIMITS, "seconds", 0.001)
         with pytest.raises(RequestError, match="--schema-compile-timeout"):
             compiled(json=schema)
+        patch.setattr(check, "_WALL_TIME_FACTOR", 100_000)  # now only its CPU time can end it
+        with pytest.raises(RequestError, match="--schema-compile-timeout"):
+            compiled(json=schema)
     monkeypatch.setattr(SCHEMA_LIMITS, "seconds", 100)
     assert admits(compiled(json=schema), '"value 19999"')
     with pytest.raises(RequestError, match="not valid GBNF"):

@@ -1,13 +1,14 @@
 """Tries a grammar before any worker sees it.
 
 llguidance releases the GIL but cannot be interrupted, so a large grammar is tried in a child
-process, which runs this module and is killed at the deadline.
+process, which runs this module and is killed when it has used its time.
 """
 
 from __future__ import annotations
 
 import hashlib
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -32,6 +33,9 @@ LIMITS = LLParserLimits(
 )
 _SMALL = 16 << 10  # characters; llguidance's own budgets end the work on such a grammar quickly
 _REMEMBERED = 4096
+# The limit counts the child's CPU time: it yields to the streams, so on a busy server it gets about
+# a tenth of a core, and a valid schema must not be refused for that. This bounds the wait.
+_WALL_TIME_FACTOR = 12
 _REFUSED = 3  # the child's exit status when its output is a reason, not a result
 
 _verdicts: OrderedDict[bytes, str] = OrderedDict()
@@ -98,17 +102,19 @@ _JOBS: dict[str, Callable[[str], str]] = {"problem": _problem, "gbnf": gbnf_to_l
 def _run(job: str, text: str) -> str:
     if len(text) <= _SMALL:
         return _JOBS[job](text)
+    seconds = SCHEMA_LIMITS.seconds
+    too_slow = ValueError(f"it did not compile within {seconds:g} s (--schema-compile-timeout)")
     try:
         child = subprocess.run(
-            [sys.executable, "-m", __name__, job, str(os.getpid())],
+            [sys.executable, "-m", __name__, job, str(os.getpid()), str(seconds)],
             input=text.encode(),
             capture_output=True,
-            timeout=SCHEMA_LIMITS.seconds,
+            timeout=_WALL_TIME_FACTOR * seconds,
         )
     except subprocess.TimeoutExpired:
-        raise ValueError(
-            f"it did not compile within {SCHEMA_LIMITS.seconds:g} s (--schema-compile-timeout)"
-        ) from None
+        raise too_slow from None
+    if child.returncode == -signal.SIGPROF:
+        raise too_slow
     if child.returncode == 0:
         return child.stdout.decode()
     if child.returncode == _REFUSED:
@@ -123,8 +129,9 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
-def _main(job: str, parent: str) -> int:
+def _main(job: str, parent: str, seconds: str) -> int:
     os.nice(10)  # streams come first
+    signal.setitimer(signal.ITIMER_PROF, float(seconds))  # unhandled, its signal ends the process
     threading.Thread(target=_exit_with, args=(int(parent),), daemon=True).start()
     try:
         result, status = _JOBS[job](sys.stdin.buffer.read().decode()), 0
