@@ -26,20 +26,26 @@ class WeightStore:
         self._options = options
         self._matrices: dict[Matrix, Any] = {}
         self._vectors: dict[Vector, Any] = {}
+        # Dense weights that are only laid out anew load as fast from the checkpoint as from a
+        # cache. These are the others.
+        self._converted: set[Matrix] = set()
 
     def matrix(self, matrix: Matrix) -> Any:
         if matrix not in self._matrices:
             source, group, compact = _source_layout(matrix)
+            in_memory = self._format_in_memory(matrix, source)
             try:
                 self._matrices[matrix] = native.module.Matrix(
                     matrix.name,
                     matrix.outputs,
                     matrix.inputs,
                     native.module.Layout(source, matrix.inputs, group, compact),
-                    self._format_in_memory(matrix, source),
+                    in_memory,
                 )
             except ValueError as error:
                 raise CheckpointError(f"{matrix.name} cannot be used: {error}") from None
+            if in_memory != source or not isinstance(matrix.format, Dense):
+                self._converted.add(matrix)
         return self._matrices[matrix]
 
     def vector(self, vector: Vector | None) -> Any:
@@ -94,7 +100,7 @@ class WeightStore:
             converted = {
                 key: [self._matrices[matrix].data()]
                 for matrix, key in keys.items()
-                if self._is_converted(matrix)
+                if matrix in self._converted
             }
             disk.keep(converted, time.monotonic() - started)
 
@@ -106,7 +112,7 @@ class WeightStore:
         def allocate(sizes: Sequence[int]) -> list[Any]:
             return [stored.reserve(arena, sum(sizes))]
 
-        if disk and self._is_converted(matrix) and disk.read(key, allocate):
+        if disk and matrix in self._converted and disk.read(key, allocate):
             stored.adopt()
             self._advance()
             return
@@ -123,12 +129,6 @@ class WeightStore:
     def _advance(self) -> None:
         if self._options.progress:
             self._options.progress.advance()
-
-    def _is_converted(self, matrix: Matrix) -> bool:
-        """Dense weights that are only laid out anew load as fast from the checkpoint itself."""
-        source, _, _ = _source_layout(matrix)
-        changed = self._format_in_memory(matrix, source) != source
-        return changed or not isinstance(matrix.format, Dense)
 
     def _format_in_memory(self, matrix: Matrix, source: Any) -> Any:
         if self._options.quantization and matrix.min_bits:
