@@ -87,6 +87,11 @@ def test_threads_follow_the_quota_and_say_so(plan_in):
     assert sum("2 threads" in note and "quota of 2" in note for note in plan.notes) == 1
 
 
+def test_the_cache_of_several_replicas_is_told_for_each(plan_in):
+    plan = plan_in(random_checkpoint("llama"), data_parallel_size=2, num_gpu_blocks_override=16)
+    assert any("for 256 tokens a replica" in note for note in plan.notes)
+
+
 def test_a_long_context_is_fitted_to_a_small_container(plan_in, shared_data):
     config = shared_data / "configs" / "Qwen--Qwen3.5-0.8B.json"
     assert plan_in(config, 32 * GiB, load_format="dummy").settled.max_model_len == 262_144

@@ -6,9 +6,12 @@ import sys
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from selfright import LLM, ModelRegistry, SamplingParams
-from selfright.errors import ConfigError
+from selfright.config import EngineConfig
+from selfright.engine.plan import make_plan
+from selfright.errors import CheckpointError, ConfigError
 from tests.models.support import of_next_tokens, reported
 from tests.support.checkpoints import edited_copy, random_checkpoint, reference
 
@@ -20,6 +23,18 @@ from selfright.models.llama import Llama
 class Harbour(Llama):
     def window(self, index):
         return self.settings.size("horizon")
+"""
+# Its configs name the context in their own way, and leave it out where it is the usual one.
+OWN_CONTEXT = """
+from selfright.models.gpt2 import GPT2
+
+
+class Harbour(GPT2):
+    defaults = {**GPT2.defaults, "reach": 256}
+
+    @classmethod
+    def context_limit(cls, settings):
+        return settings.size("reach")
 """
 
 
@@ -74,6 +89,25 @@ def test_an_entry_point(package, tmp_path, monkeypatch):
     )
     monkeypatch.setenv("PYTHONPATH", str(package), prepend=os.pathsep)
     assert_runs_as_mistral(tmp_path)
+
+
+def test_a_family_states_its_own_context(package, tmp_path):
+    def rename(config):
+        config.update(architectures=["HarbourForCausalLM"], n_positions=None)
+
+    (package / "harbour_models.py").write_text(OWN_CONTEXT)
+    ModelRegistry.register_model("HarbourForCausalLM", "harbour_models:Harbour")
+    folder = edited_copy(random_checkpoint("gpt2"), tmp_path / "model", rename)
+    config = ModelRegistry.attach(EngineConfig(model=str(folder)))
+    assert make_plan(config).settled.max_model_len == 256
+    with pytest.raises(ConfigError, match="257 is more than the 256 tokens"):
+        make_plan(replace(config, max_model_len=257))
+
+
+def test_an_unknown_family_is_named_whatever_its_config_lacks(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["MambaForCausalLM"]}')
+    with pytest.raises(CheckpointError, match=r"\(MambaForCausalLM\) is not supported"):
+        make_plan(EngineConfig(model=str(tmp_path), load_format="dummy"))
 
 
 def test_a_class_that_cannot_be_imported_is_named():

@@ -106,7 +106,7 @@ def rank_options(config: EngineConfig, settled: Settled | None, site: Site) -> B
 def _wanted_context(config: EngineConfig, checkpoint: Checkpoint) -> int:
     if config.max_model_len is None:
         return default_context(checkpoint, config)
-    limit = context_limit(checkpoint)
+    limit = context_limit(checkpoint, config)
     if config.max_model_len > limit and not config.allow_long_max_model_len:
         raise ConfigError(
             f"--max-model-len {config.max_model_len} is more than the {limit} tokens that this "
@@ -213,9 +213,10 @@ def _notes(plan: Plan) -> list[str]:
         return notes
     tokens = settled.pages * plan.config.block_size
     states = f" and {settled.states:,} states" if settled.states else ""
+    each = " a replica" if plan.config.data_parallel_size > 1 else ""
     cache = ""
     if size := needs.cache_bytes(tokens, settled.states):
-        cache = f", and the cache up to {format_bytes(size)} for {tokens:,} tokens{states}"
+        cache = f", and the cache up to {format_bytes(size)} for {tokens:,} tokens{states}{each}"
     context = f"The context is {settled.max_model_len:,} tokens"
     if settled.max_model_len < plan.context:
         context += (

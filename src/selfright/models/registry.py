@@ -74,9 +74,8 @@ def build_model(
     from selfright.models.source import Source
 
     name = check_architecture(checkpoint, config)
-    sys.path.extend(folder for folder in config.model_class_path if folder not in sys.path)
     source = Source(checkpoint, config, max_model_len, pooling_spec(checkpoint, config))
-    model = _import_family(name)(source)
+    model = _import_family(name, config)(source)
     if source.pooling and model.pooler is None:
         raise ConfigError(f"{name} cannot pool. Pass --runner generate.")
     checkpoint.check_all_used(ignore=source.ignored)
@@ -107,9 +106,9 @@ def check_architecture(checkpoint: Checkpoint, config: EngineConfig) -> str:
     )
 
 
-def context_limit(checkpoint: Checkpoint) -> int:
+def context_limit(checkpoint: Checkpoint, config: EngineConfig | None = None) -> int:
     """The longest context that the model was made for."""
-    family, settings = _family_and_settings(checkpoint)
+    family, settings = _family_and_settings(checkpoint, config or _default_config(checkpoint))
     return family.context_limit(settings)
 
 
@@ -121,19 +120,30 @@ def default_context(checkpoint: Checkpoint, config: EngineConfig | None = None) 
     """
     from selfright.models.rope import RopeSettings
 
-    family, settings = _family_and_settings(checkpoint)
+    config = config or _default_config(checkpoint)
+    family, settings = _family_and_settings(checkpoint, config)
     limit = family.context_limit(settings)
-    pooling = pooling_spec(checkpoint, config or EngineConfig(model=str(checkpoint.path)))
+    pooling = pooling_spec(checkpoint, config)
     if pooling and pooling.max_length:
         limit = min(limit, pooling.max_length)
     rope = RopeSettings(settings)
     return min(limit, rope.original_length) if rope.kind == "longrope" else limit
 
 
-def _family_and_settings(checkpoint: Checkpoint) -> tuple[type[Transformer], Settings]:
-    """A family from another package is taken to state its context as most do."""
-    name = next(filter(None, map(built_in_class, architecture_names(checkpoint.config))), None)
-    family: Any = _import_family(name or "selfright.models.transformer:Transformer")
+def _default_config(checkpoint: Checkpoint) -> EngineConfig:
+    return ModelRegistry.attach(EngineConfig(model=str(checkpoint.path)))
+
+
+def _family_and_settings(
+    checkpoint: Checkpoint, config: EngineConfig
+) -> tuple[type[Transformer], Settings]:
+    """A family that is no Transformer states its context as the one it replaces, or as most do."""
+    from selfright.models.transformer import Transformer
+
+    family: Any = _import_family(check_architecture(checkpoint, config), config)
+    if not (isinstance(family, type) and issubclass(family, Transformer)):
+        name = next(filter(None, map(built_in_class, architecture_names(checkpoint.config))), None)
+        family = _import_family(name, config) if name else Transformer
     return family, text_settings(checkpoint.config, family.defaults)
 
 
@@ -143,7 +153,8 @@ def _entry_points() -> dict[str, str]:
     return {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
 
 
-def _import_family(name: str) -> Family:
+def _import_family(name: str, config: EngineConfig) -> Family:
+    sys.path.extend(folder for folder in config.model_class_path if folder not in sys.path)
     module, _, attribute = name.partition(":")
     try:
         found: Any = reduce(getattr, attribute.split("."), importlib.import_module(module))
