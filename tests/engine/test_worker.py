@@ -33,6 +33,11 @@ from selfright.engine import runner, startup, worker
 {fault}
 worker.main(int(sys.argv[1]), int(sys.argv[2]))
 """
+ALWAYS_KEEP_WEIGHTS = """
+from selfright.backends.cpu.disk_cache import DiskCache
+keep = DiskCache.keep
+DiskCache.keep = lambda self, matrices, seconds: keep(self, matrices, 60).join()
+"""
 
 
 class Worker:
@@ -144,3 +149,13 @@ def test_a_cache_too_small_for_the_context_is_refused_before_loading():
         fault = w.receive().fault
         assert fault.type == "ConfigError" and "--max-model-len 32" in fault.message
         assert w.progress.phase == "checking the model and memory"
+
+
+def test_it_prints_why_converted_weights_are_not_kept(tmp_path, monkeypatch, capfd):
+    (tmp_path / "taken").write_text("a file in the folder's place")
+    monkeypatch.setenv("SELFRIGHT_CACHE_DIR", str(tmp_path / "taken"))
+    monkeypatch.delenv("SELFRIGHT_CACHE_GB", raising=False)
+    monkeypatch.setenv("SELFRIGHT_BACKEND", "cpu")
+    with worker(ALWAYS_KEEP_WEIGHTS, quantization="int8") as running:
+        assert isinstance(running.receive(), Ready)
+    assert f"Converted weights are not kept in {tmp_path / 'taken'}" in capfd.readouterr().err

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import gc
+import logging
 import os
 import signal
 import socket
@@ -178,8 +179,17 @@ def _serve(
             messages = link.receive(None)
 
 
+def _print_log() -> None:
+    """Bare messages: the front end logs each line that a worker prints."""
+    logger = logging.getLogger("selfright")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
 def main(socket_fd: int, progress_fd: int) -> NoReturn:
     faulthandler.enable()
+    _print_log()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the front end's to handle
     sys.setswitchinterval(0.0005)  # a step that returns from the kernels must not queue for the GIL
     link, progress = Link(socket_fd), ProgressPage(progress_fd)
