@@ -54,6 +54,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     quantization: Literal["int8", "int4"] | None = None
     pack_weights: bool = True
     kv_cache_dtype: Literal["auto", "int8"] = "auto"
+    enforce_eager: bool = False  # a GPU captures no graphs
 
     max_model_len: int | None = None  # None fits the context to memory
     allow_long_max_model_len: bool = False

@@ -32,8 +32,9 @@ def test_padded_and_overlapped_steps_match_plain_ones(monkeypatch):
     padded, drawn = decode(MODEL.start(backend_for("cuda")), overlapped=True)
     assert drawn == tokens
     assert_close(padded, expected, 1e-4)
-    monkeypatch.setattr("selfright.backends.cuda.graphs.SIZES", ())
-    assert_same_bits(decode(MODEL.start(backend_for("cuda")), overlapped=False)[0], padded)
+    monkeypatch.delattr("selfright.backends.cuda.graphs.Graphs.run")
+    eager = MODEL.start(backend_for("cuda", graphs=False))
+    assert_same_bits(decode(eager, overlapped=False)[0], padded)
 
 
 @pytest.mark.parametrize("name", ["torch", "cuda"])

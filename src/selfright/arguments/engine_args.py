@@ -175,6 +175,7 @@ class EngineArgs:
         "vLLM's JSON (ngram, suffix or a draft model), or off (default: suffix)",
         short="-sc",
     )
+    enforce_eager: bool = _option("Capacity", values.switch, "use no CUDA graphs on a GPU", False)
     threads: int | None = _option(
         "Capacity",
         values.integer.between(1, 1024),

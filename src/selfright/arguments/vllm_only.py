@@ -31,7 +31,7 @@ _ENGINE_NO_EFFECT = """
     enable_layerwise_nvtx_tracing? enable_logging_iteration_details?
     enable_mamba_cache_stochastic_rounding? enable_mamba_shared_prefix_checkpoint?
     enable_mfu_metrics? enable_nccl_comm_suspend? enable_shm_tensor_arena? encoder_cache_size
-    enforce_eager? engram_config eplb_config expert_placement_strategy fail_on_environ_validation?
+    engram_config eplb_config expert_placement_strategy fail_on_environ_validation?
     fault_tolerance_config gdn_prefill_backend guided_decoding_backend ignore_patterns*
     ir_op_priority jit_monitor_mode jit_monitor_verbose? kda_decode_backend kda_prefill_backend
     kernel_config kv_cache_dtype_skip_layers* kv_cache_metrics? kv_cache_metrics_sample
@@ -152,7 +152,6 @@ _SERVER_REFUSED = {
 
 _REASONS = {
     "trust_remote_code": "no checkpoint's code ever runs",
-    "enforce_eager": "nothing is compiled on a CPU, and a GPU always uses its graphs",
     "enable_chunked_prefill": "prompts are always chunked, which changes no result",
     "swap_space": "preempted requests are recomputed",
     "disable_log_requests": "requests are logged only with --enable-log-requests",

@@ -50,6 +50,7 @@ class BackendOptions:
     fingerprint: str | None = None
     progress: ProgressPage | None = None
     group: Group | None = None  # needed to run collectives, but not to record them
+    graphs: bool = True  # on a GPU, small steps are replayed as CUDA graphs
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,7 @@ def backend_options(config: EngineConfig, threads: int, isa: str | None) -> Back
         page_size=config.block_size,
         quantization=config.quantization,
         pack_weights=config.pack_weights,
+        graphs=not config.enforce_eager,
     )
 
 

@@ -65,14 +65,7 @@ class CudaProgram:
         self._stopwatch.watch("forward", partial(self._enqueue, step))
 
     def _enqueue(self, step: Step) -> None:
-        batch, needs = step.batch, self._recorded.needs
-        # A graph cannot hold a copy from the host, nor a wait for another rank.
-        replayable = not (needs.input_widths or needs.exchanges or batch.embedded_rows is not None)
-        replayable &= all(rows.merged == 1 for rows in needs.row_kinds)
-        padded = (
-            graphs.padded_size(max(len(batch.tokens), len(step.outputs))) if replayable else None
-        )
-
+        batch, needs, padded = step.batch, self._recorded.needs, self._graph_size(step)
         buffer = self._stager.buffer
         staged = self._stager.stage(step, padded)
         if self._stager.buffer is not buffer:
@@ -89,6 +82,16 @@ class CudaProgram:
             result = self.graphs.run((padded, adapted), partial(self._pass, staged, batch, adapted))
         rows = len(step.outputs) if self._selects else len(batch.tokens)
         self._result = result if padded is None else result[:rows]
+
+    def _graph_size(self, step: Step) -> int | None:
+        """The rows of the graph that is to run this step, if one is."""
+        batch, needs = step.batch, self._recorded.needs
+        # A graph cannot hold a copy from the host, nor a wait for another rank.
+        replayable = not (needs.input_widths or needs.exchanges or batch.embedded_rows is not None)
+        replayable &= all(rows.merged == 1 for rows in needs.row_kinds)
+        if not (replayable and self._recorded.options.graphs):
+            return None
+        return graphs.padded_size(max(len(batch.tokens), len(step.outputs)))
 
     def _pass(
         self, staged: Staged, batch: Batch, adapted: bool, marked: bool = False
