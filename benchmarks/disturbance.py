@@ -6,15 +6,15 @@ import http.client
 import json
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
 
-from benchmarks.servers import Server
+from benchmarks.servers import COMPLETIONS, Server
 
-_READ_SECONDS = 60  # a waiting stream gets a comment every 5 s
+READ_SECONDS = 60  # a waiting stream gets a comment every 5 s
 # A token that comes this soon after a kill was made before it: no worker starts so fast. With less,
 # one that a busy machine delivers late would pass for a resumption.
 _IN_FLIGHT_SECONDS = 0.25
@@ -50,8 +50,7 @@ class Stream:
     def _read(self, server: Server) -> None:
         body = {"prompt": self.prompt, "max_tokens": self.length, "seed": self.seed, "top_p": 0.95}
         body |= {"temperature": 1.0, "ignore_eos": True, "stream": True, "return_token_ids": True}
-        with closing(connect(server)) as connection:
-            response = post(connection, body)
+        with server.send(COMPLETIONS, json.dumps(body), READ_SECONDS) as response:
             if response.status != 200:
                 raise ValueError(f"HTTP {response.status}: {response.read(300)!r}")
             for line in response:
@@ -74,19 +73,9 @@ class Stream:
             self.hang_up.set()
 
 
-def connect(server: Server) -> http.client.HTTPConnection:
-    return http.client.HTTPConnection("127.0.0.1", server.port, timeout=_READ_SECONDS)
-
-
-def post(connection: http.client.HTTPConnection, body: Any) -> http.client.HTTPResponse:
-    text = body if isinstance(body, str) else json.dumps(body)
-    connection.request("POST", "/v1/completions", text, {"Content-Type": "application/json"})
-    return connection.getresponse()
-
-
 def worker_of(server: Server) -> psutil.Process:
     """Waits out a back-off, if there is one."""
-    deadline = time.perf_counter() + _READ_SECONDS
+    deadline = time.perf_counter() + READ_SECONDS
     while server.process.poll() is None and time.perf_counter() < deadline:
         with suppress(psutil.NoSuchProcess):
             for child in psutil.Process(server.process.pid).children():

@@ -9,20 +9,12 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from benchmarks.options import common_parser, save
+from benchmarks.servers import TINY
 from benchmarks.subjects import Subject
 from benchmarks.workloads import Prompts
 from selfright import LLM, SamplingParams
 
-# Kernels that take no time leave the engine's own in plain view.
-TINY = {
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
-    "head_dim": 64,
-    "vocab_size": 4096,
-}
+_TINY = TINY | {"vocab_size": 4096}
 _LOADS = [(16, 100), (256, 100), (16, 4000), (256, 4000)]  # running, and waiting at the start
 
 
@@ -75,7 +67,7 @@ def decode_share(arguments: argparse.Namespace, precision: str) -> dict[str, Any
 
 
 def per_token(arguments: argparse.Namespace, running: int, waiting: int) -> dict[str, Any]:
-    options = {"load_format": "dummy", "hf_overrides": TINY, "skip_tokenizer_init": True}
+    options = {"load_format": "dummy", "hf_overrides": _TINY, "skip_tokenizer_init": True}
     prompts = [
         {"prompt_token_ids": [1, index % 4096, index // 4096, 1]}
         for index in range(running + waiting)

@@ -8,25 +8,25 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from benchmarks.engine_overhead import TINY
 from benchmarks.options import save
 from benchmarks.servers import Server
-from benchmarks.smooth_streams import post
 from benchmarks.subjects import DEFAULT_MODEL, Subject
 from benchmarks.workspace import wikitext
 
 _PROMPT_CHARACTERS = 4000  # about a thousand tokens
+_LEAST_SECONDS = 0.05  # the system counts CPU time in ticks of 0.01 s
 
 
 def measure(server: Server, bodies: list[dict[str, Any]], clients: int) -> dict[str, float]:
     def ask(body: dict[str, Any]) -> tuple[int, int]:
-        with post(server, body | {"ignore_eos": True}) as response:
+        with server.post(body | {"ignore_eos": True}) as response:
             reply = response.read()
         events = [line[6:] for line in reply.splitlines() if line.startswith(b"data: {")]
         usage = json.loads(events[-1] if events else reply)["usage"]
@@ -37,6 +37,8 @@ def measure(server: Server, bodies: list[dict[str, Any]], clients: int) -> dict[
     with ThreadPoolExecutor(clients) as pool:
         tokens, events = map(sum, zip(*pool.map(ask, bodies), strict=True))
     seconds = sum(front_end.cpu_times()[:2]) - before
+    if seconds < _LEAST_SECONDS:
+        sys.exit(f"{seconds:.2f} s of CPU time is too little. Raise --clients or --tokens.")
     return {
         "tokens": tokens / seconds,
         "requests": len(bodies) / seconds,
@@ -53,16 +55,13 @@ def main() -> None:
     arguments = parser.parse_args()
     clients, text = arguments.clients, wikitext()
 
-    overrides = {name: value for name, value in TINY.items() if name != "vocab_size"}
-    flags = ["--load-format", "dummy", "--hf-overrides", json.dumps(overrides)]
-    flags += ["--speculative-config", "off"]
     reply = {"prompt": "Hello", "max_tokens": arguments.tokens}
     stream = reply | {"stream": True, "stream_options": {"include_usage": True}}
     prompts = [
         {"prompt": text[index * 100 :][:_PROMPT_CHARACTERS], "max_tokens": 1}
         for index in range(4 * clients)
     ]
-    with Server.selfright(Subject.named(arguments.model).path, "default", 1, *flags) as server:
+    with Server.tiny(Subject.named(arguments.model).path, "--speculative-config", "off") as server:
         server.wait()
         server.complete([1], 2)
         results = {

@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.engine_overhead import Clocks, start, timed
 from benchmarks.options import common_parser, save
 from benchmarks.servers import Server
-from benchmarks.smooth_streams import describe, post, waits_during
+from benchmarks.smooth_streams import describe, waits_during
 from benchmarks.subjects import Subject
 from benchmarks.workloads import Prompts
 from selfright import SamplingParams
@@ -68,7 +68,7 @@ def compiling_cost(arguments: argparse.Namespace, precision: str) -> dict[str, A
     with Server.selfright(model, precision, arguments.threads) as server:
         server.wait()
         calm = waits_during(server, [text.take(4)], lambda: time.sleep(2))
-        busy = waits_during(server, [text.take(4)], lambda: post(server, body).read())
+        busy = waits_during(server, [text.take(4)], lambda: server.post(body).read())
     print(f"{precision}: doing nothing {describe(calm)}")
     print(f"{precision}: an enum of {arguments.values} values {describe(busy)}")
     return {"calm": calm, "compiling": busy}

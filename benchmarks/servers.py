@@ -13,6 +13,16 @@ import time
 from pathlib import Path
 from typing import Any
 
+COMPLETIONS = "/v1/completions"
+# Kernels that take no time leave the engine's own in plain view.
+TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+}
 _MODEL = "bench"
 _START_SECONDS = 600
 _REQUEST_SECONDS = 1800
@@ -44,6 +54,12 @@ class Server:
             command += ["--quantization", precision]
         return cls("selfright", command, {"OMP_NUM_THREADS": str(threads)})
 
+    @classmethod
+    def tiny(cls, model: Path, *flags: str) -> Server:
+        """A tiny random model with this one's tokenizer, so that the front end has all the work."""
+        shape = ("--load-format", "dummy", "--hf-overrides", json.dumps(TINY))
+        return cls.selfright(model, "default", 1, *shape, *flags)
+
     def __enter__(self) -> Server:
         return self
 
@@ -59,38 +75,51 @@ class Server:
     def wait(self) -> None:
         while self.process.poll() is None and time.perf_counter() < self.launched + _START_SECONDS:
             try:
-                if self._request("GET", "/health", None)[0] == 200:
+                if self.status("/health") == 200:
                     return
             except OSError:
                 pass
             time.sleep(0.02)
-        raise self._failure("did not start")
+        raise self.failure("did not start")
 
     def complete(self, prompt: list[int], tokens: int, seed: int = 0) -> dict[str, Any]:
         """Generates exactly `tokens` tokens, and returns the reply's usage.
 
         llama.cpp keeps its default top_k of 40, which can only make its sampling cheaper.
         """
-        body = {"model": _MODEL, "prompt": prompt, "max_tokens": tokens, "seed": seed}
+        body = {"prompt": prompt, "max_tokens": tokens, "seed": seed}
         body |= {"temperature": 1.0, "top_p": 0.95, "ignore_eos": True}
-        status, reply = self._request("POST", "/v1/completions", json.dumps(body))
-        if status != 200:
-            raise self._failure(f"answered HTTP {status}: {reply[:500]!r}")
-        usage = json.loads(reply)["usage"]
+        with self.post(body) as response:
+            usage = json.load(response)["usage"]
         if (usage["prompt_tokens"], usage["completion_tokens"]) != (len(prompt), tokens):
-            raise self._failure(f"was asked for {len(prompt)} + {tokens} tokens, and did {usage}")
+            raise self.failure(f"was asked for {len(prompt)} + {tokens} tokens, and did {usage}")
         return usage
 
-    def _request(self, method: str, path: str, body: str | None) -> tuple[int, bytes]:
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=_REQUEST_SECONDS)
-        try:
-            connection.request(method, path, body, {"Content-Type": "application/json"})
-            response = connection.getresponse()
-            return response.status, response.read()
-        finally:
-            connection.close()
+    def post(self, body: dict[str, Any]) -> http.client.HTTPResponse:
+        """A completion that must be accepted."""
+        response = self.send(COMPLETIONS, json.dumps({"model": _MODEL, **body}))
+        if response.status != 200:
+            with response:
+                raise self.failure(f"answered HTTP {response.status}: {response.read(500)!r}")
+        return response
 
-    def _failure(self, what: str) -> RuntimeError:
+    def status(
+        self, path: str, body: str | bytes | None = None, seconds: float = _REQUEST_SECONDS
+    ) -> int:
+        with self.send(path, body, seconds) as response:
+            response.read()
+            return response.status
+
+    def send(
+        self, path: str, body: str | bytes | None = None, seconds: float = _REQUEST_SECONDS
+    ) -> http.client.HTTPResponse:
+        """A GET, or with a body a POST. Closing the response closes its connection."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=seconds)
+        headers = {"Content-Type": "application/json", "Connection": "close"}
+        connection.request("GET" if body is None else "POST", path, body, headers)
+        return connection.getresponse()
+
+    def failure(self, what: str) -> RuntimeError:
         self._log.seek(0)
         log = self._log.read()[-3000:].decode(errors="replace")
         return RuntimeError(f"{self.name} {what}. Its last output:\n{log}")

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import http.client
-import json
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from statistics import median
-from typing import Any
 
 from benchmarks.options import common_parser, save
 from benchmarks.servers import Server
@@ -18,17 +15,6 @@ from benchmarks.subjects import Subject
 from benchmarks.workloads import Prompts
 
 _DEADLINE_SECONDS = 600
-
-
-def post(server: Server, body: dict[str, Any]) -> http.client.HTTPResponse:
-    """A completion. Closing the response closes its connection."""
-    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=_DEADLINE_SECONDS)
-    headers = {"Content-Type": "application/json", "Connection": "close"}
-    connection.request("POST", "/v1/completions", json.dumps({"model": "bench", **body}), headers)
-    response = connection.getresponse()
-    if response.status != 200:
-        raise RuntimeError(f"HTTP {response.status}: {response.read(500)!r}")
-    return response
 
 
 def waits_during(
@@ -41,7 +27,7 @@ def waits_during(
         # With logprobs, even a token that completes no character has an event.
         body = {"prompt": prompt, "max_tokens": 4000, "ignore_eos": True, "logprobs": 0}
         arrivals = []
-        with post(server, body | {"stream": True}) as response:
+        with server.post(body | {"stream": True}) as response:
             for _ in filter(lambda line: line.startswith(b"data: {"), response):
                 arrivals.append(time.perf_counter())
                 if len(arrivals) == 2:

@@ -10,13 +10,13 @@ from __future__ import annotations
 import argparse
 import csv
 import http.client
+import json
 import random
 import re
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
@@ -25,9 +25,9 @@ from typing import Any
 
 import psutil
 
-from benchmarks.disturbance import Stream, connect, kill_worker, post, worker_of
+from benchmarks.disturbance import READ_SECONDS, Stream, kill_worker, worker_of
 from benchmarks.options import common_parser, save
-from benchmarks.servers import Server
+from benchmarks.servers import COMPLETIONS, Server
 from benchmarks.subjects import Subject
 from benchmarks.workloads import Prompts, Workload
 from benchmarks.workspace import shared_file
@@ -61,9 +61,9 @@ class Soak:
     samples: list[dict[str, float]] = field(default_factory=list)
 
     def send_bad(self, body: Any) -> None:
+        text = body if isinstance(body, str) else json.dumps(body)
         try:
-            with closing(connect(self.server)) as connection:
-                self.bad_statuses.append(post(connection, body).status)
+            self.bad_statuses.append(self.server.status(COMPLETIONS, text, READ_SECONDS))
         except (OSError, http.client.HTTPException):
             self.bad_statuses.append(0)
 
@@ -91,9 +91,8 @@ class Soak:
 
     def restarts(self) -> int:
         """By the server's own count. Recovery would hide a death that no kill accounts for."""
-        with closing(connect(self.server)) as connection:
-            connection.request("GET", "/metrics")
-            text = connection.getresponse().read().decode()
+        with self.server.send("/metrics", seconds=READ_SECONDS) as response:
+            text = response.read().decode()
         return int(float(_RESTARTS.findall(text)[0]))
 
     def replay_interrupted(self) -> tuple[int, int]:
@@ -159,7 +158,7 @@ def play(server: Server, events: list[Event]) -> list[str]:
         for moment, action in events:
             time.sleep(max(began + moment - time.perf_counter(), 0))
             if server.process.poll() is not None:
-                raise server._failure(f"exited in minute {moment / 60:.1f}")
+                raise server.failure(f"exited in minute {moment / 60:.1f}")
             running.append(pool.submit(action))
     return [repr(error) for future in running if (error := future.exception())]
 
