@@ -27,7 +27,10 @@ client = OpenAI(base_url=f"{url}/v1", api_key="unused")
 usual = {"model": client.models.list().data[0].id, "tools": [TOOL], "temperature": 0}
 
 asked = client.responses.create(
-    input="When is high tide in Dover?", tool_choice="required", parallel_tool_calls=False, **usual
+    input="Look up the high tide for the port of Dover.",
+    tool_choice="required",
+    parallel_tool_calls=False,
+    **usual,
 )
 call = asked.output[-1]
 result = TIDES[json.loads(call.arguments)["port"]]
