@@ -7,10 +7,11 @@ import signal
 import struct
 
 import pytest
+from msgspec.structs import replace
 
-from selfright.config import EngineConfig
 from selfright.errors import EngineDeadError, RequestFailedError
 from selfright.frontend.async_llm import AsyncLLM
+from selfright.pooling_params import PoolingParams
 from selfright.sampling_params import RequestOutputKind, SamplingParams
 from tests.faults.support import (
     DEADLINE,
@@ -149,6 +150,37 @@ def test_a_worker_that_keeps_dying_is_given_up_with_the_first_cause(faults, engi
     ]
 
 
+@pytest.mark.parametrize(
+    ("runner", "params"), [("generate", TEN_TOKENS), ("pooling", PoolingParams())]
+)
+def test_a_worker_that_crashes_on_every_request_is_given_up_and_none_is_blamed(
+    faults, engine_log, runner, params
+):
+    environment = faults.environment | {"SELFRIGHT_MAX_RESTARTS": "2"}
+    with running_engine(tiny_config(runner=runner), environment) as engine:
+        faults.set(serve="segfault")
+        with pytest.raises(EngineDeadError) as raised:
+            list(engine.run([engine.prepare([5, 6], params, "innocent")]))
+        assert "was killed by SIGSEGV while running a step" in last_five_lines(str(raised.value))
+        assert (engine.healthy, count(engine, "blamed_requests")) == (False, 0)
+    assert [m for m in engine_log if m.startswith("Starting")] == [
+        "Starting a new worker.",  # after a death that may have been the request's doing
+        "Starting a new worker.",
+        "Starting a new worker in 0.25 s.",
+    ]
+
+
+def test_a_request_outlasts_a_spell_in_which_every_worker_crashes(rig):
+    engine, faults, undisturbed = rig
+    restarts = count(engine, "worker_restarts")
+    faults.set(serve="exit")
+    replies = in_background(stream_all, engine, varied_jobs()[:1])
+    wait_until(lambda: count(engine, "worker_restarts") >= restarts + 3)
+    assert not engine.ready
+    faults.set()
+    assert replies.result(DEADLINE) == {(0, 0): undisturbed[0, 0]}
+
+
 def test_a_new_token_resets_the_count_of_deaths(faults):
     environment = faults.environment | {"SELFRIGHT_MAX_RESTARTS": "1"}
     with running_engine(tiny_config(), environment) as engine:
@@ -159,17 +191,21 @@ def test_a_new_token_resets_the_count_of_deaths(faults):
 
 
 def test_non_finite_logits_fail_only_their_request(tmp_path):
+    config = tiny_config("mistral")
+    with running_engine(config, {}) as engine:
+        undisturbed = stream_all(engine, varied_jobs())
+    drawn = {token for reply in undisturbed.values() for token in reply.tokens}
+    spoilt = max(set(range(499)) - drawn)
     folder = edited_copy(random_checkpoint("mistral"), tmp_path / "model")
     with open(folder / "model.safetensors", "r+b") as file:
         size = struct.unpack("<Q", file.read(8))[0]
         header = json.loads(file.read(size))
         assert "lm_head.weight" in header, "a tied table would spoil every request's logits"
         table = header["model.embed_tokens.weight"]
-        file.seek(8 + size + table["data_offsets"][0] + 2 * 498 * table["shape"][1])
-        file.write(b"\xc0\x7f")  # token 498's first value becomes a bfloat16 NaN
-    with running_engine(EngineConfig(model=str(folder), skip_tokenizer_init=True), {}) as engine:
-        undisturbed = stream_all(engine, varied_jobs())
-        [(reason, message)] = beside_others(engine, undisturbed, [20, 21, 498] + [22] * 30)
+        file.seek(8 + size + table["data_offsets"][0] + 2 * spoilt * table["shape"][1])
+        file.write(b"\xc0\x7f")  # that token's first value becomes a bfloat16 NaN
+    with running_engine(replace(config, model=str(folder)), {}) as engine:
+        [(reason, message)] = beside_others(engine, undisturbed, [20, 21, spoilt] + [22] * 30)
         assert reason == "error"
         assert "NaN" in message
         assert stream_all(engine, varied_jobs()) == undisturbed  # on the pages that it left

@@ -188,6 +188,15 @@ def test_numa_affinity_and_huge_pages_are_optional(faults):
     assert all(line.startswith("INFO ") for line in server.log.splitlines())
 
 
+def test_a_server_that_can_serve_no_request_says_so_and_exits(faults):
+    environment = faults.environment | {"SELFRIGHT_MAX_RESTARTS": "1"}
+    with Server(random_checkpoint("llama", True), env=environment) as server:
+        faults.set(serve="exception")
+        response = server.http.post("/v1/completions", json=STORY)
+        assert (response.status_code, server.wait_exit(DEADLINE)) == (503, 1)
+    assert "causal_conv has no kernel for this device" in last_five_lines(server.log)
+
+
 def test_a_server_whose_workers_keep_dying_exits_with_the_first_cause(faults):
     environment = faults.environment | {"SELFRIGHT_MAX_RESTARTS": "2"}
     with Server(random_checkpoint("llama", True), env=environment) as server:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from selfright.config import EngineConfig
 from selfright.errors import RequestFailedError, SelfrightError
 from selfright.frontend.deaths import Death
+from selfright.frontend.inquest import control_sequence
 from selfright.frontend.journal import Journal
 from selfright.frontend.metrics import Metrics
 from selfright.frontend.rank_group import GroupLostError, RankGroup
@@ -22,7 +23,7 @@ from selfright.frontend.replica import KEPT_RESTARTS, Replica, Restart
 from selfright.frontend.router import Share
 from selfright.frontend.watchdog import Patience
 from selfright.log import get_logger
-from selfright.messages import Abort, Loading, Ready, ResetPrefixCache, Step
+from selfright.messages import Abort, Loading, Ready, ResetPrefixCache, Step, Submit
 
 logger = get_logger(__name__)
 
@@ -136,7 +137,10 @@ class Fleet:
         return group
 
     def _on_step(self, replica: Replica, step: Step, now: float) -> None:
-        assert replica.share is not None
+        if replica.share is None:  # all that it has been given is the control
+            if any(update.finish for update in step.updates):
+                self._admit(replica, now)
+            return
         replica.stats = step.stats
         self._metrics.count_step(step.stats)
         for update in step.updates:
@@ -158,12 +162,22 @@ class Fleet:
             replica.close_group()
             replica.group = self._launch(replica.number)
             return False
-        share = Share(config.max_num_seqs, ready.settled.pages * config.block_size)
-        replica.note_ready(group, share, now)
-        if self._on_started and all(replica.has_served for replica in self.replicas):
-            self._on_started(self._first_ready)
-            self._on_started = None
+        if replica.in_doubt:
+            logger.info("Worker %d gets a test request before any other.", group.leader.pid)
+            group.send(Submit([control_sequence(ready)]))
+        else:
+            self._admit(replica, now)
         return True
+
+    def _admit(self, replica: Replica, now: float) -> None:
+        """Lets its worker take requests."""
+        config, ready = self._config, self._first_ready
+        assert replica.group is not None and ready is not None
+        share = Share(config.max_num_seqs, ready.settled.pages * config.block_size)
+        replica.note_ready(replica.group, share, now)
+        if self._on_started and all(other.has_served for other in self.replicas):
+            self._on_started(ready)
+            self._on_started = None
 
     def _bury(self, replica: Replica, death: Death) -> None:
         self._unsettled = True
@@ -178,10 +192,12 @@ class Fleet:
         logger.error("A worker was lost.\n%s", death.report)
         self.restarts.append(replica.note_death(death, now))
         limit = self._patience.max_restarts
-        # Before it has a share, what it runs is its own warm-up.
+        # Before it has a share, what it runs is its own warm-up, or the control.
         if replica.share and self._judge(replica.share, death, now) and limit:
             # The inquest bounds these deaths. Counting them would let requests stop the engine.
+            # If the fault is the worker's own, the next dies of the control, and that counts.
             replica.deaths -= 1
+            replica.in_doubt = True
         if replica.retiring:
             self._remove(replica)
             return

@@ -7,11 +7,14 @@ from collections.abc import Iterable
 
 from selfright.frontend.request import Request
 from selfright.frontend.router import Sequence, Share
+from selfright.messages import Pooling, Ready, Sampling, SequenceSpec
 
 _CRASHES_TO_BLAME = 2
 # A suspect is cleared once it has made this many tokens alone: enough to show that it gets through
 # both recomputation and decoding, and few enough that the others hardly wait.
 _PROBATION_TOKENS = 4
+_CONTROL_ID = 2**62  # past any id that the journal will reach
+_CONTROL_PROMPT = 24
 
 
 class Inquest:
@@ -70,6 +73,22 @@ class Inquest:
             by_request.setdefault(sequence.request, []).append(sequence)
         _suspect(share.sequences.values())
         self._trials.extendleft(by_request.values())
+
+
+def control_sequence(ready: Ready) -> SequenceSpec:
+    """A request that is known to be harmless. If it crashes a worker, no suspect is to blame.
+
+    Unlike the worker's own warm-up, it takes the whole way of a client's request.
+    """
+    context, vocab_size = ready.settled.max_model_len, ready.vocab_size
+    length = min(_CONTROL_PROMPT, max(context - _PROBATION_TOKENS, 1))
+    prompt = [token % vocab_size for token in range(length)]
+    spec = SequenceSpec(id=_CONTROL_ID, prompt=prompt, cache_salt="control")
+    if ready.pooling_tasks:
+        spec.pooling = Pooling(task=ready.pooling_tasks[0])
+    else:
+        spec.sampling = Sampling(seed=0, max_tokens=_PROBATION_TOKENS, vocab_limit=vocab_size)
+    return spec
 
 
 def _suspect(sequences: Iterable[Sequence]) -> None:

@@ -39,6 +39,7 @@ class Replica:
         self.retiring = False
         self.restart_at = 0.0
         self.deaths = 0  # in a row
+        self.in_doubt = False  # since a crash that had suspects, no worker has passed the control
         self._first_death: Death | None = None
         self._ready_at = 0.0
         self._loading_logged_at: float | None = None
@@ -58,7 +59,7 @@ class Replica:
             logger.info("Loading weights: %s of %s.", done, total)
 
     def note_ready(self, group: RankGroup, share: Share, now: float) -> None:
-        self.share, self.has_served, self._ready_at = share, True, now
+        self.share, self.has_served, self.in_doubt, self._ready_at = share, True, False, now
         for restart in self._outage:
             restart.recovered_after = time.time() - restart.time
         if self._outage:

@@ -4,6 +4,7 @@ A request asks for a fault with its prompt: MARK three times, then the fault's p
 JSON file that FAULT_FILE names, which is read afresh each time, may ask for more:
 
     load, run      a kind of fault or "hold", while loading or in every step (the warm-up too)
+    serve          a kind of fault in every step after the warm-up
     hold_at        a position at which a step lasts, making progress, until the file changes
     spare_leader   only the other ranks of a group heed a prompt's fault
     on_arrival     a prompt's fault strikes as the worker takes it in, between steps
@@ -98,6 +99,8 @@ class Faulty:
 
     def run(self, batch):
         misbehave_at("run", self._progress)
+        if self._progress.phase == "running a step":
+            misbehave_at("serve", self._progress)
         hold("hold_at", lambda at: at is not None and batch.computed.max() >= at, self._progress)
         time.sleep(setting("step_seconds", 0))
         if self._doomed_pages & set(batch.pages[:, :1].ravel().tolist()):
