@@ -28,6 +28,7 @@ def depth_and_items(value):
 
 @given(documents, st.integers(1, 9), st.sampled_from([None, 1]))
 def test_any_document_is_read_and_measured_exactly(document, piece, indent):
+    document = {"": document}  # only an object is read in pieces
     body = b" " + json.dumps(document, indent=indent, ensure_ascii=False).encode() + b"\n"
     depth, items = depth_and_items(document)
     with mock.patch.object(json_body, "_PIECE", piece):
@@ -38,9 +39,16 @@ def test_any_document_is_read_and_measured_exactly(document, piece, indent):
             json_body.parse_json(body, depth, items - 1)
 
 
+def test_equal_ids_in_a_long_array_share_an_object_and_other_numbers_keep_their_types():
+    ids, others = [1000, 70_000] * 100_000, [1, 1.0, True, None, -1]
+    parsed = json_body.parse_json(json.dumps({"a": ids, "b": ids + others}).encode(), 8, 8)
+    assert parsed["a"] == ids and len(set(map(id, parsed["a"]))) == 2
+    assert repr(parsed["b"][-5:]) == repr(others)
+
+
 @given(documents, st.integers(1, 9), st.data())
 def test_a_damaged_document_is_refused_unless_it_is_still_json(document, piece, data):
-    body = bytearray(json.dumps(document).encode())
+    body = bytearray(json.dumps({"": document}).encode())
     body[data.draw(st.integers(0, len(body) - 1))] = data.draw(st.sampled_from(b',:"[]{} 0\xff'))
     with mock.patch.object(json_body, "_PIECE", piece):
         try:

@@ -143,7 +143,8 @@ class PoolingPreparer:
         if second is not None and (has_ids or not isinstance(second, str)):
             raise RequestError("text_pair must be a string, beside a text prompt.", "text_pair")
         if has_ids:
-            return as_sequence(parts["prompt_token_ids"])[:kept], ()
+            ids = as_sequence(parts["prompt_token_ids"])
+            return ids[:kept] if kept else ids, ()
         first, most = parts["prompt"], kept or _COUNTED_CONTEXTS * self._context
         if not (first or second):
             raise empty_prompt()

@@ -115,7 +115,9 @@ class Preparer:
         if parts.get("prompt_token_ids") is None:
             given = self.encode(parts["prompt"], add_special_tokens, truncate)
         else:
-            given = as_sequence(parts["prompt_token_ids"])[-(self._kept(truncate) or 0) :]
+            given = as_sequence(parts["prompt_token_ids"])
+            if kept := self._kept(truncate):
+                given = given[-kept:]
         self._check_length(len(given))
         tokens = checked_tokens(given, self._vocab_size)
         tokens, images = self._attach_images(tokens, parts.get("multi_modal_data"))

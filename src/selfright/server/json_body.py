@@ -6,6 +6,7 @@ every stream even from another thread. So each call into C here gets a bounded s
 
 from __future__ import annotations
 
+import re
 from itertools import accumulate
 from typing import Any
 
@@ -16,14 +17,18 @@ from selfright.errors import RequestError
 _PIECE = 128 * 1024
 # Deep enough to reach each prompt of a batch. Every level costs one more pass over the bytes.
 _LEVELS_SPLIT = 3
+_MOST_SHARED = 2**18  # about the largest vocabulary
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_COMMA = re.compile(b",")
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
 def parse_json(body: bytes, max_depth: int, max_items: int) -> Any:
     _check_shape(body, max_depth, max_items)
     try:
-        return _decode(memoryview(body), _LEVELS_SPLIT)
+        # Only an object is cut up: reading it into fields shows that each one is well formed.
+        is_object = body[:64].lstrip().startswith(b"{")
+        return _decode(memoryview(body), _LEVELS_SPLIT if is_object else 0)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(
             f"The body is not valid JSON: {error}. It must be UTF-8, with no NaN, Infinity or "
@@ -63,20 +68,29 @@ def _decode(text: memoryview, levels: int) -> Any:
     if opening == b"{":
         fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         return {name: _decode(memoryview(raw), levels - 1) for name, raw in fields.items()}
-    inside = bytes(memoryview(msgspec.json.decode(text, type=msgspec.Raw)))[1:-1]
-    if not any(mark in inside for mark in (b'"', b"[", b"{")):
+    inside = text[1:-1]
+    pieces = (bytes(inside[start : start + _PIECE]) for start in range(0, len(inside), _PIECE))
+    if not any(mark in piece for piece in pieces for mark in (b'"', b"[", b"{")):
         return _decode_numbers(inside)
     items = msgspec.json.decode(text, type=list[msgspec.Raw])
     return [_decode(memoryview(raw), levels - 1) for raw in items]
 
 
-def _decode_numbers(inside: bytes) -> list[Any]:
-    """The inside of a well-formed flat array, such as token ids, can be cut at any comma."""
+def _decode_numbers(inside: memoryview) -> list[Any]:
+    """The inside of a well-formed flat array, such as token ids, can be cut at any comma.
+
+    Equal integers share one object, because millions of objects would be freed in one call too.
+    """
     numbers: list[Any] = []
+    shared: dict[int, int] = {}
     start = 0
     while start < len(inside):
-        end = inside.find(b",", start + _PIECE)
-        end = len(inside) if end < 0 else end
-        numbers += msgspec.json.decode(b"[" + inside[start:end] + b"]")
+        comma = _COMMA.search(inside, start + _PIECE)
+        end = comma.start() if comma else len(inside)
+        piece = bytes(inside[start:end])
+        found = msgspec.json.decode(b"[%b]" % piece)
+        only_integers = not piece.translate(None, b"0123456789, \t\r\n")  # 1.0 and true equal 1
+        can_share = only_integers and len(shared) < _MOST_SHARED
+        numbers += map(shared.setdefault, found, found) if can_share else found
         start = end + 1
     return numbers
