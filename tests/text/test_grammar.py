@@ -1,4 +1,6 @@
 import json
+import os
+import sys
 
 import pytest
 from hypothesis import given
@@ -162,6 +164,14 @@ def test_a_large_schema_compiles_in_a_child_with_a_deadline(admits, monkeypatch)
     assert admits(compiled(json=schema), '"value 19999"')
     with pytest.raises(RequestError, match="not valid GBNF"):
         compiled(grammar="root ::= " + '"a" ' * 10_000 + "(")
+
+
+def test_that_child_runs_no_file_of_the_working_folder(admits, monkeypatch, tmp_path):
+    """The folder may be a checkpoint's."""
+    monkeypatch.setattr("sys.path", [os.path.abspath(entry) for entry in sys.path])
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "llguidance.py").write_text("raise SystemExit('a stray file ran')")
+    assert admits(compiled(choice=[f"option {number}" for number in range(5000)]), "option 4999")
 
 
 def test_verdicts_are_remembered_but_not_for_ever(monkeypatch):

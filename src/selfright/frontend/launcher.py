@@ -18,6 +18,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from selfright import host
+from selfright.children import child_environment, module_command
 from selfright.frontend.ranks import Pulse, Rank, Remains, Seat
 from selfright.log import get_logger
 from selfright.messages import FrameReader, FromWorker, ToWorker, frame
@@ -31,26 +32,13 @@ _LONGEST_LINE = 2000
 _KILL_SECONDS = 5.0
 _OOM_MEMORY_SECONDS = 10.0
 
-# As -m, but the working folder stays off the path: it may be a checkpoint's, with Python files.
-_RUN_MODULE = (
-    ("-P", "-m")
-    if sys.version_info >= (3, 11)
-    else (
-        "-c",
-        "import sys; sys.path = [entry for entry in sys.path if entry]; import runpy; "
-        "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)",
-    )
-)
 
 _workers: weakref.WeakSet[WorkerProcess] = weakref.WeakSet()
 
 
 def worker_environment() -> dict[str, str]:
     """Taken once, so that every replacement starts as the first worker did."""
-    paths = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), *sys.path]
-    return os.environ | {
-        # The worker finds the modules that we find.
-        "PYTHONPATH": os.pathsep.join(dict.fromkeys(map(os.path.abspath, paths))),
+    return child_environment() | {
         "PYTHONFAULTHANDLER": "1",
         "PYTHONUNBUFFERED": "1",
         # numpy's BLAS is never used, and its idle threads would spin on the kernels' cores.
@@ -82,7 +70,7 @@ class WorkerProcess:
             os.set_blocking(self._output.fileno(), False)
             inherited = (their_socket.fileno(), self._progress.fd)
             self._process = subprocess.Popen(
-                [sys.executable, *_RUN_MODULE, "selfright.engine.worker", *map(str, inherited)],
+                module_command("selfright.engine.worker", *inherited),
                 stdin=their_lifeline,
                 stdout=their_output,
                 stderr=their_output,

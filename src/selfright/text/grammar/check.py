@@ -19,6 +19,7 @@ from functools import cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from selfright.children import child_environment, module_command
 from selfright.text.grammar.gbnf import gbnf_to_lark
 from selfright.text.grammar.limits import SCHEMA_LIMITS
 
@@ -106,7 +107,8 @@ def _run(job: str, text: str) -> str:
     too_slow = ValueError(f"it did not compile within {seconds:g} s (--schema-compile-timeout)")
     try:
         child = subprocess.run(
-            [sys.executable, "-m", __name__, job, str(os.getpid()), str(seconds)],
+            module_command(__name__, job, os.getpid(), seconds),
+            env=child_environment(),
             input=text.encode(),
             capture_output=True,
             timeout=_WALL_TIME_FACTOR * seconds,
