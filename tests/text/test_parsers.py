@@ -25,7 +25,9 @@ TOOLS = {
             "on": {"type": "boolean"},
             "data": {"type": "array"},
             "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+            "code": {"$ref": "#/$defs/Code%5Bstr%5D"},
         },
+        "$defs": {"Code[str]": {"type": "string"}},
     },
 }
 FORMATS = {name: registry.tool_format_for("", name) for name in registry.TOOL_FORMATS}
@@ -166,6 +168,7 @@ XML = "<function=get-it>\n<parameter={}>\n{}\n</parameter>\n</function>".format
         ("pythonic", "[get-it(a={1})]", None),
         ("pythonic", "[1] is a footnote", None),
         ("qwen3_coder", XML("text", "42"), [IT(text="42")]),
+        ("qwen3_coder", XML("code", "42"), [IT(code="42")]),
         ("qwen3_coder", XML("count", "42"), [IT(count=42)]),
         ("qwen3_coder", XML("count", "many"), [IT(count="many")]),
         ("qwen3_coder", XML("on", "True"), [IT(on=True)]),

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from typing import Any
-from urllib.parse import unquote
+
+from selfright.text.grammar.pointer import follow_reference
 
 _ONE_SCHEMA = ("items", "additionalItems", "additionalProperties")
 _SCHEMAS = ("items", "prefixItems", "allOf", "anyOf", "oneOf")
@@ -31,7 +32,7 @@ def circular_reference(root: dict[str, Any]) -> str | None:
         needs = _listed(schema, "allOf")[:]
         if isinstance(reference := schema.get("$ref"), str):
             references[id(schema)] = reference
-            needs.append(_resolve(root, reference))
+            needs.append(follow_reference(root, reference))
         unseen += needs + _subschemas(schema)
         for alternatives in filter(None, (_listed(schema, key) for key in ("anyOf", "oneOf"))):
             needs.append(alternatives)
@@ -64,17 +65,3 @@ def _subschemas(schema: dict[str, Any]) -> list[Any]:
         if isinstance(schema.get(keyword), dict):
             found += schema[keyword].values()
     return found
-
-
-def _resolve(root: Any, reference: str) -> Any:
-    """None for anything but a pointer to a place in this schema."""
-    start, *steps = unquote(reference).split("/")
-    target = root if start == "#" else None
-    for step in steps:
-        step = step.replace("~1", "/").replace("~0", "~")
-        if isinstance(target, list):
-            known = step.isdecimal() and len(step) < 10 and int(step) < len(target)
-            target = target[int(step)] if known else None
-        else:
-            target = target.get(step) if isinstance(target, dict) else None
-    return target

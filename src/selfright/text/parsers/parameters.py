@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from selfright.text.grammar.builder import Grammar
+from selfright.text.grammar.pointer import follow_reference
 from selfright.text.parsers.reader import MalformedError
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
@@ -56,7 +57,7 @@ def branches(tool: dict[str, Any], name: str) -> list[dict[str, Any]]:
         schema = given if isinstance(given, dict) else {}
         keywords = schema.keys() - _ANNOTATIONS
         if keywords == {"$ref"}:
-            pending.append(_referenced(tool, schema["$ref"]))
+            pending.append(follow_reference(tool, str(schema["$ref"])))
         elif keywords == {"anyOf"} and isinstance(schema["anyOf"], list):
             pending += schema["anyOf"]
         elif "type" in keywords and isinstance(schema["type"], list):
@@ -64,13 +65,6 @@ def branches(tool: dict[str, Any], name: str) -> list[dict[str, Any]]:
         else:
             found.append({keyword: schema[keyword] for keyword in keywords})
     return [{}]
-
-
-def _referenced(tool: dict[str, Any], reference: Any) -> Any:
-    node: Any = tool
-    for step in str(reference).split("/")[1:]:
-        node = node.get(step) if isinstance(node, dict) else None
-    return node
 
 
 def read_literal(text: str) -> Any:
