@@ -139,6 +139,20 @@ def test_each_problem_is_reported_and_hides_no_other(doctor, tmp_path):
     assert not checks["architecture"]["ok"] and "MambaLM" in checks["architecture"]["detail"]
 
 
+@pytest.mark.parametrize(
+    ("words", "check"),
+    [
+        (("--lora-modules", "sql=/sql"), "selfright"),
+        (("--api-key", ""), "selfright"),
+        (("--generation-config", "/absent"), "selfright"),
+        (("--tool-call-parser", "hermess"), "tokenizer"),
+    ],
+)
+def test_an_option_that_would_end_a_start_is_a_problem(doctor, tiny, words, check):
+    finding = doctor(tiny, *words)[check]
+    assert not finding["ok"] and words[0] in finding["detail"]
+
+
 def test_the_plain_report_ends_with_the_problem(capsys, tmp_path):
     assert main(["doctor", str(tmp_path), "--host", "127.0.0.1", "--port", "0"]) == 1
     passed, problem = capsys.readouterr().out.split("PROBLEM")

@@ -24,13 +24,16 @@ from selfright.arguments.parser import parse_command_line
 from selfright.backends import create_backend
 from selfright.backends.device import why_not_cuda
 from selfright.backends.interface import BackendOptions
+from selfright.cli.serve import server_options
 from selfright.config import EngineConfig
 from selfright.engine.plan import Plan, make_plan
 from selfright.errors import ConfigError, SelfrightError
+from selfright.frontend.generation_config import check_options
 from selfright.host import format_bytes
 from selfright.models.registry import check_architecture
 from selfright.server.listener import listen, tls_context
 from selfright.server.options import FLAGS, ServerOptions
+from selfright.text.reply import ChatFormat
 from selfright.text.tokenizer import Tokenizer
 from selfright.version import __version__
 from selfright.weights.checkpoint import Checkpoint
@@ -96,10 +99,12 @@ def main(argv: list[str]) -> int:
         finding.detail = f"{__version__} on Python {python}, {system}"
         finding.facts = {"version": __version__, "python": python, "platform": system}
         config = args.create_engine_config()
+        options = server_options(given, config)
+        check_options(config)
     if report.ok:
-        _check_host(report, config, ServerOptions(**given))
+        _check_host(report, config, options)
         if has_model:
-            _check_model(report, config)
+            _check_model(report, config, options)
     print(report.as_json() if as_json else report.as_text())
     return 0 if report.ok else 1
 
@@ -133,7 +138,7 @@ def _check_host(report: Report, config: EngineConfig, options: ServerOptions) ->
         finding.detail = f"{options.port} is free"
 
 
-def _check_model(report: Report, config: EngineConfig) -> None:
+def _check_model(report: Report, config: EngineConfig, options: ServerOptions) -> None:
     checkpoint = None
     with report.check("files") as finding:
         path = resolve(config.model, config.revision, config.download_dir, weights=False)
@@ -156,6 +161,12 @@ def _check_model(report: Report, config: EngineConfig) -> None:
             tokenizer = Tokenizer.load(str(source), config.chat_template)
             chat = "a chat template" if tokenizer.chat_template else "no chat template"
             finding.detail = f"{tokenizer.vocab_limit:,} tokens, and {chat}"
+            plugins = (options.tool_parser_plugin, options.reasoning_parser_plugin)
+            parsers = ChatFormat(
+                tokenizer, options.tool_call_parser, options.reasoning_parser, plugins
+            )
+            if tokenizer.chat_template:
+                finding.detail += f". {parsers.description}"
     with report.check("architecture") as finding:
         family = check_architecture(checkpoint, config)
         named = checkpoint.config.get("architectures") or [checkpoint.config.get("model_type")]

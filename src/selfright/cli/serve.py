@@ -5,8 +5,11 @@ from __future__ import annotations
 import os
 import signal
 import sys
+from dataclasses import replace
+from typing import Any
 
 from selfright.arguments.parser import parse_command_line
+from selfright.config import EngineConfig
 from selfright.errors import ConfigError
 from selfright.server.listener import listen, tls_context
 from selfright.server.options import FLAGS, ServerOptions
@@ -18,11 +21,8 @@ def main(argv: list[str]) -> int:
     engine_args, given = parse_command_line(
         argv, "selfright serve", "Serve a model over the OpenAI and Anthropic APIs.", FLAGS
     )
-    given["api_key"] = _api_keys(given["api_key"])
-    options = ServerOptions(**given)
     config = engine_args.create_engine_config()
-    if options.lora_modules and not config.enable_lora:
-        raise ConfigError("--lora-modules needs --enable-lora.")
+    options = server_options(given, config)
     tls = tls_context(options)
     with listen(options.host, options.port) as listener:
         from selfright.frontend.engine import Engine
@@ -36,6 +36,13 @@ def main(argv: list[str]) -> int:
         finally:
             engine.shutdown()
     return 0
+
+
+def server_options(given: dict[str, Any], config: EngineConfig) -> ServerOptions:
+    """From the values of FLAGS, with the checks that no one flag can make alone."""
+    if given["lora_modules"] and not config.enable_lora:
+        raise ConfigError("--lora-modules needs --enable-lora.")
+    return replace(ServerOptions(**given), api_key=_api_keys(given["api_key"]))
 
 
 def _api_keys(given: list[str]) -> list[str]:
