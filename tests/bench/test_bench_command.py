@@ -46,7 +46,8 @@ def test_latency(model, tmp_path):
 def test_throughput_on_sharegpt(model, tmp_path):
     turns = [{"value": "one two three four five"}, {"value": "a b c d"}]
     talks = [turns, turns[:1], [{"value": "hi"}, turns[1]]]  # the last two are left out
-    (tmp_path / "talks.json").write_text(json.dumps([{"conversations": talk} for talk in talks]))
+    dataset = json.dumps([{"conversations": talk} for talk in talks])
+    (tmp_path / "talks.json").write_text(dataset, encoding="utf-8-sig")
     options = f"--dataset-name sharegpt --dataset-path {tmp_path}/talks.json --num-prompts 3"
     results = bench(tmp_path, f"throughput --model {model} --max-model-len 64 {options}")
     assert (results["num_requests"], results["total_num_tokens"]) == (3, 3 * (5 + 4))

@@ -39,8 +39,9 @@ def read_config_file(name: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         # The error's own text would quote the line, which may hold a key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
+        advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         raise ConfigError(
-            f"{name}, line {line}: this is not valid YAML: {error.problem}."
+            f"{name}, line {line}: this is not valid YAML: {error.problem}.{advice}"
         ) from None
     except (yaml.YAMLError, UnicodeError, RecursionError) as error:
         raise ConfigError(f"{name} is not YAML text in UTF-8 or UTF-16: {error}.") from None
@@ -48,9 +49,10 @@ def read_config_file(name: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
 
 def _decoded(data: bytes) -> str:
     text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    # PyYAML refuses tabs at the end of a line and after a key, where they look like spaces.
-    text = "\n".join(line.rstrip(" \t") for line in re.split("\r\n?|\n", text))
-    return re.sub(r"(?m)^( *[\w-]+:)[ \t]+", r"\1 ", text)
+    # Tabs and no-break spaces look like spaces, but PyYAML refuses them or takes them for text.
+    text = "\n".join(line.rstrip(" \t\xa0") for line in re.split("\r\n?|\n", text))
+    text = re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), text)
+    return re.sub(r"(?m)^( *(?:[\w-]+:|-(?=[\t\xa0])))[ \t\xa0]+", r"\1 ", text)
 
 
 def _options(loader: _Loader, name: str, flags: Mapping[str, Flag]) -> dict[str, Any]:

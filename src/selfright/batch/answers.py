@@ -10,6 +10,7 @@ from starlette.requests import Request
 
 from selfright.batch.input_file import Line
 from selfright.batch.output_file import OutputFile
+from selfright.checks import shown
 from selfright.errors import EngineDeadError, RequestError, UnavailableError
 from selfright.server.app import ROUTES
 from selfright.server.failures import HttpError, openai_envelope
@@ -75,8 +76,8 @@ class Answerer:
 def _endpoint(entry: dict[str, Any]) -> Endpoint:
     if missing := [key for key in ("custom_id", "url", "body") if entry.get(key) is None]:
         raise RequestError(f"It lacks {', '.join(missing)}.", code="missing_required_parameter")
-    if str(entry.get("method") or "POST").strip().upper() != "POST":
-        raise RequestError("method must be POST.", code="invalid_method")
+    if str(method := entry.get("method") or "POST").strip().upper() != "POST":
+        raise RequestError(f"method must be POST; got {shown(method)}.", code="invalid_method")
     path = "/" + str(entry["url"]).strip().strip("/")
     if endpoint := _ENDPOINTS.get(path) or _ENDPOINTS.get(path.removeprefix("/v1")):
         return endpoint

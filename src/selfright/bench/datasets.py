@@ -83,9 +83,10 @@ def _random(
 def _read(path: Path, name: str) -> list[tuple[str, str | None]]:
     """Prompts, each with its recorded reply if it has one."""
     try:
-        text = path.read_text(encoding="utf-8")
+        text = path.read_text(encoding="utf-8-sig")
         if name == "custom":
-            return [(json.loads(line)["prompt"] + "", None) for line in text.split("\n") if line]
+            lines = filter(str.strip, text.split("\n"))
+            return [(json.loads(line)["prompt"] + "", None) for line in lines]
         talks = (entry["conversations"] for entry in json.loads(text))
         return [(talk[0]["value"] + "", talk[1]["value"] + "") for talk in talks if len(talk) > 1]
     except (OSError, ValueError, LookupError, TypeError) as error:

@@ -50,7 +50,7 @@ def read_template_option(option: str) -> str:
     if "{{" in option or "{%" in option:
         return option
     try:
-        return Path(option).expanduser().read_text(encoding="utf-8")
+        return Path(option).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise ConfigError(
             f"--chat-template is neither a Jinja template nor a file that can be read: {error}."
