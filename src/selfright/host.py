@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import os
 import re
+import resource
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -75,6 +77,15 @@ def cpu_budget() -> Limit:
             )
             limits.append(Limit(max(allowed // whole, 1), source))
     return min(limits, key=lambda limit: limit.value)
+
+
+def allow_open_files(count: int) -> None:
+    """As far as the hard limit lets it. The usual 1,024 is too few for one file a stream."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count if hard == resource.RLIM_INFINITY else min(count, hard)
+    if 0 <= soft < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def parse_cpu_list(text: str) -> set[int]:

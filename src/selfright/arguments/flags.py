@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import difflib
 import json
+import os
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +53,14 @@ def read_value(name: str, kind: Kind, value: Any) -> Any:
         raise ConfigError(
             f"{name} must be {kind.expected}; got {shown.repr(value)}{reason}."
         ) from None
+
+
+def read_variable(
+    name: str, kind: Kind, default: Any = None, environment: Mapping[str, str] = os.environ
+) -> Any:
+    """An environment variable's checked value. One that is empty counts as unset."""
+    value = environment.get(name, "").strip()
+    return read_value(name, kind, value) if value else default
 
 
 def spelled(name: str) -> str:

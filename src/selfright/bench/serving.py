@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-import resource
 import time
-from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -19,6 +17,7 @@ from selfright.arguments.values import Kind
 from selfright.bench import datasets, report
 from selfright.bench.load import MAX_CONCURRENCY, Timing, arrival_times, run_load, time_request
 from selfright.errors import CheckpointError, ConfigError, RequestFailedError
+from selfright.host import allow_open_files
 from selfright.openai_client import OpenAIClient, printable
 from selfright.text.tokenizer import Tokenizer
 from selfright.weights.hub import resolve
@@ -105,7 +104,7 @@ def serve(argv: list[str]) -> int:
     chat = "chat/" if options.backend == "openai-chat" else ""
     route = options.endpoint or f"/v1/{chat}completions"
     send = partial(time_request, client, route, _body(options, name))
-    _allow_open_files()
+    allow_open_files(2 * MAX_CONCURRENCY)
     run_load(send, samples[:warmups], [0.0] * warmups, options.max_concurrency, progress=False)
     samples = samples[warmups:]
     arrivals = arrival_times(len(samples), options.request_rate, options.burstiness, options.seed)
@@ -190,11 +189,3 @@ def _summarise(
             "itls": [timing.times("itl") for timing in timings],
             "errors": [timing.error or "" for timing in timings],
         }
-
-
-def _allow_open_files() -> None:
-    """The usual soft limit of 1,024 is less than the streams that a run may open."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        wanted = 2 * MAX_CONCURRENCY if hard < 0 else min(2 * MAX_CONCURRENCY, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -14,6 +14,8 @@ from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 
+from selfright.arguments.flags import read_variable
+from selfright.arguments.values import number
 from selfright.config import EngineConfig
 from selfright.errors import ConfigError
 from selfright.frontend.ranks import Rank
@@ -33,7 +35,9 @@ class RayLauncher:
             raise ConfigError("--distributed-executor-backend ray needs Ray. Run: pip install ray")
         self._config = config
         self._environment = environment | _this_scripts_cluster()
-        self._seconds = _placement_seconds(environment)
+        self._seconds = read_variable(
+            "SELFRIGHT_RAY_TIMEOUT", number.between(0.001, 86_400), _PLACEMENT_SECONDS, environment
+        )
         self._lock = threading.Lock()
         self._closed = False
         self._driver = _Driver(self._environment)
@@ -168,11 +172,3 @@ def _this_scripts_cluster() -> dict[str, str]:
     if ray is None or not ray.is_initialized():
         return {}
     return {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
-
-
-def _placement_seconds(environment: dict[str, str]) -> float:
-    given = environment.get("SELFRIGHT_RAY_TIMEOUT") or _PLACEMENT_SECONDS
-    with suppress(ValueError):
-        if 0 < (seconds := float(given)) <= 86_400:
-            return seconds
-    raise ConfigError(f"SELFRIGHT_RAY_TIMEOUT must be seconds, up to a day; got {given!r}.")

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
-import os
 from dataclasses import dataclass
 
-from selfright.errors import ConfigError
+from selfright.arguments.flags import read_variable
+from selfright.arguments.values import number
 
 # Until it first touches its page, a worker is importing Python modules, perhaps from a cold disk.
 _IMPORT_ALLOWANCE = 120.0
@@ -22,8 +21,8 @@ class Patience:
     @classmethod
     def from_environment(cls) -> Patience:
         return cls(
-            _setting("SELFRIGHT_FREEZE_TIMEOUT", cls.freeze_seconds, least=0.1),
-            int(_setting("SELFRIGHT_MAX_RESTARTS", cls.max_restarts, least=0)),
+            read_variable("SELFRIGHT_FREEZE_TIMEOUT", number.between(0.1), cls.freeze_seconds),
+            int(read_variable("SELFRIGHT_MAX_RESTARTS", number.between(0), cls.max_restarts)),
         )
 
     def backoff(self, deaths: int) -> float:
@@ -65,14 +64,3 @@ class Watchdog:
     def excused(self, allowance: float) -> bool:
         """Whether the phase has declared that it may take this long."""
         return self.still_seconds < (allowance if self._counter else _IMPORT_ALLOWANCE)
-
-
-def _setting(name: str, default: float, least: float) -> float:
-    text = os.environ.get(name)
-    try:
-        value = float(text) if text else default
-    except ValueError:
-        value = math.nan
-    if not least <= value < math.inf:
-        raise ConfigError(f"{name} must be a number of at least {least:g}; got {text!r}.")
-    return value

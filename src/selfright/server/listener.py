@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
-import resource
 import socket
 from typing import TYPE_CHECKING
 
 from selfright.errors import ConfigError
+from selfright.host import allow_open_files
 from selfright.server.options import ServerOptions
 
 if TYPE_CHECKING:
@@ -20,7 +19,7 @@ _OPEN_FILES = 65536
 
 def listen(host: str | None, port: int) -> socket.socket:
     """Listens as well as binds: until then, a second server could bind the same port."""
-    _allow_many_connections()
+    allow_open_files(_OPEN_FILES)
     try:
         if not host:
             both = socket.has_dualstack_ipv6()
@@ -41,15 +40,6 @@ def listen(host: str | None, port: int) -> socket.socket:
         else:
             advice = f"{error}. --host must be an address of this machine"
         raise ConfigError(f"Cannot listen on {where}: {advice}.") from None
-
-
-def _allow_many_connections() -> None:
-    """The usual limit of 1,024 open files is less than the queue holds."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
-    if 0 <= soft < wanted:
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def tls_context(options: ServerOptions) -> SSLContext | None:

@@ -13,6 +13,7 @@ from selfright.server.fields import Body
 from selfright.server.prompts import Prompts
 
 Object = dict[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 RequestId = Annotated[str, Meta(max_length=256)]
 CacheSalt = Annotated[str, Meta(min_length=1, max_length=1024)]
@@ -228,9 +229,7 @@ class ChatCompletionRequest(Generation, kw_only=True):
     tools: list[Tool] | None = None
     tool_choice: Literal["none", "auto", "required"] | Object | None = None
     parallel_tool_calls: bool | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    reasoning_effort: Effort | None = None
     include_reasoning: bool | None = None
     echo: bool | None = None
     documents: list[Object] | None = None

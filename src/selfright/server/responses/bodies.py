@@ -7,10 +7,9 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta
 
 from selfright.server.fields import Body
-from selfright.server.openai.bodies import Object
+from selfright.server.openai.bodies import Effort, Object
 from selfright.server.single_reply import SingleReplyBody, required
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Metadata = Annotated[dict[str, Annotated[str, Meta(max_length=512)]], Meta(max_length=16)]
 
 
