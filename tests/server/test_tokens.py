@@ -34,6 +34,8 @@ def test_what_is_rendered_generates_what_the_request_would_have(tiny):
     rendered = post(tiny, f"{CHAT}/render", messages=HELLO, **fields)
     assert rendered["token_ids"] == direct["prompt_token_ids"]
     assert rendered["token_ids"] == post(tiny, "/tokenize", messages=HELLO)["tokens"]
+    unversioned = post(tiny, "/chat/completions/render", messages=HELLO, **fields)
+    assert unversioned | {"request_id": rendered["request_id"]} == rendered
     expected = direct["choices"][0]["token_ids"]
     assert post(tiny, GENERATE, **rendered)["choices"][0]["token_ids"] == expected
     chunks = streamed(tiny, GENERATE, **rendered)
