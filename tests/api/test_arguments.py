@@ -2,6 +2,7 @@ import argparse
 import dataclasses
 import json
 import logging
+import os
 import shlex
 
 import pytest
@@ -25,13 +26,6 @@ def plain_environment(monkeypatch):
     monkeypatch.setenv("SELFRIGHT_BACKEND", "cpu")
     for name in ("OMP_NUM_THREADS", "VLLM_CPU_KVCACHE_SPACE"):
         monkeypatch.delenv(name, raising=False)
-
-
-@pytest.fixture
-def logged(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("selfright"), "propagate", True)
-    caplog.set_level(logging.INFO, "selfright")
-    return caplog
 
 
 def parse(line):
@@ -127,7 +121,10 @@ def test_every_flag_changes_something(monkeypatch):
         "mm_processor_kwargs": {"min_pixels": 4096},
     }
     usual = EngineArgs("m").create_engine_config()
-    for name in engine_args.FLAGS.keys() - {"hf_token", "disable_log_stats", "enable_log_requests"}:
+    on_gpu = EngineArgs("m", device="cuda", enforce_eager=True).create_engine_config()
+    assert on_gpu.enforce_eager
+    elsewhere = {"hf_token", "disable_log_stats", "enable_log_requests", "enforce_eager"}
+    for name in engine_args.FLAGS.keys() - elsewhere:
         flag = engine_args.FLAGS[name]
         value = samples.get(name, not flag.default if flag.kind is values.switch else "48")
         assert EngineArgs(**{"model": "m", name: value}).create_engine_config() != usual, name
@@ -307,12 +304,13 @@ SAME_AS_YAML = """team/model --served-model-name 1.10 on --api-key 0123 --port 9
         YAML.replace("\n", "\r\n").encode(),
         YAML.replace("\n", " \t\n").encode(),
         YAML.replace(": ", ":\t").encode(),
+        YAML.replace(" ", "\xa0").replace("\n", "\xa0\n").encode(),
         f"---\n{YAML}...\n".encode(),
         YAML.replace("port", "--port").encode(),
         YAML.replace("enable-prefix-caching: false", "no-enable-prefix-caching: true").encode(),
         YAML.replace("\n  rms_norm_eps: 1e-6", """ '{"rms_norm_eps": 1e-6}'""").encode(),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_config_file_means_what_its_flags_do_however_it_is_saved(tmp_path, saved):
     (tmp_path / "c.yaml").write_bytes(saved)
@@ -327,6 +325,14 @@ def test_the_servers_own_options_can_all_come_from_a_file(tmp_path):
         for words in (["--config", f"{tmp_path}/c.json"], ["--lora-modules", "sql=/sql"])
     )
     assert from_file == from_flags
+
+
+@pytest.mark.parametrize(("given", "used"), [("hf_given", "hf_given"), ("true", "hf_own")])
+def test_a_token_replaces_the_environments_but_true_does_not(monkeypatch, tmp_path, given, used):
+    monkeypatch.setenv("HF_TOKEN", "hf_own")
+    (tmp_path / "c.yaml").write_text(f"hf-token: {given}")
+    config(f"--config {tmp_path}/c.yaml")
+    assert os.environ["HF_TOKEN"] == used
 
 
 def test_the_command_line_wins_over_the_file(tmp_path):
@@ -345,6 +351,7 @@ def test_the_command_line_wins_over_the_file(tmp_path):
         (b"hf-overrides: !!python/object/apply:os.getpid {}", "line 1: this is not valid YAML"),
         (b"hf-overrides: {when: 2024-13-45}", "line 1"),
         (b"hf-overrides: &a {b: *a}", "line 1"),
+        (b"hf-overrides:\n\ta: 1", "line 2: .*spaces, not tabs"),
         (b"- port", "one option to a line"),
         (b"model: \xe9\xe9", "UTF-8"),
         (b"\0\1", "not YAML"),
@@ -352,7 +359,7 @@ def test_the_command_line_wins_over_the_file(tmp_path):
         (b"#" * (2**20 + 1), "1 MiB"),
         (None, "cannot be read"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_bad_config_file_is_refused_with_its_name_and_line(tmp_path, content, words):
     if content is not None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from selfright import host, log
 from selfright.arguments import values
-from selfright.arguments.flags import read_value
+from selfright.arguments.flags import read_value, read_variable
 from selfright.arguments.pooling import pooling_options
 from selfright.arguments.speculation import speculative_config
 from selfright.arguments.values import Kind
@@ -32,9 +32,12 @@ def build_config(args: EngineArgs) -> EngineConfig:
         raise ConfigError("No model was given. Name one: a hub name, a folder or a .gguf file.")
     for line in args.passed_over:
         logger.info("%s", line)
-    if isinstance(args.hf_token, str):
+    # As in vLLM, true means the token that the hub's client has anyway. A file gives it as text.
+    if isinstance(args.hf_token, str) and args.hf_token.lower() not in ("true", "false"):
         os.environ["HF_TOKEN"] = args.hf_token
-    images = _image_limit(args)
+    images, backend = _image_limit(args), _backend(args.device)
+    if args.enforce_eager and backend != "cuda":
+        logger.info("--enforce-eager has no effect: only a GPU uses graphs.")
     policy: Any = args.scheduling_policy
     return EngineConfig(
         model=args.model,
@@ -51,13 +54,16 @@ def build_config(args: EngineArgs) -> EngineConfig:
         language_model_only=args.language_model_only or images.get("max_images_per_prompt") == 0,
         seed=args.seed,
         max_logprobs=args.max_logprobs,
-        backend=_backend(args.device),
+        backend=backend,
+        enforce_eager=args.enforce_eager and backend == "cuda",
         dtype=_dtype(args.dtype),
         quantization=_quantization(args, args.model),
         pack_weights=args.pack_weights,
         kv_cache_dtype=_cache_dtype(args.kv_cache_dtype),
         max_model_len=args.max_model_len,
-        allow_long_max_model_len=bool(_variable("VLLM_ALLOW_LONG_MAX_MODEL_LEN", values.switch)),
+        allow_long_max_model_len=bool(
+            read_variable("VLLM_ALLOW_LONG_MAX_MODEL_LEN", values.switch)
+        ),
         gpu_memory_utilization=args.gpu_memory_utilization,
         max_num_seqs=args.max_num_seqs,
         max_num_batched_tokens=args.max_num_batched_tokens,
@@ -83,15 +89,13 @@ def build_config(args: EngineArgs) -> EngineConfig:
     )
 
 
-def _variable(name: str, kind: Kind) -> Any:
-    value = os.environ.get(name, "").strip()
-    return read_value(name, kind, value) if value else None
-
-
 def _backend(device: str | None) -> Any:
     if device in ("cpu", "cuda"):
         return device
-    return _variable("SELFRIGHT_BACKEND", values.choice("cpu", "torch", "cuda")) or choose_backend()
+    return (
+        read_variable("SELFRIGHT_BACKEND", values.choice("cpu", "torch", "cuda"))
+        or choose_backend()
+    )
 
 
 def _load_format(name: str) -> Any:
@@ -170,13 +174,13 @@ def _threads(args: EngineArgs) -> dict[str, Any]:
         "CPUS",
     ).or_words(auto=(), nobind=(), all=())
     count = Kind(lambda text: int(text.partition(",")[0]), "an integer", "N").between(1, 1024)
-    cpus = _variable("VLLM_CPU_OMP_THREADS_BIND", cpu_list) or ()
+    cpus = read_variable("VLLM_CPU_OMP_THREADS_BIND", cpu_list) or ()
     if args.threads:
         threads, source = args.threads, "--threads"
     elif cpus:
         threads, source = len(cpus), "VLLM_CPU_OMP_THREADS_BIND"
     else:
-        threads, source = _variable("OMP_NUM_THREADS", count), "OMP_NUM_THREADS"
+        threads, source = read_variable("OMP_NUM_THREADS", count), "OMP_NUM_THREADS"
     if threads is None:
         return {}
     return {"threads": threads, "threads_source": source, "cpu_affinity": cpus}
@@ -184,7 +188,7 @@ def _threads(args: EngineArgs) -> dict[str, Any]:
 
 def _cache_size(args: EngineArgs) -> dict[str, Any]:
     size, pages = args.kv_cache_memory_bytes, args.num_gpu_blocks_override
-    if gibibytes := _variable("VLLM_CPU_KVCACHE_SPACE", values.number.between(0, 2**20)):
+    if gibibytes := read_variable("VLLM_CPU_KVCACHE_SPACE", values.number.between(0, 2**20)):
         if size or pages:
             logger.info("VLLM_CPU_KVCACHE_SPACE has no effect: a flag sets the cache's size.")
         else:
