@@ -123,8 +123,14 @@ class AttentionPass {
       for (int r = 0; r < count(); ++r) {
         ranges[r] = seen_by(block.first_token + (first + r) / group_).within_span(index);
       }
-      span.template attend<count()>(queries + size_t(first) * layer_.key_dim, ranges,
-                                    partials + first * stride_, stride_);
+      const float* query = queries + size_t(first) * layer_.key_dim;
+      float* result = partials + first * stride_;
+      span.template attend<count()>(query, ranges, result, stride_);
+      // A row gives later rows' tokens a weight of zero, which does not cancel a NaN among them.
+      for (int r = 0; ranges[r].end < ranges[count() - 1].end; ++r, result += stride_) {
+        if (all_finite(result, layer_.value_dim)) continue;
+        span.template attend<1>(query + r * layer_.key_dim, ranges + r, result, stride_);
+      }
     });
   }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/cache_write.h"
+#include "kernels/prefetch.h"
 
 namespace selfright::SELFRIGHT_ISA {
 
@@ -12,9 +13,11 @@ constexpr int kSpan = 256;
 constexpr int kSpanStrips = kSpan / kStrip;
 constexpr int kStripVectors = kStrip / kLanes;
 constexpr int kWideTile = 4;  // vectors, for few rows: more sums in flight hide the FMA's latency
-// Near enough to be still in the first-level cache when it is read. From further ahead, the second
-// fetch queues behind the slow ones, and memory and arithmetic stop overlapping.
-constexpr int kStripsAhead = std::max(2, kWideTile / kStripVectors);
+constexpr int kTileStrips = std::max(2, kWideTile / kStripVectors);
+// A tile reads its strips side by side, so the last one must be on its way well before it starts.
+// From much further ahead, they would leave the first-level cache before they are read.
+constexpr int kStripsAhead = kTileStrips * 3 / 2;
+constexpr int kNextSpanStrips = 2 * kStripsAhead;  // fetching gains on reading during the softmax
 constexpr int kScoreStride = kSpan + kWideTile * kLanes;
 
 // Tokens [first, end).
@@ -87,17 +90,15 @@ class Span {
       }
     }
     // Memory is read as all the keys, then all the values, then the next span.
-    const auto in_reading_order = [&](int s) -> const Cached* {
-      if (s < end) return strips_[s].keys;
-      if (s - end + first < end) return strips_[s - end + first].values;
-      const int position = (span + 1) * kSpan + (s - 2 * end + first) * kStrip;
-      if (position >= context.end) return strips_[first].keys;
-      return reinterpret_cast<const Cached*>(layer.strip(pages, head, position).keys);
-    };
-    for (int s = first; s < end; ++s) {
-      strips_[s].after_keys = in_reading_order(s + kStripsAhead);
-      strips_[s].after_values = in_reading_order(s + end - first + kStripsAhead);
+    const size_t key_bytes = sizeof(Cached) * kStrip * key_dim_;
+    Lookahead::Piece* piece = reading_order_ + first;
+    for (int s = first; s < end; ++s) *piece++ = {strips_[s].keys, key_bytes};
+    for (int s = first; s < end; ++s) *piece++ = {strips_[s].values, layer.value_bytes()};
+    for (int s = 0; s < kNextSpanStrips; ++s) {
+      const int position = (span + 1) * kSpan + s * kStrip;
+      if (position < context.end) *piece++ = {layer.strip(pages, head, position).keys, key_bytes};
     }
+    std::fill_n(piece, kStripsAhead + 1, Lookahead::Piece{strips_[first].keys, key_bytes, true});
     // A wide tile may overhang; what it scores there is never read.
     std::fill(strips_ + end, std::end(strips_), strips_[end - 1]);
   }
@@ -117,23 +118,24 @@ class Span {
     const Range padded{all.first / kStrip * kStrip, round_up(all.end, kStrip)};
 
     alignas(kCacheLine) float scores[kRows * kScoreStride];
+    Lookahead next(reading_order_ + padded.first / kStrip + kStripsAhead);
     for (int t = padded.first; t < padded.end; t += kVectors * kLanes) {
-      score<kRows, kVectors>(queries, strips_ + t / kStrip, scores + t);
+      score<kRows, kVectors>(queries, strips_ + t / kStrip, scores + t, next);
     }
     for (int r = 0; r < kRows; ++r) {
-      weigh(scores + r * kScoreStride, ranges[r], padded, {partials + r * stride, stride});
+      weigh(scores + r * kScoreStride, ranges[r], padded, {partials + r * stride, stride}, next);
     }
     // Few rows are bound by memory, so they take the values in one pass, a few strips at a time.
-    const int stretch = kVectors == kWideTile ? kStripsAhead * kStrip : kSpan;
+    const int stretch = kVectors == kWideTile ? kTileStrips * kStrip : kSpan;
     for (int t = padded.first; t < all.end; t += stretch) {
       const Range tokens{std::max(t, all.first), std::min(t + stretch, all.end)};
       const bool resume = t > padded.first;
       int d = 0;
       for (; d + kVectors * kLanes <= output_width_; d += kVectors * kLanes) {
-        mix<kRows, kVectors>(scores, tokens, d, resume, partials, stride);
+        mix<kRows, kVectors>(scores, tokens, d, resume, partials, stride, next);
       }
       for (; d < output_width_; d += kStrip) {
-        mix<kRows, kStripVectors>(scores, tokens, d, resume, partials, stride);
+        mix<kRows, kStripVectors>(scores, tokens, d, resume, partials, stride, next);
       }
     }
   }
@@ -143,24 +145,19 @@ class Span {
     const Cached* keys;
     const Cached* values;
     const float* scales;
-    const Cached* after_keys;  // what to prefetch while reading the keys
-    const Cached* after_values;
   };
 
   // A lane is a token.
   template <int kRows, int kVectors>
-  INLINE void score(const float* queries, const Strip* strips, float* scores) const {
+  INLINE void score(const float* queries, const Strip* strips, float* scores,
+                    Lookahead& next) const {
     constexpr int kStrips = kVectors / kStripVectors;
     const Cached* keys[kStrips];
-    const Cached* next[kStrips];
-    UNROLL for (int s = 0; s < kStrips; ++s) {
-      keys[s] = strips[s].keys;
-      next[s] = strips[s].after_keys;
-    }
+    UNROLL for (int s = 0; s < kStrips; ++s) keys[s] = strips[s].keys;
     Tile<kRows, kVectors> sums(nullptr, 0, false);
     const size_t key_dim = key_dim_;
     for (size_t d = 0; d < key_dim; ++d) {
-      UNROLL for (int s = 0; s < kStrips; ++s) __builtin_prefetch(next[s] + d * kStrip);
+      next.fetch<kVectors * kLanes * sizeof(Cached)>();
       sums.add_outer_product(queries + d, key_dim, [&](int v) INLINED {
         return load_cached(keys[v / kStripVectors] + d * kStrip + v % kStripVectors * kLanes);
       });
@@ -176,7 +173,8 @@ class Span {
 
   // Scores to weights. Whatever lies outside `seen` (a stale NaN, even) gets exactly zero, which
   // changes no sum, so a row's result does not depend on the other rows of its tile.
-  void weigh(float* scores, Range seen, Range padded, Partial result) const {
+  INLINE void weigh(float* scores, Range seen, Range padded, Partial result,
+                    Lookahead& next) const {
     if (seen.empty()) {
       std::fill(scores + padded.first, scores + padded.end, 0.0f);
       return;
@@ -194,6 +192,7 @@ class Span {
     const float peak = max_of_lanes(peaks);
     F32 totals = {};
     for (int t = padded.first; t < padded.end; t += kLanes) {
+      next.fetch<kVectorBytes>();
       F32 weight = exp(load(scores + t) - peak);
       totals += weight;
       if constexpr (sizeof(Cached) == 1) {
@@ -208,18 +207,17 @@ class Span {
   // A lane is an output.
   template <int kRows, int kVectors>
   __attribute__((noinline)) void mix(const float* weights, Range tokens, int first_output,
-                                     bool resume, float* partials, size_t stride) const {
+                                     bool resume, float* partials, size_t stride,
+                                     Lookahead& shared) const {
+    Lookahead next = shared;
     Tile<kRows, kVectors> sums(partials + first_output, stride, resume);
     const size_t row_width = row_width_;
     for (size_t t = tokens.first; t < size_t(tokens.end);) {
       const Cached* values = strips_[t / kStrip].values;
-      const Cached* next = strips_[t / kStrip].after_values;
       const size_t strip_end = std::min<size_t>(tokens.end, (t / kStrip + 1) * kStrip);
       size_t at = t % kStrip * row_width + first_output;
       do {
-        UNROLL for (int i = 0; i < kVectors * kLanes; i += kCacheLine / sizeof(Cached)) {
-          __builtin_prefetch(next + at + i);
-        }
+        next.fetch<kVectors * kLanes * sizeof(Cached)>();
         sums.add_outer_product(weights + t, kScoreStride, [&](int v) INLINED {
           return load_cached(values + at + v * kLanes);
         });
@@ -227,12 +225,14 @@ class Span {
       } while (++t < strip_end);
     }
     sums.save(partials + first_output, stride);
+    shared = next;
   }
 
   const int key_dim_;
   const int row_width_;
   const int output_width_;
   Strip strips_[kSpanStrips + kWideTile];
+  Lookahead::Piece reading_order_[2 * kSpanStrips + kNextSpanStrips + kStripsAhead + 1];
 };
 
 }  // namespace selfright::SELFRIGHT_ISA

@@ -2,22 +2,18 @@
 #pragma once
 
 #include "kernels/decoders.h"
+#include "kernels/prefetch.h"
 
 namespace selfright::SELFRIGHT_ISA {
 
-struct MultiplyAdd {
+struct FloatInputs : MultiplyAdd {
   static constexpr int kWords = 4;
-  static INLINE F32 apply(F32 sum, F32 weights, const float* x) {
-    return fma(weights, splat(*x), sum);
-  }
 };
 
 #ifdef SELFRIGHT_BFLOAT16_DOTS
-struct PairDot {
+struct PairedInputs {
   static constexpr int kWords = 2;
-  static INLINE F32 apply(F32 sum, F32 weights, const float* x) {
-    return dot_bfloat16(sum, U32(weights), U32(repeat_word(x)));
-  }
+  static INLINE F32 apply(F32 a, F32 b, F32 sum) { return dot_bfloat16(sum, U32(a), U32(b)); }
 };
 #endif
 
@@ -34,8 +30,12 @@ struct Run {
   float* sums;  // [rows][32]
 };
 
+// A tile as wide as the panel leaves registers enough to hold a whole step's weights.
+constexpr bool kHoldsStep = kTileVectors == kPanelVectors;
+
 // This many rows leave registers enough to decode the weights as they stream past.
-constexpr int kStreamedRows = std::clamp(kAccumulators * 3 / 4 / kPanelVectors, 1, 4);
+constexpr int kStreamedRows =
+    kHoldsStep ? kTileRows : std::clamp(kAccumulators * 3 / 4 / kPanelVectors, 1, 4);
 
 // Prefetches in each step of a pass over the whole panel. There are at least two passes.
 constexpr int kStepFetches = 2;
@@ -51,15 +51,26 @@ __attribute__((noinline)) void stream_panel(Decoder& shared, Run run, float* wid
       next.fetch<kStepFetches>();
     } else {
       Prefetcher(decoder.at + kStreamAhead, kCacheLine, 1)
-          .fetch<Decoder::kStepBytes / kCacheLine>();
+          .fetch<Decoder::kStepBytes / kCacheLine, true>();
     }
+    F32 held[Arithmetic::kWords][kPanelVectors];
     decoder.step([&](int word, int v, F32 weights) INLINED {
       if constexpr (kKeep) store(widened + word * kPanel + v * kLanes, weights);
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        sums.of[r][v] =
-            pinned(Arithmetic::apply(sums.of[r][v], weights, run.x + r * run.stride + word));
+      if constexpr (kHoldsStep) {
+        held[word][v] = weights;
+      } else {
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          const F32 x = splat(run.x[r * run.stride + word]);
+          sums.of[r][v] = pinned(Arithmetic::apply(weights, x, sums.of[r][v]));
+        }
       }
     });
+    if constexpr (kHoldsStep) {
+      UNROLL for (int word = 0; word < Arithmetic::kWords; ++word) {
+        sums.template add_outer_product<Arithmetic>(pinned_address(run.x + word), run.stride,
+                                                    [&](int v) INLINED { return held[word][v]; });
+      }
+    }
     if constexpr (kKeep) widened += Arithmetic::kWords * kPanel;
   }
   sums.save(run.sums, kPanel);
@@ -73,13 +84,8 @@ __attribute__((noinline)) void float_tile(const float* weights, Run run, Prefetc
   for (int step = 0; step < run.steps; ++step) {
     next.fetch<kStepFetches * kVectors / kPanelVectors>();
     UNROLL for (int word = 0; word < Arithmetic::kWords; ++word, ++run.x, weights += kPanel) {
-      F32 w[kVectors];
-      UNROLL for (int v = 0; v < kVectors; ++v) w[v] = load(weights + v * kLanes);
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        UNROLL for (int v = 0; v < kVectors; ++v) {
-          sums.of[r][v] = pinned(Arithmetic::apply(sums.of[r][v], w[v], run.x + r * run.stride));
-        }
-      }
+      sums.template add_outer_product<Arithmetic>(
+          run.x, run.stride, [&](int v) INLINED { return load(weights + v * kLanes); });
     }
   }
   sums.save(run.sums, kPanel);
@@ -100,7 +106,7 @@ void multiply_widened(const float* weights, Run run, int rows, Prefetcher next) 
 }
 
 // Steps widened at a time. A few rows want them in the first-level cache; many rows want long runs.
-constexpr int kShortRun = 20;
+constexpr int kShortRun = kHoldsStep ? 120 : 20;
 constexpr int kLongRun = 256;
 constexpr int kShortRunRows = 48;
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/decoders.h"
+#include "kernels/prefetch.h"
 #include "kernels/rotation.h"
 
 namespace selfright::SELFRIGHT_ISA {
@@ -91,6 +92,7 @@ __attribute__((noinline)) void integer_tile(const Layout& layout, const std::byt
   constexpr bool kRotated = kFormat == Format::rotated4 || kFormat == Format::rotated8;
   constexpr int kStepBytes = kNibbles ? kPanelLine : 2 * kPanelLine;  // a step is 8 inputs
   constexpr int kFetches = kStepBytes * kVectors / kPanelVectors / kCacheLine;
+  constexpr bool kOnlyTile = 2 * kRows < kIntegerRows;  // any of several tiles has more rows
   using Sums = std::conditional_t<kNibbles, NibbleSums, ByteSums>;
 
   const auto for_tile = [](auto body) INLINED {
@@ -116,7 +118,7 @@ __attribute__((noinline)) void integer_tile(const Layout& layout, const std::byt
       at += header_bytes;
       group_end += group;
     }
-    next.fetch<kRotated ? 1 : 2>();
+    next.fetch<kRotated ? 1 : 2, kOnlyTile>();
     const std::byte* block_header = x;
     x += sizeof(BlockHeader);
     typename Sums::Sum sum[kRows][kVectors];
@@ -126,7 +128,7 @@ __attribute__((noinline)) void integer_tile(const Layout& layout, const std::byt
       sum[r][v] = typename Sums::Sum(repeat_word(block_header + r * stride + start));
     });
     const auto add_step = [&]() INLINED {
-      next.fetch<kFetches>();
+      next.fetch<kFetches, kOnlyTile>();
       UNROLL for (int word = 0; word < 2; ++word) {
         U8 weights[kVectors];
         UNROLL for (int v = 0; v < kVectors; ++v) {

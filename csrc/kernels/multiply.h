@@ -81,11 +81,11 @@ struct Operand {
     };
 #ifdef SELFRIGHT_BFLOAT16_DOTS
     if (form == Form::bfloat16_pairs) {
-      if (layout.format == Format::bfloat16) return with(PairDot(), PairDecoder{panel});
-      return with(PairDot(), PackedPairDecoder(panel, layout));
+      if (layout.format == Format::bfloat16) return with(PairedInputs(), PairDecoder{panel});
+      return with(PairedInputs(), PackedPairDecoder(panel, layout));
     }
 #endif
-    with_decoder(layout, panel, [&](auto decoder) { with(MultiplyAdd(), decoder); });
+    with_decoder(layout, panel, [&](auto decoder) { with(FloatInputs(), decoder); });
   }
 
   View x;
@@ -204,6 +204,11 @@ inline void multiply(ThreadPool& pool, std::span<const Product> products, bool e
       for (const Update& update : projection.updates)
         add_update(update, panel, first_row, rows, to);
     };
+    for (int r = 0; product.residual.data && r < rows; ++r) {
+      const float* line = product.residual.row(first_row + r) + panel * kPanel;
+      for (int i = 0; i < kPanel; i += kCacheLine / sizeof(float))
+        __builtin_prefetch(line + i, 1, 2);
+    }
     project(product.first, operands[share->operand], sums);
     if (product.up.matrix) project(product.up, operands[share->operand + 1], up_sums);
     finish_panel(product, panel, first_row, rows, sums, up_sums);

@@ -1,6 +1,7 @@
 // Layers that carry a state from token to token. Prefill and decode run the same recurrence.
 #pragma once
 
+#include "kernels/prefetch.h"
 #include "kernels/rowwise.h"
 
 namespace selfright::SELFRIGHT_ISA {

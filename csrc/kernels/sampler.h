@@ -35,13 +35,6 @@ inline float largest(const float* values, int size) {
       [](F32 a, F32 b) { return max(a, b); });
 }
 
-inline bool all_finite(const float* values, int size) {
-  F32 magnitudes = {};
-  for_lanes(size,
-            [&](Lanes lanes) INLINED { magnitudes = max_abs(magnitudes, lanes.load(values)); });
-  return !any(I32(magnitudes) >= I32(splat(kInfinity)));
-}
-
 inline void penalize(const Draw& draw, float* scores) {
   // 1 for a token that was seen, plus 2 for each time that it was generated. Zero between calls.
   static thread_local std::vector<int32_t> uses;
@@ -106,6 +99,37 @@ float find_floor(const float* values, int size, float lowest, float highest, flo
   return value_of(low);
 }
 
+// Among the weights at or above `floor`, the one at which their running sum passes `share` of their
+// total. The sum runs in doubles, a sweep at a time until it is about to pass.
+inline int find_share(const float* weights, int size, float floor, double share) {
+  const auto sum_from = [&](int first) INLINED {
+    return sweep_sum(kSweep, [&](int i) INLINED {
+      const F32 weight = load(weights + first + i);
+      return weight >= floor ? weight : F32{};
+    });
+  };
+  double remaining = 0;
+  for (int i = 0; i < size; i += kSweep) remaining += sum_from(i);
+  remaining *= share;
+  // Rounding may leave a little over at the end, which goes to the last weight.
+  int first = 0;
+  double within = 0;
+  for (int i = 0; i < size && remaining >= 0; i += kSweep) {
+    const float sum = sum_from(i);
+    if (sum == 0) continue;
+    first = i;
+    within = remaining;
+    remaining -= sum;
+  }
+  int last = first;
+  for (int i = first; i < first + kSweep && within >= 0; ++i) {
+    if (weights[i] < floor) continue;
+    within -= weights[i];
+    last = i;
+  }
+  return last;
+}
+
 // Turns `weights`, which holds scores, into chances, and draws one.
 inline int draw_token(const Draw& draw, float* weights, int padded, float peak) {
   const bool top_k = draw.top_k > 0 && draw.top_k < draw.vocab_limit;
@@ -125,34 +149,22 @@ inline int draw_token(const Draw& draw, float* weights, int padded, float peak) 
   // Tokens this light cannot make up the share that top_p drops, even all together.
   const float negligible = std::max(FLT_MIN, 0.5f * (1 - draw.top_p) * total / float(padded));
   static thread_local Scratch scratch;
-  int32_t* tokens = scratch.get<int32_t>(padded);
+  int32_t* first_tokens = scratch.get<int32_t>(padded / kLanes);  // of each vector that is kept
   int count = 0;
   for (int i = 0; i < padded; i += kLanes) {
-    if (!any(load(weights + i) >= negligible)) continue;
-    UNROLL for (int token = i; token < i + kLanes; ++token) {
-      const float weight = weights[token];
-      tokens[count] = token;
-      weights[count] = weight;
-      count += weight >= negligible;
-    }
+    const F32 weight = load(weights + i);
+    store(weights + count, weight);
+    first_tokens[count / kLanes] = i;
+    count += any(weight >= negligible) * kLanes;
   }
   if (count == 0) return Drawn::kNonFinite;
   const int size = round_up(count, kSweep);
   std::fill(weights + count, weights + size, 0.0f);
-  const float floor =
-      draw.top_p < 1 ? find_floor(weights, size, 0, 1, draw.top_p * total, [](F32 w) { return w; })
-                     : 0;
-
-  const auto kept = [&](int i) { return weights[i] >= floor ? weights[i] : 0.0; };
-  double remaining = 0;
-  for (int i = 0; i < count; ++i) remaining += kept(i);
-  remaining *= draw.uniform;
-  int last = 0;
-  for (int i = 0; i < count && remaining >= 0; ++i) {
-    remaining -= kept(i);
-    last = weights[i] >= floor ? i : last;
-  }
-  return tokens[last];
+  const float floor = draw.top_p < 1 ? find_floor(weights, size, negligible, 1, draw.top_p * total,
+                                                  [](F32 w) { return w; })
+                                     : negligible;
+  const int chosen = find_share(weights, size, floor, draw.uniform);
+  return first_tokens[chosen / kLanes] + chosen % kLanes;
 }
 
 inline void report(const Draw& draw, float log_total, Drawn& drawn) {

@@ -21,8 +21,7 @@ INLINE F32 load_bytes(const void* from) {
   return __builtin_convertvector(I32(_mm512_cvtepi8_epi32(load<__m128i>(from))), F32);
 }
 INLINE void store_bytes(void* to, I32 x) {
-  using Bytes = int8_t __attribute__((vector_size(kLanes)));
-  store(to, __builtin_convertvector(x, Bytes));
+  store(to, _mm512_cvtepi32_epi8(__m512i(x)));  // GCC 12 converts a vector one lane at a time
 }
 INLINE I32 repeat_word(const void* from) { return I32{} + load<int32_t>(from); }
 INLINE bool any(I32 mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)) != 0; }

@@ -33,26 +33,12 @@ INLINE V pinned(V sum) {
   return sum;
 }
 
-// Fetches the weights that come next, a little at a time, so that memory and arithmetic overlap.
-// A prefetch may run past the end of its buffer: it cannot fault.
-struct Prefetcher {
-  Prefetcher(const std::byte* from, size_t bytes, size_t fetches)
-      : at(uintptr_t(from)), stride(std::min(kCacheLine, divide_up(bytes, fetches))) {}
-
-  template <int kFetches>
-  INLINE void fetch() {
-    UNROLL for (int i = 0; i < kFetches; ++i) {
-      __builtin_prefetch(reinterpret_cast<const void*>(at));
-      at += stride;
-    }
-  }
-
-  uintptr_t at;
-  size_t stride;
-};
-
-// How far ahead a single pass over the weights fetches them: memory's latency times its rate.
-constexpr size_t kStreamAhead = 1536;
+// Stops the compiler from keeping each row's address, plus each offset, in a register of its own.
+template <class T>
+INLINE T* pinned_address(T* address) {
+  __asm__("" : "+r"(address));
+  return address;
+}
 
 INLINE F32 splat(float x) { return x - F32{}; }
 INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
@@ -133,6 +119,17 @@ INLINE void for_lanes(int width, Body body) {
   if (index < width) body(Lanes{index, width - index});
 }
 
+inline bool all_finite(const float* values, int size) {
+  F32 magnitudes = {};
+  for_lanes(size,
+            [&](Lanes lanes) INLINED { magnitudes = max_abs(magnitudes, lanes.load(values)); });
+  return !any(I32(magnitudes) >= I32(splat(kInfinity)));
+}
+
+struct MultiplyAdd {
+  static INLINE F32 apply(F32 a, F32 b, F32 sum) { return fma(a, b, sum); }
+};
+
 // Sums that live in registers. With `resume` they carry on from what was saved, which is exact.
 template <int kRows, int kVectors>
 struct Tile {
@@ -145,14 +142,15 @@ struct Tile {
   }
 
   // of[r][v] += scalars[r * stride] * vector(v), holding the shorter side in registers.
-  template <class Load>
+  template <class Arithmetic = MultiplyAdd, class Load>
   INLINE void add_outer_product(const float* scalars, size_t stride, Load vector) {
     if constexpr (kRows < kVectors) {
       F32 held[kRows];
       UNROLL for (int r = 0; r < kRows; ++r) held[r] = splat(scalars[r * stride]);
       UNROLL for (int v = 0; v < kVectors; ++v) {
         const F32 passing = vector(v);
-        UNROLL for (int r = 0; r < kRows; ++r) of[r][v] = pinned(fma(held[r], passing, of[r][v]));
+        UNROLL for (int r = 0; r < kRows; ++r) of[r][v] =
+            pinned(Arithmetic::apply(held[r], passing, of[r][v]));
       }
     } else {
       F32 held[kVectors];
@@ -160,7 +158,7 @@ struct Tile {
       UNROLL for (int r = 0; r < kRows; ++r) {
         const F32 passing = splat(scalars[r * stride]);
         UNROLL for (int v = 0; v < kVectors; ++v) of[r][v] =
-            pinned(fma(held[v], passing, of[r][v]));
+            pinned(Arithmetic::apply(held[v], passing, of[r][v]));
       }
     }
   }

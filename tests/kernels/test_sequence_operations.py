@@ -155,6 +155,23 @@ def test_attention_does_not_hide_a_nan(isa, column, dtype):
     assert not np.isfinite(program.result()[19]).all()
 
 
+@pytest.mark.parametrize("dtype", CACHE_DTYPES)
+@pytest.mark.parametrize("name", ["one-head", "grouped", "window-5", "latent"])
+def test_a_nan_reaches_no_earlier_row(isa, name, dtype):
+    """The later row may be a draft, which is then rejected."""
+    if isa in ("torch", "cuda"):
+        pytest.skip("these mask a matrix product, in which zero times NaN is NaN")
+    x = normal(260, *PAGED[name].widths)
+    program = ready(isa, PAGED[name].forward, 260, pages=17, cache_dtype=dtype)
+    program.run(one_sequence(x))
+    healthy = program.result().copy()
+    for row in (259, 257, 256, 255, 19, 1):
+        x[row] = np.nan
+        program.run(one_sequence(x))
+        assert_same_bits(program.result()[:row], healthy[:row])
+        assert not np.isfinite(program.result()[row]).any()
+
+
 def test_two_sequences_may_share_their_first_pages(isa):
     case = PAGED["odd-head"]
     x = normal(21, *case.widths)

@@ -36,7 +36,7 @@ __attribute__((noinline)) static auto emulate(Arguments... arguments) {
 #define _mm512_unpackhi_epi8 emulate<simde_mm512_unpackhi_epi8>
 #define _mm512_unpacklo_epi8 emulate<simde_mm512_unpacklo_epi8>
 
-// SIMDe 0.7 lacks these conversions. Each is its AVX2 form, on both halves.
+// SIMDe 0.7 lacks these conversions. Most are their AVX2 form, on both halves.
 template <class Whole, class Half>
 union Halves {
   Half half[2];
@@ -55,6 +55,10 @@ static inline __m512i widen_bytes(__m128i x) {
       .whole;
 }
 
+static inline __m128i narrow_to_bytes(__m512i x) {
+  return __m128i(__builtin_convertvector(__v16si(x), __v16qi));
+}
+
 template <int kRounding>
 static inline __m256i narrow_to_halves(__m512 x) {
   const Halves<__m512, __m256> floats{.whole = x};
@@ -65,4 +69,5 @@ static inline __m256i narrow_to_halves(__m512 x) {
 #undef _mm512_cvtps_ph
 #define _mm512_cvtph_ps widen_halves
 #define _mm512_cvtepi8_epi32 widen_bytes
+#define _mm512_cvtepi32_epi8 narrow_to_bytes
 #define _mm512_cvtps_ph(x, rounding) narrow_to_halves<rounding>(x)

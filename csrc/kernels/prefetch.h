@@ -1,0 +1,73 @@
+// Fetches what a kernel reads next, a little at a time, so that memory and arithmetic overlap.
+// A prefetch may run past the end of its buffer: it cannot fault.
+#pragma once
+
+#include "simd/simd.h"
+
+namespace selfright::SELFRIGHT_ISA {
+
+// How far ahead a single pass over the weights fetches them: memory's latency times its rate. CPUs
+// with wider vectors are newer, and keep more reads in flight.
+constexpr size_t kStreamAhead = 96 * kVectorBytes;
+
+// Weights that a step reads once would push all else out of the caches, the engine's own code too.
+// AMD's non-temporal fetch spares that at no cost, and only AMD's CPUs choose this build unasked.
+#ifdef SELFRIGHT_BFLOAT16_DOTS
+constexpr int kReadOnceLocality = 0;
+#else
+constexpr int kReadOnceLocality = 3;
+#endif
+
+// Covers `bytes` of weights in a known number of fetches.
+struct Prefetcher {
+  Prefetcher(const std::byte* from, size_t bytes, size_t fetches)
+      : at(uintptr_t(from)), stride(std::min(kCacheLine, divide_up(bytes, fetches))) {}
+
+  template <int kFetches, bool kReadOnce = false>
+  INLINE void fetch() {
+    UNROLL for (int i = 0; i < kFetches; ++i) {
+      __builtin_prefetch(reinterpret_cast<const void*>(at), 0, kReadOnce ? kReadOnceLocality : 3);
+      at += stride;
+    }
+  }
+
+  uintptr_t at;
+  size_t stride;
+};
+
+// Covers a list of pieces in order. Memory serves one stream faster than several side by side.
+// The list's last piece is fetched again and again, so it should be one that is in the cache.
+class Lookahead {
+ public:
+  struct Piece {
+    const void* start;
+    size_t bytes;
+    bool last = false;
+  };
+
+  explicit Lookahead(const Piece* first) : piece_(first) { enter(); }
+
+  template <size_t kBytes>
+  INLINE void fetch() {
+    UNROLL for (size_t i = 0; i < kBytes; i += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(at_ + i));
+    }
+    at_ += kBytes;
+    if (at_ >= end_) [[unlikely]] {
+      piece_ += !piece_->last;
+      enter();
+    }
+  }
+
+ private:
+  INLINE void enter() {
+    at_ = uintptr_t(piece_->start);
+    end_ = at_ + piece_->bytes;
+  }
+
+  const Piece* piece_;
+  uintptr_t at_;
+  uintptr_t end_;
+};
+
+}  // namespace selfright::SELFRIGHT_ISA
