@@ -207,7 +207,11 @@ void linear(Program& p, Label label, std::vector<LinearPart> parts) {
     arguments.vector(part.up_bias, part.out.width, "the bias");
     arguments.width(part.residual.value_or(part.out), part.out.width, "the residual");
   }
+  std::vector<const Matrix*> matrices;
+  for (const LinearPart& part : parts) matrices.push_back(part.matrix.get());
+  const size_t place = p.list_product(std::move(matrices));
   p.append("linear", label, [=, &p, products = std::vector<Product>()]() mutable {
+    p.expect_product_after(place);
     products.clear();
     for (const LinearPart& part : parts) {
       products.push_back({p.view(part.x),

@@ -74,6 +74,29 @@ size_t Program::declare_state(size_t bytes) {
   return device_->cache.states.declare(bytes);
 }
 
+size_t Program::list_product(std::vector<const Matrix*> matrices) {
+  products_.push_back(std::move(matrices));
+  return products_.size() - 1;
+}
+
+// The threads share out a product's panels in equal runs, in order.
+void Program::expect_product_after(size_t place) const {
+  const std::vector<const Matrix*>& matrices = products_[(place + 1) % products_.size()];
+  ThreadPool& pool = device_->pool;
+  size_t panels = 0;
+  for (const Matrix* matrix : matrices) panels += matrix->panels();
+  auto matrix = matrices.begin();
+  size_t passed = 0;
+  for (int thread = 0; thread < pool.threads(); ++thread) {
+    const size_t first = pool.first_task(thread, panels);
+    if (first == panels) break;
+    while (first - passed >= size_t((*matrix)->panels())) passed += (*matrix++)->panels();
+    const int panel = int(first - passed);
+    const size_t share = pool.first_task(thread + 1, panels) - first;
+    pool.expect(thread, (*matrix)->panel(panel), share * (*matrix)->panel_bytes(panel));
+  }
+}
+
 View Program::view(const Tensor& tensor) const {
   return {reinterpret_cast<float*>(arena_->data()) + tensor.offset, tensor.stride,
           (tensor.selected ? outputs_ : rows_) / tensor.merged, tensor.width};

@@ -58,6 +58,10 @@ class Program {
   void use(const std::shared_ptr<Vector>& vector) { vectors_.push_back(vector); }
   size_t declare_pages(size_t bytes);
   size_t declare_state(size_t bytes);
+  // Notes the matrices of one multiply, and returns its place among the program's.
+  size_t list_product(std::vector<const Matrix*> matrices);
+  // Has waiting threads fetch the weights of the next one.
+  void expect_product_after(size_t place) const;
 
   // For operations, while they run.
   Device& device() const { return *device_; }
@@ -88,6 +92,7 @@ class Program {
   const size_t arena_floats_;
   const Tensor result_;
   std::vector<Operation> operations_;
+  std::vector<std::vector<const Matrix*>> products_;
   std::vector<std::function<void(const Batch&)>> conditions_;
   std::vector<std::shared_ptr<Matrix>> matrices_;
   std::vector<std::shared_ptr<Vector>> vectors_;

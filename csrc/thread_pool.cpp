@@ -1,10 +1,12 @@
 #include "thread_pool.h"
 
+#include <algorithm>
 #include <chrono>
 #include <climits>
 #include <utility>
 
 #include "check.h"
+#include "memory.h"
 
 #ifdef __linux__
 #include <linux/futex.h>
@@ -19,6 +21,9 @@ namespace {
 // core from the preempted thread that it is waiting for.
 constexpr std::chrono::microseconds kSpin{100};
 
+// They must stay in a core's second-level cache until they are read.
+constexpr size_t kMostUpcomingBytes = size_t{256} << 10;
+
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -29,11 +34,29 @@ void relax() {
 
 }  // namespace
 
-void ThreadPool::Signal::wait_while(uint32_t old) {
+// About as many lines as memory delivers during one pause.
+void ThreadPool::Upcoming::fetch_some() {
+  const uintptr_t first = start.load(std::memory_order_relaxed);
+  if (first != begun) begun = at = first;
+  if (at >= end.load(std::memory_order_relaxed)) return;
+  for (int line = 0; line < 8; ++line, at += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+  }
+}
+
+void ThreadPool::expect(int thread, const void* start, size_t bytes) {
+  Upcoming& upcoming = upcoming_[thread];
+  upcoming.start.store(uintptr_t(start), std::memory_order_relaxed);
+  upcoming.end.store(uintptr_t(start) + std::min(bytes, kMostUpcomingBytes),
+                     std::memory_order_relaxed);
+}
+
+void ThreadPool::Signal::wait_while(uint32_t old, Upcoming& upcoming) {
   const auto deadline = std::chrono::steady_clock::now() + kSpin;
   do {
     for (int i = 0; i < 32; ++i) {
       if (value.load(std::memory_order_acquire) != old) return;
+      upcoming.fetch_some();
       relax();
     }
   } while (std::chrono::steady_clock::now() < deadline);
@@ -61,6 +84,7 @@ void ThreadPool::Signal::wake() {
 ThreadPool::ThreadPool(int threads, Progress progress) : threads_(threads), progress_(progress) {
   check(threads >= 1 && threads <= 4096, "threads must be from 1 to 4096, not ", threads);
   shares_ = std::make_unique<Share[]>(threads);
+  upcoming_ = std::make_unique<Upcoming[]>(threads);
   try {
     for (int thread = 1; thread < threads; ++thread) {
       helpers_.emplace_back([this, thread] { serve(thread); });
@@ -92,16 +116,15 @@ void ThreadPool::dispatch(size_t count, const void* task, Call call) {
   task_ = task;
   call_ = call;
   unfinished_.value.store(count, std::memory_order_relaxed);
-  const auto boundary = [&](uint64_t thread) { return (count * thread + threads_ - 1) / threads_; };
   for (int thread = 0; thread < threads_; ++thread) {
-    shares_[thread].range.store(boundary(thread + 1) << 32 | boundary(thread),
+    shares_[thread].range.store(first_task(thread + 1, count) << 32 | first_task(thread, count),
                                 std::memory_order_release);
   }
   ++generation_.value;
   generation_.wake();
   work(0);
   while (const uint32_t left = unfinished_.value.load(std::memory_order_acquire)) {
-    unfinished_.wait_while(left);
+    unfinished_.wait_while(left, upcoming_[0]);
   }
   if (failed_.load(std::memory_order_relaxed)) {
     failed_ = false;
@@ -138,7 +161,7 @@ void ThreadPool::serve(int thread) {
     const uint32_t generation = generation_.value.load();
     if (stopping_) return;
     work(thread);
-    generation_.wait_while(generation);
+    generation_.wait_while(generation, upcoming_[thread]);
   }
 }
 

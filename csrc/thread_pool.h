@@ -32,6 +32,15 @@ class ThreadPool {
     dispatch(count, &task, [](const void* t, size_t i) { (*static_cast<const Task*>(t))(i); });
   }
 
+  // Where a thread's share of `count` tasks starts.
+  uint64_t first_task(int thread, size_t count) const {
+    return (uint64_t(count) * thread + threads_ - 1) / threads_;
+  }
+
+  // Names what `thread` will read in a later run. While it waits for others, it fetches that, so
+  // that memory is not idle between two runs. The memory need not outlive the call.
+  void expect(int thread, const void* start, size_t bytes);
+
  private:
   using Call = void (*)(const void*, size_t);
 
@@ -40,11 +49,21 @@ class ThreadPool {
     std::atomic<uint64_t> range{0};
   };
 
+  // Addresses that are yet to be prefetched. A race can only waste a fetch.
+  struct alignas(128) Upcoming {
+    std::atomic<uintptr_t> start{0};
+    std::atomic<uintptr_t> end{0};
+    // The waiting thread's own.
+    alignas(128) uintptr_t begun = 0;
+    uintptr_t at = 0;
+    void fetch_some();
+  };
+
   // A number that threads can wait on: they spin briefly, then sleep.
   struct alignas(128) Signal {
     std::atomic<uint32_t> value{0};
     std::atomic<uint32_t> sleepers{0};
-    void wait_while(uint32_t old);
+    void wait_while(uint32_t old, Upcoming& upcoming);
     void wake();
   };
 
@@ -56,6 +75,7 @@ class ThreadPool {
   const int threads_;
   const Progress progress_;
   std::unique_ptr<Share[]> shares_;
+  std::unique_ptr<Upcoming[]> upcoming_;
   std::vector<std::thread> helpers_;
   // Read only by a thread that holds a task, so they cannot change under it.
   const void* task_ = nullptr;

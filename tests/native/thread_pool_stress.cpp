@@ -36,6 +36,7 @@ void chained_runs(ThreadPool& pool, int runs) {
     const size_t count = random() % (kMostTasks + 1);
     const size_t slow = random() % (30 * kMostTasks);
     std::vector<int> calls(count);
+    pool.expect(run % pool.threads(), before.data(), before.size() * sizeof(int));
     pool.run(count, [&](size_t task) {
       if (task == slow) nap();
       ++calls[task];
