@@ -9,6 +9,7 @@ from selfright import LLM, SamplingParams
 from selfright.config import EngineConfig
 from selfright.engine.plan import make_plan
 from selfright.lora.request import LoRARequest
+from tests.kernels.support import FLOAT32, matrix_of, stored
 from tests.support.checkpoints import random_checkpoint, reference
 from tests.support.step_loop import Client, adapter_in, sequence, start_loop
 
@@ -27,8 +28,11 @@ TARGETS = {
 PROMPT, DECODED = 48, 16
 
 
-def train(family, folder):
-    """Has peft make an adapter. Returns a function from tokens to its logprobs."""
+def train(family, folder, quantization=None):
+    """Has peft make an adapter. Returns a function from tokens to its logprobs.
+
+    With `quantization`, peft's base gets the weights that ours holds: they are another model's.
+    """
     import peft
     import torch
     import transformers
@@ -37,6 +41,10 @@ def train(family, folder):
     source = random_checkpoint(family)
     kind = getattr(transformers, transformers.AutoConfig.from_pretrained(source).architectures[0])
     base = kind.from_pretrained(source, dtype=torch.float32)
+    for weight in base.parameters() if quantization else ():
+        if weight.ndim == 2:
+            values = matrix_of(FLOAT32, weight.detach().numpy())
+            weight.data = torch.from_numpy(stored(None, values, quantization=quantization))
     settings = {"r": 6, "lora_alpha": 9, "init_lora_weights": False}
     model = peft.get_peft_model(base, peft.LoraConfig(target_modules=TARGETS[family], **settings))
     model.save_pretrained(folder)
@@ -67,10 +75,17 @@ def test_logprobs_match_peft(family, tmp_path):
     exact = Client(start_loop(folder, dtype="float32", enable_lora=True))
     assert errors(exact, adapter, prompt, logprobs).max() < 0.001
     assert errors(exact, None, prompt, logprobs).mean() > 0.5
-    if family == "llama":
-        for precision in ({}, {"quantization": "int8"}):
-            client = Client(start_loop(folder, enable_lora=True, **precision))
-            assert errors(client, adapter, prompt, logprobs).mean() < 0.15
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_logprobs_match_peft_when_activations_are_rounded(quantization, tmp_path):
+    prompt = reference("llama")[0][:PROMPT].tolist()
+    logprobs = train("llama", tmp_path, quantization)
+    folder = random_checkpoint("llama")
+    client = Client(start_loop(folder, enable_lora=True, quantization=quantization))
+    assert errors(client, adapter_in(tmp_path), prompt, logprobs).mean() < 0.15
+    assert errors(client, None, prompt, logprobs).mean() > 0.5
 
 
 def test_a_bad_adapter_fails_only_its_own_sequences(tmp_path):
