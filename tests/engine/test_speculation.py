@@ -94,6 +94,18 @@ def test_it_learns_whether_matches_go_on_without_running_them(repeats, low, high
     assert low < chances[0] < high
 
 
+def test_a_long_context_makes_a_draft_dearer():
+    pace = Pace()
+    pace.floor_seconds, pace.free_rows, pace.pair_seconds = 0.01, 16, 4e-7
+
+    def drafts(context):
+        spec = sequence(0, [*range(30), *range(3)], 100)
+        chunk = Chunk(Sequence(spec, Sibling(0, 0), 0), context, context + 1, 0, True)
+        return LookupProposer(SpeculativeConfig(), pace, True).propose([chunk], 64)[0][1]
+
+    assert len(drafts(100)) > len(drafts(100_000)) > 0
+
+
 def test_a_full_batch_gets_no_drafts():
     prompt = words(0, 100)
     assert speed_up(prompt, prompt, batch=32) == pytest.approx(1)

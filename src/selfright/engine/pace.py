@@ -51,9 +51,16 @@ class Pace:
             self.row_seconds = _blend(self.row_seconds, rest / rows, weight)
             self.pair_seconds = _blend(self.pair_seconds, attention_seconds / pairs, weight)
 
-    def relative_cost(self, rows: int) -> float:
-        """Of a small step: flat while memory is the limit, then in proportion to its rows."""
-        return math.hypot(1, rows / self.free_rows)
+    def relative_cost(self, rows: int, sequences: int = 1, context: int = 0) -> float:
+        """Of a small step: flat while memory is the limit, then in proportion to its rows.
+
+        That holds for the weights, and again for the `context` tokens of all its sequences.
+        """
+        cost = math.hypot(1, rows / self.free_rows)
+        if self.floor_seconds:
+            pairs = context * math.hypot(_CACHE_READ_ROWS, rows / sequences)
+            cost += pairs * self.pair_seconds / self.floor_seconds
+        return cost
 
     def seconds(self, start: int, rows: int) -> float:
         return rows * self.row_seconds + _pairs(start, rows) * self.pair_seconds

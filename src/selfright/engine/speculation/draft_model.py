@@ -13,7 +13,7 @@ from selfright.engine.pace import Pace
 from selfright.engine.recording import Recording
 from selfright.engine.rules import uniform
 from selfright.engine.sequence import Chunk, Sequence
-from selfright.engine.speculation.proposer import MARGIN, room_for_drafts
+from selfright.engine.speculation.proposer import MARGIN, room_for_drafts, step_cost
 
 _PRIOR = 0.8
 _CATCH_UP_ROWS = 128  # in one step, so that reading a long prompt stalls no stream
@@ -65,7 +65,7 @@ class DraftModelProposer:
             shadow.learn()
         chances = [shadow.chance for shadow in self._shadows.values()]
         chances += [_PRIOR] * (len(chunks) - len(chances))
-        depth = self._best_depth(sum(chances) / len(chances), len(chunks), rows // len(chunks))
+        depth = self._best_depth(sum(chances) / len(chances), chunks, rows // len(chunks))
         if not depth:
             return []
         shadows = {chunk: found for chunk in chunks if (found := self._shadow(chunk.sequence))}
@@ -79,12 +79,13 @@ class DraftModelProposer:
     def forget(self) -> None:
         self._cache.forget_prefixes()
 
-    def _best_depth(self, chance: float, sequences: int, most: int) -> int:
-        plain = self._pace.relative_cost(sequences)
+    def _best_depth(self, chance: float, chunks: list[Chunk], most: int) -> int:
+        cost_of = step_cost(self._pace, chunks)
+        plain = cost_of(len(chunks))
         best, best_speed, tokens = 0, (1 + MARGIN) / plain, 1.0
         for depth in range(1, min(most, self._most) + 1):
             tokens += chance**depth
-            cost = self._pace.relative_cost(sequences * (depth + 1)) + depth * self._cost * plain
+            cost = cost_of(len(chunks) * (depth + 1)) + depth * self._cost * plain
             if tokens / cost > best_speed:
                 best, best_speed = depth, tokens / cost
         return best

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from selfright.config import SpeculativeConfig
 from selfright.engine.pace import Pace
 from selfright.engine.sequence import Chunk, Sequence
 from selfright.engine.speculation.matches import Follower, OutputMemory
-from selfright.engine.speculation.proposer import MARGIN, room_for_drafts
+from selfright.engine.speculation.proposer import MARGIN, room_for_drafts, step_cost
+
+
+def _break_even(cost: Callable[[int], float], rows: int, expected_tokens: float) -> float:
+    """The chance at which one more row raises a step's tokens per second."""
+    even = min(expected_tokens * (cost(rows + 1) / cost(rows) - 1), 1)
+    return even + MARGIN * (1 - even)
 
 
 class LookupProposer:
@@ -17,7 +25,8 @@ class LookupProposer:
         self._followers: dict[int, Follower] = {}
 
     def propose(self, chunks: list[Chunk], rows: int) -> list[tuple[Chunk, list[int]]]:
-        least = self._break_even(len(chunks), len(chunks))
+        cost = step_cost(self._pace, chunks)
+        least = _break_even(cost, len(chunks), len(chunks))
         if least > 0.9:  # in so full a batch, a guessed row costs as much as a certain one
             return []
         guesses: list[tuple[float, Chunk, int]] = []
@@ -37,7 +46,7 @@ class LookupProposer:
         drafts: dict[Chunk, list[int]] = {}
         expected = float(len(chunks))
         for total, (chance, chunk, token) in enumerate(guesses[:rows], len(chunks)):
-            if chance < self._break_even(total, expected):
+            if chance < _break_even(cost, total, expected):
                 break
             drafts.setdefault(chunk, []).append(token)
             expected += chance
@@ -51,12 +60,6 @@ class LookupProposer:
     def forget(self) -> None:
         if self._memory:
             self._memory = OutputMemory()
-
-    def _break_even(self, rows: int, expected_tokens: float) -> float:
-        """The chance at which one more row raises a step's tokens per second."""
-        slowdown = self._pace.relative_cost(rows + 1) / self._pace.relative_cost(rows) - 1
-        even = min(expected_tokens * slowdown, 1)
-        return even + MARGIN * (1 - even)
 
     def _follower(self, sequence: Sequence) -> Follower:
         if sequence.arrival not in self._followers:

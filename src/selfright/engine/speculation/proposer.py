@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Protocol
 
+from selfright.engine.pace import Pace
 from selfright.engine.sequence import Chunk, Sequence
 
 # Estimates are rough, so a draft must promise this much more than it costs.
@@ -19,6 +21,12 @@ class Proposer(Protocol):
 
     def forget(self) -> None:
         """Drops all that is kept of sequences that have ended."""
+
+
+def step_cost(pace: Pace, chunks: list[Chunk]) -> Callable[[int], float]:
+    """The relative time of a step for these chunks, by its number of rows."""
+    context = sum(chunk.start for chunk in chunks)
+    return lambda rows: pace.relative_cost(rows, len(chunks), context)
 
 
 def room_for_drafts(sequence: Sequence) -> int:
