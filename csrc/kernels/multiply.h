@@ -53,12 +53,12 @@ struct Operand {
     }
     if (form == Form::floats) {
       std::memcpy(out, values, layout.depth * sizeof(float));
+#ifdef SELFRIGHT_BFLOAT16_DOTS
     } else if (form == Form::bfloat16_pairs) {
-      for (int k = 0; k < layout.depth; ++k) {
-        const uint32_t bits = load<uint32_t>(values + k);
-        const uint32_t nearest_even = bits + 0x7FFF + (bits >> 16 & 1);
-        store(out + 2 * k, uint16_t(values[k] == values[k] ? nearest_even >> 16 : 0x7FC0));
-      }
+      for_lanes(layout.depth, [&](Lanes lanes) INLINED {
+        store_bfloat16(out + 2 * lanes.index, lanes.load(values));
+      });
+#endif
     } else if (layout.block == 16) {
       quantize_row<16>(values, layout.depth, out);
     } else if (layout.block == 32) {
@@ -122,23 +122,39 @@ inline void stage(ThreadPool& pool, std::vector<Operand>& operands) {
   }
 }
 
+// A panel's columns of many rows lie far apart, where the CPU would not guess to fetch them.
+inline void prefetch_columns(View tensor, int panel, int first_row, int rows) {
+  for (int r = 0; tensor.data && r < rows; ++r) {
+    const float* columns = tensor.row(first_row + r) + panel * kPanel;
+    for (int i = 0; i < kPanel; i += kCacheLine / sizeof(float)) {
+      __builtin_prefetch(columns + i, 1, 2);
+    }
+  }
+}
+
 inline void finish_panel(const Product& product, int panel, int first_row, int rows,
                          const float* sums, const float* up_sums) {
   const int column = panel * kPanel;
-  const int width = std::min(kPanel, product.out.width - column);
   const Product p = product;  // a local copy is not reloaded after each store
-  for (int r = 0; r < rows; ++r, sums += kPanel, up_sums += kPanel) {
-    for_lanes(width, [&](Lanes lanes) INLINED {
-      const auto biased = [&](const float* row, const float* bias) INLINED {
-        const F32 sum = load(row + lanes.index);
-        return bias ? sum + lanes.load(bias + column) : sum;
-      };
-      F32 value = activate(biased(sums, p.first.bias), p.activation);
-      if (p.up.matrix) value *= biased(up_sums, p.up.bias);
-      if (p.residual.data) value += lanes.load(p.residual.row(first_row + r) + column);
-      lanes.store(p.out.row(first_row + r) + column, value);
-    });
-  }
+  const auto finish = [&](int width, Activation activation) INLINED {
+    for (int r = 0; r < rows; ++r, sums += kPanel, up_sums += kPanel) {
+      for_lanes(width, [&](Lanes lanes) INLINED {
+        const auto biased = [&](const float* row, const float* bias) INLINED {
+          const F32 sum = load(row + lanes.index);
+          return bias ? sum + lanes.load(bias + column) : sum;
+        };
+        F32 value = activate(biased(sums, p.first.bias), activation);
+        if (p.up.matrix) value *= biased(up_sums, p.up.bias);
+        if (p.residual.data) value += lanes.load(p.residual.row(first_row + r) + column);
+        lanes.store(p.out.row(first_row + r) + column, value);
+      });
+    }
+  };
+  // The commonest cases get loops of their own, with no choices left inside.
+  const int width = std::min(kPanel, p.out.width - column);
+  if (width == kPanel && p.activation == Activation::none) return finish(kPanel, Activation::none);
+  if (width == kPanel && p.activation == Activation::silu) return finish(kPanel, Activation::silu);
+  finish(width, p.activation);
 }
 
 inline void add_update(const Update& update, int panel, int first_row, int rows, float* sums) {
@@ -204,11 +220,8 @@ inline void multiply(ThreadPool& pool, std::span<const Product> products, bool e
       for (const Update& update : projection.updates)
         add_update(update, panel, first_row, rows, to);
     };
-    for (int r = 0; product.residual.data && r < rows; ++r) {
-      const float* line = product.residual.row(first_row + r) + panel * kPanel;
-      for (int i = 0; i < kPanel; i += kCacheLine / sizeof(float))
-        __builtin_prefetch(line + i, 1, 2);
-    }
+    prefetch_columns(product.residual, panel, first_row, rows);
+    prefetch_columns(product.out, panel, first_row, rows);
     project(product.first, operands[share->operand], sums);
     if (product.up.matrix) project(product.up, operands[share->operand + 1], up_sums);
     finish_panel(product, panel, first_row, rows, sums, up_sums);

@@ -56,6 +56,7 @@ INLINE I32 dot_bytes(I32 sum, U8 weights, I32 x) {
 INLINE F32 dot_bfloat16(F32 sum, U32 a, U32 b) {
   return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
 }
+INLINE void store_bfloat16(void* to, F32 x) { store(to, __m256i(_mm512_cvtneps_pbh(x))); }
 #endif
 
 }  // namespace selfright::SELFRIGHT_ISA

@@ -12,7 +12,8 @@
 //   dot_bytes                sum + four products of an unsigned and a signed byte, in each lane
 // If it multiplies bytes only in pairs, it defines SELFRIGHT_PAIRED_BYTES with multiply_pairs and
 // add_pairs. If it has a bfloat16 dot product, it defines SELFRIGHT_BFLOAT16_DOTS with
-// dot_bfloat16. If its dot_bytes takes signed weights, kByteShift is the 128 to take off them.
+// dot_bfloat16 and store_bfloat16. If its dot_bytes takes signed weights, kByteShift is the 128 to
+// take off them.
 #pragma once
 
 #include <cstddef>

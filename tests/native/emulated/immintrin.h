@@ -59,6 +59,12 @@ static inline __m128i narrow_to_bytes(__m512i x) {
   return __m128i(__builtin_convertvector(__v16si(x), __v16qi));
 }
 
+static inline __m256i narrow_to_bfloat16(__m512 x) {
+  const __v16su bits = __v16su(x);
+  const __v16su nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  return __m256i(__builtin_convertvector(x == x ? nearest_even : bits >> 16 | 0x40, __v16hu));
+}
+
 template <int kRounding>
 static inline __m256i narrow_to_halves(__m512 x) {
   const Halves<__m512, __m256> floats{.whole = x};
@@ -70,4 +76,5 @@ static inline __m256i narrow_to_halves(__m512 x) {
 #define _mm512_cvtph_ps widen_halves
 #define _mm512_cvtepi8_epi32 widen_bytes
 #define _mm512_cvtepi32_epi8 narrow_to_bytes
+#define _mm512_cvtneps_pbh narrow_to_bfloat16
 #define _mm512_cvtps_ph(x, rounding) narrow_to_halves<rounding>(x)
