@@ -23,7 +23,7 @@ from benchmarks.workloads import WORKLOADS, Prompts, Workload
 from benchmarks.workspace import CACHE, note
 
 _TRIAL_ROUNDS = 2
-_HEADER = "precision workload      ours llama.cpp  -fa   ratio     limit  share"
+_HEADER = "precision workload      ours llama.cpp  -fa   ratio     limit  share   GB/s"
 
 
 class Peer:
@@ -92,7 +92,7 @@ def describe(row: dict[str, Any]) -> str:
         theirs = f"{row['theirs']:9.1f} {row['flash_attention']:>4} {ratio:6.2f}x"
     share = row["ours"] / row["limit"]
     start = f"{row['precision']:9} {row['workload']:8} {row['ours']:9.1f}"
-    return f"{start} {theirs} {row['limit']:9.1f} {share:6.0%}"
+    return f"{start} {theirs} {row['limit']:9.1f} {share:6.0%} {row['roofline']['read']:6.1f}"
 
 
 def cpu_name() -> str:
@@ -127,9 +127,8 @@ def main() -> None:
     source = Prompts(subject.path)
     workloads = [workload for name, workload in WORKLOADS.items() if name in arguments.workloads]
     prompts = {workload: workload.prompts(source, arguments.rounds) for workload in workloads}
-    roofline = Roofline.measure(arguments.threads, avx2_only=arguments.build == "avx2")
     report = {"model": subject.name, "cpu": cpu_name(), "threads": arguments.threads}
-    report |= {"peer_build": arguments.build, "roofline": asdict(roofline), "results": []}
+    report |= {"peer_build": arguments.build, "results": []}
 
     for precision in arguments.precision:
         model = RecordedModel(subject.path, precision, arguments.threads)
@@ -139,7 +138,10 @@ def main() -> None:
             peer = Peer(ggufs[precision], arguments, stack) if ggufs else None
             ours.wait()
             for workload in workloads:
+                # Each time, since a shared machine's limits drift within minutes.
+                roofline = Roofline.measure(arguments.threads, arguments.build == "avx2")
                 row = {"precision": precision, "workload": workload.name}
+                row |= {"roofline": asdict(roofline)}
                 row |= race(workload, prompts[workload], ours, peer)
                 row |= {"limit": workload.limit(cost, roofline), "weight_bytes": cost.weight_bytes}
                 report["results"].append(row)
@@ -147,7 +149,7 @@ def main() -> None:
                 save(report, arguments.json)
 
     print("\n{model}, {threads} threads of {cpu} ({isa})".format(**report))
-    print(f"Limits: {roofline}\nTokens/s, median of {arguments.rounds}:\n{_HEADER}")
+    print(f"Tokens/s, median of {arguments.rounds}:\n{_HEADER}")
     print("\n".join(map(describe, report["results"])))
     if arguments.svg:
         arguments.svg.write_text(chart.draw([report]))
