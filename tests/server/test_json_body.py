@@ -28,7 +28,6 @@ def depth_and_items(value):
 
 @given(documents, st.integers(1, 9), st.sampled_from([None, 1]))
 def test_any_document_is_read_and_measured_exactly(document, piece, indent):
-    document = {"": document}  # only an object is read in pieces
     body = b" " + json.dumps(document, indent=indent, ensure_ascii=False).encode() + b"\n"
     depth, items = depth_and_items(document)
     with mock.patch.object(json_body, "_PIECE", piece):
@@ -48,7 +47,7 @@ def test_equal_ids_in_a_long_array_share_an_object_and_other_numbers_keep_their_
 
 @given(documents, st.integers(1, 9), st.data())
 def test_a_damaged_document_is_refused_unless_it_is_still_json(document, piece, data):
-    body = bytearray(json.dumps({"": document}).encode())
+    body = bytearray(json.dumps(document).encode())
     body[data.draw(st.integers(0, len(body) - 1))] = data.draw(st.sampled_from(b',:"[]{} 0\xff'))
     with mock.patch.object(json_body, "_PIECE", piece):
         try:

@@ -26,9 +26,10 @@ _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 def parse_json(body: bytes, max_depth: int, max_items: int) -> Any:
     _check_shape(body, max_depth, max_items)
     try:
-        # Only an object is cut up: reading it into fields shows that each one is well formed.
+        # An array must be well formed before it is cut up. Reading an object's fields shows that.
         is_object = body[:64].lstrip().startswith(b"{")
-        return _decode(memoryview(body), _LEVELS_SPLIT if is_object else 0)
+        checked = body if is_object else msgspec.json.decode(body, type=msgspec.Raw)
+        return _decode(memoryview(checked), _LEVELS_SPLIT)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(
             f"The body is not valid JSON: {error}. It must be UTF-8, with no NaN, Infinity or "
