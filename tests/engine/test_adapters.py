@@ -10,6 +10,7 @@ from selfright.config import EngineConfig
 from selfright.engine.plan import make_plan
 from selfright.lora.request import LoRARequest
 from tests.kernels.support import FLOAT32, matrix_of, stored
+from tests.models.support import transformers_model
 from tests.support.checkpoints import random_checkpoint, reference
 from tests.support.step_loop import Client, adapter_in, sequence, start_loop
 
@@ -35,12 +36,9 @@ def train(family, folder, quantization=None):
     """
     import peft
     import torch
-    import transformers
 
     torch.manual_seed(0)
-    source = random_checkpoint(family)
-    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(source).architectures[0])
-    base = kind.from_pretrained(source, dtype=torch.float32)
+    base = transformers_model(random_checkpoint(family))
     for weight in base.parameters() if quantization else ():
         if weight.ndim == 2:
             values = matrix_of(FLOAT32, weight.detach().numpy())

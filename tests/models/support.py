@@ -65,6 +65,15 @@ def edit_tensors(folder, edit):
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
+def transformers_model(folder):
+    """In float32, as the class that the checkpoint names."""
+    import torch
+    import transformers
+
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
+    return kind.from_pretrained(folder, dtype=torch.float32)
+
+
 def transformers_logprobs(model, tokens, **inputs):
     import torch
 

@@ -16,6 +16,7 @@ from tests.models.support import (
     of_next_tokens,
     reported,
     transformers_logprobs,
+    transformers_model,
 )
 from tests.support.checkpoint_recipes import ORIGINAL_LENGTH, RECIPES, WINDOW
 from tests.support.checkpoints import FAMILIES, edited_copy, random_checkpoint, reference
@@ -37,17 +38,13 @@ def test_float32_matches(recipe, prefill):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_default_precision_matches_through_the_engine(family):
     """Over several texts: in one, a few experts that rounding swaps can decide the mean."""
-    import torch
-    import transformers
-
     folder, first = random_checkpoint(family), reference(family)[0].tolist()
     texts = [first, *np.random.default_rng(0).integers(7, 512, (3, len(first))).tolist()]
     params = SamplingParams(max_tokens=1, prompt_logprobs=0, logprobs=0, detokenize=False)
     options = {"skip_tokenizer_init": True, "max_num_batched_tokens": 50, "max_num_seqs": 4}
     with LLM(folder, **options) as llm:
         outputs = llm.generate([{"prompt_token_ids": t} for t in texts], params, use_tqdm=False)
-    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
-    model = kind.from_pretrained(folder, dtype=torch.float32)
+    model = transformers_model(folder)
     errors = [
         actual - of_next_tokens(transformers_logprobs(model, tokens[:-1]), tokens)
         for tokens, actual in map(reported, outputs)
