@@ -150,7 +150,7 @@ inline void finish_panel(const Product& product, int panel, int first_row, int r
       });
     }
   };
-  // The commonest cases get loops of their own, with no choices left inside.
+  // The commonest cases get loops of their own, with the width and activation fixed.
   const int width = std::min(kPanel, p.out.width - column);
   if (width == kPanel && p.activation == Activation::none) return finish(kPanel, Activation::none);
   if (width == kPanel && p.activation == Activation::silu) return finish(kPanel, Activation::silu);
