@@ -77,6 +77,11 @@ def test_stale_pages_and_saved_states():
     )
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("grouped", "float16"), ("latent", "int8")])
+def test_a_nan_reaches_no_earlier_row(name, dtype):
+    test_sequence_operations.test_a_nan_reaches_no_earlier_row("cuda", name, dtype, rows=(19, 1))
+
+
 def test_shards_and_adapter_slots():
     test_shards.test_a_tables_shards_add_up_to_the_whole("cuda")
     test_shards.test_exchanges_see_the_right_rows_and_columns("cuda", (3, 0))

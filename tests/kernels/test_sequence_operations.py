@@ -157,15 +157,13 @@ def test_attention_does_not_hide_a_nan(isa, column, dtype):
 
 @pytest.mark.parametrize("dtype", CACHE_DTYPES)
 @pytest.mark.parametrize("name", ["one-head", "grouped", "window-5", "latent"])
-def test_a_nan_reaches_no_earlier_row(isa, name, dtype):
+def test_a_nan_reaches_no_earlier_row(isa, name, dtype, rows=(259, 257, 256, 255, 19, 1)):
     """The later row may be a draft, which is then rejected."""
-    if isa in ("torch", "cuda"):
-        pytest.skip("these mask a matrix product, in which zero times NaN is NaN")
-    x = normal(260, *PAGED[name].widths)
-    program = ready(isa, PAGED[name].forward, 260, pages=17, cache_dtype=dtype)
+    x = normal(rows[0] + 1, *PAGED[name].widths)
+    program = ready(isa, PAGED[name].forward, len(x), pages=17, cache_dtype=dtype)
     program.run(one_sequence(x))
     healthy = program.result().copy()
-    for row in (259, 257, 256, 255, 19, 1):
+    for row in rows:
         x[row] = np.nan
         program.run(one_sequence(x))
         assert_same_bits(program.result()[:row], healthy[:row])

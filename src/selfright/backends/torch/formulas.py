@@ -30,6 +30,9 @@ def attend(
 ) -> torch.Tensor:
     """q is [rows, heads, dim], for the last of the tokens in k and v [tokens, kv_heads, dim]."""
     tokens = torch.arange(len(k))
+    # A mask hides a later token's score. Its weight of zero would not cancel a NaN in its values.
+    k = k + (v * 0).sum(-1, keepdim=True)
+    v = v.nan_to_num(0, 0, 0)
     results = []
     for queries, positions in zip(
         q.unflatten(1, (k.shape[1], -1)).split(_QUERIES_AT_ONCE),

@@ -46,6 +46,13 @@ def _read(rows, present, scales, entries, WIDTH: tl.constexpr, BLOCK: tl.constex
 
 
 @triton.jit
+def _move_nans_to_scores(scores, v):
+    """A mask hides a later token's score. Its weight of zero would not cancel a NaN in `v`."""
+    spoilt = tl.sum(v.to(tl.float32) * 0.0, 1)
+    return scores + spoilt[None, :], tl.where(spoilt[:, None] == 0, v, 0.0).to(v.dtype)
+
+
+@triton.jit
 def _merge(peak, total, output, later_peak, later_total, later_output):
     """Exact if either side is empty."""
     new_peak = tl.maximum(peak, later_peak)
@@ -101,7 +108,7 @@ def attend(
         page_list = pages + tl.load(page_starts + sequence)
         if WINDOW:
             low = tl.maximum(before + first_pair // GROUP + 1 - WINDOW, 0)
-    high = tl.max(last) + 1
+    high, seen_by_all = tl.max(last) + 1, tl.min(last) + 1
 
     merged_peak = tl.full((BLOCK_M,), NO_PEAK, tl.float32)
     merged_total = tl.zeros((BLOCK_M,), tl.float32)
@@ -134,6 +141,8 @@ def attend(
                 else:
                     value_rows = values + place * value_stride + kv_head * DIM
                     v = _read(value_rows, present, value_scales, entry, DIM, BLOCK_D)
+                if start + BLOCK_N > seen_by_all:
+                    scores, v = _move_nans_to_scores(scores, v)
                 age = last[:, None] - token[None, :]
                 seen = age >= 0
                 if WINDOW:
