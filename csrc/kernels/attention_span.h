@@ -64,8 +64,8 @@ struct Partial {
 template <class Cached>
 class Span {
  public:
-  // `context` covers every row that will attend.
-  Span(const PagedLayer& layer, const int32_t* pages, int head, int span, Range context)
+  // `context` covers every row that will attend. A copy of `layer` is not reloaded for each strip.
+  Span(const PagedLayer layer, const int32_t* pages, int head, int span, Range context)
       : key_dim_(layer.key_dim),
         row_width_(layer.row_width()),
         output_width_(round_up(layer.value_dim, kStrip)) {
@@ -179,26 +179,33 @@ class Span {
       std::fill(scores + padded.first, scores + padded.end, 0.0f);
       return;
     }
-    F32 peaks = splat(-kInfinity);
-    for (int t = padded.first; t < padded.end; t += kLanes) {
-      F32 score = load(scores + t);
-      if (t < seen.first || t + kLanes > seen.end) {
-        const I32 token = lane_numbers() + t;
-        score = (token >= seen.first) & (token < seen.end) ? score : splat(-kInfinity);
-        store(scores + t, score);
-      }
-      peaks = max(score, peaks);
-    }
-    const float peak = max_of_lanes(peaks);
+    static_assert(kSweep <= kWideTile * kLanes, "a row of scores has room for the overhang");
+    const int end = padded.first + round_up(padded.end - padded.first, kSweep);
+    const auto mask = [&](int t) INLINED {
+      const I32 token = lane_numbers() + t;
+      store(scores + t,
+            (token >= seen.first) & (token < seen.end) ? load(scores + t) : splat(-kInfinity));
+    };
+    for (int t = padded.first; t < seen.first; t += kLanes) mask(t);
+    for (int t = seen.end / kLanes * kLanes; t < end; t += kLanes) mask(t);
+
+    const float peak = largest(scores + padded.first, end - padded.first);
     F32 totals = {};
-    for (int t = padded.first; t < padded.end; t += kLanes) {
-      next.fetch<kVectorBytes>();
-      F32 weight = exp(load(scores + t) - peak);
-      totals += weight;
-      if constexpr (sizeof(Cached) == 1) {
-        weight *= load(strips_[t / kStrip].scales + kStrip + t % kStrip);
+    for (int t = padded.first; t < end; t += kSweep) {
+      F32 weights[kSweepVectors];
+      UNROLL for (int v = 0; v < kSweepVectors; ++v) {
+        next.fetch<kVectorBytes>();
+        weights[v] = load(scores + t + v * kLanes) - peak;
       }
-      store(scores + t, weight);
+      exp_each(weights);
+      UNROLL for (int v = 0; v < kSweepVectors; ++v) {
+        const int at = t + v * kLanes;
+        totals += weights[v];
+        if constexpr (sizeof(Cached) == 1) {
+          weights[v] *= load(strips_[at / kStrip].scales + kStrip + at % kStrip);
+        }
+        store(scores + at, weights[v]);
+      }
     }
     result.peak() = peak;
     result.total() = sum_of_lanes(totals);

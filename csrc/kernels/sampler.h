@@ -10,31 +10,6 @@
 
 namespace selfright::SELFRIGHT_ISA {
 
-// Several vectors at once, so that a loop over the vocabulary is not bound by one sum's latency.
-constexpr int kSweep = 4 * kLanes;
-
-// Folds visit(index) over a padded array, with four accumulators.
-template <class Visit, class Combine>
-INLINE float sweep(int size, float start, Visit visit, Combine combine) {
-  F32 folds[4] = {splat(start), splat(start), splat(start), splat(start)};
-  for (int i = 0; i < size; i += kSweep) {
-    UNROLL for (int v = 0; v < 4; ++v) folds[v] = combine(visit(i + v * kLanes), folds[v]);
-  }
-  return across_lanes(combine(combine(folds[0], folds[1]), combine(folds[2], folds[3])),
-                      combine)[0];
-}
-
-template <class Visit>
-INLINE float sweep_sum(int size, Visit visit) {
-  return sweep(size, 0, visit, [](F32 a, F32 b) { return a + b; });
-}
-
-inline float largest(const float* values, int size) {
-  return sweep(
-      size, -kInfinity, [&](int i) INLINED { return load(values + i); },
-      [](F32 a, F32 b) { return max(a, b); });
-}
-
 inline void penalize(const Draw& draw, float* scores) {
   // 1 for a token that was seen, plus 2 for each time that it was generated. Zero between calls.
   static thread_local std::vector<int32_t> uses;

@@ -119,6 +119,32 @@ INLINE void for_lanes(int width, Body body) {
   if (index < width) body(Lanes{index, width - index});
 }
 
+// Several vectors at once, so that a long loop is not bound by one sum's latency.
+constexpr int kSweepVectors = 4;
+constexpr int kSweep = kSweepVectors * kLanes;
+
+// Folds visit(index) over a padded array, with four accumulators.
+template <class Visit, class Combine>
+INLINE float sweep(int size, float start, Visit visit, Combine combine) {
+  F32 folds[4] = {splat(start), splat(start), splat(start), splat(start)};
+  for (int i = 0; i < size; i += kSweep) {
+    UNROLL for (int v = 0; v < 4; ++v) folds[v] = combine(visit(i + v * kLanes), folds[v]);
+  }
+  return across_lanes(combine(combine(folds[0], folds[1]), combine(folds[2], folds[3])),
+                      combine)[0];
+}
+
+template <class Visit>
+INLINE float sweep_sum(int size, Visit visit) {
+  return sweep(size, 0, visit, [](F32 a, F32 b) { return a + b; });
+}
+
+inline float largest(const float* values, int size) {
+  return sweep(
+      size, -kInfinity, [&](int i) INLINED { return load(values + i); },
+      [](F32 a, F32 b) { return max(a, b); });
+}
+
 inline bool all_finite(const float* values, int size) {
   F32 magnitudes = {};
   for_lanes(size,
@@ -192,18 +218,29 @@ INLINE void for_tiles(int rows, Body body) {
   }
 }
 
-// Within 2 ulp. Exactly 0 below -87, capped above 88, and NaN for NaN.
-INLINE F32 exp(F32 x) {
-  const F32 bounded = min(splat(88), max(splat(-87), x));
-  const F32 shifted = fma(bounded, splat(1.44269504f), splat(kRounder));
-  const F32 n = shifted - kRounder;
-  const F32 r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
-  F32 series = splat(1.0f / 5040);
-  for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = fma(series, r, splat(term));
+// Within 2 ulp. Exactly 0 below -87, capped above 88, and NaN for NaN. The vectors take each stage
+// together, since one alone is a chain too long for the CPU to overlap with the next.
+template <int kCount>
+INLINE void exp_each(F32 (&x)[kCount]) {
+  F32 r[kCount], power[kCount], series[kCount];
+  UNROLL for (int v = 0; v < kCount; ++v) {
+    const F32 bounded = min(splat(88), max(splat(-87), x[v]));
+    const F32 shifted = fma(bounded, splat(1.44269504f), splat(kRounder));
+    const F32 n = shifted - kRounder;
+    r[v] = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
+    power[v] = F32((U32(shifted) + 127) << 23 & ~U32(x[v] < -87.0f));
+    series[v] = splat(1.0f / 5040);
   }
-  const F32 result = series * F32((U32(shifted) + 127) << 23);
-  return x < -87.0f ? F32{} : result;
+  UNROLL for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    UNROLL for (int v = 0; v < kCount; ++v) series[v] = pinned(fma(series[v], r[v], splat(term)));
+  }
+  UNROLL for (int v = 0; v < kCount; ++v) x[v] = series[v] * power[v];
+}
+
+INLINE F32 exp(F32 x) {
+  F32 one[] = {x};
+  exp_each(one);
+  return one[0];
 }
 
 INLINE F32 sigmoid(F32 x) { return 1.0f / (1.0f + exp(-x)); }
