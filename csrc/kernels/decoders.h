@@ -189,21 +189,23 @@ struct IntegerDecoder {
   const std::byte* header = nullptr;
 };
 
+// Calls body with a function that makes a panel's decoder.
 template <class Body>
-INLINE void with_decoder(const Layout& layout, const std::byte* panel, Body body) {
+INLINE void with_decoder(const Layout& layout, Body body) {
+  using Panel = const std::byte*;
   switch (layout.format) {
     case Format::float32:
-      return body(PlainDecoder<float>{panel});
+      return body([](Panel panel) { return PlainDecoder<float>{panel}; });
     case Format::float16:
-      return body(PlainDecoder<uint16_t>{panel});
+      return body([](Panel panel) { return PlainDecoder<uint16_t>{panel}; });
     case Format::bfloat16:
-      return body(Bfloat16Decoder<PairDecoder>{{panel}});
+      return body([](Panel panel) { return Bfloat16Decoder<PairDecoder>{{panel}}; });
     case Format::packed_bfloat16:
-      return body(Bfloat16Decoder<PackedPairDecoder>{{panel, layout}});
+      return body([&](Panel panel) { return Bfloat16Decoder<PackedPairDecoder>{{panel, layout}}; });
     case Format::fp8:
-      return body(Fp8Decoder{panel, layout.group / 4});
+      return body([&](Panel panel) { return Fp8Decoder{panel, layout.group / 4}; });
     default:
-      return body(IntegerDecoder{panel, layout});
+      return body([&](Panel panel) { return IntegerDecoder{panel, layout}; });
   }
 }
 
@@ -220,7 +222,10 @@ void widen(Decoder& shared, int steps, float* out) {
 
 // Writes a whole panel as [depth][32].
 inline void widen_panel(const Layout& layout, const std::byte* panel, float* out) {
-  with_decoder(layout, panel, [&](auto decoder) { widen(decoder, layout.depth / 4, out); });
+  with_decoder(layout, [&](auto make) {
+    auto decoder = make(panel);
+    widen(decoder, layout.depth / 4, out);
+  });
 }
 
 }  // namespace selfright::SELFRIGHT_ISA

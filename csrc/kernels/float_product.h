@@ -1,4 +1,4 @@
-// Rows of floats times one panel. Every route adds the same products in the same order.
+// Rows of floats times panels. Every route adds the same products in the same order.
 #pragma once
 
 #include "kernels/decoders.h"
@@ -40,41 +40,60 @@ constexpr int kStreamedRows =
 // Prefetches in each step of a pass over the whole panel. There are at least two passes.
 constexpr int kStepFetches = 2;
 
-// With kKeep, it also writes the weights to `widened` for more rows, and shares their prefetcher.
-template <class Arithmetic, int kRows, bool kKeep, class Decoder>
-__attribute__((noinline)) void stream_panel(Decoder& shared, Run run, float* widened,
-                                            Prefetcher next) {
+// With kKeep, it also writes the weights to `widened`, for more rows.
+template <class Arithmetic, bool kKeep, class Decoder, int kRows>
+INLINE void stream_step(Decoder& decoder, const Run& run, Tile<kRows, kPanelVectors>& sums,
+                        float* widened) {
+  F32 held[Arithmetic::kWords][kPanelVectors];
+  decoder.step([&](int word, int v, F32 weights) INLINED {
+    if constexpr (kKeep) store(widened + word * kPanel + v * kLanes, weights);
+    if constexpr (kHoldsStep) {
+      held[word][v] = weights;
+    } else {
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        const F32 x = splat(run.x[r * run.stride + word]);
+        sums.of[r][v] = pinned(Arithmetic::apply(weights, x, sums.of[r][v]));
+      }
+    }
+  });
+  if constexpr (kHoldsStep) {
+    UNROLL for (int word = 0; word < Arithmetic::kWords; ++word) {
+      sums.template add_outer_product<Arithmetic>(pinned_address(run.x + word), run.stride,
+                                                  [&](int v) INLINED { return held[word][v]; });
+    }
+  }
+}
+
+// The first rows of many, which leave the weights in `widened` for the rest.
+template <class Arithmetic, int kRows, class Decoder>
+__attribute__((noinline)) void stream_and_widen(Decoder& shared, Run run, float* widened,
+                                                Prefetcher next) {
   Decoder decoder = shared;  // a local copy stays in registers across the stores
   Tile<kRows, kPanelVectors> sums(run.sums, kPanel, run.resume);
   for (int step = 0; step < run.steps; ++step, run.x += Arithmetic::kWords) {
-    if constexpr (kKeep) {
-      next.fetch<kStepFetches>();
-    } else {
-      Prefetcher(decoder.at + kStreamAhead, kCacheLine, 1)
-          .fetch<Decoder::kStepBytes / kCacheLine, true>();
-    }
-    F32 held[Arithmetic::kWords][kPanelVectors];
-    decoder.step([&](int word, int v, F32 weights) INLINED {
-      if constexpr (kKeep) store(widened + word * kPanel + v * kLanes, weights);
-      if constexpr (kHoldsStep) {
-        held[word][v] = weights;
-      } else {
-        UNROLL for (int r = 0; r < kRows; ++r) {
-          const F32 x = splat(run.x[r * run.stride + word]);
-          sums.of[r][v] = pinned(Arithmetic::apply(weights, x, sums.of[r][v]));
-        }
-      }
-    });
-    if constexpr (kHoldsStep) {
-      UNROLL for (int word = 0; word < Arithmetic::kWords; ++word) {
-        sums.template add_outer_product<Arithmetic>(pinned_address(run.x + word), run.stride,
-                                                    [&](int v) INLINED { return held[word][v]; });
-      }
-    }
-    if constexpr (kKeep) widened += Arithmetic::kWords * kPanel;
+    next.fetch<kStepFetches>();
+    stream_step<Arithmetic, true>(decoder, run, sums, widened);
+    widened += Arithmetic::kWords * kPanel;
   }
   sums.save(run.sums, kPanel);
   shared = decoder;
+}
+
+// Reads whole panels side by side, and writes [panels][kRows][32] sums.
+template <class Arithmetic, int kRows, class DecoderOf, int... kIndex>
+__attribute__((noinline)) void stream_panels(DecoderOf decoder_of, Run run,
+                                             std::integer_sequence<int, kIndex...>) {
+  using Decoder = decltype(decoder_of(0));
+  constexpr int kPanels = sizeof...(kIndex);
+  Decoder decoders[] = {decoder_of(kIndex)...};
+  Tile<kRows, kPanelVectors> sums[] = {{(void(kIndex), nullptr), 0, false}...};
+  for (int step = 0; step < run.steps; ++step, run.x += Arithmetic::kWords) {
+    UNROLL for (int p = 0; p < kPanels; ++p) {
+      fetch_ahead<kPanels, Decoder::kStepBytes>(decoders[p].at);
+      stream_step<Arithmetic, false>(decoders[p], run, sums[p], nullptr);
+    }
+  }
+  UNROLL for (int p = 0; p < kPanels; ++p) sums[p].save(run.sums + p * kRows * kPanel, kPanel);
 }
 
 template <class Arithmetic, int kRows, int kVectors>
@@ -106,7 +125,7 @@ void multiply_widened(const float* weights, Run run, int rows, Prefetcher next) 
 }
 
 // Steps widened at a time. A few rows want them in the first-level cache; many rows want long runs.
-constexpr int kShortRun = kHoldsStep ? 120 : 20;
+constexpr int kShortRun = kHoldsStep ? 120 : 30;
 constexpr int kLongRun = 256;
 constexpr int kShortRunRows = 48;
 
@@ -115,17 +134,23 @@ inline float* widened_scratch() {
   return scratch.get<float>(kLongRun * 4 * kPanel);
 }
 
-template <class Arithmetic, class Decoder>
-void float_product(Decoder decoder, Run all, int rows) {
+// Several panels need at most kStreamedRows rows, and a float format.
+template <class Arithmetic, class DecoderOf>
+void float_product(DecoderOf decoder_of, int panels, Run all, int rows) {
+  using Decoder = decltype(decoder_of(0));
   // Integer weights come this way only for exact arithmetic, which need not be quick.
   constexpr int kStreamed = std::is_same_v<Decoder, IntegerDecoder> ? 0 : kStreamedRows;
   if constexpr (kStreamed > 0) {
     if (rows <= kStreamed) {
       return with_constant<kStreamed>(rows, [&](auto count) {
-        stream_panel<Arithmetic, count(), false>(decoder, all, nullptr, {nullptr, 0, 1});
+        with_constant<kStreams>(panels, [&](auto streams) {
+          stream_panels<Arithmetic, count()>(decoder_of, all,
+                                             std::make_integer_sequence<int, streams()>());
+        });
       });
     }
   }
+  Decoder decoder = decoder_of(0);
   float* weights = widened_scratch();
   const int longest = rows <= kShortRunRows ? kShortRun : kLongRun;
   const int length = divide_up(all.steps, divide_up(all.steps, longest));
@@ -136,7 +161,7 @@ void float_product(Decoder decoder, Run all, int rows) {
     const size_t bytes = size_t(run.steps) * Decoder::kStepBytes;
     Prefetcher next(decoder.at + bytes, bytes + bytes / 16, fetches * run.steps);
     if constexpr (kStreamed > 0) {
-      stream_panel<Arithmetic, kStreamed, true>(decoder, run, weights, next);
+      stream_and_widen<Arithmetic, kStreamed>(decoder, run, weights, next);
       next.at += next.stride * kStepFetches * run.steps;
     } else {
       widen(decoder, run.steps, weights);

@@ -4,6 +4,7 @@
 
 #include "kernels/float_product.h"
 #include "kernels/integer_product.h"
+#include "kernels/panel_groups.h"
 
 namespace selfright::SELFRIGHT_ISA {
 
@@ -68,24 +69,37 @@ struct Operand {
     }
   }
 
-  // Writes [rows][32] sums.
-  void multiply(int panel_index, int first_row, int rows, float* sums) const {
+  // Whether several panels can be read side by side.
+  bool streams() const {
+    if (form == Form::blocks) return x.rows <= kOnePassRows;
+    return x.rows <= kStreamedRows && !matrix->layout.is_affine();
+  }
+
+  // Writes [panels][rows][32] sums.
+  void multiply(Panels panels, int first_row, int rows, float* sums) const {
     const Layout& layout = matrix->layout;
-    const std::byte* panel = matrix->panel(panel_index);
     const std::byte* first = data + first_row * row_bytes;
-    if (form == Form::blocks) return integer_product(layout, panel, first, row_bytes, rows, sums);
-    const auto with = [&]<class Arithmetic>(Arithmetic, auto decoder) {
+    if (form == Form::blocks) {
+      const size_t stride = panels.stride * matrix->panel_bytes(0);
+      const IntegerOperands in{layout, matrix->panel(panels.first), stride, first, row_bytes};
+      return integer_product(in, panels.count, rows, sums);
+    }
+    const auto with = [&]<class Arithmetic>(Arithmetic, auto make) {
       const Run all{reinterpret_cast<const float*>(first), row_bytes / sizeof(float),
                     layout.depth / 4, false, sums};
-      float_product<Arithmetic>(decoder, all, rows);
+      const auto decoder_of = [&](int i) INLINED { return make(matrix->panel(panels[i])); };
+      float_product<Arithmetic>(decoder_of, panels.count, all, rows);
     };
 #ifdef SELFRIGHT_BFLOAT16_DOTS
+    if (form == Form::bfloat16_pairs && layout.format == Format::bfloat16) {
+      return with(PairedInputs(), [](const std::byte* at) { return PairDecoder{at}; });
+    }
     if (form == Form::bfloat16_pairs) {
-      if (layout.format == Format::bfloat16) return with(PairedInputs(), PairDecoder{panel});
-      return with(PairedInputs(), PackedPairDecoder(panel, layout));
+      return with(PairedInputs(),
+                  [&](const std::byte* at) { return PackedPairDecoder(at, layout); });
     }
 #endif
-    with_decoder(layout, panel, [&](auto decoder) { with(FloatInputs(), decoder); });
+    with_decoder(layout, [&](auto make) { with(FloatInputs(), make); });
   }
 
   View x;
@@ -164,7 +178,7 @@ inline void add_update(const Update& update, int panel, int first_row, int rows,
   static thread_local Scratch scratch;
   float* additions = scratch.get<float>(size_t(count) * kPanel);
   Operand(update.narrow, *update.up, true)
-      .multiply(panel, int(first - update.rows.begin()), count, additions);
+      .multiply({panel}, int(first - update.rows.begin()), count, additions);
   for (int i = 0; i < count; ++i) {
     float* to = sums + (first[i] - first_row) * kPanel;
     UNROLL for (int at = 0; at < kPanel; at += kLanes) {
@@ -181,6 +195,7 @@ inline void multiply(ThreadPool& pool, std::span<const Product> products, bool e
     size_t end_task;
     size_t operand;
     int task_rows;
+    PanelGroups groups;
   };
   std::vector<Operand> operands;
   std::vector<Share> shares;
@@ -196,10 +211,15 @@ inline void multiply(ThreadPool& pool, std::span<const Product> products, bool e
     const int rows = product.x.rows;
     const int cuts = std::max({1, divide_up(rows, kTaskRows), std::min(wanted_cuts, rows / 24)});
     const int task_rows = std::clamp(round_up(divide_up(rows, cuts), kTileRows), 1, kTaskRows);
-    tasks += size_t(divide_up(rows, task_rows)) * product.first.matrix->panels();
-    shares.push_back({tasks, operands.size(), task_rows});
+    const size_t operand = operands.size();
     operands.emplace_back(product.x, *product.first.matrix, exact);
     if (product.up.matrix) operands.emplace_back(product.x, *product.up.matrix, exact);
+    const int own = product.first.matrix->panels();
+    const int threads = int(divide_up(size_t(own) * pool.threads(), panels));  // its share of them
+    const bool streams = operands[operand].streams() && operands.back().streams();
+    const PanelGroups groups(own, threads, streams ? kStreams : 1);
+    tasks += size_t(divide_up(rows, task_rows)) * groups.size();
+    shares.push_back({tasks, operand, task_rows, groups});
   }
   stage(pool, operands);
 
@@ -208,23 +228,31 @@ inline void multiply(ThreadPool& pool, std::span<const Product> products, bool e
                                             [&](const Share& s) { return s.end_task <= task; });
     const Product& product = products[share - shares.begin()];
     if (share != shares.begin()) task -= share[-1].end_task;
-    const int panel = int(task % product.first.matrix->panels());
-    const int first_row = int(task / product.first.matrix->panels()) * share->task_rows;
+    const Panels own = share->groups[int(task % share->groups.size())];
+    const int first_row = int(task / share->groups.size()) * share->task_rows;
     const int rows = std::min(share->task_rows, product.x.rows - first_row);
+    const int floats = rows * kPanel;  // of one panel
 
     static thread_local Scratch scratch;
     float* sums = scratch.get<float>(2 * kTaskRows * kPanel);
-    float* up_sums = sums + rows * kPanel;
+    float* up_sums = sums + own.count * floats;
+    for (int i = 0; i < own.count; ++i) {
+      prefetch_columns(product.residual, own[i], first_row, rows);
+      prefetch_columns(product.out, own[i], first_row, rows);
+    }
     const auto project = [&](const Projection& projection, const Operand& operand, float* to) {
-      operand.multiply(panel, first_row, rows, to);
-      for (const Update& update : projection.updates)
-        add_update(update, panel, first_row, rows, to);
+      operand.multiply(own, first_row, rows, to);
+      for (const Update& update : projection.updates) {
+        for (int i = 0; i < own.count; ++i) {
+          add_update(update, own[i], first_row, rows, to + i * floats);
+        }
+      }
     };
-    prefetch_columns(product.residual, panel, first_row, rows);
-    prefetch_columns(product.out, panel, first_row, rows);
     project(product.first, operands[share->operand], sums);
     if (product.up.matrix) project(product.up, operands[share->operand + 1], up_sums);
-    finish_panel(product, panel, first_row, rows, sums, up_sums);
+    for (int i = 0; i < own.count; ++i) {
+      finish_panel(product, own[i], first_row, rows, sums + i * floats, up_sums + i * floats);
+    }
   });
 }
 

@@ -6,9 +6,13 @@
 
 namespace selfright::SELFRIGHT_ISA {
 
-// How far ahead a single pass over the weights fetches them: memory's latency times its rate. CPUs
-// with wider vectors are newer, and keep more reads in flight.
-constexpr size_t kStreamAhead = 96 * kVectorBytes;
+// How far ahead a single pass over the weights fetches them, over all its streams: memory's latency
+// times its rate. CPUs with the widest vectors are newer, and keep more reads in flight.
+constexpr size_t kStreamAhead = kVectorBytes == 64 ? 6144 : 2048;
+
+// Reading several distant places by turns, a few lines at each, gets more reads in flight: the
+// second-level cache fetches ahead for each of them. That has been measured only under AVX2.
+constexpr int kStreams = kVectorBytes == 32 ? 4 : 1;
 
 // Weights that a step reads once would push all else out of the caches, the engine's own code too.
 // AMD's non-temporal fetch spares that at no cost, and only AMD's CPUs choose this build unasked.
@@ -35,7 +39,13 @@ struct Prefetcher {
   size_t stride;
 };
 
-// Covers a list of pieces in order. Memory serves one stream faster than several side by side.
+// For one of kCount streams of weights that are read once, kBytes at a turn.
+template <int kCount, size_t kBytes>
+INLINE void fetch_ahead(const std::byte* at) {
+  Prefetcher(at + kStreamAhead / kCount, kCacheLine, 1).fetch<kBytes / kCacheLine, true>();
+}
+
+// Covers a list of pieces in order. Memory serves one stream faster than neighbours side by side.
 // The list's last piece is fetched again and again, so it should be one that is in the cache.
 class Lookahead {
  public:

@@ -236,3 +236,9 @@ def assert_row_counts_change_no_bit(isa, weights, counts=(*range(1, 18), 49, 265
     for index, count in enumerate(counts):
         programs[index % 3].run(one_sequence(x[-count:]))
         assert_same_bits(programs[index % 3].result(), whole[-count:])
+
+
+def assert_panels_side_by_side_change_no_bit(isa, format, **options):
+    """One, two and three threads take these 14 panels in groups of every size from 2 to 4."""
+    counts = (1, 1, 1, 2, 2, 2, 23)
+    assert_row_counts_change_no_bit(isa, matrix(430, 150, format), counts, **options)

@@ -35,9 +35,9 @@ def update(weights, rank, seed=0):
     return LowRank(down / np.float32(weights.inputs**0.5), up / np.float32(rank**0.5))
 
 
-def adapted(format, lengths=(2, 1, 9, 3, 14), slots=(1, -1, 0, 2, 1)):
+def adapted(format, lengths=(2, 1, 9, 3, 14), slots=(1, -1, 0, 2, 1), inner=35):
     """Every operation that takes an adapter. Adapters differ in rank and in what they change."""
-    shapes = [(21, 21), (5, 21), (35, 21), (35, 21), (21, 35), (33, 21)]
+    shapes = [(21, 21), (5, 21), (inner, 21), (inner, 21), (21, inner), (33, 21)]
     layers = q, k, gate, up, down, head = [
         linear(*shape, format, seed, bias=seed % 2) for seed, shape in enumerate(shapes)
     ]
@@ -60,6 +60,7 @@ CASES = {
     "bfloat16": adapted(Dense("bfloat16")),
     "affine": adapted(Affine(4, 16)),
     "many-rows": adapted(FLOAT32, (200, 30, 100), (1, -1, 1)),
+    "many-panels": adapted(FLOAT32, inner=430),
 }
 
 

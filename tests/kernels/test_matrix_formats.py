@@ -11,6 +11,7 @@ from tests.kernels.support import (
     Case,
     assert_batching_changes_no_bit,
     assert_close,
+    assert_panels_side_by_side_change_no_bit,
     assert_row_counts_change_no_bit,
     assert_same_bits,
     backend_for,
@@ -92,6 +93,7 @@ def test_embeddings_are_the_decoded_rows(isa, format):
 )
 def test_row_counts_and_threads_change_no_bit(isa, format, exact):
     assert_row_counts_change_no_bit(isa, matrix(40, 300, format), exact=exact)
+    assert_panels_side_by_side_change_no_bit(isa, format, exact=exact)
 
 
 def test_a_long_sum_is_the_same_in_long_runs_and_in_short_ones(isa):

@@ -11,6 +11,7 @@ from tests.kernels.support import (
     FLOAT32,
     ISAS,
     assert_close,
+    assert_panels_side_by_side_change_no_bit,
     assert_row_counts_change_no_bit,
     assert_same_bits,
     matrix,
@@ -74,6 +75,7 @@ def test_an_awkward_width_acts_as_if_padded_with_zeros(isa, quantization, inputs
 
 def test_row_counts_and_threads_change_no_bit(isa, quantization):
     assert_row_counts_change_no_bit(isa, matrix(40, 300), quantization=quantization, exact=False)
+    assert_panels_side_by_side_change_no_bit(isa, FLOAT32, quantization=quantization, exact=False)
 
 
 @pytest.mark.parametrize("format", [FLOAT32, Dense("float16"), Dense("bfloat16"), Fp8(32)], ids=str)

@@ -1,0 +1,63 @@
+// Activations as the integer products read them: blocks of signed bytes, each with its own scale.
+#pragma once
+
+#include "kernels/rotation.h"
+
+namespace selfright::SELFRIGHT_ISA {
+
+// Precedes each block's signed bytes in a quantised row.
+struct BlockHeader {
+  float scale;
+  float scaled_sum;  // what an affine format's offset multiplies
+  // Weights are stored unsigned. Starting a sum from these takes their zero point off for free.
+  uint32_t start_for_bytes;
+  uint32_t start_for_nibbles;
+};
+
+inline size_t quantized_row_bytes(const Layout& layout) {
+  // An odd number of cache lines keeps a tile's rows in different cache sets.
+  const size_t bytes = layout.depth / layout.block * (sizeof(BlockHeader) + layout.block);
+  return round_up(bytes, kCacheLine) | kCacheLine;
+}
+
+// The scale bounds each neighbouring pair's sum, as well as each value, by 127. After rounding,
+// two products with unsigned bytes then total at most 255 * 128, which fits the 16 bits that AVX2
+// adds them in. That spares the usual sign-moving instruction, a third of the multiplier's work.
+template <int kBlock>
+void quantize_row(const float* x, int depth, std::byte* out) {
+  constexpr int kVectors = kBlock / kLanes;
+  constexpr bool kRotated = kBlock == kRotation;
+  for (int k = 0; k < depth; k += kBlock, out += sizeof(BlockHeader) + kBlock) {
+    F32 values[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) values[v] = load(x + k + v * kLanes);
+    if constexpr (kRotated) rotate(values);
+    F32 bound = {};
+    UNROLL for (const F32 value : values) {
+      bound = max_abs(max_abs(bound, value), value + swap_lanes<1>(value));
+    }
+    bound = across_lanes(bound, [](F32 a, F32 b) { return max_abs(a, b); });
+    const F32 inverse = bound > 1e-30f ? 127.0f / bound : F32{};
+    U32 sums = {};
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      const I32 rounded = round_to_int(values[v] * inverse);
+      store_bytes(out + sizeof(BlockHeader) + v * kLanes, rounded);
+      sums += U32(rounded);
+    }
+    const uint32_t sum = sum_of_lanes(sums);
+    const float scale = bound[0] / 127;
+    BlockHeader header{scale, scale * float(int32_t(sum)), sum * kByteShift, 0};
+    if constexpr (kRotated) {
+      header.start_for_bytes -= 128 * sum;
+#ifdef SELFRIGHT_PAIRED_BYTES
+      // One start for each 16-bit half of a lane. They may wrap: the final sums are in range.
+      const uint32_t upper = sum_of_lanes(sums & U32((lane_numbers() & 2) != 0));
+      header.start_for_nibbles = (8 * (upper - sum) & 0xFFFF) - (8 * upper << 16);
+#else
+      header.start_for_nibbles -= 8 * sum;
+#endif
+    }
+    store(out, header);
+  }
+}
+
+}  // namespace selfright::SELFRIGHT_ISA
