@@ -89,7 +89,7 @@ __attribute__((noinline)) void stream_panels(DecoderOf decoder_of, Run run,
   Tile<kRows, kPanelVectors> sums[] = {{(void(kIndex), nullptr), 0, false}...};
   for (int step = 0; step < run.steps; ++step, run.x += Arithmetic::kWords) {
     UNROLL for (int p = 0; p < kPanels; ++p) {
-      fetch_ahead<kPanels, Decoder::kStepBytes>(decoders[p].at);
+      fetch_ahead<kPanels, Decoder::kStepBytes>(p, [&](int i) INLINED { return decoders[i].at; });
       stream_step<Arithmetic, false>(decoders[p], run, sums[p], nullptr);
     }
   }

@@ -132,7 +132,7 @@ __attribute__((noinline)) void integer_tile(const IntegerOperands& in, int first
           constexpr int kStoredBytes = (kNibbles ? 1 : 2) * kVectors * kVectorBytes;
           next.fetch<kStoredBytes / kCacheLine, kOnlyTile>();
         } else {
-          fetch_ahead<kPanels, kStepBytes>(at + p * panel_stride);
+          fetch_ahead<kPanels, kStepBytes>(p, [&](int i) INLINED { return at + i * panel_stride; });
         }
         add_step<kPacked, Sums>(sum[p], at + p * panel_stride, x, stride);
       }

@@ -10,8 +10,8 @@ namespace selfright::SELFRIGHT_ISA {
 // times its rate. CPUs with the widest vectors are newer, and keep more reads in flight.
 constexpr size_t kStreamAhead = kVectorBytes == 64 ? 6144 : 2048;
 
-// Reading several distant places by turns, a few lines at each, gets more reads in flight: the
-// second-level cache fetches ahead for each of them. That has been measured only under AVX2.
+// Reading several distant places by turns gets more reads in flight, since the second-level cache
+// fetches ahead for each of them. That has been measured only under AVX2.
 constexpr int kStreams = kVectorBytes == 32 ? 4 : 1;
 
 // Weights that a step reads once would push all else out of the caches, the engine's own code too.
@@ -39,10 +39,16 @@ struct Prefetcher {
   size_t stride;
 };
 
-// For one of kCount streams of weights that are read once, kBytes at a turn.
-template <int kCount, size_t kBytes>
-INLINE void fetch_ahead(const std::byte* at) {
-  Prefetcher(at + kStreamAhead / kCount, kCacheLine, 1).fetch<kBytes / kCacheLine, true>();
+// Call it at the turn of each of kCount streams of weights, which are read once and kBytes a turn.
+// It fetches a line of each stream in rotation, which memory serves faster than runs of lines.
+template <int kCount, int kBytes, class Position>
+INLINE void fetch_ahead(int turn, Position position_of) {
+  constexpr int kLines = kBytes / kCacheLine;
+  UNROLL for (int i = turn * kLines; i < (turn + 1) * kLines; ++i) {
+    const uintptr_t line = uintptr_t(position_of(i % kCount)) + i / kCount * kCacheLine;
+    __builtin_prefetch(reinterpret_cast<const void*>(line + kStreamAhead / kCount), 0,
+                       kReadOnceLocality);
+  }
 }
 
 // Covers a list of pieces in order. Memory serves one stream faster than neighbours side by side.
