@@ -1,5 +1,6 @@
 """When drafts are made, and what they are. That they change no bit is in test_same_bits.py."""
 
+import math
 import random
 
 import pytest
@@ -104,6 +105,22 @@ def test_a_long_context_makes_a_draft_dearer():
         return LookupProposer(SpeculativeConfig(), pace, True).propose([chunk], 64)[0][1]
 
     assert len(drafts(100)) > len(drafts(100_000)) > 0
+
+
+@pytest.mark.parametrize("reading", [1.5, 8])
+def test_it_learns_how_much_of_attention_is_reading(reading):
+    """Where arithmetic is slow beside memory, a draft's attention is not free."""
+    pace, context = Pace(), 3000
+    pace.pair_seconds = 1e-6
+
+    def attention(rows):
+        return context * pace.pair_seconds * math.hypot(reading, rows)
+
+    chunk = Chunk(None, context, context + 1, context, True)
+    for _ in range(30):
+        pace.observe([chunk], 0.01 + attention(1), attention(1))
+    predicted = pace.relative_cost(3, 1, context) - pace.relative_cost(3)
+    assert predicted * pace.floor_seconds == pytest.approx(attention(3), rel=0.01)
 
 
 def test_a_full_batch_gets_no_drafts():

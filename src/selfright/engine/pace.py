@@ -33,6 +33,7 @@ class Pace:
         self.pair_seconds = 0.0
         self.floor_seconds = 0.0  # a step of one row: reading the weights
         self.free_rows = 4.0  # the rows whose arithmetic takes as long as that reading
+        self.free_attention_rows = float(_CACHE_READ_ROWS)  # the same, for reading a context
 
     def observe(self, chunks: list[Chunk], seconds: float, attention_seconds: float) -> None:
         rows, pairs = 0, 0.0
@@ -43,6 +44,7 @@ class Pace:
         rest = max(seconds - attention_seconds, 1e-9)
         if rows == 1:
             self.floor_seconds = _blend(self.floor_seconds, rest, 0.2)
+            self._observe_context(chunks[0].start, attention_seconds)
         elif 4 <= rows <= 32 and self.floor_seconds:
             excess = math.sqrt(max((rest / self.floor_seconds) ** 2 - 1, 1e-9))
             self.free_rows = _blend(self.free_rows, min(max(rows / excess, 2), 16), 0.1)
@@ -51,6 +53,12 @@ class Pace:
             self.row_seconds = _blend(self.row_seconds, rest / rows, weight)
             self.pair_seconds = _blend(self.pair_seconds, attention_seconds / pairs, weight)
 
+    def _observe_context(self, context: int, seconds: float) -> None:
+        if self.pair_seconds and context >= 8 * _SHALLOWEST:
+            in_rows = seconds / (context * self.pair_seconds)
+            reading = math.sqrt(max(in_rows**2 - 1, 1))
+            self.free_attention_rows = _blend(self.free_attention_rows, min(reading, 16), 0.2)
+
     def relative_cost(self, rows: int, sequences: int = 1, context: int = 0) -> float:
         """Of a small step: flat while memory is the limit, then in proportion to its rows.
 
@@ -58,7 +66,7 @@ class Pace:
         """
         cost = math.hypot(1, rows / self.free_rows)
         if self.floor_seconds:
-            pairs = context * math.hypot(_CACHE_READ_ROWS, rows / sequences)
+            pairs = context * math.hypot(self.free_attention_rows, rows / sequences)
             cost += pairs * self.pair_seconds / self.floor_seconds
         return cost
 
