@@ -79,7 +79,8 @@ size_t Program::list_product(std::vector<const Matrix*> matrices) {
   return products_.size() - 1;
 }
 
-// The threads share out a product's panels in equal runs, in order.
+// The threads share out a product's panels in about equal runs, in order. A wrong guess at where
+// one starts only wastes a fetch.
 void Program::expect_product_after(size_t place) const {
   const std::vector<const Matrix*>& matrices = products_[(place + 1) % products_.size()];
   ThreadPool& pool = device_->pool;

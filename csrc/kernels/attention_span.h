@@ -64,7 +64,7 @@ struct Partial {
 template <class Cached>
 class Span {
  public:
-  // `context` covers every row that will attend. A copy of `layer` is not reloaded for each strip.
+  // `context` covers every row that will attend. `layer` is a copy, so it stays in registers.
   Span(const PagedLayer layer, const int32_t* pages, int head, int span, Range context)
       : key_dim_(layer.key_dim),
         row_width_(layer.row_width()),

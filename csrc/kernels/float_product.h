@@ -134,7 +134,7 @@ inline float* widened_scratch() {
   return scratch.get<float>(kLongRun * 4 * kPanel);
 }
 
-// Several panels need at most kStreamedRows rows, and a float format.
+// Several panels need at most kSideBySideRows rows, and a float format.
 template <class Arithmetic, class DecoderOf>
 void float_product(DecoderOf decoder_of, int panels, Run all, int rows) {
   using Decoder = decltype(decoder_of(0));

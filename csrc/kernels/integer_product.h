@@ -49,7 +49,7 @@ constexpr bool has_nibbles(Format format) {
   return format == Format::affine4 || format == Format::rotated4;
 }
 
-// Equal panels, and rows of quantised activations.
+// Panels of one size, and rows of quantised activations.
 struct IntegerOperands {
   const Layout& layout;
   const std::byte* panel;
@@ -76,13 +76,14 @@ INLINE void add_step(typename Sums::Sum (&sum)[kRows][kVectors], const std::byte
 }
 
 // Writes kVectors vectors of sums, from `first_vector` on, for each of kRows rows of each panel.
-// A lone panel is fetched by `shared`.
+// `shared` fetches for a lone panel; several fetch for themselves.
 template <Format kFormat, int kRows, int kVectors, int kPanels, bool kUnpacked = false>
 __attribute__((noinline)) void integer_tile(const IntegerOperands& in, int first_vector,
                                             float* sums, Prefetcher& shared) {
   constexpr bool kNibbles = has_nibbles(kFormat);
   constexpr bool kRotated = kFormat == Format::rotated4 || kFormat == Format::rotated8;
   constexpr bool kPacked = kNibbles && !kUnpacked;
+  static_assert(!kUnpacked || kByteShift == 0, "unpacked nibbles are read as bytes, unshifted");
   constexpr int kStepBytes = kPacked ? kPanelLine : 2 * kPanelLine;  // a step is 8 inputs
   constexpr bool kOnlyTile = 2 * kRows < kIntegerRows;  // any of several tiles has more rows
   using Sums = std::conditional_t<kNibbles, NibbleSums, ByteSums>;
@@ -113,6 +114,12 @@ __attribute__((noinline)) void integer_tile(const IntegerOperands& in, int first
   for_tile([&](int p, int r, int v) INLINED { totals[p][r][v] = F32{}; });
   for (int k = 0, group_end = 0; k < depth; k += block) {
     if (k == group_end) {
+      for (size_t i = 0; kPanels > 1 && i < header_bytes; i += kCacheLine) {
+        UNROLL for (int p = 0; p < kPanels; ++p) {
+          fetch_ahead<kPanels, kCacheLine>(p,
+                                           [&](int) INLINED { return at + p * panel_stride + i; });
+        }
+      }
       group_header = at - first_vector * kVectorBytes;
       at += header_bytes;
       group_end += group;
@@ -202,7 +209,7 @@ void integer_tiles(IntegerOperands in, int panels, int rows, float* sums) {
   if (rows <= kOnePassRows) {
     Prefetcher next(stored + kStreamAhead, bytes, value_lines + extra_fetches);
     return with_constant<kOnePassRows>(rows, [&](auto count) {
-      with_constant<kStreams>(panels, [&](auto streams) {
+      with_constant<(count() <= kSideBySideRows ? kStreams : 1)>(panels, [&](auto streams) {
         integer_tile<kFormat, count(), kPanelVectors, streams()>(in, 0, sums, next);
       });
     });
@@ -228,7 +235,7 @@ void integer_tiles(IntegerOperands in, int panels, int rows, float* sums) {
   in_tiles(std::false_type());
 }
 
-// Writes [panels][rows][32] sums. Several panels need at most kOnePassRows rows.
+// Writes [panels][rows][32] sums. Several panels need at most kSideBySideRows rows.
 inline void integer_product(const IntegerOperands& in, int panels, int rows, float* sums) {
   const Format format = in.layout.format;
   const auto tiles = format == Format::rotated4   ? integer_tiles<Format::rotated4>

@@ -71,8 +71,8 @@ struct Operand {
 
   // Whether several panels can be read side by side.
   bool streams() const {
-    if (form == Form::blocks) return x.rows <= kOnePassRows;
-    return x.rows <= kStreamedRows && !matrix->layout.is_affine();
+    static_assert(kStreams == 1 || kSideBySideRows <= std::min(kOnePassRows, kStreamedRows));
+    return x.rows <= kSideBySideRows && (form == Form::blocks || !matrix->layout.is_affine());
   }
 
   // Writes [panels][rows][32] sums.
@@ -214,10 +214,10 @@ inline void multiply(ThreadPool& pool, std::span<const Product> products, bool e
     const size_t operand = operands.size();
     operands.emplace_back(product.x, *product.first.matrix, exact);
     if (product.up.matrix) operands.emplace_back(product.x, *product.up.matrix, exact);
-    const int own = product.first.matrix->panels();
-    const int threads = int(divide_up(size_t(own) * pool.threads(), panels));  // its share of them
+    const int count = product.first.matrix->panels();
+    const int threads = int(divide_up(size_t(count) * pool.threads(), panels));  // its share
     const bool streams = operands[operand].streams() && operands.back().streams();
-    const PanelGroups groups(own, threads, streams ? kStreams : 1);
+    const PanelGroups groups(count, threads, streams ? kStreams : 1);
     tasks += size_t(divide_up(rows, task_rows)) * groups.size();
     shares.push_back({tasks, operand, task_rows, groups});
   }

@@ -7,12 +7,13 @@
 namespace selfright::SELFRIGHT_ISA {
 
 // How far ahead a single pass over the weights fetches them, over all its streams: memory's latency
-// times its rate. CPUs with the widest vectors are newer, and keep more reads in flight.
-constexpr size_t kStreamAhead = kVectorBytes == 64 ? 6144 : 2048;
+// times its rate. CPUs with wider vectors are newer, and keep more reads in flight.
+constexpr size_t kStreamAhead = kVectorBytes == 64 ? 6144 : kVectorBytes == 32 ? 2048 : 1536;
 
 // Reading several distant places by turns gets more reads in flight, since the second-level cache
 // fetches ahead for each of them. That has been measured only under AVX2.
 constexpr int kStreams = kVectorBytes == 32 ? 4 : 1;
+constexpr int kSideBySideRows = 2;  // more are bound by arithmetic
 
 // Weights that a step reads once would push all else out of the caches, the engine's own code too.
 // AMD's non-temporal fetch spares that at no cost, and only AMD's CPUs choose this build unasked.
