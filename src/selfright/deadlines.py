@@ -1,0 +1,29 @@
+"""Time limits that count only the time for which this process could run.
+
+While a laptop sleeps or a container is paused, the clock goes on. Whatever we were waiting for
+either stood still with us or could not be heard, and must not be blamed for that.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+
+_PARTS = 8
+_LATE_SECONDS = 0.5
+_LAST_LOOK_SECONDS = 0.01
+
+
+def awake_waits(limit: float) -> Iterator[float]:
+    """The seconds to wait, one wait after another, until `limit` has been spent on them.
+
+    A wait that ends far too late is not counted: the process was stopped during it.
+    """
+    spent = 0.0
+    while spent < limit:
+        seconds, began = min(limit / _PARTS, limit - spent), time.monotonic()
+        yield seconds
+        elapsed = time.monotonic() - began
+        if elapsed < seconds + _LATE_SECONDS:
+            spent += elapsed
+    yield _LAST_LOOK_SECONDS  # for what arrived during a stop that ended just in time
