@@ -67,6 +67,7 @@ def requests(extra):
         repetition_penalty=1.2,
         min_tokens=12,
         stop_token_ids=tuple(range(20, 30)),
+        ignored_end_tokens=tuple(range(30, 130)),
     )
     if extra == "images":
         greedy.images = [picture(1, 5, 4, 6), picture(2, 60, 3, 4)]

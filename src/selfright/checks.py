@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
+from itertools import islice
 from numbers import Integral, Real
 from typing import Any
 
@@ -42,24 +43,43 @@ def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     raise invalid(name, f"an integer {bounds}", value)
 
 
-def items(name: str, value: Any, kind: str) -> list[Any]:
+def at_most(name: str, count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise RequestError(f"{name} has over {limit} {what}, which is the limit.", name)
+
+
+def not_a_table(name: str, value: Any) -> None:
+    """Iterating over a DataFrame or the like gives its column names or its columns, not rows."""
+    if hasattr(value, "columns") and isinstance(value, Iterable | Sized):
+        raise RequestError(
+            f'{name} is a {type(value).__name__}. Pass one of its columns, such as table["text"].',
+            name,
+        )
+
+
+def items(name: str, value: Any, kind: str, most: int | None = None) -> list[Any]:
     if value is None:
         return []
+    not_a_table(name, value)
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise invalid(name, f"a list of {kind}", value)
-    return list(value)
+    if most is None:
+        return list(value)
+    found = list(islice(value, most + 1))
+    at_most(name, len(found), most, "entries")
+    return found
 
 
-def texts(name: str, value: Any) -> list[str]:
-    found = [value] if isinstance(value, str) else items(name, value, "strings")
+def texts(name: str, value: Any, most: int | None = None) -> list[str]:
+    found = [value] if isinstance(value, str) else items(name, value, "strings", most)
     for text in found:
         if not isinstance(text, str) or not text:
             raise invalid(name, "a list of strings, none of them empty", text)
     return found
 
 
-def ids(name: str, value: Any) -> list[int]:
-    found = items(name, value, "token ids")
+def ids(name: str, value: Any, most: int) -> list[int]:
+    found = items(name, value, "token ids", most)
     for token in found:
         if not is_integer(token):
             raise invalid(name, "a list of integer token ids", token)

@@ -37,6 +37,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     generation_config: str = "auto"  # "auto", "vllm" for neutral defaults, or a folder
     override_generation_config: dict[str, Any] = {}
     chat_template: str | None = None  # a file, or the template itself
+    raw_chat_text: bool = False  # control tokens typed in any message count as such
     language_model_only: bool = False
     seed: int | None = None  # seeds the seeds of requests that bring none
     max_logprobs: int = 20  # -1: no limit

@@ -81,9 +81,16 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> list[RequestOutput]:
-        """As `generate`, for one conversation of OpenAI-style messages or a list of them."""
+        """As `generate`, for one conversation of OpenAI-style messages or a list of them.
+
+        With no `sampling_params`, a reply runs to its end.
+        """
         from selfright.text.chat import render_chat
 
+        checks.not_a_table("messages", messages)
+        if sampling_params is None:
+            whole: dict[str, Any] = {"max_tokens": None}
+            sampling_params = SamplingParams(**whole | self._engine.default_sampling)
         if add_generation_prompt is None:
             add_generation_prompt = not continue_final_message
         several = isinstance(messages, list | tuple) and all(

@@ -50,6 +50,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     repetition_penalty: float = 1.0
     min_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()  # with the end tokens, unless ignore_eos is set
+    ignored_end_tokens: tuple[int, ...] = ()  # they stop nothing, but min_tokens holds them back
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     logit_bias: dict[int, float] = {}

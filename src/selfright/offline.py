@@ -9,7 +9,7 @@ from dataclasses import replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from selfright import log
+from selfright import checks, log
 from selfright.errors import RequestError
 from selfright.outputs import RequestOutput
 from selfright.progress_bar import UseTqdm, progress_bar
@@ -107,14 +107,14 @@ class OfflineRunner:
 
 def as_batch(prompts: Any) -> list[Any]:
     """One prompt, in any of its forms, or several."""
-    batch = _several(prompts)
+    batch = _several("prompts", prompts)
     if batch is None:
         return [prompts]
     return [batch] if batch and isinstance(batch[0], Integral) else batch
 
 
 def one_each(name: str, given: Any, count: int) -> list[Any]:
-    each = _several(given)
+    each = _several(name, given)
     if each is None:
         return [given] * count
     if len(each) != count:
@@ -122,7 +122,8 @@ def one_each(name: str, given: Any, count: int) -> list[Any]:
     return each
 
 
-def _several(given: Any) -> list[Any] | None:
+def _several(name: str, given: Any) -> list[Any] | None:
+    checks.not_a_table(name, given)
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         return None
     return list(given.tolist() if hasattr(given, "tolist") else given)

@@ -22,6 +22,17 @@ _GREEDY_BELOW = 1e-5
 _MAX_SCALE = 1e6
 _MAX_BIAS = 100.0
 
+_MOST_IDS = 300_000  # more than the largest vocabulary has
+MOST_ENTRIES = {
+    "stop_token_ids": _MOST_IDS,
+    "allowed_token_ids": _MOST_IDS,
+    "logit_bias": _MOST_IDS,
+    "bad_words": 16_384,
+}
+# Each bad word is tokenized, and each of their lengths costs a look-up at every step.
+_MOST_BAD_CHARACTERS = 2**18
+_LONGEST_BAD_WORD = 1024
+
 
 class RequestOutputKind(enum.Enum):
     CUMULATIVE = 0  # each output holds everything so far
@@ -87,7 +98,7 @@ class SamplingParams:
     keep_special_tokens: tuple[str, ...] = ()  # stay in the text all the same: parsers need them
     spaces_between_special_tokens: bool = True
     include_stop_str_in_output: bool = False
-    truncate_prompt_tokens: int | None = None  # keeps the last k; -1 keeps what fits
+    truncate_prompt_tokens: int | None = None  # keeps the last k; -1 leaves room for max_tokens
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
     structured_outputs: StructuredOutputsParams | None = None
     logit_bias: dict[int, float] | None = None
@@ -169,12 +180,12 @@ class SamplingParams:
             raise RequestError(
                 "stop strings need detokenize=True; without it, use stop_token_ids.", "stop"
             )
-        self.stop_token_ids = checks.ids("stop_token_ids", self.stop_token_ids)
+        self.stop_token_ids = _ids("stop_token_ids", self.stop_token_ids)
 
     def _check_constraints(self) -> None:
-        self.bad_words = checks.texts("bad_words", self.bad_words)
+        self.bad_words = _bad_words(self.bad_words)
         if self.allowed_token_ids is not None:
-            self.allowed_token_ids = checks.ids("allowed_token_ids", self.allowed_token_ids)
+            self.allowed_token_ids = _ids("allowed_token_ids", self.allowed_token_ids)
             if not self.allowed_token_ids:
                 raise checks.invalid("allowed_token_ids", "one or more token ids", [])
         if self.logit_bias is not None:
@@ -212,16 +223,29 @@ def check_token_ids(name: str, ids: Iterable[int], vocab_size: int) -> None:
             )
 
 
+def _ids(name: str, ids: Any) -> list[int]:
+    return checks.ids(name, ids, MOST_ENTRIES[name])
+
+
+def _bad_words(given: Any) -> list[str]:
+    words = checks.texts("bad_words", given, MOST_ENTRIES["bad_words"])
+    lengths = list(map(len, words))
+    checks.at_most("bad_words", sum(lengths), _MOST_BAD_CHARACTERS, "characters in all")
+    checks.at_most("bad_words", max(lengths, default=0), _LONGEST_BAD_WORD, "characters in a word")
+    return words
+
+
 def _biases(biases: Any) -> dict[int, float]:
     """Keys may be strings, as JSON makes them. Values are clamped, as vLLM clamps them."""
     if not isinstance(biases, Mapping):
         raise checks.invalid("logit_bias", "a mapping from token ids to numbers", biases)
+    checks.at_most("logit_bias", len(biases), MOST_ENTRIES["logit_bias"], "entries")
     checked = {}
     for token, bias in biases.items():
         is_id = checks.is_integer(token) or (
             isinstance(token, str) and len(token) < 32 and token.removeprefix("-").isdecimal()
         )
-        if not is_id or not isinstance(bias, Real) or bias != bias:
+        if not is_id or not isinstance(bias, float | Real) or bias != bias:
             raise checks.invalid("logit_bias", "a mapping from token ids to numbers", {token: bias})
         number: Any = bias
         checked[int(token)] = float(min(max(number, -_MAX_BIAS), _MAX_BIAS))

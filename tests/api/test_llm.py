@@ -62,6 +62,31 @@ def test_a_bad_prompt_is_named_and_nothing_runs(llm):
     assert any(isinstance(series, Counter) for series in llm.get_metrics())
 
 
+def test_chat_with_no_parameters_gives_the_whole_reply(llm):
+    [output] = llm.chat([{"role": "user", "content": "word " * 440}])
+    [reply] = output.outputs
+    assert len(reply.token_ids) == 512 - len(output.prompt_token_ids) > 16
+
+
+@pytest.mark.parametrize(("max_tokens", "room"), [(16, 16), (400, 400), (None, 128), (9999, 128)])
+def test_truncating_a_chat_leaves_room_for_its_reply(llm, max_tokens, room):
+    params = SamplingParams(max_tokens=max_tokens, truncate_prompt_tokens=-1, ignore_eos=True)
+    [output] = llm.chat([{"role": "user", "content": "word " * 2000}], params)
+    assert (len(output.prompt_token_ids), len(output.outputs[0].token_ids)) == (512 - room, room)
+
+
+def test_a_table_is_refused_and_its_column_is_taken(llm):
+    import pandas
+
+    table = pandas.DataFrame({"text": ["Hello", "there"], "label": ["a", "b"]})
+    for use in (llm.generate, llm.embed, llm.classify, llm.chat, lambda t: llm.score("a", t)):
+        with pytest.raises(RequestError, match="Pass one of its columns"):
+            use(table)
+    with pytest.raises(RequestError, match="stop is a DataFrame"):
+        SamplingParams(stop=table)
+    assert [output.prompt for output in llm.generate(table["text"], GREEDY)] == ["Hello", "there"]
+
+
 def test_chat_is_generation_on_the_rendered_template(llm):
     first = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     text = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n"

@@ -134,6 +134,11 @@ def test_the_end_token_stops_unless_ignored_or_too_early(run):
     assert ending(ignore_eos=True) == (8, "length", None)
 
 
+def test_an_ignored_end_token_is_not_drawn_before_min_tokens(run):
+    drawn = run(logit_bias={END: 100}, ignore_eos=True, min_tokens=3).outputs[0].token_ids
+    assert END not in drawn[:3] and drawn[3:] == [END] * 5
+
+
 def test_a_stop_token_ends_the_output(run, greedy):
     output = run(stop_token_ids=[greedy.token_ids[3]]).outputs[0]
     assert output.token_ids == greedy.token_ids[:4]
@@ -174,7 +179,7 @@ def test_truncation_keeps_the_end_of_the_prompt(run):
     cut = run(truncate_prompt_tokens=2)
     assert cut.prompt_token_ids == whole[-2:]
     assert cut.outputs == run(whole[-2:]).outputs
-    assert len(run("word " * 2000, truncate_prompt_tokens=-1).prompt_token_ids) == 511
+    assert len(run("word " * 2000, truncate_prompt_tokens=-1).prompt_token_ids) == 512 - 8
 
 
 def test_structured_outputs_constrain_the_text(run):

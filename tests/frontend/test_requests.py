@@ -90,9 +90,9 @@ def test_max_tokens_is_a_ceiling_and_truncation_leaves_room_for_output(engine):
     for max_tokens in (None, 32000):
         [choice] = final(engine, np.arange(10, 60), greedy(max_tokens=max_tokens)).outputs
         assert (len(choice.token_ids), choice.finish_reason) == (CONTEXT - 50, "length")
-    output = final(engine, list(range(100)), greedy(truncate_prompt_tokens=-1))
-    assert output.prompt_token_ids == list(range(37, 100))
-    assert len(output.outputs[0].token_ids) == 1
+    output = final(engine, list(range(100)), greedy(truncate_prompt_tokens=-1, max_tokens=5))
+    assert output.prompt_token_ids == list(range(41, 100))
+    assert len(output.outputs[0].token_ids) == 5
 
 
 def test_the_three_kinds_of_output_agree(engine):

@@ -36,13 +36,19 @@ def test_stop_strings_agree_with_a_plain_search(pieces, text, stops, include, mi
     expected, expected_stop = whole, None
     for end in range(protected + 1, len(whole) + 1):
         if ending := [stop for stop in stops if whole[:end].endswith(stop)]:
-            expected_stop = max(ending, key=len)
+            expected_stop = ending[0]
             expected = whole[: end if include else end - len(expected_stop)]
             break
     released, stop = stream(
         pieces, ids, stop=stops, include_stop_str_in_output=include, min_tokens=min_tokens
     )
     assert ("".join(released), stop) == (expected, expected_stop)
+
+
+@pytest.mark.parametrize(("stops", "text"), [(["\n", ".\n"], "Yes."), ([".\n", "\n"], "Yes")])
+def test_of_stops_that_end_together_the_first_listed_wins(tokenizer, stops, text):
+    released, stop = stream(tokenizer, tokenizer.encode("Yes.\nNo"), stop=stops)
+    assert ("".join(released), stop) == (text, stops[0])
 
 
 def test_only_a_possible_stop_string_is_held_back(tokenizer):

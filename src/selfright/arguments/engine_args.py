@@ -212,6 +212,9 @@ class EngineArgs:
     chat_template: str | None = _option(
         "Chat", values.path, "a Jinja file, or the template itself, in place of the model's"
     )
+    raw_chat_text: bool = _option(
+        "Chat", values.switch, "let users and tools type control tokens, and so forge turns", False
+    )
     limit_mm_per_prompt: dict[str, Any] | str | None = _option(
         "Chat",
         Kind(values.anything.read, values.json_object.expected, "JSON"),

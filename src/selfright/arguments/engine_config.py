@@ -51,6 +51,7 @@ def build_config(args: EngineArgs) -> EngineConfig:
         generation_config=args.generation_config,
         override_generation_config=args.override_generation_config or {},
         chat_template=args.chat_template or None,
+        raw_chat_text=args.raw_chat_text,
         language_model_only=args.language_model_only or images.get("max_images_per_prompt") == 0,
         seed=args.seed,
         max_logprobs=args.max_logprobs,

@@ -53,6 +53,8 @@ class Rules:
             repetition_penalty=sampling.repetition_penalty,
             prompt_length=sequence.prompt_length,
         )
+        endings = self._stop_ids.union(sampling.ignored_end_tokens) if sampling.min_tokens else ()
+        self._endings = [token for token in endings if token < self._draw.vocab_limit]
         if sampling.logit_bias:
             self._draw.bias_ids = np.array(list(sampling.logit_bias), np.int32)
             self._draw.bias_values = np.array(list(sampling.logit_bias.values()), np.float32)
@@ -111,7 +113,7 @@ class Rules:
         banned: list[int] = []
         # A grammar that is complete leaves nothing but the end, whatever min_tokens asks.
         if position < self._sampling.min_tokens and not (self._grammar and self._grammar.complete):
-            banned += (token for token in self._stop_ids if token < self._draw.vocab_limit)
+            banned += self._endings
         for length in self._opening_lengths:
             if length <= position:
                 opening = tuple(self._tokens[len(self._tokens) - length :])

@@ -96,6 +96,7 @@ class Preparer:
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=params.repetition_penalty,
             stop_token_ids=tuple(sorted({*end_tokens, *(params.stop_token_ids or ())})),
+            ignored_end_tokens=tuple(sorted(self.generation.end_tokens.difference(end_tokens))),
             logprobs=self._listed(params.logprobs),
             prompt_logprobs=self._listed(params.prompt_logprobs),
             logit_bias=params.logit_bias or {},
@@ -110,21 +111,21 @@ class Preparer:
         self, prompt: PromptType, checked: CheckedParams, add_special_tokens: bool, **common: Any
     ) -> GenerationRequest:
         params, parts = checked.params, prompt_parts(prompt, "multi_modal_data")
-        truncate = params.truncate_prompt_tokens
+        ceilings = [n for n in (params.max_tokens, self.generation.max_tokens) if n is not None]
+        kept = self._kept(params.truncate_prompt_tokens, min(ceilings, default=self._context))
         given: Sequence[Any]
         if parts.get("prompt_token_ids") is None:
-            given = self.encode(parts["prompt"], add_special_tokens, truncate)
+            given = self._encode(parts["prompt"], add_special_tokens, kept)
         else:
             given = as_sequence(parts["prompt_token_ids"])
-            if kept := self._kept(truncate):
+            if kept:
                 given = given[-kept:]
         self._check_length(len(given))
         tokens = checked_tokens(given, self._vocab_size)
         tokens, images = self._attach_images(tokens, parts.get("multi_modal_data"))
         self._check_length(len(tokens))
 
-        ceilings = (params.max_tokens, self.generation.max_tokens, self._context - len(tokens))
-        max_tokens = min(ceiling for ceiling in ceilings if ceiling is not None)
+        max_tokens = min([*ceilings, self._context - len(tokens)])
         sampling = replace(
             checked.sampling,
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed % 2**64,
@@ -147,16 +148,23 @@ class Preparer:
         )
 
     def encode(self, text: str, add_special_tokens: bool, truncate: int | None) -> list[int]:
+        return self._encode(text, add_special_tokens, self._kept(truncate, max_tokens=1))
+
+    def _encode(self, text: str, add_special_tokens: bool, kept: int | None) -> list[int]:
         if not text:  # checked here, because a start token would hide it
             raise empty_prompt()
         tokenizer = need_tokenizer(self._tokenizer, "prompt")
-        return tokenizer.encode_prompt(
-            text, self._context, add_special_tokens, self._kept(truncate)
-        )
+        return tokenizer.encode_prompt(text, self._context, add_special_tokens, kept)
 
-    def _kept(self, truncate: int | None) -> int | None:
-        """Truncating to the whole context still leaves room for one token of output."""
-        return self._context - 1 if truncate in (-1, self._context) else truncate
+    def _kept(self, truncate: int | None, max_tokens: int) -> int | None:
+        """Truncating to the whole context leaves room for the reply.
+
+        A ceiling that no prompt could leave room for says nothing of the reply's length.
+        """
+        if truncate not in (-1, self._context):
+            return truncate
+        room = max_tokens if max_tokens < self._context else max(self._context // 4, 1)
+        return self._context - room
 
     def _check_length(self, length: int) -> None:
         if length >= self._context:

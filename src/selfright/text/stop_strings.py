@@ -15,7 +15,7 @@ class Prefix:
     high: int
     length: int
     fallback: Prefix | None  # its longest proper suffix that also begins a stop string
-    match: str | None  # the longest stop string that it ends with
+    match: str | None  # of the stop strings that it ends with, the first listed
     longer: dict[str, Prefix] = field(default_factory=dict)
 
 
@@ -26,7 +26,8 @@ class StopStrings:
     """
 
     def __init__(self, stops: Iterable[str] | None) -> None:
-        self._stops = sorted(set(stops or ()))
+        self._places = {stop: place for place, stop in enumerate(dict.fromkeys(stops or ()))}
+        self._stops = sorted(self._places)
         self._initials = {stop[0] for stop in self._stops}
         self.start = Prefix(0, len(self._stops), 0, None, None)
 
@@ -47,7 +48,9 @@ class StopStrings:
         state = self.start if prefix is None else prefix.longer[character]
         for prefix, low, high in reversed(unbuilt):  # shortest first: each is the next's fallback
             length = prefix.length + 1
-            match = self._stops[low] if len(self._stops[low]) == length else state.match
+            match, shortest = state.match, self._stops[low]
+            if len(shortest) == length:
+                match = min(shortest, match or shortest, key=self._places.__getitem__)
             state = prefix.longer[character] = Prefix(low, high, length, state, match)
         return state
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from starlette.responses import Response
 
+from selfright.errors import RequestError
 from selfright.frontend.request import Request
 from selfright.outputs import CompletionOutput, PromptLogprobs
-from selfright.sampling_params import RequestOutputKind
+from selfright.sampling_params import MOST_ENTRIES, RequestOutputKind, SamplingParams
 from selfright.server.openai.bodies import CompletionRequest
 from selfright.server.openai.chunks import Framing, heading
 from selfright.server.openai.logprobs import CompletionLogprobs, TokenNames, prompt_logprobs
@@ -18,6 +19,8 @@ from selfright.server.replies import EventStream, collect
 from selfright.server.routing import Call
 from selfright.server.service import Service, check_count, new_id
 from selfright.server.submission import Submission
+
+_MOST_ENTRIES_IN_ALL = 2**21  # of one list: the worker gets a copy of it with each prompt
 
 
 async def complete(call: Call, body: CompletionRequest) -> Response:
@@ -56,6 +59,7 @@ def prepare_completions(service: Service, body: CompletionRequest, reply_id: str
     check_count(
         "n", len(prompts) * params.n, options.max_choices, "--max-choices", "choices in all"
     )
+    _check_lists(params, len(prompts))
     return service.prepare(
         prompts,
         params,
@@ -63,6 +67,18 @@ def prepare_completions(service: Service, body: CompletionRequest, reply_id: str
         body,
         add_special_tokens=body.add_special_tokens is not False,
     )
+
+
+def _check_lists(params: SamplingParams, prompts: int) -> None:
+    sizes = {name: len(getattr(params, name) or ()) for name in MOST_ENTRIES}
+    sizes["bad_words"] = sum(map(len, params.bad_words or ()))  # a character may take a token
+    for name, size in sizes.items():
+        if size * prompts > _MOST_ENTRIES_IN_ALL:
+            raise RequestError(
+                f"{name} has the size {size}, for each of {prompts} prompts; the limit is "
+                f"{_MOST_ENTRIES_IN_ALL} in all. Send fewer prompts at a time.",
+                name,
+            )
 
 
 def _only_echoes(body: CompletionRequest) -> bool:
