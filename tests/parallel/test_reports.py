@@ -86,7 +86,8 @@ def test_a_padded_awq_deepseek_on_eight_ranks(shared_data, smollm, tmp_path):
     forced = f"<think>Hm.</think><｜tool▁calls▁begin｜>{call}<｜tool▁calls▁end｜>"  # noqa: RUF001
 
     with Server(folder, *COMMAND.split()) as server:
-        ranks = psutil.Process(server.process.pid).children()
+        children = psutil.Process(server.process.pid).children()
+        ranks = [child for child in children if "selfright.engine.worker" in child.cmdline()]
         assert len(ranks) == 8
         assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 131072
         asked = {"n": 8, "max_tokens": 8, "seed": 0, "ignore_eos": True, "return_token_ids": True}

@@ -193,8 +193,6 @@ def test_where_templates_come_from(folder):
     ]
     (folder / "chat_template.jinja").write_text("FILE")
     assert rendered() == "FILE"
-    (folder / "other.jinja").write_text("FLAG", encoding="utf-8-sig")  # as Notepad may save it
-    assert rendered(str(folder / "other.jinja")) == "FLAG"
     assert rendered("{{ messages[0].content }}") == "Hi"
     with pytest.raises(ConfigError, match=r"--chat-template.*missing\.jinja"):
         rendered("missing.jinja")

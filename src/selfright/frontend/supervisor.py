@@ -18,6 +18,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from selfright.bounded.processes import end_idle_children
 from selfright.config import EngineConfig
 from selfright.errors import EngineDeadError, SelfrightError, UnavailableError
 from selfright.frontend.fleet import Fleet
@@ -140,6 +141,7 @@ class Supervisor:
         self._command(lambda _: None)
         if threading.current_thread() is not self._thread:
             self._thread.join(_JOIN_SECONDS)
+        end_idle_children()
 
     def _check_open(self) -> None:
         if self._refusal:

@@ -94,6 +94,9 @@ class ServerOptions:
     max_schema_bytes: int = _option(_count, 4 * _MIB, "the largest schema or grammar")
     max_schema_depth: int = _option(values.integer.between(1, 256), 128, "a schema's nesting")
     schema_compile_timeout: float = _option(_seconds, 10.0, "seconds to compile a schema")
+    chat_template_timeout: float = _option(
+        _seconds, 2.0, "seconds to render a chat, and as much again for each 256 KiB of it"
+    )
     max_num_queued_reqs: int = _option(
         values.size.between(0), 4096, "sequences that may wait; more get 503"
     )

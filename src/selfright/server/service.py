@@ -7,11 +7,13 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from selfright.bounded.attempt import run_for_client
+from selfright.bounded.processes import SLOW_LANE_WIDTH
 from selfright.errors import ConfigError, RequestError, UnavailableError
 from selfright.frontend.async_llm import AsyncLLM
 from selfright.log import get_logger
@@ -21,6 +23,8 @@ from selfright.server.options import ServerOptions
 from selfright.server.submission import Submission
 from selfright.text.grammar import set_limits
 from selfright.text.reply import ChatFormat
+from selfright.text.template import TEMPLATE_LIMITS
+from selfright.text.template_traits import traits_of
 from selfright.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -80,13 +84,16 @@ class Service:
         # waiting nor crowd the event loop out of the interpreter.
         self._small_work = ThreadPoolExecutor(16, "selfright-request")
         self._large_work = ThreadPoolExecutor(2, "selfright-large-request")
+        self._slow_work = ThreadPoolExecutor(SLOW_LANE_WIDTH, "selfright-slow-request")
 
     async def load(self) -> None:
         options = self.options
         set_limits(
             options.max_schema_bytes, options.max_schema_depth, options.schema_compile_timeout
         )
+        TEMPLATE_LIMITS.seconds = options.chat_template_timeout
         await self.in_thread(self._choose_chat_format)  # a wrong name need not wait for the weights
+        await self.in_thread(self._warm_template)
         await self.llm.wait_ready()
         if self._chat_format is not None and self.engine.generates:
             logger.info("%s", self._chat_format.description)
@@ -105,6 +112,11 @@ class Service:
             self._chat_format = ChatFormat(
                 tokenizer, options.tool_call_parser, options.reasoning_parser, plugins
             )
+
+    def _warm_template(self) -> None:
+        """Starts the process that renders it. If it is missing or bad, each chat is told so."""
+        with suppress(RequestError):
+            traits_of(self.tokenizer.template())
 
     async def add_adapter(self, adapter: LoRARequest, replace: bool = False) -> None:
         name = adapter.lora_name
@@ -130,7 +142,7 @@ class Service:
             raise UnavailableError("The server stopped before its model had loaded.")
 
     def close(self) -> None:
-        for pool in (self._small_work, self._large_work):
+        for pool in (self._small_work, self._large_work, self._slow_work):
             pool.shutdown(wait=False, cancel_futures=True)
 
     @property
@@ -179,8 +191,9 @@ class Service:
         return params
 
     async def in_thread(self, work: Callable[..., _T], *arguments: Any) -> _T:
+        """`work` starts again from the top if a template or grammar in it proves slow."""
         pool = self._large_work if large_request.get() else self._small_work
-        return await asyncio.get_running_loop().run_in_executor(pool, work, *arguments)
+        return await run_for_client(pool, self._slow_work, work, *arguments)
 
     def tokenize(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
         """For counting: the text need not fit the context. It blocks."""

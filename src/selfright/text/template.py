@@ -1,39 +1,55 @@
-"""A chat template, rendered in Jinja's sandbox exactly as transformers renders it."""
+"""A chat template, rendered exactly as transformers renders it, within limits."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping, Sequence
-from datetime import datetime
+import marshal
+import pickle
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, ClassVar, NoReturn
+from typing import Any, TypeVar
 
-from jinja2 import TemplateError, TemplateSyntaxError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
+from selfright.bounded.attempt import current_attempt
+from selfright.bounded.processes import OutOfMemory, OutOfTime, run_bounded
 from selfright.errors import RequestError
+from selfright.text import template_jinja
 
 Message = dict[str, Any]
+_T = TypeVar("_T")
 
 # Put at the end of the last message, to find where it ends in the prompt. Its final space shows
 # whether the template trims messages.
 _OPEN_END = "SELFRIGHT_MESSAGE_CONTINUES "
-_MAX_REASON = 500  # characters: a template's complaint may quote the whole conversation
+_MIB = 1 << 20
+_MAX_SOURCE = _MIB  # characters
+_MOST_TIME_FACTOR = 15
+
+
+@dataclass
+class TemplateLimits:
+    seconds: float = 2.0  # of CPU time, and as much again for each 256 KiB of messages
+
+
+TEMPLATE_LIMITS = TemplateLimits()  # shared by the process
+
+
+class TemplateLimitError(RequestError):
+    """The template was stopped. Unlike a refusal of its own, this says nothing of the messages."""
 
 
 class ChatTemplate:
     def __init__(self, source: str) -> None:
-        self.source = source
-        try:
-            self._compiled = _ENVIRONMENT.from_string(source)
-        except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
-            line = getattr(error, "lineno", None)
-            raise RequestError(
-                f"The chat template is not valid Jinja{f' (line {line})' if line else ''}: {error}",
+        if len(source) > _MAX_SOURCE:
+            raise TemplateLimitError(
+                f"The chat template has {len(source)} characters; the limit is {_MAX_SOURCE}.",
                 "chat_template",
-            ) from None
+            )
+        self.source = source
+        _within_limits(0, template_jinja.check_syntax, source)
+
+    def variables_read(self) -> set[str]:
+        return _within_limits(0, template_jinja.variables_read, self.source)
 
     def render(
         self,
@@ -74,19 +90,46 @@ class ChatTemplate:
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
         }
-        try:
-            return self._compiled.render(context)
-        except Exception as error:  # a template is a program, and may fail in any way
-            kind = "" if type(error) is TemplateError else f"{type(error).__name__}: "
-            raise RequestError(
-                f"The chat template rejected these messages: {kind}{str(error)[:_MAX_REASON]}",
-                "messages",
-            ) from error
+        if current_attempt.get() is None and not _is_plain_data(context):
+            # A Python program's own objects and functions may exist in no other process.
+            return template_jinja.render(self.source, context, sys.maxsize) or ""
+        size = len(pickle.dumps(context))
+        max_length = 16 * _MIB + 4 * size
+        text = _within_limits(size, template_jinja.render, self.source, context, max_length)
+        if text is None:
+            raise TemplateLimitError(
+                f"The chat template wrote more than the limit of {max_length} characters.",
+                "chat_template",
+            )
+        return text
 
 
 @lru_cache(maxsize=16)
 def compile_template(source: str) -> ChatTemplate:
     return ChatTemplate(source)
+
+
+def _within_limits(size: int, function: Callable[..., _T], *arguments: Any) -> _T:
+    """`size` is that of the messages, in bytes: the limits grow with it."""
+    seconds = TEMPLATE_LIMITS.seconds * min(1 + size // (256 << 10), _MOST_TIME_FACTOR)
+    memory = 128 * _MIB + 24 * size  # a text is copied often, at up to four bytes a character
+    try:
+        return run_bounded(function, *arguments, seconds=seconds, memory=memory)
+    except OutOfTime:
+        limit = f"{seconds:g} s (--chat-template-timeout)"
+    except OutOfMemory:
+        limit = f"{memory // _MIB} MiB of memory"
+    raise TemplateLimitError(
+        f"The chat template was stopped at the limit of {limit}.", "chat_template"
+    )
+
+
+def _is_plain_data(context: dict[str, Any]) -> bool:
+    try:
+        marshal.dumps(context)
+    except ValueError:
+        return False
+    return True
 
 
 def _with_open_end(messages: Sequence[Message]) -> list[Message]:
@@ -110,39 +153,3 @@ def _with_reasoning_aliases(message: Message) -> Message:
         if message.get(name) is not None:
             return {"thinking": message[name], **message, "reasoning_content": message[name]}
     return message
-
-
-class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's text for training. Here it only renders its body."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return nodes.Scope(body, lineno=line)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-)
-_ENVIRONMENT.filters["tojson"] = _to_json
-_ENVIRONMENT.globals["raise_exception"] = _raise_exception
-_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)

@@ -9,7 +9,7 @@ from typing import Any
 
 from selfright.errors import RequestError
 from selfright.text.conversation import text_part
-from selfright.text.template import ChatTemplate, Message
+from selfright.text.template import ChatTemplate, Message, TemplateLimitError
 
 _NAME, _FIRST, _SECOND = "probe_tool", "probe_first", "probe_second"
 _ID = "probe1234"  # nine letters and digits, as Mistral's templates demand
@@ -48,6 +48,8 @@ def traits_of(template: ChatTemplate) -> Traits:
     def render(*messages: Message, tools: list[Any] | None = None) -> str:
         try:
             return template.render(messages, tools, True, False, {"bos_token": "", "eos_token": ""})
+        except TemplateLimitError:
+            raise
         except RequestError:  # perhaps only because it is a template for requests with tools
             return "" if tools else render(*messages, tools=[_TOOL])
 

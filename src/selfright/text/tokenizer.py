@@ -11,7 +11,6 @@ from selfright.text.encoding import BatchEncoding, pad_batch
 from selfright.text.tokenizer_core import TokenizerCore
 from selfright.text.tokenizer_files import (
     NAMED_TOKENS,
-    read_template_option,
     read_tokenizer,
 )
 
@@ -24,7 +23,10 @@ class Tokenizer(TokenizerCore):
         """From a local folder or .gguf file. `chat_template` is a file, or a template's source."""
         tokenizer = cls(*read_tokenizer(Path(path)), name=str(path))
         if chat_template is not None:
-            tokenizer.chat_template = read_template_option(chat_template)
+            from selfright.text.template_option import read_template_option
+
+            special = tokenizer.special_tokens_map
+            tokenizer.chat_template = read_template_option(chat_template, special)
         return tokenizer
 
     def __len__(self) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
-from selfright.errors import CheckpointError, ConfigError
+from selfright.errors import CheckpointError
 
 NAMED_TOKENS = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -43,18 +43,6 @@ def read_tokenizer(path: Path) -> tuple[tokenizers.Tokenizer, Settings]:
     backend.no_truncation()
     backend.no_padding()
     return backend, settings
-
-
-def read_template_option(option: str) -> str:
-    """--chat-template takes a file's path, or the template itself."""
-    if "{{" in option or "{%" in option:
-        return option
-    try:
-        return Path(option).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise ConfigError(
-            f"--chat-template is neither a Jinja template nor a file that can be read: {error}."
-        ) from error
 
 
 def _read_json(file: Path) -> Settings:
