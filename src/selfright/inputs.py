@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 
 class _PromptOptions(TypedDict, total=False):
     multi_modal_data: dict[str, Any]  # {"image": a PIL image, or a list of them}
+    mm_processor_kwargs: dict[str, Any]  # {"max_pixels": the area that its images shrink to}
     cache_salt: str  # only requests with the same salt share cached prefixes
 
 

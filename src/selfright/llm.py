@@ -106,6 +106,7 @@ class LLM:
                 continue_final_message=continue_final_message,
                 chat_template=chat_template,
                 chat_template_kwargs=chat_template_kwargs,
+                raw_text=self._engine.config.raw_chat_text,
             )
             images = {"multi_modal_data": {"image": rendered.images}} if rendered.images else {}
             prompts.append({"prompt": rendered.text, **images})

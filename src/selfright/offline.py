@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 logger = log.get_logger(__name__)
 
 _REFUSED = {
-    "mm_processor_kwargs": "Give it to LLM itself, where it sets the area of every image",
     "chat_template_content_format": "The format is found from the template",
 }
 
@@ -41,6 +40,7 @@ class OfflineRunner:
         lora_request: Any = None,
         priority: Any = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **unsupported: Any,
     ) -> list[Any]:
         """`params`, `lora_request` and `priority` are each one for all prompts, or one for each."""
@@ -49,6 +49,9 @@ class OfflineRunner:
                 raise TypeError(f"there is no keyword argument {name!r}")
             if value and value != "auto":
                 raise RequestError(f"{name} is not supported. {_REFUSED[name]}.", name)
+        if mm_processor_kwargs:
+            shared = {"mm_processor_kwargs": mm_processor_kwargs}
+            prompts = [{**shared, **p} if isinstance(p, Mapping) else p for p in prompts]
         entries = zip(
             prompts,
             one_each("the parameters", params, len(prompts)),

@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import io
-import logging
 import os
 import shutil
 import struct
@@ -19,7 +18,8 @@ from hypothesis import strategies as st
 
 from selfright.config import EngineConfig
 from selfright.errors import RequestError
-from selfright.text import image_sources, images
+from selfright.text import image_sources
+from selfright.text.conversation import read_messages
 from selfright.text.image_geometry import ImageGeometry
 from selfright.text.images import ImageInputs
 from selfright.weights.checkpoint import Checkpoint
@@ -117,33 +117,37 @@ def test_max_pixels_can_be_overridden():
 
 
 @pytest.mark.parametrize(
-    ("options", "tokens", "logged"),
+    ("part", "asked", "overrides", "tokens"),
     [
-        ({}, 1024, 1),
-        ({"hf_overrides": {"min_pixels": 1152**2}}, 1296, 1),
-        ({"hf_overrides": {"max_pixels": 2**24}}, 2304, 0),
-        ({"backend": "cuda"}, 2304, 0),
+        ({}, None, {}, 8480),
+        ({"detail": "high"}, 2**30, {}, 8480),
+        ({"detail": "low"}, None, {}, 234),
+        ({"max_pixels": 2**20}, None, {}, 972),
+        ({}, 2**20, {}, 972),
+        ({}, 2**30, {"max_pixels": 2**20}, 972),
     ],
 )
-def test_a_cpu_shrinks_photos_unless_told_otherwise(
-    options, tokens, logged, shared_data, tmp_path, monkeypatch
+def test_a_photo_keeps_its_pixels_unless_it_is_asked_to_shrink(
+    part, asked, overrides, tokens, shared_data, tmp_path
 ):
-    records = []
-    logger = logging.Logger("images")
-    logger.handle = records.append
-    monkeypatch.setattr(images, "get_logger", lambda _: logger)
-    images._log_cap_once.cache_clear()
     shutil.copy(shared_data / "configs" / "Qwen--Qwen3.5-0.8B.json", tmp_path / "config.json")
-    config = EngineConfig(model=str(tmp_path), **options)
-    taker = ImageInputs(config, Checkpoint(tmp_path, hf_overrides=config.hf_overrides).config)
-    tower = build(tmp_path, 2**18, load_format="dummy", **options).vision
+    config = EngineConfig(model=str(tmp_path), hf_overrides=overrides)
+    taker = ImageInputs(config, Checkpoint(tmp_path, hf_overrides=overrides).config)
+    tower = build(tmp_path, 2**18, load_format="dummy", hf_overrides=overrides).vision
+    photo = {"image_pil": PIL.Image.new("RGB", (3392, 2560)), **part}  # 8.7 megapixels
+    _, sources = read_messages([{"role": "user", "content": [photo]}])
+    _, [placed] = taker.attach([tower.geometry.placeholder], sources, 2**18, asked)
+    assert placed.length == tokens <= tower.max_rows / 4
 
-    photos = [PIL.Image.new("RGB", (1536, 1536))] * 2
-    _, placed = taker.attach([tower.geometry.placeholder] * 2, photos, 2**18)
-    assert [image.length for image in placed] == [tokens] * 2
-    assert tower.max_rows >= 4 * tokens
-    assert (tower.max_rows < 2**16) == bool(logged)  # the memory that is set aside shrinks too
-    assert ["max_pixels" in record.getMessage() for record in records] == [True] * logged
+
+def test_an_animation_is_refused_and_sixteen_bits_are_scaled():
+    frames, file = [picture(64, 64), PIL.Image.new("RGB", (64, 64))], io.BytesIO()
+    frames[0].save(file, "GIF", save_all=True, append_images=frames[1:])
+    with pytest.raises(RequestError, match="animation"):
+        load(file.getvalue())
+    grey, file = np.asarray(frames[0].convert("L")), io.BytesIO()
+    PIL.Image.fromarray(grey.astype(np.uint16) * 257).save(file, "PNG")
+    assert load(file.getvalue()).pixels == load(grey).pixels
 
 
 @pytest.mark.parametrize(

@@ -110,6 +110,56 @@ def test_nothing_that_a_client_sent_is_dropped(render):
         assert text in prompt
 
 
+@every_template
+@pytest.mark.parametrize("role", ["User", "human"])
+def test_a_role_that_the_template_does_not_show_is_refused(tokenizer, templates, name, role):
+    with pytest.raises(RequestError, match=f"role is '{role}'") as refusal:
+        render_chat(tokenizer, [*PLAIN, says(role, "Hi")], chat_template=templates[name])
+    assert refusal.value.param == "messages[4].role"
+
+
+def test_a_role_that_the_template_prints_or_names_is_taken(tokenizer):
+    assert "<|im_start|>critic\nHm" in render_chat(tokenizer, [says("critic", "Hm")]).text
+    source = (
+        "{% for m in messages %}{{ 'Q' if m.role == 'query' else 'A' }}{{ m.content }}{% endfor %}"
+    )
+    assert render_chat(tokenizer, [says("query", "Hm")], chat_template=source).text == "QHm"
+    with pytest.raises(RequestError, match="role is 'Query'"):  # it would become an answer
+        render_chat(tokenizer, [says("Query", "Hm")], chat_template=source)
+
+
+def test_a_message_that_the_template_leaves_out_is_refused(tokenizer):
+    with pytest.raises(RequestError, match="would not reach the model") as refusal:
+        render_chat(tokenizer, PLAIN[1:], chat_template="{{ messages[-1].content }}")
+    assert refusal.value.param == "messages[0]"
+
+
+DOCUMENTS = [{"title": "Tides", "text": "High at noon.", "page": 7}, "Low at six."]
+
+
+def test_documents_and_names_reach_the_prompt(render):
+    prompt = render(PLAIN, chat_template_kwargs={"documents": DOCUMENTS})
+    listed = "<document>\ntitle: Tides\ntext: High at noon.\npage: 7\n</document>\n"
+    opening = f"{listed}<document>\nLow at six.\n</document>"
+    assert prompt == render([*PLAIN[:3], says("user", f"{opening}\n\n?")])
+    named = [says("user", "Hi", name="Ann"), says("assistant", "Yes?", name="Bot"), PLAIN[3]]
+    assert render(named) == render([says("user", "Ann: Hi"), *PLAIN[2:]])
+    assert "Bot: Yes?" in render([*named, says("assistant", "No.", name="Critic"), PLAIN[3]])
+
+
+def test_a_template_with_a_place_for_documents_and_names_gets_them(tokenizer, reference):
+    source = (
+        "{{ documents | tojson }}{% for m in messages %}{{ m.name }}>{{ m.content }}{% endfor %}"
+    )
+    messages = [says("user", "Hi", name="Ann")]
+    prompt = render_chat(
+        tokenizer, messages, chat_template=source, chat_template_kwargs={"documents": DOCUMENTS[:1]}
+    )
+    assert prompt.text == reference.apply_chat_template(
+        messages, documents=DOCUMENTS[:1], chat_template=source, tokenize=False
+    )
+
+
 def test_a_late_system_message_keeps_the_prefix(tokenizer, templates):
     def render(messages):
         return render_chat(tokenizer, messages, chat_template=templates[QWEN35]).text
@@ -132,7 +182,7 @@ STRICT = """
 def test_a_demanding_template_gets_what_it_can_take(tokenizer):
     a, b = "ca978112c", "3e23e8160"
     assert render_chat(tokenizer, CALLED, chat_template=STRICT).text == (
-        f"[Be brief.\n\nHi][Yes?][?]"
+        f"[Be brief.\n\nHi][Yes?][?][Let me see.]"
         f'({a}{{"city": "Zürich"}})[{a}sunny]({b}{{"days": [1]}})[{b}rainy]'
     )
 
@@ -170,6 +220,12 @@ BAD_CALL = {"function": {"name": "f", "arguments": "{"}}
         ([says("user", 3)], {}, "messages[0].content"),
         ([says("user", [{"type": "input_audio"}])], {}, "messages[0].content[0].type"),
         ([says("user", [{"type": "text"}])], {}, "messages[0].content[0].text"),
+        ([says("user", [{"type": "image"}])], {}, "messages[0].content[0]"),
+        ([says("user", [{"text": "a", "image_url": "data:"}])], {}, "messages[0].content[0]"),
+        ([says("user", "a", images=["iVBOR"])], {}, "messages[0].images"),
+        ([{"role": "user", "parts": ["a"]}], {}, "messages[0].parts"),
+        ([says("user", "a", tool_calls=[call("a")])], {}, "messages[0].tool_calls"),
+        ([says("user", ["a"] * 200_000)], {}, "messages"),
         ([says("user", "\ud800")], {}, "messages"),
         (
             [says("assistant", "", tool_calls=[BAD_CALL])],

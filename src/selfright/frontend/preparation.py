@@ -28,6 +28,7 @@ from selfright.inputs import PromptType
 from selfright.messages import Image, Ready, Sampling
 from selfright.pooling_params import PoolingParams
 from selfright.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from selfright.text.image_request import read_processor_options
 from selfright.text.stop_strings import StopStrings
 from selfright.text.tokenizer import Tokenizer
 
@@ -110,7 +111,9 @@ class Preparer:
     def prepare(
         self, prompt: PromptType, checked: CheckedParams, add_special_tokens: bool, **common: Any
     ) -> GenerationRequest:
-        params, parts = checked.params, prompt_parts(prompt, "multi_modal_data")
+        params = checked.params
+        parts = prompt_parts(prompt, "multi_modal_data", "mm_processor_kwargs")
+        text = parts.get("prompt")
         ceilings = [n for n in (params.max_tokens, self.generation.max_tokens) if n is not None]
         kept = self._kept(params.truncate_prompt_tokens, min(ceilings, default=self._context))
         given: Sequence[Any]
@@ -122,7 +125,7 @@ class Preparer:
                 given = given[-kept:]
         self._check_length(len(given))
         tokens = checked_tokens(given, self._vocab_size)
-        tokens, images = self._attach_images(tokens, parts.get("multi_modal_data"))
+        tokens, images = self._attach_images(tokens, parts)
         self._check_length(len(tokens))
 
         max_tokens = min([*ceilings, self._context - len(tokens)])
@@ -133,7 +136,7 @@ class Preparer:
             min_tokens=min(params.min_tokens, max_tokens),
         )
         return GenerationRequest(
-            prompt=parts.get("prompt"),
+            prompt=text and str(text),  # a chat's is a subclass, which holds the tokenizer
             prompt_token_ids=tokens,
             params=params,
             sampling=sampling,
@@ -176,7 +179,11 @@ class Preparer:
                 "context_length_exceeded",
             )
 
-    def _attach_images(self, tokens: list[int], data: Any) -> tuple[list[int], list[Image]]:
+    def _attach_images(
+        self, tokens: list[int], parts: Mapping[str, Any]
+    ) -> tuple[list[int], list[Image]]:
+        data = parts.get("multi_modal_data")
+        max_pixels = read_processor_options(parts.get("mm_processor_kwargs"))
         if data is not None and (not isinstance(data, Mapping) or data.keys() - {"image"}):
             raise RequestError(
                 'multi_modal_data must be {"image": an image, or a list of images}; '
@@ -189,7 +196,8 @@ class Preparer:
             return tokens, []
         from selfright.text.images import ImageInputs
 
-        return ImageInputs(self._config, self._model_config).attach(tokens, sources, self._context)
+        inputs = ImageInputs(self._config, self._model_config)
+        return inputs.attach(tokens, sources, self._context, max_pixels)
 
     def _listed(self, count: int | None) -> int | None:
         return self._vocab_size if count == -1 else count

@@ -13,13 +13,13 @@ from selfright.sampling_params import check_token_ids
 from selfright.text.tokenizer import Tokenizer
 
 
-def prompt_parts(prompt: Any, extra: str) -> Mapping[str, Any]:
-    """The prompt as a dict. `extra` is the key that only this kind of request takes."""
+def prompt_parts(prompt: Any, *extra: str) -> Mapping[str, Any]:
+    """The prompt as a dict. `extra` are the keys that only this kind of request takes."""
     if isinstance(prompt, str):
         return {"prompt": prompt}
     if not isinstance(prompt, Mapping):
         return {"prompt_token_ids": () if prompt is None else prompt}
-    keys = ("prompt", "prompt_token_ids", "cache_salt", extra)
+    keys = ("prompt", "prompt_token_ids", "cache_salt", *extra)
     for key, value in prompt.items():
         if key not in keys and value is not None:
             raise RequestError(

@@ -32,7 +32,7 @@ class Qwen3_5Vision:
         self.hidden = hidden = settings.size("hidden_size")
         self.frames = settings.count("temporal_patch_size")
         checkpoint = source.checkpoint
-        self.geometry = ImageGeometry.load(checkpoint.path, checkpoint.config, source.config)
+        self.geometry = ImageGeometry.load(checkpoint.path, checkpoint.config)
         self.merged = self.geometry.merge**2
         self.max_rows = min(self.geometry.max_tokens, source.max_model_len) * self.merged
         scope = source.root.find("model.visual", "visual", holding="pos_embed.weight")

@@ -40,6 +40,7 @@ class ChatRequest:
     add_generation_prompt: bool | None = None  # None: unless the final message is continued
     continue_final_message: bool = False
     add_special_tokens: bool = False
+    mm_processor_kwargs: dict[str, Any] | None = None
     cache_salt: str | None = None
     priority: int | None = None
     request_id: str = field(default_factory=lambda: new_id("chat-"))
@@ -151,6 +152,7 @@ def prepare_chat(service: Service, chat: ChatRequest) -> PreparedChat:
     params.structured_outputs = turn.structured_outputs
     params.keep_special_tokens = turn.keep_special_tokens
     prompt: dict[str, Any] = {"prompt": turn.prompt.text}
+    prompt["mm_processor_kwargs"] = chat.mm_processor_kwargs
     if turn.prompt.images:
         prompt["multi_modal_data"] = {"image": turn.prompt.images}
     with prompt_field("messages"):
@@ -188,4 +190,5 @@ def render_turn(service: Service, chat: ChatRequest, params: SamplingParams | No
         continue_final_message=chat.continue_final_message,
         chat_template=chat.chat_template,
         chat_template_kwargs=options.default_chat_template_kwargs | variables,
+        raw_text=service.engine.config.raw_chat_text,
     )

@@ -7,7 +7,10 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from selfright.errors import RequestError
+from selfright.text.image_request import LOW_DETAIL_PIXELS, ImageRequest, pixel_count
 from selfright.text.template import Message
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
 _TEXT_FIELDS = {
     "text": "text",
@@ -17,6 +20,13 @@ _TEXT_FIELDS = {
 }
 _IMAGE_FIELDS = ("image_url", "image_pil", "image")
 _PASSED_ON = ("name", "tool_call_id", "prefix")
+_REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
+# Where other APIs put what a message says or shows.
+_FOREIGN_FIELDS = (
+    *("text", "value", "message", "contents", "parts", "documents"),
+    *("image", "image_url", "images", "audio", "video", "files", "attachments"),
+)
+_MOST_PARTS = 2**17  # with calls and documents: each is walked several times
 
 
 def read_messages(messages: Any) -> tuple[list[Message], list[Any]]:
@@ -27,6 +37,9 @@ def read_messages(messages: Any) -> tuple[list[Message], list[Any]]:
     """
     if not isinstance(messages, list | tuple) or not messages:
         _refuse("messages", "must be a list of one or more messages")
+    lists = (m.get(f) for m in messages if isinstance(m, dict) for f in ("content", "tool_calls"))
+    if sum(len(each) for each in lists if isinstance(each, list | tuple)) > _MOST_PARTS:
+        _refuse("messages", f"hold over {_MOST_PARTS} parts and calls, which is the limit")
     images: list[Any] = []
     return [_message(m, f"messages[{i}]", images) for i, m in enumerate(messages)], images
 
@@ -49,6 +62,17 @@ def read_tools(tools: Any) -> list[dict[str, Any]]:
             _refuse(f"{where}.function.parameters", "must be a JSON schema object")
         checked.append({"type": "function", "function": function})
     return checked
+
+
+def read_documents(documents: Any) -> list[str | dict[str, Any]]:
+    if not isinstance(documents, list | tuple | None):
+        _refuse("documents", "must be a list")
+    if len(documents or ()) > _MOST_PARTS:
+        _refuse("documents", f"has over {_MOST_PARTS} entries, which is the limit")
+    return [
+        given if isinstance(given, str) else _fields(given, f"documents[{index}]")
+        for index, given in enumerate(documents or ())
+    ]
 
 
 def text_part(text: str) -> dict[str, str]:
@@ -77,21 +101,26 @@ def _string(value: Any, where: str) -> str:
 def _message(given: Any, where: str, images: list[Any]) -> Message:
     fields = _fields(given, where)
     role = _string(fields.get("role"), f"{where}.role")
-    content = fields.get("content", fields.get("refusal", []))
+    content = fields.get("content", [])
     if not isinstance(content, str | list | tuple):
         _refuse(f"{where}.content", "must be a string or a list of parts")
+    for name in _FOREIGN_FIELDS:
+        if name in fields and fields[name] not in ("", [], content):
+            _refuse(f"{where}.{name}", "would not reach the model: put it in content")
     message: Message = {"role": "tool" if role == "function" else role, "content": []}
-    reasoning = _string(
-        fields.get("reasoning", fields.get("reasoning_content", "")), f"{where}.reasoning"
-    )
-    for index, given_part in enumerate([content] if isinstance(content, str) else content):
+    thought = next((fields[name] for name in _REASONING_FIELDS if fields.get(name)), "")
+    thoughts = [_string(thought, f"{where}.reasoning")]
+    parts = [content] if isinstance(content, str) else list(content)
+    if fields.get("refusal"):
+        parts.append(_string(fields["refusal"], f"{where}.refusal"))
+    for index, given_part in enumerate(parts):
         here = f"{where}.content[{index}]"
         part = text_part(given_part) if isinstance(given_part, str) else _fields(given_part, here)
         if part.get("type") == "thinking":
-            reasoning += _string(part.get("thinking"), f"{here}.thinking")
+            thoughts.append(_string(part.get("thinking"), f"{here}.thinking"))
         elif (checked := _part(part, here, images)).get("text") != "":
             message["content"].append(checked)
-    if reasoning:
+    if reasoning := "".join(thoughts):
         message["reasoning"] = reasoning
     message |= {name: fields[name] for name in _PASSED_ON if name in fields}
     calls = fields.get("tool_calls") or []
@@ -101,25 +130,38 @@ def _message(given: Any, where: str, images: list[Any]) -> Message:
         calls = [{"function": fields["function_call"]}]
     if calls:
         message["tool_calls"] = [_call(c, f"{where}.tool_calls[{i}]") for i, c in enumerate(calls)]
+    for name in ("reasoning", "tool_calls"):
+        if name in message and role in ROLES and role != "assistant":
+            _refuse(f"{where}.{name}", "is only for the role 'assistant'")
     return message
 
 
 def _part(part: dict[str, Any], where: str, images: list[Any]) -> dict[str, str]:
     image_field = next((name for name in _IMAGE_FIELDS if name in part), None)
     kind = _string(part.get("type", image_field or "text"), f"{where}.type")
+    if image_field is not None and (kind in _TEXT_FIELDS or part.get("text")):
+        _refuse(where, "holds both text and an image: make two parts of it")
     if kind in _TEXT_FIELDS:
         field = _TEXT_FIELDS[kind]
         return text_part(_string(part.get(field), f"{where}.{field}"))
     if kind not in (*_IMAGE_FIELDS, "input_image"):
         _refuse(f"{where}.type", f"is {kind[:40]!r}, but only text and images are supported")
-    if image_field is not None:  # a bare placeholder stands for an image that is given apart
-        source = part[image_field]
-        if isinstance(source, Mapping):
-            source = _string(source.get("url"), f"{where}.{image_field}.url")
-        images.append(source)
-    elif kind != "image":
-        _refuse(where, "holds no image")
+    images.append(_image(part, image_field or "url", where))
     return {"type": "image"}
+
+
+def _image(part: dict[str, Any], field: str, where: str) -> Any:
+    if field not in part:
+        _refuse(where, "holds no image")
+    source = part[field]
+    if isinstance(source, Mapping):
+        where = f"{where}.{field}"
+        part = part | _fields(source, where)
+        source = _string(source.get("url"), f"{where}.url")
+    most = pixel_count(part.get("max_pixels"), f"{where}.max_pixels")
+    if part.get("detail") == "low":
+        most = min(most or LOW_DETAIL_PIXELS, LOW_DETAIL_PIXELS)
+    return source if most is None else ImageRequest(source, most)
 
 
 def _call(given: Any, where: str) -> dict[str, Any]:

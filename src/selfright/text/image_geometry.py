@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from selfright.config import EngineConfig
 from selfright.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -18,9 +17,6 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 MAX_ASPECT_RATIO = 200
-# The tower's attention grows with the square of an image's area, and every stream waits for it.
-# At this area it costs about as much as the tower's other layers; at 12 megapixels, 130 times that.
-CPU_MAX_PIXELS = 2**20
 
 _Side = Annotated[int, msgspec.Meta(ge=1, le=256)]
 _Pixels = Annotated[int, msgspec.Meta(ge=1, le=2**28)]
@@ -84,19 +80,13 @@ class ImageGeometry:
     resample: int
     gains: tuple[float, ...]  # a channel's value is its byte * gain + offset
     offsets: tuple[float, ...]
-    capped: bool = False  # `max_pixels` is the CPU's default, and below the checkpoint's own
 
     @classmethod
-    def load(
-        cls, folder: str | Path, model_config: Mapping[str, Any], config: EngineConfig
-    ) -> ImageGeometry:
+    def load(cls, folder: str | Path, model_config: Mapping[str, Any]) -> ImageGeometry:
         model = _parse("config.json", msgspec.json.encode(model_config), _Model)
         processor = _load_processor(Path(folder))
         most = model.max_pixels or processor.max_pixels or processor.size.longest_edge
         least = model.min_pixels or processor.min_pixels or processor.size.shortest_edge
-        cap = max(CPU_MAX_PIXELS, model.min_pixels or 0)
-        capped = config.backend != "cuda" and model.max_pixels is None and most > cap
-        most = cap if capped else most
         rescale = processor.rescale_factor if processor.do_rescale else 1.0
         means = processor.image_mean if processor.do_normalize else (0.0, 0.0, 0.0)
         deviations = processor.image_std if processor.do_normalize else (1.0, 1.0, 1.0)
@@ -109,7 +99,6 @@ class ImageGeometry:
             resample=processor.resample,
             gains=tuple(rescale / deviation for deviation in deviations),
             offsets=tuple(-mean / std for mean, std in zip(means, deviations, strict=True)),
-            capped=capped,
         )
 
     @property
@@ -119,6 +108,10 @@ class ImageGeometry:
         least, most = self.min_pixels / area, self.max_pixels / area
         longest = math.sqrt(MAX_ASPECT_RATIO) + 1  # both sides together, of an image of area 1
         return math.ceil(max(most, longest * most**0.5, least + longest * least**0.5 + 1))
+
+    def within(self, pixels: int | None) -> ImageGeometry:
+        most = min(self.max_pixels, pixels or self.max_pixels)
+        return replace(self, max_pixels=most, min_pixels=min(self.min_pixels, most))
 
     def fit(self, height: int, width: int) -> tuple[int, int]:
         """The nearest size of whole tokens that keeps the shape and has an area in range."""

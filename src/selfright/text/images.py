@@ -5,14 +5,13 @@ from __future__ import annotations
 import hashlib
 import io
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from selfright.config import EngineConfig
 from selfright.errors import RequestError
-from selfright.log import get_logger
 from selfright.messages import Image
 from selfright.text.image_geometry import MAX_ASPECT_RATIO, ImageGeometry, takes_images
+from selfright.text.image_request import ImageRequest
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
@@ -27,23 +26,27 @@ class ImageInputs:
         self._has_tower = takes_images(model_config)
         self._geometry = None
         if self._has_tower and not config.language_model_only:
-            self._geometry = ImageGeometry.load(config.model, model_config, config)
+            self._geometry = ImageGeometry.load(config.model, model_config)
 
     @property
     def enabled(self) -> bool:
         return self._geometry is not None
 
     def attach(
-        self, token_ids: list[int], sources: Sequence[object], max_model_len: int
+        self,
+        token_ids: list[int],
+        sources: Sequence[object],
+        max_model_len: int,
+        max_pixels: int | None = None,
     ) -> tuple[list[int], list[Image]]:
         """The prompt, with each placeholder repeated once for each of its image's tokens.
 
-        A source is a URL, a file's bytes, a PIL image or a uint8 array. This blocks, to fetch and
-        decode them.
+        A source is a URL, a file's bytes, a PIL image or a uint8 array, alone or in an
+        ImageRequest. This blocks, to fetch and decode them.
         """
         if not sources:
             return token_ids, []
-        geometry = self._admit(len(sources))
+        geometry = self._admit(len(sources)).within(max_pixels)
         places = [at for at, token in enumerate(token_ids) if token == geometry.placeholder]
         if len(places) != len(sources):
             raise RequestError(
@@ -79,6 +82,8 @@ class ImageInputs:
         self, source: object, geometry: ImageGeometry, start: int, others: int, context: int
     ) -> Image:
         """Whatever can be refused from the header is refused before any pixel is decoded."""
+        if isinstance(source, ImageRequest):
+            source, geometry = source.source, geometry.within(source.max_pixels)
         picture = _open(source, self._config)
         self._check_shape(*picture.size)
         rows, columns = geometry.grid(*geometry.fit(picture.height, picture.width))
@@ -86,15 +91,16 @@ class ImageInputs:
             raise RequestError(
                 f"it takes {rows * columns} tokens, which brings the prompt to "
                 f"{others + rows * columns}, and the model's context is {context}. "
-                "Send a smaller image",
+                'Send a smaller image, or set its detail to "low"',
                 code="context_length_exceeded",
             )
         try:
+            is_animation = picture is not source and getattr(picture, "is_animated", False)
             picture = _as_rgb(picture, upright=picture is not source)
         except Exception as error:  # Pillow's decoders raise many kinds
             raise RequestError(f"it is damaged ({error})") from None
-        if geometry.capped and picture.height * picture.width > geometry.max_pixels:
-            _log_cap_once(geometry.max_pixels)
+        if is_animation:
+            raise RequestError("it is an animation. Send the frames that matter as images")
         height, width = geometry.fit(picture.height, picture.width)
         pixels = picture.resize((width, height), geometry.resample).tobytes()
         digest = hashlib.sha256(f"{height}x{width}:".encode() + pixels).digest()
@@ -111,16 +117,6 @@ class ImageInputs:
                 f"it has {width} x {height} pixels, and neither side may be empty or over "
                 f"{MAX_ASPECT_RATIO} times the other"
             )
-
-
-@cache
-def _log_cap_once(pixels: int) -> None:
-    get_logger(__name__).info(
-        "Images are shrunk to %s pixels, fewer than the model takes, because on a CPU a larger one "
-        """holds up every other request. For more detail: --hf-overrides '{"max_pixels": %d}'.""",
-        f"{pixels:,}",
-        4 * pixels,
-    )
 
 
 def _open(source: object, config: EngineConfig) -> Picture:
@@ -168,6 +164,8 @@ def _as_rgb(picture: Picture, upright: bool) -> Picture:
 
     if upright:
         PIL.ImageOps.exif_transpose(picture, in_place=True)
+    if picture.mode.startswith("I;16"):  # converting would turn all but the darkest 1/256 white
+        picture = picture.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
     if picture.has_transparency_data:
         white = PIL.Image.new("RGBA", picture.size, "white")
         picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))

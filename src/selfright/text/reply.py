@@ -71,6 +71,7 @@ class ChatFormat:
         continue_final_message: bool = False,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        raw_text: bool = False,
     ) -> Turn:
         """Blocks while a grammar compiles."""
         offered = read_tools(tools)
@@ -86,6 +87,7 @@ class ChatFormat:
             chat_template=source,
             chat_template_kwargs=chat_template_kwargs,
             tool_format=calls,
+            raw_text=raw_text,
         )
         thinking = Thinking.OFF
         if thoughts is not None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from selfright.errors import RequestError
+from selfright.text.control_tokens import QuotingText, cut
 from selfright.text.spelling import Spelling
 from selfright.text.tokenizer_files import (
     NAMED_TOKENS,
@@ -175,7 +176,8 @@ class TokenizerCore:
             if self._swallows_spaces:  # an added token in the next piece may absorb any number
                 piece = piece.strip()
             floor += max(len(self._encode([piece], False, param)[0]) - _CUT_ALLOWANCE, 0)
-        return text[:length] if side == "right" else text[-length:], floor
+        start = 0 if side == "right" else max(len(text) - length, 0)
+        return cut(text, start, start + length), floor
 
     def _encode_cut(
         self, texts: list[str], max_length: int | None, add_special_tokens: bool, param: str
@@ -185,16 +187,34 @@ class TokenizerCore:
             check_unicode(text, param)
             if max_length is not None and len(text) > _EXACT_BELOW:
                 texts[index], _ = self._find_part(text, max_length, side, param)
+        if len(texts) == 1 and isinstance(texts[0], QuotingText):
+            ids = self._encode_quoting(texts[0], add_special_tokens, max_length)
+            return Encoded(ids, [0] * len(ids))
         return encode_cut(self.backend_tokenizer, texts, max_length, add_special_tokens, side)
 
     def _encode(self, texts: list[str], add_special_tokens: bool, param: str) -> list[list[int]]:
         for text in texts:
             check_unicode(text, param)
+        if len(texts) == 1 and isinstance(texts[0], QuotingText):
+            return [self._encode_quoting(texts[0], add_special_tokens, None)]
         # Only the batch methods release the GIL.
         encodings = self.backend_tokenizer.encode_batch_fast(
             texts, add_special_tokens=add_special_tokens
         )
         return [encoding.ids for encoding in encodings]
+
+    def _encode_quoting(
+        self, text: QuotingText, add_special_tokens: bool, max_length: int | None
+    ) -> list[int]:
+        ids = text.controls.encode(text)
+        sample = self.backend_tokenizer.encode("a", add_special_tokens=add_special_tokens)
+        is_added = sample.special_tokens_mask
+        before = sample.ids[: is_added.index(0)]
+        after = sample.ids[len(is_added) - is_added[::-1].index(0) :]
+        if max_length is not None:
+            room = min(max(max_length - len(before) - len(after), 0), len(ids))
+            ids = ids[:room] if self.truncation_side == "right" else ids[len(ids) - room :]
+        return [*before, *ids, *after]
 
     def _token_id(self, token: str) -> int | None:
         index: int | None = self.backend_tokenizer.token_to_id(token)
