@@ -74,7 +74,7 @@ def test_a_pickled_rslora_adapter_on_transposed_layers_and_a_tied_head(tmp_path)
     adapter = LoraAdapter(tmp_path, None, 4)
     # The published GPT-2 has no "transformer." before its names.
     attention = Matrix("h.1.attn.c_attn.weight", 384, 128, Dense("float32"), None)
-    head = Matrix("wte.weight", 512, 128, Dense("float32"), None)
+    head = Checkpoint(random_checkpoint("gpt2")).matrix("transformer.wte.weight", 512, 128)
     expected = deltas["transformer.h.1.attn.c_attn"].T
     np.testing.assert_allclose(update(adapter, attention), expected, atol=1e-6)
     np.testing.assert_allclose(update(adapter, head), deltas["lm_head"], atol=1e-6)

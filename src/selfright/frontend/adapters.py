@@ -8,8 +8,11 @@ from pathlib import Path
 
 from selfright.config import EngineConfig
 from selfright.errors import CheckpointError, RequestError
+from selfright.log import get_logger
 from selfright.lora.request import LoRARequest
 from selfright.messages import Adapter
+
+logger = get_logger(__name__)
 
 _PARAM = "lora_request"
 _MOST_ADDED = 4096
@@ -73,4 +76,7 @@ def _fingerprint(folder: Path, stamp: object, max_rank: int) -> str:
     """`stamp` changes when the files do, so that many prompts with one adapter read it once."""
     from selfright.weights.lora import LoraAdapter
 
-    return LoraAdapter(folder, None, max_rank).fingerprint
+    adapter = LoraAdapter(folder, None, max_rank)
+    for key in adapter.unknown_keys:
+        logger.warning("The adapter in %s sets %r, which PEFT and Selfright ignore.", folder, key)
+    return adapter.fingerprint

@@ -12,25 +12,22 @@ import numpy as np
 
 from selfright.backends.interface import LowRank
 from selfright.errors import CheckpointError
-from selfright.matrices import Matrix
+from selfright.matrices import Dense, Matrix, Rows
 from selfright.weights.folder import read_tensors
 from selfright.weights.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, not_an_adapter, read_json
+from selfright.weights.lora_keys import unknown_keys, why_unusable
 from selfright.weights.stored import DENSE, StoredTensor, fingerprint
 
 if TYPE_CHECKING:
     from selfright.weights.checkpoint import Checkpoint
 
-# Settings under which an adapter does more than add up @ down to some linear layers.
-_BEYOND_LORA = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication"),
-    *("alora_invocation_tokens", "arrow_config", "kasa_config"),
-    *("target_parameters", "trainable_token_indices"),
-)
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_SAVED_BASE = re.compile(r"(?:base_model\.model\.)?(.+)\.base_layer\.weight")
 _HALF = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.\w+)?\.weight")
 _IN_LAYER = re.compile(r"(?:^|\.)(?:layers|layer|h)\.(\d{1,9})\.(.+)")
 # Names, with a wildcard or two: an adapter's own regular expression could take for ever.
 _PLAIN_PATTERN = re.compile(r"[\w.\\^$-]{0,200}(?:\*[\w.\\$-]{0,200}){0,2}")
+
+_COMPARED_ROWS = 1024  # at a time
 
 _Place = tuple[int | None, str]  # a layer's number, and the module in it
 
@@ -57,7 +54,10 @@ class LoraAdapter:
         if weights is None or not os.path.isfile(self.folder / ADAPTER_CONFIG):
             raise not_an_adapter(self.folder)
         self._config = read_json(self.folder / ADAPTER_CONFIG)
-        self._check_settings()
+        if reason := why_unusable(self._config):
+            raise self._refusal(reason)
+        self.unknown_keys = unknown_keys(self._config)
+        self._saved_bases: dict[_Place, StoredTensor] = {}
         self._targets = self._pair(read_tensors(weights))
         self._asked: set[_Place] = set()
         self.fingerprint = fingerprint([weights], self._config)
@@ -81,6 +81,8 @@ class LoraAdapter:
             raise self._misfit(
                 f"its {target.module} is {list(shape)}, the base's {list(part.shape)}"
             )
+        if (saved := self._saved_bases.get(place)) and not _is_copy(saved, matrix):
+            raise self._refusal(f"its {saved.name} differs from the base's, and would replace it")
         down = target.down.floats().reshape(target.down.shape)
         with np.errstate(over="ignore", invalid="ignore"):
             up = target.up.floats().reshape(target.up.shape) * np.float32(target.scale)
@@ -97,20 +99,13 @@ class LoraAdapter:
                     f"it changes {target.module}, which the base lacks or cannot adapt"
                 )
 
-    def _check_settings(self) -> None:
-        if (kind := self._config.get("peft_type", "LORA")) != "LORA":
-            raise self._refusal(f"its peft_type is {kind!r}, not 'LORA'")
-        for name in _BEYOND_LORA:
-            if self._config.get(name):
-                raise self._refusal(f"it sets {name}, which is more than plain LoRA")
-        if str(start := self._config.get("init_lora_weights")).startswith(_CHANGES_THE_BASE):
-            raise self._refusal(f"init_lora_weights is {start!r}, which needs an altered base")
-
     def _pair(self, tensors: list[StoredTensor]) -> dict[_Place, _Target]:
         halves: dict[str, dict[str, StoredTensor]] = {}
         for tensor in tensors:
-            if tensor.name.endswith(".base_layer.weight"):
-                continue  # PEFT saves the base's own output head beside an update to it
+            if saved := _SAVED_BASE.fullmatch(tensor.name):  # as PEFT does with an output head
+                tensor.check_dtype(*DENSE)
+                self._saved_bases[_place(saved[1])] = tensor
+                continue
             found = _HALF.fullmatch(tensor.name)
             if found is None or _is_in_tower(tensor.name):
                 raise self._refusal(
@@ -129,6 +124,8 @@ class LoraAdapter:
             divisor = math.sqrt(rank) if self._config.get("use_rslora") else rank
             scale = self._alpha(module) / divisor
             targets[_place(module)] = _Target(module, pair["A"], pair["B"], scale)
+        for place in self._saved_bases.keys() - targets.keys():
+            raise self._refusal(f"its tensor {self._saved_bases[place].name!r} has no update")
         if not targets:
             raise self._refusal("it holds no tensors", "Save it again.")
         return targets
@@ -160,6 +157,30 @@ class LoraAdapter:
         self, reason: str, advice: str = "Merge it into its base, and serve the result."
     ) -> CheckpointError:
         return CheckpointError(f"The adapter in {self.folder} cannot be used: {reason}. {advice}")
+
+
+def _is_copy(saved: StoredTensor, matrix: Matrix) -> bool:
+    """But for rounding: the two may be stored at different precisions."""
+    part = matrix.origin
+    if saved.shape != part.shape:
+        return False
+    outputs, inputs = part.shape
+    whole = Matrix(
+        saved.name, outputs, inputs, DENSE[saved.dtype], lambda a, b: Rows(saved.rows(a, b, inputs))
+    )
+    for start in range(0, matrix.outputs, _COMPARED_ROWS):
+        rows = np.asarray(part.outputs[start : start + _COMPARED_ROWS])
+        first, last = int(rows.min()), int(rows.max())
+        theirs = whole.decode(first, last + 1)[rows - first]
+        wanted = theirs.take(part.inputs, axis=1)
+        if isinstance(matrix.format, Dense):  # half a step of bfloat16, or float16's least
+            allowed = np.abs(wanted) / 256 + 2**-24
+        else:  # a step of four bits
+            allowed = np.abs(theirs).max(axis=1, keepdims=True) / 7
+        error = np.abs(matrix.decode(start, start + len(rows)) - wanted)
+        if not (error <= allowed).all():
+            return False
+    return True
 
 
 def _is_in_tower(name: str) -> bool:
