@@ -162,6 +162,22 @@ def test_a_gptq_zero_point_of_nought_survives_the_first_format(tmp_path):
     assert np.array_equal(first.matrix("x.weight", INNER, HIDDEN).decode(), expected)
 
 
+def test_a_compressed_tensors_group_may_leave_the_weights_as_floats(tmp_path):
+    import torch
+
+    config, tensors, plain = quantize("w4a16", INNER, HIDDEN)
+    activations = {"targets": ["Linear"], "weights": None, "input_activations": {"num_bits": 8}}
+    config["config_groups"]["group_1"] = activations
+    mixed = one_layer(tmp_path, config, tensors).matrix("x.weight", INNER, HIDDEN)
+    np.testing.assert_allclose(mixed.decode(), plain, atol=1e-6)
+
+    del config["config_groups"]["group_0"]
+    floats = {"weight": torch.tensor(plain), "input_scale": torch.ones(1)}
+    checkpoint = one_layer(tmp_path, config | {"format": "dense"}, floats)
+    assert np.array_equal(checkpoint.matrix("x.weight", INNER, HIDDEN).decode(), plain)
+    checkpoint.check_all_used()
+
+
 def test_compressed_tensors_act_order(tmp_path):
     import torch
 

@@ -9,7 +9,7 @@ from typing import Any
 from selfright.errors import CheckpointError
 from selfright.matrices import Matrix, Rows, Vector
 from selfright.weights.layout import damaged, weight_files
-from selfright.weights.quantization import parse_quantization
+from selfright.weights.quantization import parse_quantization, quantization_options
 from selfright.weights.quantized import quantized_matrix
 from selfright.weights.safetensors import read_safetensors
 from selfright.weights.stored import DENSE, StoredTensor, TensorTable, Transposer
@@ -18,6 +18,7 @@ from selfright.weights.stored import DENSE, StoredTensor, TensorTable, Transpose
 class FolderWeights:
     def __init__(self, folder: Path, load_format: str, config: dict[str, Any]) -> None:
         self._quantization = parse_quantization(config)
+        self._may_hold_scales = bool(quantization_options(config))
         self.files = tuple(weight_files(folder, load_format))
         if not self.files:
             expected = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}.get(
@@ -41,11 +42,12 @@ class FolderWeights:
 
     def unused(self) -> list[str]:
         unused = self._tensors.unused()
-        if self._quantization is None:
+        if not self._may_hold_scales:
             return unused
         # Fixed scales for activations and the cache: ours are measured as the model runs.
-        spare = [".input_scale", ".input_zero_point", ".k_scale", ".v_scale", ".kv_scale"]
-        if self._quantization.layout == "gptq":
+        spare = [".input_scale", ".input_zero_point", ".output_scale", ".output_zero_point"]
+        spare += [".k_scale", ".v_scale", ".kv_scale"]
+        if self._quantization and self._quantization.layout == "gptq":
             spare.append("_proj.bias")  # AutoGPTQ gave zeros to each layer that had no bias
         return [name for name in unused if not name.endswith(tuple(spare))]
 

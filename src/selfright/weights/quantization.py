@@ -36,13 +36,18 @@ class Quantization:
         )
 
 
+def quantization_options(config: dict[str, Any]) -> Any:
+    return (
+        config.get("quantization_config")
+        or config.get("compression_config")
+        or (config.get("text_config") or {}).get("quantization_config")
+    )
+
+
 def parse_quantization(config: dict[str, Any]) -> Quantization | None:
+    """None if the weights are floats."""
     try:
-        options = (
-            config.get("quantization_config")
-            or config.get("compression_config")
-            or (config.get("text_config") or {}).get("quantization_config")
-        )
+        options = quantization_options(config)
         return _parse(options) if options else None
     except (AttributeError, KeyError, TypeError, IndexError) as error:
         raise CheckpointError(
@@ -51,7 +56,7 @@ def parse_quantization(config: dict[str, Any]) -> Quantization | None:
         ) from None
 
 
-def _parse(options: dict[str, Any]) -> Quantization:
+def _parse(options: dict[str, Any]) -> Quantization | None:
     method = str(options.get("quant_method")).lower().replace("_", "-")
     _require("quant_method", method, METHODS)
     names = ("modules_to_not_convert", "ignored_layers", "ignore")
@@ -79,13 +84,15 @@ def _parse(options: dict[str, Any]) -> Quantization:
     return Quantization("gptq", bits, group, 1, act_order, version == "gptq", skipped)
 
 
-def _parse_compressed(options: dict[str, Any], skipped: tuple[str, ...]) -> Quantization:
+def _parse_compressed(options: dict[str, Any], skipped: tuple[str, ...]) -> Quantization | None:
     sparsity = (options.get("sparsity_config") or {}).get("format", "dense")
     _require("sparsity_config.format", sparsity, ("dense",))
     _require("transform_config", bool(options.get("transform_config")), (False,))
     found = []
     for scheme in (options.get("config_groups") or {}).values():
-        weights = scheme["weights"]
+        weights = scheme.get("weights")
+        if weights is None:  # it quantises only activations, or the cache
+            continue
         stored_as = scheme.get("format") or options.get("format")
         formats = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
         _require("format", stored_as, formats)
@@ -101,7 +108,9 @@ def _parse_compressed(options: dict[str, Any], skipped: tuple[str, ...]) -> Quan
             group = _group(weights.get("group_size"))
             act_order = weights.get("actorder") in (True, "group", "dynamic")
             found.append(Quantization(layout, bits, group, 1, act_order, skipped=skipped))
-    if len(set(found)) != 1:
+    if not found:
+        return None
+    if len(set(found)) > 1:
         raise CheckpointError(
             f"quantization_config has {len(set(found))} different weight schemes in config_groups, "
             "and Selfright reads checkpoints with one. Use another checkpoint of this model."
