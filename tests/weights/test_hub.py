@@ -1,10 +1,14 @@
 """The real Hugging Face client against a hub on loopback, and a stand-in for ModelScope's."""
 
+import contextlib
 import hashlib
 import json
+import os
+import shutil
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,12 +28,26 @@ REPOS = {"team/model": SMALL | SHARDS | UNWANTED | {INDEX}, "team/gguf": GGUFS |
 ADAPTER = {"adapter_config.json", "adapter_model.safetensors"}
 REPOS["team/adapter"] = ADAPTER | {"adapter_model.bin", "optimizer.pt"}
 REPOS["team/gated"] = SMALL
+ENCODER = {"config.json", "tokenizer.json", "model.safetensors"}
+REPOS["team/encoder"] = ENCODER
+REPOS["team/embedder"] = ENCODER | {"modules.json", "1_Pooling/config.json"}
 COMMIT = "a" * 40
 
 
 def content(name):
     index = {"weight_map": {shard: shard for shard in sorted(SHARDS)}}
     return json.dumps(index if name == INDEX else {"name": name}).encode()
+
+
+def fetch_as_another_program(repo, *names):
+    """One at a time, each later than the last. Some are asked for in vain."""
+    from huggingface_hub import errors, hf_hub_download
+
+    for name in names:
+        with contextlib.suppress(errors.EntryNotFoundError):
+            path = hf_hub_download(repo, name, cache_dir=os.environ["HF_HUB_CACHE"])
+        time.sleep(0.02)  # past the step of a file system's clock
+    return Path(path).parent
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -49,6 +67,8 @@ class Hub(BaseHTTPRequestHandler):
         elif kind == "revision":
             siblings = [{"rfilename": name} for name in REPOS[repo]]
             body = json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode()
+        elif file not in REPOS[repo]:
+            status, headers = 404, headers | {"X-Error-Code": "EntryNotFound"}
         elif self.command == "GET":
             self.server.sent.append(file)
         self.send_response(status)
@@ -111,6 +131,62 @@ def test_an_interrupted_download_is_finished(hub, monkeypatch):
             resolve("team/model")
     resolve("team/model")
     assert shard.exists()
+
+
+@pytest.mark.parametrize(
+    "fetched",
+    [
+        ("config.json", "tokenizer.json", "model.safetensors"),
+        ("tokenizer.json", "added_tokens.json", "config.json", "model.safetensors"),
+        ("config.json", "model.safetensors"),
+    ],
+)
+def test_what_another_program_left_out_is_fetched_and_offline_is_refused(hub, fetched):
+    folder = fetch_as_another_program("team/embedder", *fetched)
+    hub.down = True
+    with pytest.raises(CheckpointError, match=f"may lack modules.json.*Go online.*{folder}"):
+        resolve("team/embedder")
+    hub.down = False
+    assert resolve("team/embedder") == folder
+    assert sorted(hub.sent) == sorted(REPOS["team/embedder"])
+
+    hub.down = True
+    assert resolve("team/embedder") == folder
+    (folder / "1_Pooling/config.json").unlink()
+    with pytest.raises(CheckpointError, match=r"lacks 1_Pooling/config\.json"):
+        resolve("team/embedder")
+
+
+@pytest.mark.parametrize(
+    "fetched",
+    [
+        ("tokenizer.json", "config.json", "model.safetensors"),  # as the first release did
+        ("tokenizer.json", "config.json", "model.safetensors", "added_tokens.json"),
+        ("config.json", "modules.json", "tokenizer.json", "model.safetensors"),
+    ],
+)
+def test_a_snapshot_that_is_known_to_be_whole_starts_offline_with_no_list(hub, fetched):
+    folder = fetch_as_another_program("team/encoder", *fetched)
+    hub.down = True
+    assert resolve("team/encoder") == folder
+
+
+def test_minilm_after_transformers_filled_the_cache(monkeypatch, tmp_path):
+    from transformers import AutoModel, AutoTokenizer
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    whole = resolve(name)
+    blobs = whole.parents[1] / "blobs"  # so that nothing large is downloaded again
+    shutil.copytree(blobs, tmp_path / blobs.parent.name / "blobs")
+    AutoTokenizer.from_pretrained(name, cache_dir=tmp_path)
+    AutoModel.from_pretrained(name, cache_dir=tmp_path)
+    with monkeypatch.context() as offline:
+        offline.setenv("HF_HUB_OFFLINE", "1")
+        with pytest.raises(CheckpointError, match=r"may lack modules\.json"):
+            resolve(name, download_dir=tmp_path)
+    folder = resolve(name, download_dir=tmp_path)
+    for file in ("modules.json", "1_Pooling/config.json", "sentence_bert_config.json"):
+        assert (folder / file).read_bytes() == (whole / file).read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -180,9 +256,8 @@ def test_modelscope(monkeypatch, tmp_path):
     client = SimpleNamespace(HubApi=lambda: api, snapshot_download=snapshot_download)
     monkeypatch.setitem(sys.modules, "modelscope", client)
     folder = resolve("team/model")
-    assert {str(file.relative_to(folder)) for file in folder.rglob("*.*")} == SMALL | SHARDS | {
-        INDEX
-    }
+    files = {str(file.relative_to(folder)) for file in folder.rglob("?*.*")}
+    assert files == SMALL | SHARDS | {INDEX, ".selfright/files.json"}
 
     monkeypatch.setitem(sys.modules, "modelscope", None)
     assert resolve("team/model") == folder

@@ -308,8 +308,10 @@ def _launcher(config: EngineConfig) -> Launcher:
 def _with_local_paths(config: EngineConfig) -> EngineConfig:
     from selfright.weights.hub import resolve
 
+    pools = config.runner == "pooling"
+
     def local(name: str, revision: str | None, weights: bool = True) -> str:
-        return str(resolve(name, revision, config.download_dir, weights, config.load_format))
+        return str(resolve(name, revision, config.download_dir, weights, config.load_format, pools))
 
     model, tokenizer = local(config.model, config.revision), None
     if config.tokenizer not in (None, config.model) and not config.skip_tokenizer_init:

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from selfright.errors import CheckpointError
 
 _LISTING_SECONDS = 30
+_CHECKING_SECONDS = 10  # for the list of a snapshot that may do without it
 _PARALLEL_DOWNLOADS = 4
 
 
@@ -28,6 +29,12 @@ class Remote(Protocol):
     def cached(self) -> Path | None:
         """The folder of what has been downloaded so far."""
 
+    def listing_file(self, snapshot: Path) -> Path:
+        """Where the list of that snapshot's files is kept."""
+
+    def pinned(self, snapshot: Path) -> Remote:
+        """The repository as it was when that snapshot was taken."""
+
     def list_files(self) -> list[str]: ...
 
     def fetch(self, names: Sequence[str]) -> Path:
@@ -37,9 +44,12 @@ class Remote(Protocol):
 class HuggingFace:
     title = "Hugging Face"
 
-    def __init__(self, repo: str, revision: str | None, cache: str | None) -> None:
+    def __init__(
+        self, repo: str, revision: str | None, cache: str | None, seconds: float = _LISTING_SECONDS
+    ) -> None:
         self.repo = repo
         self._revision = revision or "main"
+        self._seconds = seconds
         home = os.environ.get("HF_HOME") or f"{_user_cache()}/huggingface"
         cache = cache or os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
         self._cache = Path(os.path.expandvars(cache or f"{home}/hub")).expanduser().absolute()
@@ -55,11 +65,17 @@ class HuggingFace:
         snapshot = folder / "snapshots" / commit
         return snapshot if snapshot.is_dir() else None
 
+    def listing_file(self, snapshot: Path) -> Path:
+        return snapshot.parents[1] / ".selfright" / f"{snapshot.name}.json"
+
+    def pinned(self, snapshot: Path) -> Remote:
+        return HuggingFace(self.repo, snapshot.name, str(self._cache), _CHECKING_SECONDS)
+
     def list_files(self) -> list[str]:
         from huggingface_hub import HfApi
 
         with self._explained():
-            info = HfApi().model_info(self.repo, revision=self._revision, timeout=_LISTING_SECONDS)
+            info = HfApi().model_info(self.repo, revision=self._revision, timeout=self._seconds)
         return [file.rfilename for file in info.siblings or ()]
 
     def fetch(self, names: Sequence[str]) -> Path:
@@ -124,6 +140,12 @@ class ModelScope:
 
     def cached(self) -> Path | None:
         return self._folder if self._folder.is_dir() else None
+
+    def listing_file(self, snapshot: Path) -> Path:
+        return snapshot / ".selfright" / "files.json"
+
+    def pinned(self, snapshot: Path) -> Remote:
+        return self  # its folders do not say which commit they hold
 
     def list_files(self) -> list[str]:
         with self._client() as modelscope:

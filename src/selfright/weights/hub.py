@@ -18,37 +18,19 @@ from selfright.weights.layout import (
     not_an_adapter,
     weight_files,
 )
+from selfright.weights.snapshots import (
+    absent,
+    doubtful_file,
+    read_listing,
+    save_listing,
+    small_files,
+)
 
 # owner/name, owner/name:Q4_K_M or owner/name/file.gguf
 _HUB_NAME = re.compile(
     r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)"
     r"(?::(?P<quant>\w+)|/(?P<file>(?:\w[\w.-]*/)*\w[\w.-]*\.gguf))?",
     re.ASCII,
-)
-_TOKENIZERS = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
-# config.json comes last, so a snapshot that has it has all the others.
-_SMALL_FILES = (
-    *_TOKENIZERS,
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "modules.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
-    "generation_config.json",
-    "quantize_config.json",
-    "quant_config.json",
-    "config.json",
-)
-# Named chat templates, and the modules of a sentence-transformers model.
-_IN_SUBFOLDERS = re.compile(
-    r"additional_chat_templates/\w+\.jinja"
-    r"|\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)"
 )
 
 
@@ -58,12 +40,14 @@ def resolve(
     download_dir: str | None = None,
     weights: bool = True,
     load_format: str = "auto",
+    pools: bool = False,
 ) -> Path:
     """A model's folder or .gguf file. Once it is cached, this needs no network and no import.
 
     With `weights` false, only the config and tokenizer are fetched; a GGUF file holds both.
+    `pools` says that the model is to pool, whatever its architecture.
     """
-    wanted = _Folder(weights and load_format != "dummy", load_format)
+    wanted = _Folder(weights and load_format != "dummy", load_format, pools)
     return _only_gguf(_locate(os.fspath(model), wanted, revision, download_dir))
 
 
@@ -87,31 +71,47 @@ def _locate(given: str, folder: _Wanted, revision: str | None, download_dir: str
 
     snapshot = remote.cached()
     found = snapshot and wanted.find(snapshot)
-    if found and (not isinstance(wanted, _Folder) or _has_tokenizer(found)):
-        return found
+    if found:
+        return _completed(remote, found, wanted) if isinstance(wanted, _Folder) else found
     try:
-        if _is_set("HF_HUB_OFFLINE") or _is_set("TRANSFORMERS_OFFLINE"):
-            raise UnreachableError("offline mode is on (HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE)")
+        _require_online()
         return wanted.download(remote)
     except UnreachableError as error:
-        if found:
-            return found  # all but a tokenizer, which the user may bring
         raise CheckpointError(
             f"{given!r} is not a local folder and is not wholly in the cache, and {remote.title} "
             f"cannot be reached: {error}. Go online once, or give a local folder."
         ) from None
 
 
-def _in_subfolders(listed: list[str]) -> list[str]:
-    return [
-        name
-        for name in filter(_IN_SUBFOLDERS.fullmatch, listed)
-        if not name.endswith(".bin") or f"{Path(name).parent}/model.safetensors" not in listed
-    ]
+def _completed(remote: Remote, snapshot: Path, wanted: _Folder) -> Path:
+    """Fetches what the repository's file list has and the snapshot lacks, from the same commit."""
+    listed = read_listing(remote.listing_file(snapshot))
+    try:
+        if listed is None:
+            _require_online()
+            listed = remote.pinned(snapshot).list_files()
+            save_listing(remote.listing_file(snapshot), listed)
+        if missing := absent(snapshot, small_files(listed)):
+            _require_online()
+            remote.pinned(snapshot).fetch(missing)
+    except (UnreachableError, CheckpointError) as error:
+        if listed is not None:
+            lack = f"lacks {', '.join(absent(snapshot, small_files(listed)))}"
+        elif wanted.weights and (doubtful := doubtful_file(snapshot, wanted.pools)):
+            lack = f"was left by another program, and may lack {doubtful}"
+        else:
+            return snapshot
+        raise CheckpointError(
+            f"The cached copy of {remote.repo} {lack}, and {remote.title} cannot be asked: "
+            f"{str(error).rstrip('.')}. Go online once. To serve the copy as it is, give its "
+            f"folder as the model: {snapshot}"
+        ) from None
+    return snapshot
 
 
-def _has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _TOKENIZERS)
+def _require_online() -> None:
+    if _is_set("HF_HUB_OFFLINE") or _is_set("TRANSFORMERS_OFFLINE"):
+        raise UnreachableError("offline mode is on (HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE)")
 
 
 class _Wanted(Protocol):
@@ -140,6 +140,7 @@ class _AdapterFolder:
 class _Folder:
     weights: bool
     load_format: str
+    pools: bool
 
     def find(self, snapshot: Path) -> Path | None:
         if not (snapshot / "config.json").exists():
@@ -151,7 +152,7 @@ class _Folder:
 
     def download(self, remote: Remote) -> Path:
         listed = remote.list_files()
-        small = [name for name in _SMALL_FILES if name in listed]
+        small = small_files(listed)
         entries = entry_files([name for name in listed if "/" not in name], self.load_format)
         if not small or (self.weights and not entries):
             hint = "Check the name, and --load-format."
@@ -161,7 +162,8 @@ class _Folder:
                 f"{remote.repo} has no config.json with safetensors or pytorch_model.bin "
                 f"weights. {hint}"
             )
-        snapshot = remote.fetch([*_in_subfolders(listed), *small])
+        snapshot = remote.fetch(small)
+        save_listing(remote.listing_file(snapshot), listed)
         if self.weights:
             remote.fetch(entries)
             if entries[0].endswith(".json"):

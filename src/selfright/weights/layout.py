@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,10 @@ MAX_JSON_BYTES = 100 << 20  # what the safetensors format allows its header
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# sentence-transformers' settings for a model's first module, in the order that it looks for them.
+TRANSFORMER_CONFIGS = tuple(
+    f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "xlm-roberta")
+)
 _SAFETENSORS = ("model.safetensors.index.json", "model.safetensors")
 _PICKLES = ("pytorch_model.bin.index.json", "pytorch_model.bin")
 
@@ -35,6 +39,22 @@ def read_json(path: Path) -> dict[str, Any]:
             return parse_json(file.read(), path)
     except OSError as error:
         raise unreadable(path, error) from None
+
+
+def end_tokens(
+    config: Mapping[str, Any], generation_config: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> list[int]:
+    """The generation config's, if it has any: fine-tunes leave outdated ones in config.json."""
+    ends = stated_end_tokens(generation_config) or stated_end_tokens(config)
+    return list(dict.fromkeys([*ends, *stated_end_tokens(overrides)]))
+
+
+def stated_end_tokens(config: Mapping[str, Any]) -> list[int]:
+    """Those of a model's config or generation config, which may give one or a list."""
+    text = config.get("text_config")
+    entries = (each.get("eos_token_id") for each in (config, text) if isinstance(each, Mapping))
+    listed = (entry if isinstance(entry, list) else [entry] for entry in entries)
+    return [token for tokens in listed for token in tokens if isinstance(token, int)]
 
 
 def damaged(source: object, problem: str) -> CheckpointError:
