@@ -195,7 +195,10 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What the checkpoint's generation config asks for. It applies when no others are given."""
-        return SamplingParams(**self._engine.default_sampling)
+        from selfright.frontend.generation_config import with_defaults
+
+        defaults = self._engine.default_sampling
+        return SamplingParams(**with_defaults(defaults, {}, SamplingParams.max_tokens))
 
     def reset_prefix_cache(self) -> bool:
         self._engine.reset_prefix_cache()

@@ -227,7 +227,7 @@ def test_every_end_token_and_default_of_the_generation_config_applies(tmp_path):
     )
     with running_engine(config, {}) as engine:
         assert engine.default_sampling == {"temperature": 0.6, "top_p": 0.5, "max_tokens": 6}
-        for token in (2, 7, 9):  # 2 is config.json's
+        for token in (7, 9):
             eager = {"logit_bias": {token: 100}}
             stopped = final(engine, [5], greedy(ignore_eos=False, **eager)).outputs[0]
             assert (stopped.token_ids, stopped.finish_reason) == ([token], "stop")

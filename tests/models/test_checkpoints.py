@@ -14,7 +14,7 @@ from selfright.models.registry import context_limit, default_context
 from selfright.weights.checkpoint import Checkpoint
 from tests.models.support import build, edit_tensors, logprobs
 from tests.support.checkpoint_recipes import RECIPES
-from tests.support.checkpoints import edited_copy, random_checkpoint, reference
+from tests.support.checkpoints import FAMILIES, edited_copy, random_checkpoint, reference
 
 
 def assert_same_logprobs(recipe, folder):
@@ -132,6 +132,17 @@ def test_a_stored_head_that_differs_is_used_whatever_the_config_says(tmp_path):
     assert_same_logprobs("mistral", edited_copy(random_checkpoint("mistral"), tmp_path / "m", tie))
 
 
+def test_a_stored_head_that_differs_in_one_row_is_used(tmp_path):
+    def add_head(tensors):
+        tensors["lm_head.weight"] = tensors["model.decoder.embed_tokens.weight"].copy()
+        tensors["lm_head.weight"][301] += 1
+
+    folder = edited_copy(random_checkpoint("opt"), tmp_path / "model")
+    edit_tensors(folder, add_head)
+    model = build(folder)
+    assert model.head is not model.embedding
+
+
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
@@ -179,6 +190,7 @@ def test_a_wrong_tensor_is_named(edit, named, tmp_path):
         ("deepseek_v3", {"n_group": 5}, "n_group is 5"),
         ("qwen3_5", {"text_config": {"head_dim": 1.5}}, "text_config.head_dim is 1.5"),
         ("qwen3_5", {"vision_config": {"deepstack_visual_indexes": [1]}}, "deep.*model-only"),
+        *((name, {"is_causal": False}, "is_causal is False") for name in FAMILIES),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention is True"),
     ],
 )

@@ -145,10 +145,10 @@ def test_the_fingerprint_follows_the_weights_and_the_config(tmp_path):
 
 
 def test_overrides_update_a_nested_config_and_replace_other_values(tmp_path):
-    write_folder(tmp_path, {}, text_config={"a": 1, "b": 2}, rope_scaling={"x": 1})
-    overrides = {"text_config": {"b": 3}, "rope_scaling": {"y": 2}}
+    write_folder(tmp_path, {}, text_config={"a": 1, "b": 2}, id2label={"x": 1})
+    overrides = {"text_config": {"b": 3}, "id2label": {"y": 2}}
     config = Checkpoint(tmp_path, hf_overrides=overrides).config
-    assert config == {"text_config": {"a": 1, "b": 3}, "rope_scaling": {"y": 2}}
+    assert config == {"text_config": {"a": 1, "b": 3, "id2label": {"y": 2}}, "id2label": {"y": 2}}
 
 
 @pytest.mark.parametrize(

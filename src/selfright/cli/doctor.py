@@ -143,12 +143,16 @@ def _check_model(report: Report, config: EngineConfig, options: ServerOptions) -
     with report.check("files") as finding:
         path = resolve(config.model, config.revision, config.download_dir, weights=False)
         absent = _absent_weights(config, path)
+        if not absent:  # nothing is downloaded, but a start asks more of a cached copy
+            pools, cache = config.runner == "pooling", config.download_dir
+            resolve(config.model, config.revision, cache, True, config.load_format, pools)
         config = replace(config, model=str(path))
         checkpoint = Checkpoint(
             path, "dummy" if absent else config.load_format, config.hf_overrides
         )
         finding.facts = {"path": str(path)}
         checkpoint.check_files()
+        check_options(config)
         finding.detail = f"{path}: {absent or 'complete'}"
     if checkpoint is None:
         return

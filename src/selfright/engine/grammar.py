@@ -30,13 +30,7 @@ _CACHED_CHARACTERS = 8 << 20
 def load_tokenizer(config: EngineConfig, checkpoint: Checkpoint, vocab_size: int) -> LLTokenizer:
     from selfright.text.grammar.vocabulary import grammar_tokenizer
 
-    model = checkpoint.config
-    listed: list[object] = []
-    for source in (checkpoint.generation_config, model, model.get("text_config") or {}):
-        named = source.get("eos_token_id")
-        listed += named if isinstance(named, list) else [named]
-    ends = [token for token in dict.fromkeys(listed) if isinstance(token, int)]
-    return grammar_tokenizer(config, ends, vocab_size)
+    return grammar_tokenizer(config, checkpoint.end_tokens, vocab_size)
 
 
 def _check(matcher: LLMatcher) -> None:

@@ -102,7 +102,7 @@ class Preparer:
             prompt_logprobs=self._listed(params.prompt_logprobs),
             logit_bias=params.logit_bias or {},
             allowed_token_ids=tuple(sorted(set(allowed))) if allowed else None,
-            bad_words=self._bad_words(params.bad_words or []),
+            bad_words=self._bad_words(params.bad_words or []) + self.generation.banned_for(params),
         )
         if params.structured_outputs is not None:
             sampling = self._with_grammar(sampling, params.structured_outputs)
@@ -128,7 +128,8 @@ class Preparer:
         tokens, images = self._attach_images(tokens, parts)
         self._check_length(len(tokens))
 
-        max_tokens = min([*ceilings, self._context - len(tokens)])
+        stated = self.generation.default_ceiling(params, len(tokens)) or self._context
+        max_tokens = min([*ceilings, stated, self._context - len(tokens)])
         sampling = replace(
             checked.sampling,
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed % 2**64,

@@ -11,6 +11,7 @@ from selfright.ops import Ops, Tensor
 
 
 class Bert(Transformer):
+    causal = False
     body_name = "bert"
 
     def __init__(self, source: Source) -> None:

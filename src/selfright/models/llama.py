@@ -39,7 +39,6 @@ class Llama(Transformer):
         self.depth = settings.count("num_hidden_layers")
         self.eps = settings.number("rms_norm_eps", 1e-6)
         self.activation = settings.activation(self.activation_key, "silu")
-        settings.only("is_causal", True)
         settings.only("dual_chunk_attention_config")
 
         body = source.root.find(*self.body_names, holding="embed_tokens.weight")

@@ -15,8 +15,9 @@ import msgspec
 from selfright.config import EngineConfig
 from selfright.errors import CheckpointError, ConfigError
 from selfright.models.architectures import architecture_names, built_in_class, built_in_names
+from selfright.models.override_check import check_overrides
 from selfright.models.pooling_spec import pooling_spec
-from selfright.models.settings import Settings, text_settings
+from selfright.models.settings import Settings, noting_keys, text_settings
 
 if TYPE_CHECKING:
     from selfright.models.interface import Model
@@ -74,8 +75,11 @@ def build_model(
     from selfright.models.source import Source
 
     name = check_architecture(checkpoint, config)
-    source = Source(checkpoint, config, max_model_len, pooling_spec(checkpoint, config))
-    model = _import_family(name, config)(source)
+    with noting_keys() as read:
+        source = Source(checkpoint, config, max_model_len, pooling_spec(checkpoint, config))
+        model = _import_family(name, config)(source)
+    if name.startswith("selfright."):  # another package's family may read the config in any way
+        check_overrides(checkpoint.overrides, checkpoint.stored_config, read)
     if source.pooling and model.pooler is None:
         raise ConfigError(f"{name} cannot pool. Pass --runner generate.")
     checkpoint.check_all_used(ignore=source.ignored)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -28,6 +30,19 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 
+_keys_read: ContextVar[set[str] | None] = ContextVar("keys_read", default=None)
+
+
+@contextmanager
+def noting_keys() -> Iterator[set[str]]:
+    """Collects every key that any Settings is asked about, whether or not it is there."""
+    keys: set[str] = set()
+    token = _keys_read.set(keys)
+    try:
+        yield keys
+    finally:
+        _keys_read.reset(token)
+
 
 class Settings:
     """A key that is absent or null takes the default; with no default, it is required."""
@@ -40,6 +55,8 @@ class Settings:
         self._path = path
 
     def has(self, key: str) -> bool:
+        if (keys := _keys_read.get()) is not None:
+            keys.add(key)
         return self.values.get(key) is not None
 
     def size(self, key: str, default: int | None = None) -> int:

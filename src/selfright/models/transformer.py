@@ -6,12 +6,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
 
 from selfright.errors import ConfigError
-from selfright.matrices import Linear, Matrix
+from selfright.matrices import Dense, Linear, Matrix
 from selfright.models.blocks import Layer, run_layers
 from selfright.models.interface import VisionTower
 from selfright.models.pooling import Pooler, Projection
@@ -21,10 +22,13 @@ from selfright.models.source import Scope, Source
 from selfright.ops import Attention, Ops, Tensor
 from selfright.weights.checkpoint import Checkpoint
 
+_COMPARED_ROWS = 1024  # at a time
+
 
 class Transformer(ABC):
     # Values for the keys that the family's published configs leave out.
     defaults: ClassVar[Mapping[str, Any]] = {}
+    causal: ClassVar[bool] = True
 
     hidden: int  # the width of what passes between layers
     layers: Sequence[Layer]
@@ -35,6 +39,7 @@ class Transformer(ABC):
     def __init__(self, source: Source) -> None:
         self.source = source
         self.settings = text_settings(source.checkpoint.config, self.defaults)
+        self.settings.only("is_causal", self.causal)
         self.vocab_size = self.settings.size("vocab_size")
 
     @classmethod
@@ -99,7 +104,7 @@ class Transformer(ABC):
             return embedding
         head = (scope / "weight").matrix(embedding.outputs, embedding.inputs, min_bits=8)
         # Some fine-tunes train the head apart and leave the flag set.
-        return embedding if tied and _look_equal(head, embedding) else head
+        return embedding if tied and _are_equal(head, embedding) else head
 
 
 def even_heads(settings: Settings, hidden: int, heads_key: str) -> Attention:
@@ -110,7 +115,9 @@ def even_heads(settings: Settings, hidden: int, heads_key: str) -> Attention:
     return Attention(heads, heads, hidden // heads, (hidden // heads) ** -0.5)
 
 
-def _look_equal(a: Matrix, b: Matrix) -> bool:
-    """Compares a spread of rows: training a head moves all of its rows, at every step."""
-    rows = np.linspace(0, a.outputs - 1, 8, dtype=int).tolist()
-    return all(np.array_equal(a.decode(row, row + 1), b.decode(row, row + 1)) for row in rows)
+def _are_equal(a: Matrix, b: Matrix) -> bool:
+    """Every row counts: a fine-tune may train only the rows of its new tokens."""
+    spans = pairwise([*range(0, a.outputs, _COMPARED_ROWS), a.outputs])
+    if a.format == b.format and isinstance(a.format, Dense):
+        return all(np.array_equal(a.read(*span).values, b.read(*span).values) for span in spans)
+    return all(np.array_equal(a.decode(*span), b.decode(*span)) for span in spans)

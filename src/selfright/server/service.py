@@ -16,6 +16,7 @@ from selfright.bounded.attempt import run_for_client
 from selfright.bounded.processes import SLOW_LANE_WIDTH
 from selfright.errors import ConfigError, RequestError, UnavailableError
 from selfright.frontend.async_llm import AsyncLLM
+from selfright.frontend.generation_config import with_defaults
 from selfright.log import get_logger
 from selfright.sampling_params import SamplingParams
 from selfright.server.failures import HttpError
@@ -186,7 +187,7 @@ class Service:
         if isinstance(given.get("stop"), list):
             limit = self.options.max_stop_strings
             check_count("stop", len(given["stop"]), limit, "--max-stop-strings", "strings")
-        params = SamplingParams(**{"max_tokens": None, **self.engine.default_sampling, **given})
+        params = SamplingParams(**with_defaults(self.engine.default_sampling, given))
         check_count("n", params.n, self.options.max_n, "--max-n", "choices")
         return params
 

@@ -13,7 +13,8 @@ from selfright.errors import CheckpointError
 from selfright.matrices import Linear, Matrix, Vector
 from selfright.weights.dummy import DummyWeights
 from selfright.weights.folder import FolderWeights
-from selfright.weights.layout import read_json
+from selfright.weights.layout import end_tokens, read_json
+from selfright.weights.overrides import overridden
 from selfright.weights.stored import fingerprint
 
 if TYPE_CHECKING:
@@ -66,7 +67,12 @@ class Checkpoint:
             raise CheckpointError(
                 f"--load-format {load_format} does not fit {self.path}. Use --load-format auto."
             )
-        self.config = _overridden(config, hf_overrides or {})
+        self.stored_config, self.overrides = config, dict(hf_overrides or {})
+        self.config = overridden(config, self.overrides)
+
+    @property
+    def end_tokens(self) -> list[int]:
+        return end_tokens(self.config, self.generation_config, self.overrides)
 
     def check_files(self) -> None:
         """Raises CheckpointError, naming the file, if one is missing, truncated or damaged."""
@@ -143,14 +149,3 @@ class Checkpoint:
                     self.path / name
                 )
         return config
-
-
-def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """As in vLLM, a nested model config is updated, and any other value is replaced whole."""
-    merged = dict(config)
-    for key, value in overrides.items():
-        nested = key in ("text_config", "vision_config") and isinstance(config.get(key), dict)
-        merged[key] = (
-            _overridden(config[key], value) if nested and isinstance(value, dict) else value
-        )
-    return merged
