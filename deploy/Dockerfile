@@ -14,6 +14,8 @@ RUN install -d -o 10001 -g 10001 /cache
 USER 10001:10001
 # Downloads and converted weights both go under /cache: keep it in a volume.
 ENV PATH=/opt/selfright/bin:$PATH HOME=/cache
+# Loopback would be the container's own. A variable holds even where a manifest sets the command.
+ENV SELFRIGHT_HOST="*"
 VOLUME /cache
 EXPOSE 8000
 HEALTHCHECK --start-period=10m \

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 _PARTS = 8
 _LATE_SECONDS = 0.5
-_LAST_LOOK_SECONDS = 0.01
+_SHORTEST_SECONDS = 0.01
 
 
 def awake_waits(limit: float) -> Iterator[float]:
@@ -21,9 +21,12 @@ def awake_waits(limit: float) -> Iterator[float]:
     """
     spent = 0.0
     while spent < limit:
-        seconds, began = min(limit / _PARTS, limit - spent), time.monotonic()
+        seconds, began = (
+            max(min(limit / _PARTS, limit - spent), _SHORTEST_SECONDS),
+            time.monotonic(),
+        )
         yield seconds
         elapsed = time.monotonic() - began
         if elapsed < seconds + _LATE_SECONDS:
             spent += elapsed
-    yield _LAST_LOOK_SECONDS  # for what arrived during a stop that ended just in time
+    yield _SHORTEST_SECONDS  # for what arrived during a stop that ended just in time

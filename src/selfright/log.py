@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import os
 import re
-import sys
+from contextlib import suppress
 
+from selfright import streams
 from selfright.errors import ConfigError
 
 _LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
@@ -23,14 +24,17 @@ class _Formatter(logging.Formatter):
 
 
 class _StderrHandler(logging.Handler):
-    """Looks sys.stderr up each time, because notebooks and test runners replace it."""
-
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            sys.stderr.write(self.format(record) + "\n")
-            sys.stderr.flush()
+            streams.stderr().write(self.format(record) + "\n")
         except Exception:
             self.handleError(record)
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        handled = super().handle(record)
+        with suppress(OSError, ValueError):
+            streams.stderr().flush()  # it may wait, so it is outside the handler's lock
+        return handled
 
 
 def get_logger(name: str) -> logging.Logger:
@@ -39,6 +43,7 @@ def get_logger(name: str) -> logging.Logger:
 
 def configure() -> None:
     """Safe to call again. An application that has set up logging keeps its own handlers."""
+    streams.occupy_closed_descriptors()
     logger = logging.getLogger("selfright")
     level = os.environ.get("VLLM_LOGGING_LEVEL", "").upper()
     if level and level not in _LEVELS:

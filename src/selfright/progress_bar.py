@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from selfright import streams
+
 UseTqdm = bool | Callable[..., Any]  # or a stand-in for tqdm, such as a partial of it
 
 
@@ -46,4 +48,4 @@ def _tqdm(**options: Any) -> Any:
     # Not tqdm.auto, which warns in a notebook that lacks ipywidgets.
     from tqdm import tqdm
 
-    return tqdm(**options)
+    return tqdm(file=streams.stderr(), **options)

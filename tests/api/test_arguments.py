@@ -4,10 +4,12 @@ import json
 import logging
 import os
 import shlex
+import subprocess
+import sys
 
 import pytest
 
-from selfright import EngineArgs
+from selfright import AsyncEngineArgs, EngineArgs
 from selfright.arguments import engine_args, values, vllm_only
 from selfright.arguments.flags import Flag
 from selfright.arguments.parser import parse_command_line
@@ -319,10 +321,14 @@ def test_a_config_file_means_what_its_flags_do_however_it_is_saved(tmp_path, sav
 
 def test_the_servers_own_options_can_all_come_from_a_file(tmp_path):
     given = {flag.name: flag.default for flag in SERVER_FLAGS} | {"lora_modules": ["sql=/sql"]}
+    given["api_key"] = ["k"]
     (tmp_path / "c.json").write_text(json.dumps(given))
     from_file, from_flags = (
         parse_command_line(["m", *words], "selfright serve", "", SERVER_FLAGS)[1]
-        for words in (["--config", f"{tmp_path}/c.json"], ["--lora-modules", "sql=/sql"])
+        for words in (
+            ["--config", f"{tmp_path}/c.json"],
+            ["--lora-modules=sql=/sql", "--api-key=k"],
+        )
     )
     assert from_file == from_flags
 
@@ -333,6 +339,69 @@ def test_a_token_replaces_the_environments_but_true_does_not(monkeypatch, tmp_pa
     (tmp_path / "c.yaml").write_text(f"hf-token: {given}")
     config(f"--config {tmp_path}/c.yaml")
     assert os.environ["HF_TOKEN"] == used
+    assert "hf_given" not in repr(EngineArgs("m", hf_token=given))
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("-t 3", "-t is llama.cpp's.*--threads"),
+        ("-c 2048", "-c is llama.cpp's.*--max-model-len"),
+        ("-c=2048", "--max-model-len"),
+        ("-n 1", "max_new_tokens"),
+        ("-np 4", "--max-num-seqs"),
+        ("-ngl 99", "--device"),
+        ("-hf team/model", "--model"),
+        ("-s 1", "--seed"),
+        ("-p 2", "selfright chat"),
+        ("--ctx-size 2048", "--max-model-len"),
+        ("-e", "no option -e"),
+        ("-d 2", "no option -d"),
+        ("-t3", "no option -t3"),
+    ],
+)
+def test_llama_cpps_options_are_refused_with_ours(line, words):
+    with pytest.raises(ConfigError, match=words):
+        config(line)
+
+
+def test_a_short_option_may_still_touch_its_value():
+    assert config("-O3 -qint8 -tp=2") == config("--quantization int8 --tensor-parallel-size 2")
+
+
+def test_only_an_engine_that_serves_draws_fresh_seeds():
+    assert EngineArgs("m").create_engine_config().seed == 0
+    seeds = [AsyncEngineArgs("m", **given) for given in ({}, {"seed": -1}, {"seed": 0})]
+    assert [args.create_engine_config().seed for args in seeds] == [None, None, 0]
+
+
+def aliases(level):
+    steps = [f"&a{n + 1} {level.format(', '.join([f'*a{n}'] * 10))}" for n in range(9)]
+    return f"[&a0 {{k: v}}, {', '.join(steps)}]"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"hf-overrides: {{a: {aliases('[{}]')}}}",
+        f"hf-overrides: {{a: {aliases('{{<<: [{}]}}')}}}",
+        f"served-model-name: {aliases('[{}]')}",
+        f"? {aliases('[{}]')}\n: 1",
+        f"served-model-name: [&a {'x' * 100_000}{', *a' * 20_000}]",
+    ],
+    ids=range(5),
+)
+def test_aliases_cannot_make_a_config_file_huge(tmp_path, content):
+    (tmp_path / "c.yaml").write_text(content)
+    capped = ["sh", "-c", 'ulimit -t 10; ulimit -d 262144; exec "$@"', "sh", sys.executable]
+    words = [*capped, "-m", "selfright", "serve", "m", "--config", tmp_path / "c.yaml"]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1 and "line 1: With its aliases written out" in done.stderr
+
+
+def test_a_few_aliases_are_fine(tmp_path):
+    (tmp_path / "c.yaml").write_text("model: &name a\nserved-model-name: [*name, b]")
+    assert parse(f"--config {tmp_path}/c.yaml") == parse("a --served-model-name a b")
 
 
 def test_the_command_line_wins_over_the_file(tmp_path):

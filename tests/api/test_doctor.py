@@ -143,7 +143,7 @@ def test_each_problem_is_reported_and_hides_no_other(doctor, tmp_path):
     ("words", "check"),
     [
         (("--lora-modules", "sql=/sql"), "selfright"),
-        (("--api-key", ""), "selfright"),
+        (("--allow-credentials",), "selfright"),
         (("--generation-config", "/absent"), "selfright"),
         (("--tool-call-parser", "hermess"), "tokenizer"),
     ],

@@ -1,4 +1,6 @@
 import contextlib
+import os
+import shutil
 
 import pytest
 
@@ -8,6 +10,13 @@ from tests.support.server import Server
 from tests.support.traffic import COMPLETIONS, data_of, post
 
 PATIENT = {"SELFRIGHT_FREEZE_TIMEOUT": "600"}  # so that a test can hold the worker still
+QUIET = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update"),
+    "--no-proxy-server",
+    # Any site is this machine: so a test can serve one, and no other host is ever asked.
+    "--host-resolver-rules=MAP * 127.0.0.1",
+]
 
 
 @pytest.fixture(scope="session")
@@ -76,3 +85,14 @@ def bystander(server):
         assert post(server, COMPLETIONS, **request | {"max_tokens": 1})["choices"]
 
     return running
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("google-chrome")
+    if program is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on the PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)

@@ -4,11 +4,12 @@ import ssl
 import subprocess
 
 import httpx
+import psutil
 import pytest
 
 from selfright.server.app import ROUTES
-from tests.support.server import Server, last_words
-from tests.support.traffic import CHAT, refusal
+from tests.support.server import Server, last_words, wait_until
+from tests.support.traffic import CHAT, COMPLETIONS, HELLO, refusal
 
 KEYS = ("first-s3cret", "second-s3cret")
 BEARER = {"authorization": f"Bearer {KEYS[0]}"}
@@ -30,7 +31,7 @@ def guarded(tiny_model, certificate):
     flags = [
         *("--api-key", *KEYS, "--root-path", "/llm/", "--allowed-origins", '["https://a.test"]'),
         *("--ssl-certfile", certificate[0], "--ssl-keyfile", certificate[1]),
-        *("--enable-log-requests", "--kv-cache-memory-bytes", "64M"),
+        *("--enable-log-requests", "--kv-cache-memory-bytes", "64M", "--hf-token", "hf_s3cret"),
     ]
     with Server(tiny_model, *flags, env={"VLLM_LOGGING_LEVEL": "DEBUG"}) as server:
         yield server
@@ -55,6 +56,70 @@ def test_keys_are_matched_whole_and_never_logged(guarded):
         reply = guarded.http.get("/v1/models", headers={"authorization": value})
         assert refusal(reply, 401)["code"] == "invalid_api_key" and "s3cret" not in reply.text
     assert "s3cret" not in guarded.log
+
+
+def test_no_secret_shows_in_ps(guarded):
+    server = psutil.Process(guarded.process.pid)
+    assert "s3cret" not in str([each.cmdline() for each in (server, *server.children(True))])
+    assert {"--api-key", "--root-path", "/llm/", "--hf-token"} <= set(server.cmdline())
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_one_keys_responses_do_not_exist_for_another(guarded, background):
+    body = {"input": "Hi", "max_output_tokens": 2, "background": background}
+    made = guarded.http.post("/v1/responses", json=body, headers=BEARER).json()
+    path = f"/v1/responses/{made['id']}"
+    made = wait_until(
+        lambda: (now := guarded.http.get(path, headers=BEARER).json()).get("usage") and now
+    )
+    reference = [{"type": "item_reference", "id": made["output"][0]["id"]}, *HELLO]
+    uses = [
+        ("GET", path, None),
+        ("POST", "/v1/responses", body | {"previous_response_id": made["id"]}),
+        ("POST", "/v1/responses", body | {"input": reference}),
+        *([("POST", f"{path}/cancel", None)] if background else []),
+        ("DELETE", path, None),
+    ]
+    for headers, status in (({"x-api-key": KEYS[1]}, 404), ({"x-api-key": KEYS[0]}, 200)):
+        for method, url, sent in uses:
+            reply = guarded.http.request(method, url, json=sent, headers=headers)
+            assert reply.status_code == status, (method, url, reply.text)
+
+
+@pytest.mark.parametrize("salt", [None, "shared"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        *(CHAT, COMPLETIONS, "/v1/responses", "/v1/messages"),
+        *("/invocations", "/inference/v1/generate"),
+    ],
+)
+def test_keys_share_no_cached_prefix(guarded, path, salt):
+    text = f"{path} {salt} " * 20
+    turns = [{"role": "user", "content": text}]
+    body = {
+        COMPLETIONS: {"prompt": text, "max_tokens": 1},
+        "/v1/responses": {"input": text, "max_output_tokens": 1},
+        "/inference/v1/generate": {
+            "token_ids": list(text.encode()),
+            "sampling_params": {"max_tokens": 1},
+        },
+    }.get(path, {"messages": turns, "max_tokens": 1}) | {"cache_salt": salt}
+
+    def hits(key):
+        before = guarded.metric("vllm:prefix_cache_hits_total")
+        reply = guarded.http.post(path, json=body, headers={"x-api-key": key})
+        assert reply.status_code == 200, reply.text
+        return guarded.metric("vllm:prefix_cache_hits_total") - before
+
+    for key in KEYS:  # each caches the template's opening for itself
+        guarded.http.post(
+            CHAT,
+            json={"messages": HELLO, "max_tokens": 1, "cache_salt": salt},
+            headers={"x-api-key": key},
+        )
+    first, again, other = hits(KEYS[0]), hits(KEYS[0]), hits(KEYS[1])
+    assert other == first < again - 32
 
 
 def test_tls_serves_the_certificate(guarded, certificate):
@@ -83,7 +148,7 @@ def test_the_description_knows_the_root_path(guarded):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        (("--api-key", ""), "--api-key is empty"),
+        (("--api-key", ""), "--api-key must be a key, but it is blank"),
         (("--ssl-certfile", "/no/such.pem"), "/no/such.pem"),
         (("--ssl-keyfile", "key.pem"), "needs --ssl-certfile"),
     ],

@@ -2,15 +2,56 @@
 
 import io
 import socket
+import subprocess
+import sys
+
+import pytest
 
 from selfright.cli.main import main
 from selfright.openai_client import OpenAIClient
 
 
+@pytest.fixture(autouse=True)
+def stdin(tmp_path, monkeypatch):
+    """The file that standard input reads: empty, unless a test fills it."""
+    (path := tmp_path / "stdin").touch()
+    with path.open() as file:
+        monkeypatch.setattr("sys.stdin", file)
+        yield path
+
+
 def test_one_quick_reply_is_printed_as_the_server_sends_it(tiny, capsys, monkeypatch):
     monkeypatch.setattr(OpenAIClient, "stream", _with(structured_outputs={"choice": ["a\x1b[2Jb"]}))
     assert main(["chat", "--url", tiny.url, "--quick", "Hi"]) == 0
-    assert capsys.readouterr().out == "a[2Jb\n"
+    assert capsys.readouterr() == ("a[2Jb\n", "")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_piped_text_is_part_of_the_question(tiny, monkeypatch, stdin, encoding):
+    sent = []
+    monkeypatch.setattr(OpenAIClient, "stream", _with(sent, max_tokens=1))
+    stdin.write_text("Café\r\nau lait\r\n", encoding)
+    assert main(["chat", "--url", tiny.url, "-q", "Translate."]) == 0
+    assert sent == [["Café\nau lait\n\nTranslate."]]
+
+
+def test_piped_bytes_that_are_no_text_are_refused(tiny, capsys, stdin):
+    stdin.write_bytes(b"%PDF\xe9\xff")
+    assert main(["chat", "--url", tiny.url, "-q", "Read this."]) == 1
+    assert "Standard input is not text" in capsys.readouterr().err
+
+
+def test_a_reply_that_is_cut_off_says_so_beside_the_answer(tiny, capsys, monkeypatch):
+    monkeypatch.setattr(OpenAIClient, "stream", _with(max_tokens=2, ignore_eos=True))
+    assert main(["chat", "--url", tiny.url, "-q", "Hi"]) == 0
+    printed = capsys.readouterr()
+    assert "cut off" in printed.err and "cut off" not in printed.out
+
+
+def test_a_real_pipe_is_read_to_its_end(tiny):
+    words = [sys.executable, "-m", "selfright", "chat", "--url", tiny.url, "-q", "Sum it up."]
+    done = subprocess.run(words, input="word " * 50_000, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1 and "The prompt is too long" in done.stderr
 
 
 def test_a_conversation_remembers_its_turns_until_cleared(tiny, capsys, monkeypatch):

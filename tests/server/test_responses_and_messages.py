@@ -96,6 +96,7 @@ def test_the_store_forgets_what_was_least_recently_used(responses):
         create()
     huge = " something" * 1700
     too_large = create(huge)
+    assert responses.create(input=huge, max_output_tokens=1).store is False
     assert responses.retrieve(used).id == used
     for gone in (unused, too_large):
         with pytest.raises(openai.NotFoundError, match="--max-response-store-bytes"):

@@ -31,13 +31,19 @@ class Server:
     Without `with`, it has only been launched: call `wait_ready` or `wait_exit`, then `stop`.
     """
 
-    def __init__(self, model, *flags, env=None, command=("-m", "selfright", "serve")):
+    def __init__(
+        self, model, *flags, env=None, command=("-m", "selfright", "serve"), host="127.0.0.1"
+    ):
         self._folder = tempfile.TemporaryDirectory(prefix="selfright-server-")
         self._log = Path(self._folder.name) / "log"
         self._final_log = None
         self.url = self.http = None
-        address = ["--host", "127.0.0.1", "--port", "0"]  # a later --port wins
-        inherited = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
+        address = [*(("--host", host) if host else ()), "--port", "0"]  # a later --port wins
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if name not in ("VLLM_API_KEY", "SELFRIGHT_HOST")
+        }
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [sys.executable, *command, "--model", str(model), *address, *map(str, flags)],

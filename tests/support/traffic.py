@@ -58,7 +58,7 @@ def connect(server, receive_buffer=None):
 
 
 def head(path, length):
-    return f"POST {path} HTTP/1.1\r\nhost: test\r\ncontent-length: {length}\r\n\r\n".encode()
+    return f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {length}\r\n\r\n".encode()
 
 
 def send(server, path, receive_buffer=None, **body):

@@ -9,7 +9,7 @@ import copy
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from selfright.arguments import values, vllm_only
+from selfright.arguments import secrets, values, vllm_only
 from selfright.arguments.flags import Flag, unknown_option
 from selfright.arguments.values import Kind, choice
 from selfright.config import EngineConfig
@@ -40,7 +40,8 @@ _DTYPE = Kind(
 def _option(
     group: str, kind: Kind, help: str, default: Any = None, short: str | None = None
 ) -> Any:
-    return field(default=default, metadata={"group": group, "flag": (kind, default, help, short)})
+    metadata = {"group": group, "flag": (kind, default, help, short)}
+    return field(default=default, repr=not kind.secret, metadata=metadata)
 
 
 @dataclass(init=False)
@@ -58,7 +59,7 @@ class EngineArgs:
     revision: str | None = _option("Model", values.text, "the hub's branch, tag or commit")
     download_dir: str | None = _option("Model", values.path, "where downloads are kept")
     hf_token: str | bool | None = _option(
-        "Model", values.anything, "the token for a gated model, in place of HF_TOKEN"
+        "Model", secrets.token, "the token for a gated model, in place of HF_TOKEN"
     )
     load_format: str = _option(
         "Model", values.text, "auto, safetensors, pt, gguf, or dummy for random weights", "auto"
@@ -79,7 +80,7 @@ class EngineArgs:
     seed: int | None = _option(
         "Model",
         values.integer.between(-(2**63), 2**63 - 1),
-        "seeds the seeds of requests that bring none",
+        "seeds the seeds of requests that bring none (default: 0, but a server's are fresh)",
         0,
     )
     max_logprobs: int = _option(
@@ -286,7 +287,14 @@ class EngineArgs:
         return build_config(checked)
 
 
-AsyncEngineArgs = EngineArgs
+class AsyncEngineArgs(EngineArgs):
+    """For an engine that serves. Given no seed, or -1, it does not repeat itself when restarted."""
+
+    def __init__(self, model: Any = None, **options: Any) -> None:
+        super().__init__(model, **{"seed": None, **options})
+        if self.seed == -1:
+            self.seed = None
+
 
 FLAGS = {option.name: Flag(option.name, *option.metadata["flag"]) for option in fields(EngineArgs)}
 _BY_SPELLING = {

@@ -33,7 +33,7 @@ def build_config(args: EngineArgs) -> EngineConfig:
     for line in args.passed_over:
         logger.info("%s", line)
     # As in vLLM, true means the token that the hub's client has anyway. A file gives it as text.
-    if isinstance(args.hf_token, str) and args.hf_token.lower() not in ("true", "false"):
+    if isinstance(args.hf_token, str) and args.hf_token.lower() not in ("", "true", "false"):
         os.environ["HF_TOKEN"] = args.hf_token
     images, backend = _image_limit(args), _backend(args.device)
     if args.enforce_eager and backend != "cuda":

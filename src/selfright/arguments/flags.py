@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from selfright.arguments import llama_cpp
 from selfright.arguments.values import Kind
 from selfright.errors import ConfigError
 
@@ -34,7 +35,7 @@ class Flag:
         names = [spelled(self.name), *([self.short] if self.short else [])]
         help = self.help.replace("%", "%%") if self.help else argparse.SUPPRESS
         if self.help and self.default is not False and self.default not in (None, (), [], {}, ""):
-            help += f" (default: {self.default})"
+            help += "" if "(default" in help else f" (default: {self.default})"
         options: dict[str, Any] = {"metavar": self.kind.metavar}
         if self.kind.arity == "none":
             options = {"action": argparse.BooleanOptionalAction}
@@ -47,6 +48,8 @@ def read_value(name: str, kind: Kind, value: Any) -> Any:
     try:
         return kind.read(value)
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        if kind.secret:
+            raise ConfigError(f"{name} must be {kind.expected}.") from None
         reason = f" ({error})" if isinstance(error, json.JSONDecodeError) else ""
         shown = reprlib.Repr()
         shown.maxstring = 120
@@ -67,7 +70,12 @@ def spelled(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def unknown_option(name: str, known: Iterable[str]) -> ConfigError:
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.7)
+def unknown_option(name: str, known: Iterable[str], typed: str | None = None) -> ConfigError:
+    typed, known = typed or spelled(name), list(known)
+    if typed in llama_cpp.INSTEAD and "max_model_len" in known:  # a command that has an engine
+        return ConfigError(
+            f"{typed} is llama.cpp's option. In its place, use {llama_cpp.INSTEAD[typed]}."
+        )
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
     advice = f"Did you mean {spelled(nearest[0])}?" if nearest else "--help lists the options."
-    return ConfigError(f"There is no option {spelled(name)}. {advice}")
+    return ConfigError(f"There is no option {typed}. {advice}")

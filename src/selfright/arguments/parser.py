@@ -7,9 +7,10 @@ import contextlib
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NoReturn
 
-from selfright.arguments import engine_args, values, vllm_only
+from selfright.arguments import engine_args, llama_cpp, values, vllm_only
 from selfright.arguments.engine_args import EngineArgs
 from selfright.arguments.flags import Flag, spelled, unknown_option
 from selfright.errors import ConfigError
@@ -26,23 +27,42 @@ class ArgumentParser(argparse.ArgumentParser):
 
     def parse(self, argv: Sequence[str]) -> dict[str, Any]:
         """The options that were given."""
-        given, rest = self.parse_known_args([_with_dashes(word) for word in argv])
+        words, known = [_with_dashes(word) for word in argv], [a.dest for a in self._actions]
+        for before, word in pairwise(["", *words]):
+            if self._would_misread(word) and before not in ("--api-key", "--hf-token"):
+                typed = word.partition("=")[0]
+                raise unknown_option(typed[1:].replace("-", "_"), known, typed)
+        given, rest = self.parse_known_args(words)
         for word in rest:
             if word.startswith("-"):  # named without its value, which may be a key
-                known = [action.dest for action in self._actions]
                 raise unknown_option(word.partition("=")[0].lstrip("-").replace("-", "_"), known)
         if rest:
             self.error(f"{rest[0]!r} follows no option that takes it")
         return {name: value for name, value in vars(given).items() if value is not None}
 
+    def _would_misread(self, word: str) -> bool:
+        """Whatever allow_abbrev says, argparse completes a short option, or splits a longer one."""
+        if not re.fullmatch(r"-[A-Za-z]\S*", word):
+            return False
+        options = {option for action in self._actions for option in action.option_strings}
+        option = word.partition("=")[0]
+        with_value = word[:2] in options - {"-h"} and option not in llama_cpp.INSTEAD  # as -O3
+        return option not in options and not with_value
+
 
 def parse_command_line(
-    argv: Sequence[str], prog: str, description: str, flags: Sequence[Flag] = ()
+    argv: Sequence[str],
+    prog: str,
+    description: str,
+    flags: Sequence[Flag] = (),
+    args_class: type[EngineArgs] = EngineArgs,
 ) -> tuple[EngineArgs, dict[str, Any]]:
     """The engine's options, and the values of a command's own `flags` by their names."""
     parser = ArgumentParser(prog=prog, description=description, usage="%(prog)s [MODEL] [options]")
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="the same as --model")
-    parser.add_argument("--config", metavar="FILE", help="YAML options; the command line wins")
+    parser.add_argument(
+        "--config", metavar="FILE", action="append", help="YAML options; the command line wins"
+    )
     EngineArgs.add_cli_args(parser)
     own = {flag.name: flag for flag in flags}
     for flag in (vllm_only.SERVER_FLAGS | own).values():
@@ -54,7 +74,7 @@ def parse_command_line(
     model = given.pop("model_tag", None)
     if model and given.setdefault("model", model) != model:
         parser.error(f"two models were named: {model!r} and {given['model']!r}")
-    if (file := given.pop("config", None)) is not None:
+    for file in reversed(given.pop("config", [])):  # a later file wins over an earlier one
         from selfright.arguments.config_file import read_config_file
 
         given = read_config_file(file, known) | given
@@ -64,7 +84,7 @@ def parse_command_line(
         )
 
     own_values = {name: flag.read(given.pop(name, None)) for name, flag in own.items()}
-    return EngineArgs(**given), own_values
+    return args_class(**given), own_values
 
 
 def _with_dashes(word: str) -> str:

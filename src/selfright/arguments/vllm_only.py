@@ -79,8 +79,8 @@ _SERVER_NO_EFFECT = """
 # nothing; false, zero and empty values never ask for anything.
 _ENGINE_REFUSED = {
     "Use -tp, -pp and -dp, and --distributed-executor-backend ray for several hosts.": """
-        decode_context_parallel_size,-dcp=1 prefill_context_parallel_size,-pcp=1 nnodes,-n=1
-        node_rank,-r worker_use_ray? data_parallel_rank,-dpn data_parallel_start_rank,-dpr
+        decode_context_parallel_size,-dcp=1 prefill_context_parallel_size,-pcp=1 nnodes=1
+        node_rank worker_use_ray? data_parallel_rank,-dpn data_parallel_start_rank,-dpr
         data_parallel_size_local,-dpl data_parallel_address,-dpa data_parallel_rpc_port,-dpp
         data_parallel_backend,-dpb=mp data_parallel_hybrid_lb?,-dph data_parallel_external_lb?,-dpe
         data_parallel_multi_port_external_lb?,-dpm

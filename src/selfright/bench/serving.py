@@ -53,7 +53,7 @@ _FLAGS = (
     Flag("host", values.text, "127.0.0.1", "the server's host"),
     Flag("port", values.integer.between(1, 65535), 8000, "the server's port"),
     Flag("endpoint", values.text, None, "default: /v1/completions, or /v1/chat/completions"),
-    Flag("api_key", values.text, None, "default: OPENAI_API_KEY or VLLM_API_KEY"),
+    Flag("api_key", values.text, None, "default: VLLM_API_KEY"),
     Flag("model", values.text, None, "default: the first that the server lists"),
     Flag("served_model_name", values.text, None, "the name to send, if it is not --model"),
     Flag("tokenizer", values.path, None, "a hub name or folder (default: the model's)"),
@@ -91,7 +91,7 @@ def serve(argv: list[str]) -> int:
     options = SimpleNamespace(**{flag.name: flag.read(given.get(flag.name)) for flag in _FLAGS})
 
     host = f"[{options.host}]" if ":" in options.host else options.host
-    key = options.api_key or os.environ.get("OPENAI_API_KEY") or os.environ.get("VLLM_API_KEY")
+    key = options.api_key or os.environ.get("VLLM_API_KEY")
     url = (options.base_url or f"http://{host}:{options.port}").rstrip("/").removesuffix("/v1")
     client = OpenAIClient(url, key, "--base-url", root="")
     name, tokenizer = _find_model(client, options)

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import os
+import select
 import sys
 
 from selfright.arguments.parser import ArgumentParser
-from selfright.errors import SelfrightError
+from selfright.errors import ConfigError, SelfrightError
 from selfright.openai_client import OpenAIClient, printable
+
+_MAX_PIPED_BYTES = 32 * 2**20
+_QUIET_SECONDS = 5.0
 
 
 def main(argv: list[str]) -> int:
@@ -17,7 +22,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--model-name", "--model", help="default: the first that the server lists")
     parser.add_argument("--api-key", help="default: VLLM_API_KEY")
     parser.add_argument("--system-prompt", help="starts the conversation")
-    parser.add_argument("-q", "--quick", metavar="MESSAGE", help="print one reply, and exit")
+    parser.add_argument(
+        "-q", "--quick", metavar="MESSAGE", help="ask this, after any text piped in, and exit"
+    )
     options = parser.parse(argv)
 
     client = OpenAIClient(options["url"], options.get("api_key") or os.environ.get("VLLM_API_KEY"))
@@ -25,9 +32,26 @@ def main(argv: list[str]) -> int:
     system = options.get("system_prompt")
     opening = [{"role": "system", "content": system}] if system else []
     if "quick" in options:
-        _reply(client, model, [*opening, {"role": "user", "content": options["quick"]}])
+        question = "\n\n".join(filter(None, [_piped_text(), options["quick"]]))
+        _reply(client, model, [*opening, {"role": "user", "content": question}])
         return 0
     return _converse(client, model, opening)
+
+
+def _piped_text() -> str:
+    if sys.stdin.isatty():
+        return ""
+    if not select.select([sys.stdin], [], [], _QUIET_SECONDS)[0]:
+        _note("Waiting for text on standard input. If none is coming, add </dev/null.")
+    data = sys.stdin.buffer.read(_MAX_PIPED_BYTES + 1)
+    if len(data) > _MAX_PIPED_BYTES:
+        raise ConfigError("The text on standard input is larger than the limit of 32 MiB.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeError as error:
+        raise ConfigError(f"Standard input is not text in UTF-8 or UTF-16: {error}.") from None
+    return text.replace("\r\n", "\n").rstrip()
 
 
 def _converse(client: OpenAIClient, model: str, opening: list[dict[str, str]]) -> int:
@@ -51,21 +75,30 @@ def _converse(client: OpenAIClient, model: str, opening: list[dict[str, str]]) -
             except (SelfrightError, KeyboardInterrupt) as error:
                 if not interactive:
                     raise
-                print(f"\n{str(error) or 'Stopped.'}", file=sys.stderr)  # that turn is forgotten
+                _note(f"\n{str(error) or 'Stopped.'}")  # that turn is forgotten
 
 
 def _reply(client: OpenAIClient, model: str, messages: list[dict[str, str]]) -> str:
     """Prints the reply as it comes. Reasoning goes to stderr, so a pipe gets only the answer."""
-    pieces = []
+    pieces, ending = [], None
     chunks = client.stream("chat/completions", {"model": model, "messages": messages})
-    for delta in (choice.get("delta") or {} for chunk in chunks for choice in chunk["choices"]):
+    for choice in (choice for chunk in chunks for choice in chunk["choices"]):
+        delta, ending = choice.get("delta") or {}, choice.get("finish_reason") or ending
         if thought := delta.get("reasoning") or delta.get("reasoning_content"):
             print(printable(thought), end="", file=sys.stderr, flush=True)
         if piece := delta.get("content"):
             pieces.append(piece)
             _show(piece)
     _show("\n")
+    if ending == "length":
+        _note("The reply was cut off: it filled the context, or reached the server's token limit.")
+    elif ending == "content_filter":
+        _note("The reply was cut off by the server's content filter.")
     return "".join(pieces)
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
 
 
 def _show(text: str) -> None:

@@ -135,7 +135,7 @@ def _check_host(report: Report, config: EngineConfig, options: ServerOptions) ->
     with report.check("port") as finding:
         tls_context(options)
         listen(options.host, options.port).close()
-        finding.detail = f"{options.port} is free"
+        finding.detail = f"{options.port} is free on {options.host}"
 
 
 def _check_model(report: Report, config: EngineConfig, options: ServerOptions) -> None:

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
 
+from selfright import streams
+from selfright.arguments.secrets import hide_from_process_list
 from selfright.errors import SelfrightError
 from selfright.version import __version__
 
@@ -25,10 +27,25 @@ _USAGE = "\n".join(
         "\n`selfright COMMAND --help` lists a command's options.",
     ]
 )
+_EXIT_SECONDS = 1.0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    """With no `argv`, the process is the command's own."""
+    if argv is not None:
+        return _dispatch(argv)
+    streams.take_over()
+    hide_from_process_list()
+    status = _dispatch(sys.argv[1:])
+    if sys.argv[1:2] == ["serve"]:
+        from selfright.exiting import exit_within
+
+        exit_within(_EXIT_SECONDS, status)  # Python would wait for threads that are still at work
+    return status
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    name, *rest = argv or ["--help"]
     if name in ("-h", "--help", "help"):
         print(_USAGE)
     elif name in ("-v", "--version"):

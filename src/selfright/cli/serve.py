@@ -5,26 +5,34 @@ from __future__ import annotations
 import os
 import signal
 import sys
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from selfright.arguments import secrets
+from selfright.arguments.engine_args import AsyncEngineArgs
+from selfright.arguments.flags import read_value
 from selfright.arguments.parser import parse_command_line
 from selfright.config import EngineConfig
 from selfright.errors import ConfigError
-from selfright.server.listener import listen, tls_context
+from selfright.exiting import exit_within
+from selfright.server.listener import EVERY_ADDRESS, LOOPBACK, listen, tls_context
 from selfright.server.options import FLAGS, ServerOptions
+
+_STOP_SECONDS = 3.0
 
 
 def main(argv: list[str]) -> int:
     # Until the server takes over. As a container's first process, we would otherwise ignore it.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGTERM, _stop_starting)
+    purpose = "Serve a model over the OpenAI and Anthropic APIs."
     engine_args, given = parse_command_line(
-        argv, "selfright serve", "Serve a model over the OpenAI and Anthropic APIs.", FLAGS
+        argv, "selfright serve", purpose, FLAGS, AsyncEngineArgs
     )
     config = engine_args.create_engine_config()
     options = server_options(given, config)
     tls = tls_context(options)
-    with listen(options.host, options.port) as listener:
+    with closing(listen(options.host, options.port)) as listener:
         from selfright.frontend.engine import Engine
 
         engine = Engine(config, log_stats=not engine_args.disable_log_stats)
@@ -38,15 +46,23 @@ def main(argv: list[str]) -> int:
     return 0
 
 
+def _stop_starting(*_: object) -> None:
+    exit_within(_STOP_SECONDS, 0)  # the exception has to pass through whatever is downloading
+    sys.exit(0)
+
+
 def server_options(given: dict[str, Any], config: EngineConfig) -> ServerOptions:
-    """From the values of FLAGS, with the checks that no one flag can make alone."""
+    """From the values of FLAGS, with the checks and defaults that no one flag can make alone."""
     if given["lora_modules"] and not config.enable_lora:
         raise ConfigError("--lora-modules needs --enable-lora.")
-    return replace(ServerOptions(**given), api_key=_api_keys(given["api_key"]))
-
-
-def _api_keys(given: list[str]) -> list[str]:
-    if not all(key.strip() for key in given):
-        raise ConfigError("--api-key is empty, perhaps from an unset variable. Give it a key.")
-    from_environment = os.environ.get("VLLM_API_KEY", "")
-    return [key.strip() for key in given or [from_environment] if key.strip()]
+    if given["allow_credentials"] and {"*", "null"} & set(given["allowed_origins"] or ["*"]):
+        raise ConfigError(
+            "--allow-credentials needs --allowed-origins to list each site. Otherwise any site "
+            "could call this server with its visitors' cookies."
+        )
+    keys = given["api_key"]
+    if not keys and "VLLM_API_KEY" in os.environ:
+        keys = read_value("VLLM_API_KEY", secrets.keys, os.environ["VLLM_API_KEY"])
+    host = (given["host"] or "").strip() or os.environ.get("SELFRIGHT_HOST", "").strip()
+    host = host or (EVERY_ADDRESS if keys else LOOPBACK)
+    return replace(ServerOptions(**given), api_key=keys, host=host)

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 import prometheus_client as prometheus
 
+from selfright import streams
+
 if TYPE_CHECKING:
     from selfright.config import EngineConfig
     from selfright.frontend.request import Choice, Request
@@ -108,6 +110,8 @@ class Metrics:
         self.restarts = counter("selfright:worker_restarts", "Workers started to replace one.")
         self.resumed = counter("selfright:resumed_streams", "Streams handed to a new worker.")
         self.blamed = counter("selfright:blamed_requests", "Requests failed for crashing workers.")
+        self._dropped_lines = counter("selfright:dropped_log_lines", "Lines that stderr refused.")
+        self._dropped_lines_counted = 0
 
         self._first_token = histogram("time_to_first_token", "From arrival.", _TOKEN_SECONDS)
         self._inter_token = histogram("inter_token_latency", "Between outputs.", _TOKEN_SECONDS)
@@ -122,6 +126,9 @@ class Metrics:
         self._output_length = histogram("request_generation", "Output lengths.", _TOKENS, "tokens")
 
     def render(self) -> bytes:
+        dropped = streams.dropped_lines()
+        self._dropped_lines.inc(max(dropped - self._dropped_lines_counted, 0))
+        self._dropped_lines_counted = dropped
         return prometheus.generate_latest(self.registry)
 
     def snapshot(self) -> list[Metric]:

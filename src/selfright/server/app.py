@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -20,6 +22,7 @@ from selfright.server import (
     scoring,
     tokens,
 )
+from selfright.server.access import BrowserGuard
 from selfright.server.anthropic import routes as anthropic
 from selfright.server.failures import HttpError, openai_envelope
 from selfright.server.openai import routes as openai
@@ -37,24 +40,22 @@ _API = [endpoint for module in _MODULES for endpoint in module.ROUTES]
 ROUTES = [*_API, *openapi.routes_describing(_API), *page.ROUTES]
 
 
-def build_app(service: Service) -> ASGIApp:
+def build_app(service: Service, on_loopback: bool) -> ASGIApp:
     options = service.options
     routes = [Route(e.path, EndpointApp(service, e), methods=[e.method]) for e in ROUTES]
-    app = CORSMiddleware(
-        Starlette(routes=routes, exception_handlers={404: _no_route, 405: _no_route}),
-        allow_origins=options.allowed_origins,
-        allow_methods=options.allowed_methods,
-        allow_headers=options.allowed_headers,
-        allow_credentials=options.allow_credentials,
+    guard = BrowserGuard(options, on_loopback)
+    app = guard.with_cors(
+        Starlette(routes=routes, exception_handlers={404: _no_route, 405: _no_route})
     )
     root_path = "/".join(["", *filter(None, options.root_path.split("/"))])
 
-    async def under_root_path(scope: Scope, receive: Receive, send: Send) -> None:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         # Proxies differ on whether they strip the prefix. The router takes paths either way.
         scope["root_path"] = root_path
-        await app(scope, receive, send)
+        refusal = guard.refusal(Headers(scope=scope))
+        await (_reply(refusal, scope["path"]) if refusal else app)(scope, receive, send)
 
-    return under_root_path
+    return guarded
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
@@ -63,5 +64,9 @@ async def _no_route(request: Request, error: Exception) -> Response:
     refusal = HttpError(
         error.status_code, f"There is no route {request.method} {path}; /docs lists the routes."
     )
+    return _reply(refusal, path, error.headers)
+
+
+def _reply(refusal: HttpError, path: str, headers: Mapping[str, str] | None = None) -> Response:
     envelope = anthropic.envelope if "/v1/messages" in path else openai_envelope
-    return json_reply(envelope(refusal), refusal.status, error.headers)
+    return json_reply(envelope(refusal), refusal.status, headers)

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import http
+import math
+import socket
+import time
+from collections.abc import Callable, Iterator
+from ssl import SSLContext
 from typing import Any
 
 import httptools
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from selfright.deadlines import awake_waits
 from selfright.server.failures import HttpError, openai_envelope
 from selfright.server.options import ServerOptions
+
+_NEVER = 2**30  # seconds
 
 
 class Connection(HttpToolsProtocol):
@@ -22,6 +30,37 @@ class Connection(HttpToolsProtocol):
         self._options = options
         self._deadline: asyncio.TimerHandle | None = None
         self._header_bytes: int | None = 0  # None while a body is due
+        self._waiting_since = math.inf
+
+    def open(
+        self, client: socket.socket, tls: SSLContext | None, on_closed: Callable[[], None]
+    ) -> None:
+        async def handshake() -> None:
+            seconds = _NEVER if tls else None  # our own deadline covers it
+            try:
+                await self.loop.connect_accepted_socket(
+                    lambda: self, client, ssl=tls, ssl_handshake_timeout=seconds
+                )
+            except (OSError, asyncio.CancelledError):
+                self._stop_waiting()
+                on_closed()
+
+        self._on_closed = on_closed
+        self._opening = self.loop.create_task(handshake())
+        self._wait_for_client()
+
+    @property
+    def idle_since(self) -> float:
+        """Since when it has had no request to answer and nothing to send. Else infinity."""
+        busy = self._unsent() or (self.cycle is not None and not self.cycle.response_complete)
+        return math.inf if busy else self._waiting_since
+
+    def drop(self) -> None:
+        self._stop_waiting()
+        if self.transport is None:
+            self._opening.cancel()
+        else:
+            self.transport.abort()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -30,6 +69,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_waiting()
+        self._on_closed()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -104,21 +144,25 @@ class Connection(HttpToolsProtocol):
         )
         self.transport.close()
 
+    def _unsent(self) -> int:
+        return 0 if self.transport is None else self.transport.get_write_buffer_size()
+
     def _wait_for_client(self) -> None:
         self._stop_waiting()
-        self._deadline = self.loop.call_later(
-            self._options.client_timeout, self._time_up, self.transport.get_write_buffer_size()
-        )
+        self._waiting_since = time.monotonic()
+        self._wait(awake_waits(self._options.client_timeout), self._unsent())
 
     def _stop_waiting(self) -> None:
+        self._waiting_since = math.inf
         if self._deadline is not None:
             self._deadline.cancel()
 
-    def _time_up(self, unsent_before: int) -> None:
-        unsent = self.transport.get_write_buffer_size()
-        if unsent < unsent_before:
+    def _wait(self, waits: Iterator[float], unsent_before: int) -> None:
+        if (seconds := next(waits, None)) is not None:
+            self._deadline = self.loop.call_later(seconds, self._wait, waits, unsent_before)
+        elif self._unsent() < unsent_before:
             self._wait_for_client()  # it reads, however slowly
-        elif unsent:
-            self.transport.abort()
+        elif self._unsent() or self.transport is None:
+            self.drop()
         else:
             self.transport.close()

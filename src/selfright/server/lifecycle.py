@@ -8,7 +8,6 @@ import functools
 import gc
 import logging
 import signal
-import socket
 import sys
 from collections.abc import Iterator
 from ssl import SSLContext
@@ -16,12 +15,14 @@ from ssl import SSLContext
 import uvicorn
 import uvloop
 
+from selfright.exiting import exit_within
 from selfright.frontend.async_llm import AsyncLLM
 from selfright.frontend.engine import Engine
 from selfright.log import get_logger
+from selfright.server.acceptor import Acceptor
 from selfright.server.app import build_app
 from selfright.server.connection import Connection
-from selfright.server.listener import BACKLOG, url_of
+from selfright.server.listener import Listener
 from selfright.server.options import ServerOptions
 from selfright.server.page.routes import STATUS_PATH
 from selfright.server.service import Service
@@ -29,13 +30,14 @@ from selfright.server.service import Service
 logger = get_logger(__name__)
 
 _LAST_WORDS_SECONDS = 2  # for error events to reach their clients, once the engine has stopped
+_EXIT_SECONDS = 3.5  # for that, and for all else that follows the drain
 _SWITCH_SECONDS = 0.001  # how long a busy thread may keep the event loop out of the interpreter
 
 
 def serve(
     engine: Engine,
     options: ServerOptions,
-    listener: socket.socket,
+    listener: Listener,
     tls: SSLContext | None,
     log_requests: bool,
 ) -> None:
@@ -43,17 +45,30 @@ def serve(
 
     async def run() -> None:
         service = Service(AsyncLLM(engine, log_requests), options)
-        server = _Server(service, tls, url_of(listener, tls is not None))
+        server = _Server(service, listener, tls)
         try:
-            await server.serve([listener])
+            await server.serve([])  # its Acceptor brings the connections
         finally:
             service.close()
         if server.failure is not None:
             raise server.failure
 
+    _say_who_gets_in(options, listener)
     sys.setswitchinterval(_SWITCH_SECONDS)
     _route_uvicorn_logs(options.uvicorn_log_level)
     uvloop.run(run())
+
+
+def _say_who_gets_in(options: ServerOptions, listener: Listener) -> None:
+    if options.api_key:
+        return
+    if listener.on_loopback:
+        logger.info(
+            "Only this machine can connect. To serve others, set VLLM_API_KEY, or go without a "
+            "key with --host 0.0.0.0."
+        )
+    else:
+        logger.info("Whoever can reach this port can use the server. VLLM_API_KEY gives it a key.")
 
 
 def _route_uvicorn_logs(level_name: str) -> None:
@@ -71,41 +86,59 @@ def _is_not_the_page_polling(record: logging.LogRecord) -> bool:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, tls: SSLContext | None, url: str) -> None:
+    def __init__(self, service: Service, listener: Listener, tls: SSLContext | None) -> None:
         options = service.options
         config = uvicorn.Config(
-            build_app(service),
-            http=functools.partial(Connection, options),  # type: ignore[arg-type]
+            build_app(service, listener.on_loopback),
+            http="httptools",
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=not options.disable_uvicorn_access_log,
-            backlog=BACKLOG,
             timeout_keep_alive=2**20,  # Connection has the deadline
             timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
         )
-        config.load()
-        config.ssl = tls
         super().__init__(config)
         self.failure: BaseException | None = None
         self._service = service
-        self._url = url
+        self._url = listener.url(tls is not None)
+        self._acceptor = Acceptor(listener, tls, self._new_connection, self._count_ranks)
+        self._signalled = False
         self._stop = asyncio.Event()
         self._stop_now = asyncio.Event()
 
+    def _new_connection(self) -> Connection:
+        return Connection(
+            self._service.options, config=self.config, server_state=self.server_state, app_state={}
+        )
+
+    def _count_ranks(self) -> int:
+        engine = self._service.engine
+        ranks = engine.config.tensor_parallel_size * engine.config.pipeline_parallel_size
+        return ranks * engine.replicas
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
+        # Not the loop's own handlers, which would never run if the loop were stuck.
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+            signal.signal(number, functools.partial(self._on_signal, asyncio.get_running_loop()))
         yield
 
-    def _on_signal(self, number: int) -> None:
-        if number == signal.SIGINT or self._stop.is_set():
-            self._stop_now.set()
-        self._stop.set()
+    def _on_signal(self, loop: asyncio.AbstractEventLoop, number: int, frame: object) -> None:
+        at_once, self._signalled = number == signal.SIGINT or self._signalled, True
+        exit_within(_EXIT_SECONDS + (0 if at_once else self._service.options.shutdown_timeout))
+        with contextlib.suppress(RuntimeError):  # the loop has ended
+            if at_once:
+                loop.call_soon_threadsafe(self._stop_now.set)
+            loop.call_soon_threadsafe(self._stop.set)
 
     async def main_loop(self) -> None:
-        """Sleeps until there is a reason to stop. uvicorn's own wakes ten times a second."""
+        with contextlib.closing(self._acceptor):
+            self._acceptor.start()
+            await self._serve_until_stopped()
+
+    async def _serve_until_stopped(self) -> None:
+        """Sleeps until there is a reason to stop. uvicorn's own loop wakes ten times a second."""
         engine_ends = asyncio.create_task(self._run_engine())
         await _first(engine_ends, asyncio.create_task(self._stop.wait()))
         llm, seconds = self._service.llm, self._service.options.shutdown_timeout

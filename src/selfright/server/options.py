@@ -4,10 +4,11 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from selfright.arguments import values
+from selfright.arguments import secrets, values
 from selfright.arguments.flags import Flag
 from selfright.lora.request import LoRARequest
 
@@ -35,22 +36,60 @@ _adapters = values.Kind(
 )
 
 
-def _option(kind: values.Kind, default: Any, help: str, secret: bool = False) -> Any:
-    return field(repr=not secret, metadata={"flag": (kind, default, help)})
+def _as_browsers_send(pattern: str, unsent: str, expected: str, metavar: str) -> values.Kind:
+    """A list to match a header against. An entry that could never match is refused."""
+
+    def read(given: Any) -> list[str]:
+        entries = [re.sub(unsent, "", text.strip().lower()) for text in values.texts.read(given)]
+        if not all(re.fullmatch(pattern, entry) for entry in entries):
+            raise ValueError
+        return entries
+
+    return values.Kind(read, expected, metavar, "many")
+
+
+_origins = _as_browsers_send(
+    r"\*|null|[a-z][a-z0-9+.-]*://[^\s/,*]*",
+    r"(?<!/)/$",
+    "origins such as https://app.example, or *",
+    "ORIGIN",
+)
+_hosts = _as_browsers_send(
+    r"\*|(\*\.)?[\w.-]+", r"\.?(:\d+)?$", "names such as llm.example or *.example, or *", "NAME"
+)
+
+
+def _option(kind: values.Kind, default: Any, help: str) -> Any:
+    return field(repr=not kind.secret, metadata={"flag": (kind, default, help)})
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
-    host: str | None = _option(values.text, None, "the address to listen on (default: all)")
+    host: str | None = _option(
+        values.text,
+        None,
+        "the address to listen on, or * for all (default: SELFRIGHT_HOST; else all with a key, "
+        "and loopback without)",
+    )
     port: int = _option(values.integer.between(0, 65535), 8000, "0 picks a free one")
     api_key: list[str] = _option(
-        values.texts, [], "keys, of which a request needs one (default: VLLM_API_KEY)", secret=True
+        secrets.keys, [], "keys, of which a request needs one (default: VLLM_API_KEY)"
     )
     root_path: str = _option(values.text, "", "the path under which a proxy shows this server")
-    allowed_origins: list[str] = _option(values.texts, ["*"], "CORS: origins")
+    allowed_hosts: list[str] = _option(
+        _hosts,
+        [],
+        "names, besides localhost, that clients may call this server (default: none on loopback "
+        "with no key, else any)",
+    )
+    allowed_origins: list[str] | None = _option(
+        _origins, None, "sites whose pages may call (default: any with a key, localhost without)"
+    )
     allowed_methods: list[str] = _option(values.texts, ["*"], "CORS: methods")
     allowed_headers: list[str] = _option(values.texts, ["*"], "CORS: request headers")
-    allow_credentials: bool = _option(values.switch, False, "CORS: allow cookies")
+    allow_credentials: bool = _option(
+        values.switch, False, "CORS: allow cookies, from a list of origins"
+    )
     ssl_certfile: str | None = _option(values.path, None, "a PEM certificate chain; turns on TLS")
     ssl_keyfile: str | None = _option(values.path, None, "its private key, if in another file")
     uvicorn_log_level: str = _option(_log_level, "info", "above info, requests go unlisted")

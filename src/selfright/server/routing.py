@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
-import hmac
 from collections.abc import Awaitable, Callable, Container, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
+from selfright.deadlines import awake_waits
+from selfright.server.access import Keys, caller
 from selfright.server.failures import HttpError, openai_envelope
 from selfright.server.fields import to_body
 from selfright.server.json_body import parse_json
@@ -60,13 +61,13 @@ class EndpointApp:
     def __init__(self, service: Service, endpoint: Endpoint) -> None:
         self._service = service
         self._endpoint = endpoint
-        self._key_digests = [_digest(key.encode()) for key in service.options.api_key]
+        self._keys = Keys([] if endpoint.public else service.options.api_key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         upload = _Upload(self._service)
         try:
-            self._check_key(request)
+            caller.set(self._keys.identify(request.headers))
             await upload.read(request)
         except HttpError as error:
             upload.release()
@@ -85,27 +86,6 @@ class EndpointApp:
                 upload.release()
             if answer.done():
                 answer.result()
-
-    def _check_key(self, request: Request) -> None:
-        if self._endpoint.public or not self._key_digests:
-            return
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        offered = [request.headers.get("x-api-key", "")]
-        if scheme.lower() == "bearer":
-            offered.append(token.strip())
-        # Comparing digests hides the key's length too.
-        matches = [
-            hmac.compare_digest(_digest(key.encode("latin-1")), digest)
-            for key in offered
-            for digest in self._key_digests
-        ]
-        if not any(matches):
-            raise HttpError(
-                401,
-                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or as "
-                "'x-api-key: KEY'.",
-                code="invalid_api_key",
-            )
 
     async def _answer(self, request: Request, upload: _Upload, send: Send) -> None:
         endpoint, service = self._endpoint, self._service
@@ -148,12 +128,7 @@ class _Upload:
         self._check_size(int(request.headers.get("content-length", 0)))
         more = True
         while more:
-            try:
-                message = await asyncio.wait_for(request.receive(), options.client_timeout)
-            except asyncio.TimeoutError:
-                raise HttpError(
-                    408, f"The body stalled for {options.client_timeout:g} s (--client-timeout)."
-                ) from None
+            message = await self._receive(request)
             if message["type"] == "http.disconnect":
                 raise _Disconnected
             chunk, more = message.get("body", b""), message.get("more_body", False)
@@ -176,6 +151,13 @@ class _Upload:
     def release(self) -> None:
         self._service.bytes_in_flight -= self.size
 
+    async def _receive(self, request: Request) -> Message:
+        limit = self._service.options.client_timeout
+        for seconds in awake_waits(limit):
+            with suppress(asyncio.TimeoutError):
+                return await asyncio.wait_for(request.receive(), seconds)
+        raise HttpError(408, f"The body stalled for {limit:g} s (--client-timeout).")
+
     def _check_size(self, size: int) -> None:
         limit = self._service.options.max_body_bytes
         if size > limit:
@@ -184,7 +166,3 @@ class _Upload:
                 f"The body has at least {size} bytes; the limit is {limit} (--max-body-bytes).",
                 code="request_too_large",
             )
-
-
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()

@@ -14,11 +14,13 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from selfright.bounded.attempt import run_for_client
 from selfright.bounded.processes import SLOW_LANE_WIDTH
+from selfright.deadlines import awake_waits
 from selfright.errors import ConfigError, RequestError, UnavailableError
 from selfright.frontend.async_llm import AsyncLLM
 from selfright.frontend.generation_config import with_defaults
 from selfright.log import get_logger
 from selfright.sampling_params import SamplingParams
+from selfright.server.access import callers_salt
 from selfright.server.failures import HttpError
 from selfright.server.options import ServerOptions
 from selfright.server.submission import Submission
@@ -134,11 +136,13 @@ class Service:
         self._load_ended.set()
 
     async def wait_loaded(self) -> None:
+        for seconds in awake_waits(self.options.client_timeout):
+            if self._load_ended.is_set():
+                break
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._load_ended.wait(), seconds)
         if not self._load_ended.is_set():
-            try:
-                await asyncio.wait_for(self._load_ended.wait(), self.options.client_timeout)
-            except asyncio.TimeoutError:
-                raise UnavailableError("The model is still loading. Try again shortly.") from None
+            raise UnavailableError("The model is still loading. Try again shortly.")
         if not self.loaded:
             raise UnavailableError("The server stopped before its model had loaded.")
 
@@ -227,7 +231,9 @@ class Service:
         return [prepare(prompt | salt, checked, request_id) for prompt in prompts]
 
     def submit(self, requests: Sequence[Request]) -> Submission:
-        """Starts all of the prepared requests, or none."""
+        """Starts all of the prepared requests, or none. They share no cache with another key's."""
+        for request in requests:
+            request.cache_salt = callers_salt(request.cache_salt)
         streams = self.llm.start(list(requests), queue_limit=self.options.max_num_queued_reqs)
         return Submission(streams)
 

@@ -36,8 +36,8 @@ _HEADERS = {
 }
 
 
-async def _file(path: Path, call: Call) -> Response:
-    return Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES[path.suffix])
+async def _file(content: bytes, media_type: str, call: Call) -> Response:
+    return Response(content, headers=_HEADERS, media_type=media_type)
 
 
 async def _status(call: Call) -> Response:
@@ -71,7 +71,8 @@ async def _status(call: Call) -> Response:
 
 def _serving(path: Path) -> Endpoint:
     route = "/" if path.name == "index.html" else f"/page/{path.name}"
-    return Endpoint("GET", route, partial(_file, path), path.name, public=True, needs_model=False)
+    handler = partial(_file, path.read_bytes(), _TYPES[path.suffix])
+    return Endpoint("GET", route, handler, path.name, public=True, needs_model=False)
 
 
 ROUTES = [

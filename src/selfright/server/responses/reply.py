@@ -14,7 +14,7 @@ from selfright.server.failures import HttpError, openai_envelope
 from selfright.server.generation import ChatDelta, ChatGeneration
 from selfright.server.openai.bodies import Object
 from selfright.server.openai.logprobs import TokenNames, chat_logprobs
-from selfright.server.replies import event
+from selfright.server.replies import encoded, event
 from selfright.server.responses.bodies import ResponsesRequest
 from selfright.server.responses.tools import Toolbox
 from selfright.text.parsers.events import Content, Reasoning, ToolCall
@@ -79,13 +79,17 @@ class ResponseReply:
         self._sequence = 0
         self._open: Object | None = None  # the message or reasoning item that is being written
         self._texts: list[str] = []  # its text so far
-        self._unsent_logprobs: list[Object] = []  # of tokens whose text the parser still holds
+        self._unsent_logprobs: list[msgspec.Raw] = []  # of tokens whose text the parser holds
 
     @property
     def response(self) -> Object:
         if self._open is not None:
             self._open["content"][0]["text"] = "".join(self._texts)
         return self._response
+
+    @property
+    def running(self) -> bool:
+        return bool(self._response["status"] == "in_progress")
 
     async def events(self) -> AsyncGenerator[list[bytes], None]:
         """Up to the end of the output. `finish` makes the last event, once the reply is stored."""
@@ -134,7 +138,7 @@ class ResponseReply:
         )
         text = slice(start, -1 if ended else None)
         listed = chat_logprobs(self._names, news.token_ids[text], news.logprobs[text], top)
-        self._unsent_logprobs += listed["content"]
+        self._unsent_logprobs += map(encoded, listed["content"])  # far smaller than objects
 
     def _write(self, part: Content | Reasoning) -> list[bytes]:
         kind = "message" if isinstance(part, Content) else "reasoning"

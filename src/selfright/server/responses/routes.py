@@ -8,6 +8,7 @@ import msgspec
 from starlette.responses import Response
 
 from selfright.errors import RequestError
+from selfright.server.access import caller
 from selfright.server.failures import HttpError
 from selfright.server.generation import ChatRequest, start_chat
 from selfright.server.openai.logprobs import TokenNames
@@ -44,6 +45,7 @@ async def create(call: Call, body: ResponsesRequest) -> Response:
     }
     limit = service.options.max_body_bytes
     chat, tools, stored = await service.in_thread(_prepare, body, previous, referred, limit)
+    stored.owner = caller.get()
     try:
         generation = await start_chat(service, chat)
     except RequestError as error:
@@ -53,7 +55,8 @@ async def create(call: Call, body: ResponsesRequest) -> Response:
     reply = ResponseReply(response, generation, tools, TokenNames(service.tokenizer))
     run = Run(reply, generation, store, stored if body.store is not False else None)
     if body.background:
-        run.detach(keep_events=bool(body.stream))
+        room = service.engine.max_model_len - generation.usage.prompt_tokens
+        run.detach(bool(body.stream), min(body.max_output_tokens or 0, room))
         return EventStream(stored.follow(0), lambda: None) if body.stream else _json(stored)
     if body.stream:
         return EventStream(run.stream(), generation.abort)
@@ -67,7 +70,9 @@ async def retrieve(call: Call) -> Response:
         return _json(stored)
     if stored.events is None:
         raise RequestError(
-            "Only a response made with background and stream can be streamed again.", "stream"
+            "Only a response made with background and stream can be streamed again, and only if "
+            "its events fitted the store. Fetch it without stream.",
+            "stream",
         )
     after = query.get("starting_after", "-1")
     if after != "-1" and not (after.isascii() and after.isdecimal() and len(after) < 19):

@@ -11,7 +11,13 @@ import msgspec
 from selfright.server.failures import HttpError
 from selfright.server.generation import ChatGeneration
 from selfright.server.responses.reply import ResponseReply
-from selfright.server.responses.store import ResponseStore, Stored
+from selfright.server.responses.store import EVENT_OVERHEAD, ResponseStore, Stored
+
+# A response's output is held this many times when it ends: as objects and as JSON, and if its
+# events are kept, in the four that close its text, its part, its item and itself.
+_COPIES, _COPIES_WITH_EVENTS = 2, 6
+# Typical sizes in JSON, for the estimate that is made at the start.
+_LOGPROB_BYTES, _DELTA_BYTES = 80, 256
 
 
 class Run:
@@ -36,24 +42,43 @@ class Run:
         self._keep()
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
-        async with aclosing(self._events()) as batches:
-            async for events in batches:
-                yield b"".join(events)
+        """The response is stored before its last event: a client may continue it at once."""
+        try:
+            async with aclosing(self._reply.events()) as batches:
+                async for events in batches:
+                    yield b"".join(events)
+        except Exception as error:
+            ending = self._reply.fail(HttpError.of(error))
+            self._keep()
+        else:
+            self._keep()
+            ending = self._reply.finish()
+        yield b"".join(ending)
 
-    def detach(self, keep_events: bool) -> None:
-        stored = self._stored
+    def detach(self, keep_events: bool, tokens: int) -> None:
+        """`tokens` is how many were asked for, if any."""
+        stored, name = self._stored, self._reply.response["id"]
         assert stored is not None
         stored.background, stored.events = True, [] if keep_events else None
         stored.peek = lambda: msgspec.json.encode(self._reply.response)
+        footprint = _Footprint(stored)
         try:
-            self._store.hold(self._reply.response["id"], stored, stored.size + len(stored.json()))
+            expected = footprint.estimate(tokens, self._generation.params.logprobs)
+            self._store.hold(name, stored, footprint.size, expected)
         except Exception:
             self._generation.abort()
             raise
 
         async def run() -> None:
-            async for events in self._events():
-                stored.announce(events)
+            try:
+                async with aclosing(self._reply.events()) as batches:
+                    async for events in batches:
+                        stored.announce(events)
+                        if self._reply.running:
+                            self._store.resize(name, footprint.after(events))
+                stored.announce(self._reply.finish())
+            except Exception as error:
+                stored.announce(self._reply.fail(HttpError.of(error)))
 
         # A callback, because a task that is cancelled before its first step runs none of its code.
         def ended(task: asyncio.Task[None]) -> None:
@@ -65,18 +90,41 @@ class Run:
         stored.task = asyncio.create_task(run())
         stored.task.add_done_callback(ended)
 
-    async def _events(self) -> AsyncGenerator[list[bytes], None]:
-        """The response is stored before its last event: a client may continue it at once."""
-        try:
-            async for events in self._reply.events():
-                yield events
-            ending = self._reply.finish()
-        except Exception as error:
-            ending = self._reply.fail(HttpError.of(error))
-        self._keep()
-        yield ending
-
     def _keep(self) -> None:
+        """One that the store has no room for says so, with `store` false."""
         if self._stored is not None:
-            self._stored.response = msgspec.json.encode(self._reply.response)
-            self._store.keep(self._reply.response["id"], self._stored)
+            response = self._reply.response
+            self._stored.response = msgspec.json.encode(response)
+            response["store"] = self._store.keep(response["id"], self._stored)
+
+
+class _Footprint:
+    """The bytes that a running background response would hold if it ended now."""
+
+    def __init__(self, stored: Stored) -> None:
+        self._stored = stored
+        self._keeps_events = stored.events is not None
+        self._copies = _COPIES_WITH_EVENTS if self._keeps_events else _COPIES
+        self._held = stored.size  # its input and events
+        self._measured = len(stored.json())
+        self._since = 0  # bytes of events since then: the response has grown by no more
+
+    @property
+    def size(self) -> int:
+        return self._held + self._copies * (self._measured + self._since)
+
+    def estimate(self, tokens: int, top_logprobs: int | None) -> int:
+        """Text alone seldom fills the store, and a limit on tokens is often far from reached."""
+        if top_logprobs is None:
+            return self.size
+        output = (1 + top_logprobs) * _LOGPROB_BYTES
+        event = _DELTA_BYTES + output if self._keeps_events else 0
+        return self.size + tokens * (self._copies * output + event)
+
+    def after(self, events: list[bytes]) -> int:
+        added = sum(len(event) + EVENT_OVERHEAD for event in events)
+        self._held += added if self._keeps_events else 0
+        self._since += added
+        if self._since > self._measured // 16:  # so that measuring costs a constant for each byte
+            self._measured, self._since = len(self._stored.json()), 0
+        return self.size

@@ -1,0 +1,142 @@
+"""The standard streams, made safe: they may be closed, full, or a pipe that nobody reads."""
+
+from __future__ import annotations
+
+import atexit
+import io
+import os
+import select
+import sys
+import threading
+from collections import deque
+from contextlib import suppress
+from typing import TextIO, cast
+
+_KEPT_BYTES = 2**20
+_FLUSH_SECONDS = 1.0
+
+
+def occupy_closed_descriptors() -> None:
+    """Else our next socket would be number 0, 1 or 2, where children and libraries write."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
+def take_over() -> None:
+    """For our own commands: whatever then prints to sys.stderr can neither wait nor fail."""
+    occupy_closed_descriptors()
+    sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
+    sys.stderr = stderr()
+
+
+def stderr() -> TextIO:
+    """Looks sys.stderr up each time, because notebooks and test runners replace it."""
+    replaced = sys.stderr is not None and sys.stderr is not sys.__stderr__
+    return sys.stderr if replaced else cast(TextIO, _stderr)
+
+
+def dropped_lines() -> int:
+    return _stderr.dropped
+
+
+class _Stderr(io.TextIOBase):
+    """A thread does the writing. If it falls behind, the oldest text goes: a cause comes last."""
+
+    encoding = getattr(sys.__stderr__, "encoding", "utf-8")
+    errors = "backslashreplace"
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.dropped = 0
+        self._announced = 0  # of those dropped
+        self._pieces: deque[bytes] = deque()
+        self._size = 0
+        self._writing = False
+        self._stalled = False  # a flush has given up, and the writer has not caught up since
+        self._changed = threading.Condition()  # reentrant, for finalizers and signal handlers
+        self._writer: threading.Thread | None = None
+
+    def fileno(self) -> int:
+        return 2
+
+    def isatty(self) -> bool:
+        return os.isatty(2)
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, text: str) -> int:
+        # If the process began without one, descriptor 2 may now be any file of the program's.
+        if sys.__stderr__ is None or sys.is_finalizing():
+            return len(text)
+        piece = text.encode(self.encoding, self.errors)
+        with self._changed:
+            while self._pieces and self._size + len(piece) > _KEPT_BYTES:
+                self.dropped += self._take().count(b"\n")
+            self._pieces.append(piece)
+            self._size += len(piece)
+            self._changed.notify_all()
+            if self._writer is None:
+                self._writer = threading.Thread(target=self._run, name="selfright-log", daemon=True)
+                with suppress(RuntimeError):  # the interpreter is exiting
+                    self._writer.start()
+        return len(text)
+
+    def flush(self) -> None:
+        """A script waits, so that its own output stays in order. What serves others never does."""
+        loop = getattr(sys.modules.get("asyncio"), "_get_running_loop", lambda: None)()
+        if loop is None and threading.current_thread() is threading.main_thread():
+            self.wait()
+
+    def wait(self) -> None:
+        if sys.is_finalizing():  # the writer can no longer run, and may hold the lock
+            return
+        with self._changed:
+            if not self._stalled:
+                self._stalled = not self._changed.wait_for(self._caught_up, _FLUSH_SECONDS)
+
+    def _caught_up(self) -> bool:
+        return not (self._pieces or self._writing)
+
+    def _take(self) -> bytes:
+        piece = self._pieces.popleft()
+        self._size -= len(piece)
+        return piece
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._writing = False
+                if not self._pieces:
+                    self._stalled = False
+                    self._changed.notify_all()
+                    self._changed.wait_for(lambda: self._pieces)
+                self._writing = True
+                text = b"".join([self._take() for _ in range(len(self._pieces))])
+                missed = self.dropped - self._announced
+            notice = b"WARNING %d log lines were dropped: standard error did not take them.\n"
+            try:
+                _write_all((notice % missed if missed else b"") + text)
+                self._announced += missed
+            except OSError:
+                with self._changed:
+                    self.dropped += text.count(b"\n")
+
+
+def _write_all(data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(2, rest) :]
+        except BlockingIOError:  # whoever shares the descriptor has made it non-blocking
+            select.select([], [2], [])
+
+
+_stderr = _Stderr()
+wait_for_stderr = _stderr.wait
+atexit.register(_stderr.wait)
+os.register_at_fork(after_in_child=_stderr.reset)
