@@ -34,7 +34,8 @@ class Tokenizer(TokenizerCore):
 
     @property
     def special_tokens_map(self) -> dict[str, str]:
-        return {role: token for role in NAMED_TOKENS if (token := getattr(self, role))}
+        usual = {role: token for role in NAMED_TOKENS if (token := getattr(self, role))}
+        return usual | self.model_tokens
 
     @property
     def all_special_tokens(self) -> list[str]:

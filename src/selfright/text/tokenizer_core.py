@@ -68,6 +68,7 @@ class TokenizerCore:
         self.padding_side: str = settings.get("padding_side", "right")
         self.truncation_side: str = settings.get("truncation_side", "right")
         self.additional_special_tokens: list[str] = settings.get("additional_special_tokens", [])
+        self.model_tokens: dict[str, str] = settings.get("model_tokens", {})  # as image_token
         for role in NAMED_TOKENS:
             setattr(self, role, settings.get(role) or None)
         templates = settings.get("chat_template") or {}

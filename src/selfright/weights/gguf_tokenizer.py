@@ -47,13 +47,13 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
-def _gpt4_style(letters: str, digits: int) -> tuple[str]:
+def gpt4_style(letters: str, digits: int) -> tuple[str]:
     words = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}[{letters}]+"
     return (rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}",)
 
 
-_LLAMA3 = _Splitting(_gpt4_style(r"\p{L}", 3), whole_words=True, adds_start=True)
-_QWEN2 = _Splitting(_gpt4_style(r"\p{L}", 1), composes=True)
+_LLAMA3 = _Splitting(gpt4_style(r"\p{L}", 3), whole_words=True, adds_start=True)
+_QWEN2 = _Splitting(gpt4_style(r"\p{L}", 1), composes=True)
 _TEKKEN = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
     rf"|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
@@ -65,7 +65,7 @@ _SPLITTINGS = {
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
     "dbrx": _Splitting(_LLAMA3.patterns),  # Phi-4 uses it
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
-    "qwen35": _Splitting(_gpt4_style(r"\p{L}\p{M}", 1), composes=True),
+    "qwen35": _Splitting(gpt4_style(r"\p{L}\p{M}", 1), composes=True),
     "tekken": _Splitting((_TEKKEN,), whole_words=True, adds_start=True),
     "deepseek-coder": _Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
 }

@@ -1,0 +1,112 @@
+"""Settings in tokenizer_config.json, beside tokenizer.json or older files, against transformers."""
+
+import inspect
+import json
+import shutil
+
+import pytest
+
+from selfright.errors import CheckpointError
+from selfright.text.chat import render_chat
+from selfright.text.tokenizer import Tokenizer
+from selfright.weights.hub import resolve
+
+TEXTS = [
+    "Héllo the World, 12345 中文 I'M here",
+    " the [SEP] and <|im_end|> in </s>the <s> a <image> <|endoftext|> <new> x\n",
+    "cafe\u0301  the",
+]
+OLDER = {"bert": ["vocab.txt"], "bytes": ["vocab.json", "merges.txt"]}
+STRIPPING = {"content": "<|im_end|>", "lstrip": True, "rstrip": True, "special": True}
+CASES = [
+    ("bert", "BertTokenizer", {"do_lower_case": False}),
+    ("bert", "BertTokenizerFast", {"strip_accents": False, "tokenize_chinese_chars": False}),
+    ("bert", "BertTokenizer", {"split_special_tokens": True}),
+    ("bert", "PreTrainedTokenizerFast", {"do_lower_case": False}),
+    ("bert", "BertTokenizer", {"do_basic_tokenize": False, "never_split": ["World,"]}),
+    ("bytes", "GPT2Tokenizer", {"add_prefix_space": True}),
+    ("bytes", "GPT2Tokenizer", {"split_special_tokens": True}),
+    ("bytes", "GPT2Tokenizer", {"add_bos_token": True, "add_eos_token": True}),
+    ("bytes", "GPT2Tokenizer", {"added_tokens_decoder": {"2": STRIPPING}}),
+    ("bytes", "GPT2Tokenizer", {"extra_special_tokens": {"image_token": "<image>"}}),
+    ("bytes", "GPT2Tokenizer", {"extra_special_tokens": ["<image>"], "boi_token": "<new>"}),
+    ("bytes", "PreTrainedTokenizerFast", {"add_prefix_space": True}),
+    ("pieces", "LlamaTokenizer", {"legacy": False}),
+    ("pieces", "LlamaTokenizerFast", {"legacy": True}),
+    ("pieces", "LlamaTokenizer", {"add_prefix_space": False}),
+    ("pieces", "PreTrainedTokenizerFast", {"legacy": False}),
+]
+OLDER_CASES = [
+    ("bert", "BertTokenizer", {"do_lower_case": False}),
+    ("bytes", "GPT2Tokenizer", {"add_bos_token": True, "add_eos_token": True}),
+    ("bytes", "Qwen2Tokenizer", {}),
+]
+
+
+@pytest.fixture(scope="module")
+def sources(smollm, pieces_folder, tmp_path_factory):
+    from tokenizers import Tokenizer as Backend
+    from tokenizers import pre_tokenizers
+
+    plain = Backend.from_file(str(smollm / "tokenizer.json"))
+    plain.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    folder = tmp_path_factory.mktemp("bytes")
+    plain.save(str(folder / "tokenizer.json"))
+    plain.model.save(str(folder))
+    bert = resolve("sentence-transformers/all-MiniLM-L6-v2")
+    return {"bert": bert, "bytes": folder, "pieces": pieces_folder}
+
+
+def both(source, files, folder, kind, settings):
+    from transformers import AutoTokenizer
+
+    for name in files:
+        shutil.copyfile(source / name, folder / name)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind} | settings))
+    return Tokenizer.load(folder), AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(("source", "kind", "settings"), CASES)
+def test_settings_beside_tokenizer_json(sources, source, kind, settings, tmp_path):
+    ours, theirs = both(sources[source], ["tokenizer.json"], tmp_path, kind, settings)
+    for text in TEXTS:
+        ids = theirs.encode(text)
+        assert ours.encode(text) == ids
+        assert ours.decode(ids) == theirs.decode(ids)
+
+
+@pytest.mark.parametrize(("source", "kind", "settings"), OLDER_CASES)
+def test_settings_beside_older_files(sources, source, kind, settings, tmp_path):
+    size = {"bert": 30522, "bytes": 49152}[source]
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"<new>": size + 1, "<image>": size}))
+    ours, theirs = both(sources[source], OLDER[source], tmp_path, kind, settings)
+    assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
+
+
+def test_every_setting_of_transformers_classes_is_tried():
+    import transformers
+
+    tried = {key for _, _, settings in CASES for key in settings}
+    # The vocabulary, and what changes no id.
+    tried |= {"self", "kwargs", "vocab", "merges", "vocab_file", "merges_file"}
+    tried |= {"_spm_precompiled_charsmap", "errors", "trim_offsets"}
+    tried |= {"use_default_system_prompt", "clean_up_tokenization_spaces"}
+    for kind in ("Bert", "GPT2", "Roberta", "XLMRoberta", "Llama", "Qwen2", "Qwen3_5", "Gemma"):
+        names = inspect.signature(getattr(transformers, f"{kind}Tokenizer").__init__).parameters
+        assert {name for name in names if not name.endswith("_token")} <= tried
+
+
+@pytest.mark.parametrize(
+    "settings", [{"extra_special_tokens": {"boi_token": "<new>"}}, {"boi_token": "<new>"}]
+)
+def test_a_template_has_the_models_own_tokens(sources, settings, tmp_path):
+    settings = settings | {"chat_template": "{{ boi_token }}{{ messages[0].content }}"}
+    ours, theirs = both(sources["bytes"], ["tokenizer.json"], tmp_path, "GPT2Tokenizer", settings)
+    messages = [{"role": "user", "content": "hi"}]
+    assert render_chat(ours, messages).text == "<new>hi"
+    assert ours.apply_chat_template(messages) == dict(theirs.apply_chat_template(messages))
+
+
+def test_older_files_of_another_class_are_refused(sources, tmp_path):
+    with pytest.raises(CheckpointError, match="tokenizer_class, BertJapanese"):
+        both(sources["bert"], ["vocab.txt"], tmp_path, "BertJapaneseTokenizer", {})
