@@ -121,6 +121,7 @@ class Placement(msgspec.Struct, frozen=True, kw_only=True):
     address: str | None = None  # of this rank's node; None if all share one host
     slot: int = 0  # among all the engine's ranks on this host, every replica's included
     slots: int = 1
+    own_gpu: bool = False  # it sees one GPU, its own, and not those of the other slots
 
 
 class Start(msgspec.Struct, tag=True):

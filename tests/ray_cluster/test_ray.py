@@ -8,14 +8,17 @@ import sys
 import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
+from unittest.mock import Mock, call
 
 import psutil
 import pytest
 
 from selfright.config import EngineConfig
+from selfright.engine.ranks import take_place
 from selfright.errors import ConfigError
 from selfright.frontend.launcher import worker_environment
 from selfright.frontend.ray_launcher import RayLauncher
+from selfright.messages import Placement, Start
 from tests.support.checkpoints import random_checkpoint
 from tests.support.server import Server, wait_until
 
@@ -124,7 +127,7 @@ def test_a_closed_replica_gives_its_room_back_and_a_missing_model_is_named(
     environment = worker_environment() | private_ray | cluster[0]
     with closing(RayLauncher(EngineConfig(model=str(folder), threads=2), environment)) as launcher:
         (first,), (second,) = [f.result() for f in [launcher.launch(n, 2) for n in range(2)]]
-        assert first.seat == second.seat == (None, 0, 1)  # each fills a node
+        assert first.seat == second.seat == (None, 0, 1, False)  # each fills a node
         assert {first.pid, second.pid} == {worker.pid for worker in workers(cluster[1])}
         psutil.Process(first.pid).kill()
         assert first.end(grace=60).status == -9
@@ -132,6 +135,27 @@ def test_a_closed_replica_gives_its_room_back_and_a_missing_model_is_named(
         folder.rmdir()
         with pytest.raises(ConfigError, match=f"node 127.0.0.1 has no {folder}"):
             launcher.launch(0, 2).result()
+    wait_until(lambda: not workers(cluster[1]), what="the end of the ranks")
+
+
+def test_two_gpu_ranks_on_one_node_each_use_the_gpu_that_ray_gave_them(
+    cluster, private_ray, tmp_path, monkeypatch
+):
+    environment = worker_environment() | private_ray | cluster[0] | {"CUDA_VISIBLE_DEVICES": "7"}
+    config = EngineConfig(model=str(tmp_path), backend="cuda", tensor_parallel_size=2, threads=1)
+    with closing(RayLauncher(config, environment)) as launcher:
+        ranks = launcher.launch(0, 1).result()
+        assert [rank.seat[:3] for rank in ranks] == [(None, 0, 2), (None, 1, 2)]
+        seen = [psutil.Process(rank.pid).environ()["CUDA_VISIBLE_DEVICES"] for rank in ranks]
+        assert sorted(seen) == ["0", "1"]
+
+    cuda = Mock(device_count=lambda: 1, get_device_capability=lambda: (9, 0))
+    monkeypatch.setattr("selfright.backends.device.require_cuda", lambda: cuda)
+    monkeypatch.setattr("selfright.parallel.numa.pin", lambda _: [])
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    for rank in ranks:
+        take_place(Start(config, placement=Placement(**rank.seat._asdict())), None)
+    assert cuda.set_device.call_args_list == [call(0), call(0)]
     wait_until(lambda: not workers(cluster[1]), what="the end of the ranks")
 
 

@@ -42,7 +42,7 @@ def take_place(start: Start, progress: ProgressPage) -> tuple[Site, list[str]]:
     if config.backend == "cuda":
         from selfright.backends.device import use_gpu
 
-        notes.append(use_gpu(placement.slot, placement.slots))
+        notes.append(use_gpu() if placement.own_gpu else use_gpu(placement.slot, placement.slots))
     return site, notes
 
 

@@ -20,6 +20,7 @@ class Seat(NamedTuple):
     address: str | None  # its node's IP; None if all of the engine's ranks are on this host
     slot: int  # its index among the engine's ranks on that node, those of other replicas included
     slots: int  # how many those are
+    own_gpu: bool = False  # Ray has given it a GPU, and it sees no other
 
 
 class Pulse(NamedTuple):

@@ -133,7 +133,7 @@ def _place_once(request: Place, seats: Seats, held: ExitStack, deadline: float) 
             num_cpus=request.resources["CPU"],
             num_gpus=request.resources.get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
-        ).remote(ray.util.get_node_ip_address)
+        ).remote(ray.util.get_node_ip_address, ray.get_gpu_ids)
         for bundle in bundles
     ]
     held.callback(hosts.clear)  # Ray ends an actor when its last handle goes
@@ -149,7 +149,7 @@ def _place_once(request: Place, seats: Seats, held: ExitStack, deadline: float) 
                 f"The node {address} has no {missing[0]}. Every node needs the model at the same "
                 "path: use a shared file system, or copy it with its file times (rsync -a)."
             )
-        seat = Seat(address if len(set(nodes)) > 1 else None, *slot)
+        seat = Seat(address if len(set(nodes)) > 1 else None, *slot, own_gpu=on_gpus)
         host.serve.remote(seat, request.environment)
         sites.append(Site(address, port, secret, seat))
     return sites

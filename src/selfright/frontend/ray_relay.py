@@ -13,7 +13,7 @@ import secrets
 import select
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 
 from selfright.frontend.launcher import WorkerProcess, worker_environment
@@ -33,8 +33,8 @@ _END_SECONDS = 6.0  # beyond the grace; a host waits five for a killed worker
 class RankHost:
     """The body of a Ray actor. It serves one worker to one front end."""
 
-    def __init__(self, address: Callable[[], str]) -> None:
-        self._address = address()
+    def __init__(self, address: Callable[[], str], gpus: Callable[[], Sequence[object]]) -> None:
+        self._address, self._gpus = address(), gpus()
         self._secret = secrets.token_bytes(32)
         family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
         self._listener = socket.create_server((self._address, 0), family=family)
@@ -52,6 +52,8 @@ class RankHost:
             worker_log.addHandler(_Forwarder(front))
             environment = worker_environment() | settings
             environment.pop("OMP_NUM_THREADS", None)  # Ray's, not the user's
+            if seat.own_gpu:  # whatever the front end sees, and even if Ray was told not to set it
+                environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, self._gpus))
             with closing(WorkerProcess(environment, seat)) as worker:
                 front.send(Started(worker.pid))
                 _relay(worker, front)
