@@ -16,6 +16,7 @@ from selfright.config import EngineConfig
 from selfright.frontend.engine import Engine
 from selfright.sampling_params import RequestOutputKind, SamplingParams
 from tests.faults.injected.sitecustomize import KINDS, MARK
+from tests.support.backend import on_the_backend
 from tests.support.checkpoints import random_checkpoint
 from tests.support.server import wait_until
 
@@ -29,9 +30,10 @@ class Faults:
     def __init__(self, folder):
         self._file = folder / "faults.json"
         self._held = folder / "faults.json.held"
+        injected = str(Path(__file__).parent / "injected")
         self.environment = {
             "FAULT_FILE": str(self._file),
-            "PYTHONPATH": str(Path(__file__).parent / "injected"),
+            "PYTHONPATH": os.pathsep.join(filter(None, [injected, os.environ.get("PYTHONPATH")])),
         }
         self.set()
 
@@ -75,8 +77,7 @@ def in_background(function, *arguments):
 
 def tiny_config(family="llama", tokenizer=False, **options):
     model = str(random_checkpoint(family, tokenizer))
-    backend = os.environ.get("SELFRIGHT_BACKEND", "cpu")
-    return EngineConfig(model=model, skip_tokenizer_init=not tokenizer, backend=backend, **options)
+    return EngineConfig(model=model, skip_tokenizer_init=not tokenizer, **on_the_backend(options))
 
 
 @contextmanager

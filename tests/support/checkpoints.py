@@ -6,6 +6,7 @@ They are built in a process of their own, so a test that uses one need not impor
 import fcntl
 import hashlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -75,6 +76,8 @@ def edited_copy(source, folder, edit=None):
 
 @cache
 def _cache_folder():
+    if built := os.environ.get("TEST_CHECKPOINTS"):  # for a host without transformers
+        return Path(built)
     digest = hashlib.sha256(version("transformers").encode())
     for name in ("checkpoint_recipes.py", "checkpoint_builder.py"):
         digest.update((_HERE / name).read_bytes())

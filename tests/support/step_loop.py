@@ -1,6 +1,5 @@
 """Drives the worker's step loop in this process, and collects what it reports."""
 
-import os
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -12,12 +11,12 @@ from selfright.engine.plan import make_plan
 from selfright.engine.startup import load
 from selfright.messages import Adapter, Fault, Pooled, Sampling, SequenceSpec
 from selfright.weights.lora import LoraAdapter
+from tests.support.backend import on_the_backend
 
 
 def start_loop(folder, states=None, **options):
     """With one thread and no speculation, unless `options` say otherwise."""
-    backend = os.environ.get("SELFRIGHT_BACKEND", "cpu")
-    options = {"backend": backend, "threads": 1, "speculative": None, **options}
+    options = on_the_backend({"threads": 1, "speculative": None, **options})
     plan = make_plan(EngineConfig(model=str(folder), **options))
     if states and plan.settled.states:
         plan.settled = replace(plan.settled, states=states)

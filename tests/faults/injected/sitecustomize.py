@@ -11,6 +11,7 @@ JSON file that FAULT_FILE names, which is read afresh each time, may ask for mor
     step_seconds   time added to every step
 
 With FORBID_CALLS set, both processes run under a seccomp filter like a strict container's.
+With SHARE_ONE_GPU set, all ranks run on the first GPU.
 """
 
 import ctypes
@@ -155,6 +156,13 @@ if "selfright.engine.worker" in sys.orig_argv:
     backends.create_backend = lambda name, options: Faulty(
         create_real(name, options), options.progress
     )
+    if "SHARE_ONE_GPU" in os.environ:
+        from selfright.backends import device
+
+        # NCCL refuses two ranks on one GPU, unless it takes them to be on two hosts.
+        os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_IB_DISABLE="1")
+        use_gpu = device.use_gpu
+        device.use_gpu = lambda *_: use_gpu()
     if setting("on_arrival"):
         from selfright.engine.loop import StepLoop
 
