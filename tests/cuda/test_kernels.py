@@ -66,7 +66,7 @@ def test_lanes_in_one_program_give_the_bits_of_lanes_apart(monkeypatch):
     case = attention(1, 1, 16, 280, (2, 330), options={"cache_dtype": "float16"})
     apart = case.run("cuda", chunks=(1, 299), exact=False)
     assert_close(apart, case.expected, 5e-3)
-    monkeypatch.setattr("selfright.backends.cuda.attention._ENOUGH_PROGRAMS", 0)
+    monkeypatch.setattr("selfright.backends.cuda.attention.ENOUGH_PROGRAMS", 1)
     assert_same_bits(case.run("cuda", exact=False), apart)
 
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import importlib.util
+import os
 from pathlib import Path
 from typing import Any, Literal
 
 from selfright.errors import ConfigError
-from selfright.host import Limit
+from selfright.host import Limit, memory_limit
 
 LEAST_CAPABILITY = 8  # Ampere: the kernels multiply bfloat16
+_TESTED_CAPABILITIES = {(9, 0)}
 _CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 _REMEDY = "Pass --device cpu to run on the CPU."
 
@@ -52,8 +54,14 @@ def require_cuda() -> Any:
     return torch.cuda
 
 
+def _interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def use_gpu(slot: int = 0, slots: int = 1) -> str:
-    """Gives this process the slot'th GPU of its host. Returns a line for the start-up log."""
+    """Gives this process the slot'th GPU that it sees. Returns a line for the start-up log."""
+    if _interpreted():
+        return "Running the GPU kernels under Triton's interpreter, as TRITON_INTERPRET asks."
     cuda = require_cuda()
     if slots > cuda.device_count():
         raise ConfigError(
@@ -61,14 +69,19 @@ def use_gpu(slot: int = 0, slots: int = 1) -> str:
             "parallel sizes, or list more GPUs in CUDA_VISIBLE_DEVICES."
         )
     cuda.set_device(slot)
-    return (
-        f"Running on GPU {slot}, {cuda.get_device_name()}. The CUDA path is untested on hardware: "
-        "scripts/test_gpu.sh checks it on this GPU."
-    )
+    major, minor = capability = cuda.get_device_capability()
+    note = f"Running on GPU {slot}, {cuda.get_device_name()}."
+    if capability not in _TESTED_CAPABILITIES:
+        note += (
+            f" The kernels are untested on sm_{major}{minor}: docs/gpu.md says how to check them."
+        )
+    return note
 
 
 def gpu_memory(share: float) -> Limit:
     """What --gpu-memory-utilization takes its `share` of: the whole GPU, if that much is free."""
+    if _interpreted():
+        return memory_limit()
     cuda = require_cuda()
     free, total = cuda.mem_get_info()
     if free >= share * total:

@@ -1,11 +1,13 @@
-"""Launches attention, and the writes to its cache."""
+"""Launches attention."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 
 from selfright.backends.cuda.device import Device
 from selfright.backends.cuda.kernels import attention
@@ -13,9 +15,13 @@ from selfright.backends.cuda.staging import Staged
 from selfright.backends.torch.cache import PagedRows
 from selfright.ops import Attention
 
-_ENOUGH_PROGRAMS = 512  # to fill a GPU; with fewer, each lane of the context gets its own
+# These two fix the order of attention's sums.
+_SPAN = 256  # tokens
+_LANES = 16
+
+ENOUGH_PROGRAMS = 512  # to fill a GPU; with fewer, several share the lanes of each tile
 _TILE_FLOATS = 8192
-WORKSPACE_BYTES: int = 4 * _ENOUGH_PROGRAMS * attention.LANES.value * _TILE_FLOATS
+WORKSPACE_BYTES = 4 * ENOUGH_PROGRAMS // 2 * _LANES * _TILE_FLOATS
 
 
 class Source(NamedTuple):
@@ -25,55 +31,72 @@ class Source(NamedTuple):
     stride: int = 0
     scales: torch.Tensor | None = None
 
-
-def write(device: Device, staged: Staged, x: torch.Tensor, layer: PagedRows) -> Source:
-    _, heads, width = layer.values.shape
-    device.launch(
-        attention.write_cache, (len(x), heads),
-        x, x.stride(0), staged.places, layer.values, layer.scales,
-        WIDTH=width, BLOCK=next_power_of_2(width), num_warps=1,
-    )  # fmt: skip
-    return Source(layer.values, heads * width, layer.scales)
+    @classmethod
+    def cached(cls, layer: PagedRows) -> Source:
+        return cls(layer.values, math.prod(layer.values.shape[1:]), layer.scales)
 
 
-def attend(
-    device: Device,
-    exact: bool,
-    staged: Staged,
-    spec: Attention,
-    page_size: int,
-    q: torch.Tensor,
-    keys: Source,
-    values: Source,
-    q_rope: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """A `page_size` of 0 asks for dense attention, and `q_rope` for latent."""
-    dim, group = spec.head_dim, spec.heads // spec.kv_heads
-    rope = 0 if q_rope is None else q_rope.shape[1] // spec.heads
-    block_d = max(16, next_power_of_2(dim))
-    block_m = min(64, max(16, _TILE_FLOATS // block_d))
-    sequences, count = len(staged.computed), len(q) * spec.heads
-    tiles = len(q) * group // block_m + sequences
-    lanes = attention.LANES.value if tiles * spec.kv_heads < _ENOUGH_PROGRAMS else 1
-    partials = (
-        device.empty(count, lanes),
-        device.empty(count, lanes),
-        device.empty(count, lanes, dim),
-    )
-    device.launch(
-        attention.attend, (tiles, spec.kv_heads, lanes),
-        q, q.stride(0), q_rope, 0 if q_rope is None else q_rope.stride(0), *keys, *values,
-        *partials, staged.row_starts, staged.computed, staged.pages if page_size else None,
-        staged.page_starts, sequences, float(spec.scale),
-        GROUP=group, DIM=dim, ROPE=rope, WINDOW=min(spec.window or 0, 1 << 30), PAGE=page_size,
-        PRECISION="ieee" if exact else "float16",
-        BLOCK_M=block_m, BLOCK_N=block_m, BLOCK_D=block_d, BLOCK_R=max(16, next_power_of_2(rope)),
-        num_warps=4 if block_d <= 64 else 8, num_stages=1 if exact else 2,
-    )  # fmt: skip
-    out = device.empty(*q.shape)
-    heads_at_once = max(1, 4096 // block_d)
-    device.launch(
-        attention.finish, (cdiv(count, heads_at_once),), *partials, out, count, lanes,
-        DIM=dim, BLOCK_M=heads_at_once, BLOCK_D=block_d,
-    )  # fmt: skip
-    return out
+class _Tile(NamedTuple):
+    """The same for every batch, since it sets the order of a block's sums."""
+
+    pairs: int
+    tokens: int
+    warps: int
+    stages: int
+
+
+def _tile_for(device: Device, exact: bool, block_d: int, widened: bool) -> _Tile:
+    if exact:
+        return _Tile(16, 16, 4 if block_d <= 128 else 8, 1)
+    if block_d > 128:
+        return _Tile(16, 32 if block_d <= 256 else 16, 8, 3)
+    if widened or not device.is_hopper:
+        return _Tile(64, 32, 4, 3)
+    return _Tile(64, 64, 4, 3)
+
+
+@dataclass(frozen=True)
+class Attender:
+    device: Device
+    exact: bool
+    staged: Staged
+    arrivals: torch.Tensor  # ENOUGH_PROGRAMS counters, which every launch leaves at zero
+
+    @property
+    def input_dtype(self) -> Any:
+        return torch.float32 if self.exact else torch.float16
+
+    def attend(
+        self,
+        spec: Attention,
+        page_size: int,
+        q: torch.Tensor,
+        keys: Source,
+        values: Source,
+        q_rope: torch.Tensor | None,
+        dtype: Any,
+    ) -> torch.Tensor:
+        """A `page_size` of 0 asks for dense attention, and `q_rope` for latent."""
+        device, staged = self.device, self.staged
+        dim, group = spec.head_dim, spec.heads // spec.kv_heads
+        rope = 0 if q_rope is None else q_rope.shape[1] // spec.heads
+        block_d = max(16, next_power_of_2(dim))
+        tile = _tile_for(device, self.exact, block_d, keys.scales is not None)
+        sequences = len(staged.computed)
+        tasks = (len(q) * group // tile.pairs + sequences) * spec.kv_heads
+        sharers = min(_LANES, 1 << max(ENOUGH_PROGRAMS // max(tasks, 1), 1).bit_length() - 1)
+        partials = len(q) * spec.heads * _LANES if sharers > 1 else 1
+        out = device.empty(*q.shape, dtype=dtype)
+        device.launch(
+            attention.attend, (tasks, sharers),
+            q, q.stride(0), q_rope, 0 if q_rope is None else q_rope.stride(0), *keys, *values, out,
+            device.empty(partials), device.empty(partials), device.empty(partials, dim),
+            self.arrivals, staged.row_starts, staged.computed, staged.pages if page_size else None,
+            staged.page_starts, sequences, spec.scale * math.log2(math.e),
+            KV_HEADS=spec.kv_heads, GROUP=group, DIM=dim, ROPE=rope,
+            WINDOW=min(spec.window or 0, 1 << 30), PAGE=page_size,
+            PRECISION="ieee" if self.exact else "float16", SPAN=_SPAN // tile.tokens, LANES=_LANES,
+            BLOCK_M=tile.pairs, BLOCK_N=tile.tokens, BLOCK_D=block_d,
+            BLOCK_R=max(16, next_power_of_2(rope)), num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+        return out

@@ -30,7 +30,7 @@ class CudaBackend:
         self._device = device or Device("cpu" if INTERPRETED else "cuda", options.progress)
         self.isa = "Triton interpreter"
         if self._device.is_gpu:
-            self.isa = "CUDA sm_{}{}".format(*torch.cuda.get_device_capability())
+            self.isa = f"CUDA sm_{self._device.capability}"
         torch.set_num_threads(options.threads)
         self._options = options
         self._declared = Weights(None)  # the reference's: it checks shapes, and never loads
@@ -41,16 +41,15 @@ class CudaBackend:
         needs = Needs(max_rows, max_outputs)
         survey = Survey(forward, needs, self._declared, self._options)
         recorded = Recorded(self._options, needs, self._store, survey.layers)
-        program = CudaProgram(forward, recorded, self._device)
+        program = CudaProgram(forward, recorded, self._device, survey.live_floats)
         self._programs[program] = survey
         return program
 
     def footprint(self) -> Footprint:
-        programs = self._programs.items()
-        layers = [layer for _, survey in programs for layer in survey.layers]
+        layers = [layer for survey in self._programs.values() for layer in survey.layers]
         return Footprint(
             self._store.nbytes,
-            sum(4 * survey.live_floats + program.workspace_bytes for program, survey in programs),
+            sum(program.activation_bytes for program in self._programs),
             *entry_bytes(layers, self._options.page_size),
         )
 

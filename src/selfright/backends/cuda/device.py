@@ -21,16 +21,24 @@ class Device:
     def __init__(self, name: str, progress: ProgressPage | None = None) -> None:
         self.name = name
         self.is_gpu = name == "cuda"
+        major, minor = torch.cuda.get_device_capability() if self.is_gpu else (0, 0)
+        self.capability: int = 10 * major + minor
         self._progress = progress
         self._compiled: set[Any] = set()
 
     def empty(self, *shape: int, dtype: Any = torch.float32) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.name)
 
-    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability // 10 == 9
+
+    def upload(self, array: NDArray[Any], into: torch.Tensor | None = None) -> torch.Tensor:
         """Copies the array now, and does not wait for the GPU."""
         tensor = torch.from_numpy(np.array(array, order="C"))
-        return tensor.pin_memory().to(self.name, non_blocking=True) if self.is_gpu else tensor
+        if into is None:
+            into = self.empty(*tensor.shape, dtype=tensor.dtype)
+        return into.copy_(tensor.pin_memory() if self.is_gpu else tensor, non_blocking=True)
 
     def download(self, tensor: torch.Tensor) -> Callable[[], NDArray[Any]]:
         """The function waits for this copy, and for nothing that is enqueued later."""
@@ -59,6 +67,8 @@ class Device:
             return
         # A fused multiply-add could round one formula differently in two variants of a kernel.
         constants["enable_fp_fusion"] = False
+        # A kernel may start while the last one drains: see kernels.common.await_inputs.
+        constants["launch_pdl"] = self.is_hopper
         variant = (kernel, *(getattr(each, "dtype", each is None) for each in arguments))
         variant += tuple(constants.values())
         if variant in self._compiled:

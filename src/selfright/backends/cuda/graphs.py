@@ -1,4 +1,4 @@
-"""CUDA graphs: a small step is padded to one of a few sizes, and replayed in one launch."""
+"""CUDA graphs: a step is padded to one of a few sizes, and replayed in one launch."""
 
 from __future__ import annotations
 
@@ -8,24 +8,46 @@ from typing import Any
 import torch
 
 from selfright.backends.cuda.device import Device
+from selfright.backends.cuda.staging import Padding
 
-SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256)
+_SEQUENCES = (16, 64, 256)
 
 
-def padded_size(rows: int) -> int | None:
-    return next((size for size in SIZES if size >= rows), None)
+def padded_rows(rows: int) -> int:
+    """A power of two up to 128, then steps of 128, which grow to an eighth of the rows."""
+    power = 1 << max(rows - 1, 0).bit_length()
+    step = min(power, max(128, power // 16))
+    return max(rows + -rows % step, 1)
+
+
+def padding_for(rows: int, sequences: int) -> Padding:
+    rows = padded_rows(max(rows, sequences))
+    enough = next((size for size in _SEQUENCES if size >= sequences), padded_rows(sequences))
+    return Padding(rows, min(rows, enough))
 
 
 class Graphs:
-    """A graph holds addresses, so `clear` must follow any change of buffer or weights."""
+    """A graph holds addresses, so `clear` must follow any change of buffer or weights.
 
-    def __init__(self, device: Device) -> None:
+    Only one graph runs at a time, so all share one pool of memory, and leave their results in one
+    buffer of `result_shape`. `live_bytes` is the most that a pass holds at once.
+    """
+
+    def __init__(self, device: Device, result_shape: tuple[int, int], live_bytes: int) -> None:
         self._device = device
+        self._result_shape = result_shape
+        self._live_bytes = live_bytes
+        self._results: torch.Tensor | None = None
         self.clear()
+
+    @property
+    def nbytes(self) -> int:
+        rows, width = self._result_shape
+        return self._live_bytes + 4 * rows * width
 
     def clear(self) -> None:
         self._captured: dict[Hashable, tuple[Any, torch.Tensor]] = {}
-        self._pool: Any = None  # shared, since only one graph's results are wanted at a time
+        self._pool: Any = None
 
     def run(self, key: Hashable, forward: Callable[[], torch.Tensor]) -> torch.Tensor:
         if key in self._captured:
@@ -36,8 +58,19 @@ class Graphs:
         result = forward()
         if self._device.is_gpu:
             with self._device.slow("capturing a CUDA graph"):
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-                    self._captured[key] = graph, forward()
-                self._pool = graph.pool()
+                self._captured[key] = self._capture(forward)
         return result
+
+    def _capture(self, forward: Callable[[], torch.Tensor]) -> tuple[Any, torch.Tensor]:
+        if self._results is None:
+            self._results = self._device.empty(*self._result_shape)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            if self._pool is None:
+                # One block, for every graph to cut up. Blocks made for a small step could never
+                # serve a larger one, and the pool would grow to the sum of all sizes.
+                self._device.empty(self._live_bytes, dtype=torch.uint8)
+            result = forward()
+            kept = self._results[: len(result)].copy_(result)
+        self._pool = graph.pool()
+        return graph, kept

@@ -1,13 +1,14 @@
 """`Ops` as kernel launches. Nothing here waits for the device, so a pass can be captured.
 
-The reference's pass over no rows has checked every shape already. Values are float32.
+The reference's pass over no rows has checked every shape already. Many results are deferred: see
+values.py. Weights are still taken when an operation is called, so always in the same order.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,16 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from selfright.backends.cuda import attention, products
-from selfright.backends.cuda.attention import Source
+from selfright.backends.cuda.attention import Attender, Source
 from selfright.backends.cuda.device import Device
+from selfright.backends.cuda.heads import HeadPlacer, Normalized, Projected, Rotation, Turned
 from selfright.backends.cuda.kernels import experts as expert_kernels
-from selfright.backends.cuda.kernels import recurrent, rowwise
+from selfright.backends.cuda.kernels import heads, recurrent, rowwise
+from selfright.backends.cuda.products import Grouping, Product
 from selfright.backends.cuda.staging import Staged
 from selfright.backends.cuda.store import Held, Store
-from selfright.backends.cuda.weights import Constant, Stack
+from selfright.backends.cuda.values import Deferred, converted, stored_as
+from selfright.backends.cuda.weights import Constant, Stack, can_join
 from selfright.backends.interface import BackendOptions, Batch
 from selfright.backends.torch.exchange import Exchanges
 from selfright.backends.torch.step import Needs
@@ -48,6 +52,19 @@ def _rows(x: Traced) -> tuple[torch.Tensor, int]:
     return x.data, x.data.stride(0)
 
 
+def _parts(product: Product, layers: Sequence[Linear]) -> list[Traced]:
+    """Each layer's columns of a joined product, which runs when the first of them is wanted."""
+    whole, start, parts = cache(product.compute), 0, []
+
+    def part(columns: range, dtype: Any) -> torch.Tensor:
+        return converted(whole()[:, columns.start : columns.stop], dtype)
+
+    for layer in layers:
+        columns = range(start, start := start + layer.matrix.outputs)
+        parts.append(Deferred(len(columns), partial(part, columns), Projected(product, columns)))
+    return list(parts)
+
+
 class CudaOps(Exchanges):
     def __init__(
         self, recorded: Recorded, device: Device, staged: Staged, batch: Batch, adapted: bool
@@ -60,10 +77,12 @@ class CudaOps(Exchanges):
         self._batch = batch
         self._layers = iter(recorded.layers)
         self._weights_used = 0
-        self._multiply = partial(products.multiply, device, options.exact)
-        self._attend = partial(attention.attend, device, options.exact, staged)
-        self._write = partial(attention.write, device, staged)
-        self._by_adapter: dict[Rows | None, products.Grouping] = {}
+        self._exact, self._page_size = options.exact, options.page_size
+        self._product = partial(Product, device, options.exact)
+        self._placer = HeadPlacer(device, staged.places)
+        counters = self._table("arrivals", [0] * attention.ENOUGH_PROGRAMS, torch.int32)
+        self._attender = Attender(device, options.exact, staged, counters)
+        self._by_adapter: dict[Rows | None, Grouping] = {}
         if adapted:
             for rows, slots in [(TOKENS, staged.token_adapters), (OUTPUTS, staged.output_adapters)]:
                 self._by_adapter[rows] = products.group(device, slots, recorded.store.slots)
@@ -76,8 +95,8 @@ class CudaOps(Exchanges):
         weight: Held = weights[self._weights_used - 1]
         return weight
 
-    def _stack(self, *matrices: Matrix) -> Stack:
-        return self._weight(matrices, lambda: Stack(matrices))
+    def _stack(self, *matrices: Matrix, joined: int = 1) -> Stack:
+        return self._weight((matrices, joined), lambda: Stack(matrices, joined))
 
     def _vector(self, vector: Vector | None) -> torch.Tensor | None:
         if vector is None:
@@ -91,22 +110,42 @@ class CudaOps(Exchanges):
             key, lambda: Constant(len(values), dtype, lambda: np.array(values))
         ).tensor
 
-    def _project(self, x: Traced, layer: Linear, **finish: Any) -> Traced:
-        added, grouping = None, self._by_adapter.get(x.rows)
-        if grouping and (update := self._recorded.store.updates.get(layer.matrix)):
-            narrow = self._multiply(x.data, update[0], grouping)
-            added = self._multiply(narrow, update[1], grouping, zeroed=True)
-        stack, bias = self._stack(layer.matrix), self._vector(layer.bias)
-        return Traced(self._multiply(x.data, stack, bias=bias, added=added, **finish))
+    def _biases(self, layers: Sequence[Linear]) -> torch.Tensor | None:
+        if not any(layer.bias for layer in layers):
+            return None
+        parts = tuple(layer.bias or layer.matrix.outputs for layer in layers)
 
-    def _each_row(self, kernel: Any, x: Traced, *arguments: Any, **constants: Any) -> Traced:
-        """Launches kernel(x, its stride, *arguments, out) over blocks of each row."""
-        out = self._on.empty(*x.data.shape)
-        grid = (len(out), cdiv(x.width, _COLUMNS))
-        self._on.launch(
-            kernel, grid, *_rows(x), *arguments, out, WIDTH=x.width, BLOCK=_COLUMNS, **constants
-        )
-        return Traced(out)
+        def read() -> Any:
+            return np.concatenate([np.zeros(p) if isinstance(p, int) else p.read() for p in parts])
+
+        size = sum(layer.matrix.outputs for layer in layers)
+        return self._weight(parts, lambda: Constant(size, torch.float32, read)).tensor
+
+    def _input_to(self, stack: Stack, x: Traced) -> torch.Tensor:
+        return stored_as(x, products.input_dtype(stack, self._exact))
+
+    def _project(self, x: Traced, *layers: Linear) -> Product:
+        """One product for layers that can be joined."""
+        matrices = [layer.matrix for layer in layers]
+        stack = self._stack(*matrices, joined=len(layers))
+        inputs = self._input_to(stack, x)
+        added = self._adapters_add(inputs, matrices, self._by_adapter.get(x.rows))
+        return self._product(inputs, stack, bias=self._biases(layers), added=added)
+
+    def _adapters_add(
+        self, x: torch.Tensor, matrices: Sequence[Matrix], grouping: Grouping | None
+    ) -> torch.Tensor | None:
+        updates = self._recorded.store.updates
+        if grouping is None or not any(matrix in updates for matrix in matrices):
+            return None
+        parts = []
+        for matrix in matrices:
+            if update := updates.get(matrix):
+                narrow = self._product(x, update[0], grouping).compute()
+                parts.append(self._product(narrow, update[1], grouping).compute(zeroed=True))
+            else:
+                parts.append(self._on.empty(len(x), matrix.outputs).zero_())
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     def embed(self, table: Matrix, scale: float = 1.0, first: int | None = None) -> Traced:
         batch, upload = self._batch, self._on.upload
@@ -143,62 +182,109 @@ class CudaOps(Exchanges):
         activation: Activation | None = None,
         residual: Traced | None = None,
     ) -> Traced:
-        return self._project(x, layer, activation=activation, residual=residual and residual.data)
+        compute = partial(self._project(x, layer).compute, activation=activation)
+        if residual is None:
+            return Deferred(layer.matrix.outputs, compute)
+        return Traced(compute(residual=residual.data))
 
     def linears(self, x: Traced, layers: Sequence[Linear]) -> list[Traced]:
-        return [self._project(x, layer) for layer in layers]
+        runs: list[list[Linear]] = []
+        for layer in layers:
+            if runs and can_join(runs[-1][0].matrix, layer.matrix):
+                runs[-1].append(layer)
+            else:
+                runs.append([layer])
+        return [part for run in runs for part in _parts(self._project(x, *run), run)]
 
     def head_linear(self, x: Traced, matrices: Sequence[Matrix]) -> Traced:
-        return Traced(self._multiply(x.data, self._stack(*matrices)))
+        stack = self._stack(*matrices)
+        product = self._product(self._input_to(stack, x), stack)
+        return Deferred(stack.count * stack.outputs, product.compute)
 
     def gated_linear(self, x: Traced, gate: Linear, up: Linear, activation: Activation) -> Traced:
-        return self._project(x, gate, activation=activation, factor=self._project(x, up).data)
+        if not can_join(gate.matrix, up.matrix):
+            return self.gate(self.linear(x, up), self.linear(x, gate), activation)
+        compute = partial(self._project(x, gate, up).compute, activation=activation, gated=True)
+        return Deferred(up.matrix.outputs, compute)
 
     def rms_norm(self, x: Traced, weight: Vector, eps: float) -> Traced:
-        return self.layer_norm(x, weight, None, eps)
+        gains = self._vector(weight)
+        compute = partial(self._normalize, x, gains, None, float(eps))
+        return Deferred(x.width, compute, Normalized(x, gains, float(eps)))
 
-    def layer_norm(self, x: Traced, weight: Vector, bias: Vector | None, eps: float) -> Traced:
-        out, block = self._on.empty(*x.data.shape), next_power_of_2(weight.size)
+    def layer_norm(self, x: Traced, weight: Vector, bias: Vector, eps: float) -> Traced:
+        vectors = self._vector(weight), self._vector(bias)
+        return Deferred(x.width, partial(self._normalize, x, *vectors, float(eps)))
+
+    def _normalize(
+        self, x: Traced, weight: torch.Tensor, bias: torch.Tensor | None, eps: float, dtype: Any
+    ) -> torch.Tensor:
+        out, block = self._on.empty(*x.data.shape, dtype=dtype), next_power_of_2(len(weight))
         self._on.launch(
-            rowwise.norm, (len(out), x.width // weight.size),
-            *_rows(x), self._vector(weight), self._vector(bias), out, float(eps),
-            SIZE=weight.size, BLOCK=block, num_warps=min(8, cdiv(block, 256)),
+            rowwise.norm, (len(out), x.width // len(weight)), *_rows(x), weight, bias, out, eps,
+            SIZE=len(weight), BLOCK=block, num_warps=min(8, cdiv(block, 256)),
         )  # fmt: skip
-        return Traced(out)
+        return out
 
     def add(self, a: Traced, b: Traced) -> Traced:
         return Traced(torch.add(a.data, b.data, out=self._on.empty(*a.data.shape)))
 
     def gate(self, x: Traced, gate: Traced, activation: Activation) -> Traced:
-        one = int(gate.width == 1)
-        return self._each_row(rowwise.gate, x, *_rows(gate), ONE_GATE=one, ACTIVATION=activation)
+        def compute(dtype: Any) -> torch.Tensor:
+            out = self._on.empty(*x.data.shape, dtype=dtype)
+            self._on.launch(
+                rowwise.gate, (len(out), cdiv(x.width, _COLUMNS)), *_rows(x), *_rows(gate), out,
+                WIDTH=x.width, ONE_GATE=int(gate.width == 1), ACTIVATION=activation, BLOCK=_COLUMNS,
+            )  # fmt: skip
+            return out
+
+        return Deferred(x.width, compute)
 
     def rope_angles(self, rope: Rope) -> Traced:
         count = len(rope.frequencies)
         frequencies = self._table((rope, "frequencies"), rope.frequencies, torch.float32)
         axes = self._table(rope, [0] * count if rope.axes is None else rope.axes, torch.int32)
-        positions = self._staged.rope_positions.view(3, self._rows).T.index_select(1, axes)
-        angles = positions.float() * frequencies
-        return Traced((torch.cat([angles.cos(), angles.sin()], 1) * rope.scale).contiguous())
+        out = self._on.empty(self._rows, 2 * count)
+        self._on.launch(
+            heads.rope_angles, (self._rows,),
+            self._staged.rope_positions, self._rows, frequencies, axes, float(rope.scale), out,
+            HALF=count, BLOCK=next_power_of_2(count), num_warps=2,
+        )  # fmt: skip
+        return Traced(out)
 
     def rope(self, x: Traced, angles: Traced, head_dim: int, interleaved: bool = False) -> Traced:
-        shape = {"DIM": head_dim, "HALF": angles.width // 2, "INTERLEAVED": interleaved}
-        return self._each_row(rowwise.rope, x, *_rows(angles), **shape)
+        turned = Turned(x, Rotation(angles, head_dim, interleaved))
+        return Deferred(x.width, partial(self._placer.turn, *turned), turned)
 
     def paged_attention(self, q: Traced, k: Traced, v: Traced, spec: Attention) -> Traced:
-        keys, values = (self._write(new.data, next(self._layers)) for new in (k, v))
-        return Traced(self._attend(spec, self._recorded.options.page_size, q.data, keys, values))
+        layers, page_size = (next(self._layers), next(self._layers)), self._page_size
+        queries = self._placer.place(q, k, v, spec, self._attender.input_dtype, *layers)
+        return self._attend(spec, page_size, queries, *map(Source.cached, layers))
 
     def latent_attention(
         self, q_latent: Traced, q_rope: Traced, latent: Traced, k_rope: Traced, scale: float
     ) -> Traced:
-        rows = self._write(torch.cat([latent.data, k_rope.data], 1), next(self._layers))
+        layer = next(self._layers)
+        self._placer.write(Traced(torch.cat([latent.data, k_rope.data], 1)), layer)
         spec = Attention(q_latent.width // latent.width, 1, latent.width, scale)
-        page_size = self._recorded.options.page_size
-        return Traced(self._attend(spec, page_size, q_latent.data, rows, Source(), q_rope.data))
+        queries, turned = (stored_as(x, self._attender.input_dtype) for x in (q_latent, q_rope))
+        return self._attend(spec, self._page_size, queries, Source.cached(layer), Source(), turned)
 
     def dense_attention(self, q: Traced, k: Traced, v: Traced, spec: Attention) -> Traced:
-        return Traced(self._attend(spec, 0, q.data, Source(*_rows(k)), Source(*_rows(v))))
+        queries, *rest = (stored_as(x, self._attender.input_dtype) for x in (q, k, v))
+        return self._attend(spec, 0, queries, *(Source(rows, rows.stride(0)) for rows in rest))
+
+    def _attend(
+        self,
+        spec: Attention,
+        page_size: int,
+        q: torch.Tensor,
+        keys: Source,
+        values: Source,
+        q_rope: torch.Tensor | None = None,
+    ) -> Traced:
+        attend = partial(self._attender.attend, spec, page_size, q, keys, values, q_rope)
+        return Deferred(q.shape[1], attend)
 
     def causal_conv(self, x: Traced, weight: Vector) -> Traced:
         staged, slots, out = self._staged, next(self._layers).values, self._on.empty(*x.data.shape)
@@ -235,26 +321,41 @@ class CudaOps(Exchanges):
         activation: Activation,
     ) -> Traced:
         here = {index: expert for index, expert in enumerate(experts) if expert}
-        out = self._on.empty(*x.data.shape)
+        out = self._on.empty(len(logits.data), x.width)
         if not here:
             return Traced(out.zero_())
-        gates, ups, downs = (
-            self._stack(*(getattr(expert, part) for expert in here.values()))
-            for part in ("gate", "up", "down")
-        )
-        floats = router.top_k * (2 * gates.outputs + x.width)
+        floats = router.top_k * (3 * next(iter(here.values())).up.outputs + x.width)
         self._recorded.expert_floats = max(self._recorded.expert_floats, floats)
 
         chosen, weights = self._route(logits, router)
-        grouping = products.group(self._on, chosen, self._table(tuple(here), [*here], torch.int32))
-        up = self._multiply(x.data, ups, grouping)
-        hidden = self._multiply(x.data, gates, grouping, activation=activation, factor=up)
-        results = self._multiply(hidden, downs, grouping, zeroed=len(here) < len(experts))
+        ids = self._table(tuple(here), [*here], torch.int32)
+        reordered = any(m.input_order for e in here.values() for m in (e.gate, e.up, e.down))
+        grouping = products.group(self._on, chosen, ids, reordered)
+        hidden = self._expand(x, [*here.values()], grouping, activation)
+        downs = self._stack(*(expert.down for expert in here.values()))
+        down = self._product(self._input_to(downs, hidden), downs, grouping)
+        results = down.compute(zeroed=len(here) < len(experts))
         self._on.launch(
             expert_kernels.combine, (len(out), cdiv(x.width, _COLUMNS)), results, weights, out,
             WIDTH=x.width, TOP_K=router.top_k, BLOCK=_COLUMNS,
         )  # fmt: skip
         return Traced(out)
+
+    def _expand(
+        self, x: Traced, experts: Sequence[Expert], grouping: Grouping, activation: Activation
+    ) -> Traced:
+        """The first half of the experts' gated MLPs, with a row for each of a row's choices."""
+
+        def product(matrices: Sequence[Matrix], joined: int = 1) -> Product:
+            stack = self._stack(*matrices, joined=joined)
+            return self._product(self._input_to(stack, x), stack, grouping)
+
+        if all(can_join(expert.gate, expert.up) for expert in experts):
+            both = product([m for expert in experts for m in (expert.gate, expert.up)], 2)
+            compute = partial(both.compute, activation=activation, gated=True)
+            return Deferred(experts[0].up.outputs, compute)
+        gates, ups = product([e.gate for e in experts]), product([e.up for e in experts])
+        return self.gate(Traced(ups.compute()), Traced(gates.compute()), activation)
 
     def _route(self, logits: Traced, router: Router) -> tuple[torch.Tensor, torch.Tensor]:
         shape, size = (len(logits.data), router.top_k), logits.width // router.groups

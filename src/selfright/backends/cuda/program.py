@@ -12,7 +12,7 @@ import torch
 from selfright.backends.cuda import attention, graphs, sampler
 from selfright.backends.cuda.device import Device
 from selfright.backends.cuda.operations import CudaOps, Recorded
-from selfright.backends.cuda.staging import Staged, Stager
+from selfright.backends.cuda.staging import Padding, Staged, Stager
 from selfright.backends.interface import Batch, Draw, Drawn
 from selfright.backends.torch.backend import Stopwatch
 from selfright.backends.torch.step import Step
@@ -24,16 +24,16 @@ _OPERATIONS_A_MARK = 32
 
 
 class CudaProgram:
-    def __init__(self, forward: Forward, recorded: Recorded, device: Device) -> None:
+    def __init__(self, forward: Forward, recorded: Recorded, device: Device, live: int) -> None:
+        """`live` is the most floats that pass between operations at once."""
         self._forward = forward
         self._recorded = recorded
         self._device = device
         self._stager = Stager(device, recorded.options.page_size)
-        self.graphs = graphs.Graphs(device)
         self._stopwatch = Stopwatch(recorded.options)
         self._pages = self._states = 0
         self._marks: list[Callable[[], None]] = []
-        self._drawn = torch.zeros(0)
+        self._drawn = torch.zeros(0)  # the results of the draws that were last started
 
         # A pass over no rows launches nothing, and finds the weights.
         host, empty = Device("cpu"), Step.empty()
@@ -41,14 +41,24 @@ class CudaProgram:
         result = trace(forward, ops, lambda name, call: call())
         self._result, self._selects = result.data, result.rows == OUTPUTS
 
-    @property
-    def workspace_bytes(self) -> int:
-        """Beyond the values that pass between operations."""
-        recorded, width = self._recorded, int(self._result.shape[1])
         needs = recorded.needs
-        graph_rows = sum(size for size in graphs.SIZES if size < 2 * needs.max_rows)
-        floats = needs.max_rows * recorded.expert_floats + graph_rows * width
-        return 4 * floats + attention.WORKSPACE_BYTES + width * sampler.WORKSPACE_BYTES_A_TOKEN
+        floats = live + needs.max_rows * recorded.expert_floats
+        self._live_bytes = 4 * floats + (attention.WORKSPACE_BYTES if needs.paged else 0)
+        most = graphs.padding_for(needs.max_rows, needs.max_outputs)
+        shape = most.sequences if self._selects else most.rows, result.width
+        self.graphs = graphs.Graphs(device, shape, self._live_bytes)
+
+    @property
+    def activation_bytes(self) -> int:
+        sampling = int(self._result.shape[1]) * sampler.WORKSPACE_BYTES_A_TOKEN
+        return self._live_bytes + sampling + (self.graphs.nbytes if self._replayable else 0)
+
+    @property
+    def _replayable(self) -> bool:
+        """A graph cannot hold a copy from the host, and stages could not agree on their padding."""
+        needs = self._recorded.needs
+        merges = any(rows.merged > 1 for rows in needs.row_kinds)
+        return self._recorded.options.graphs and not (needs.input_widths or needs.staged or merges)
 
     def allocate_cache(self, pages: int, states: int) -> None:
         self._pages, self._states = pages, states
@@ -65,33 +75,28 @@ class CudaProgram:
         self._stopwatch.watch("forward", partial(self._enqueue, step))
 
     def _enqueue(self, step: Step) -> None:
-        batch, needs, padded = step.batch, self._recorded.needs, self._graph_size(step)
-        buffer = self._stager.buffer
-        staged = self._stager.stage(step, padded)
+        batch, padding, buffer = step.batch, self._padding(step), self._stager.buffer
+        staged = self._stager.stage(step, padding)
         if self._stager.buffer is not buffer:
             self.graphs.clear()
-        if needs.tokens is not None and (batch.tokens < 0).any():
-            drawn = self._drawn.index_select(0, (-1 - staged.tokens).clamp(min=0))
-            staged.tokens.copy_(torch.where(staged.tokens < 0, drawn, staged.tokens))
+        if self._recorded.needs.tokens is not None and (batch.tokens < 0).any():
+            sampler.take_drawn(self._device, staged.tokens, self._drawn)
 
         adapted = bool(self._recorded.store.updates and (step.adapters(TOKENS) >= 0).any())
         self._marks = []
-        if padded is None:
-            result = self._pass(staged, batch, adapted, marked=True)
+        if padding is None:
+            self._result = self._pass(staged, batch, adapted, marked=True)
         else:
-            result = self.graphs.run((padded, adapted), partial(self._pass, staged, batch, adapted))
-        rows = len(step.outputs) if self._selects else len(batch.tokens)
-        self._result = result if padded is None else result[:rows]
+            forward = partial(self._pass, staged, batch, adapted)
+            rows = len(step.outputs) if self._selects else len(batch.tokens)
+            self._result = self.graphs.run((padding, adapted), forward)[:rows]
 
-    def _graph_size(self, step: Step) -> int | None:
-        """The rows of the graph that is to run this step, if one is."""
-        batch, needs = step.batch, self._recorded.needs
-        # A graph cannot hold a copy from the host, nor a wait for another rank.
-        replayable = not (needs.input_widths or needs.exchanges or batch.embedded_rows is not None)
-        replayable &= all(rows.merged == 1 for rows in needs.row_kinds)
-        if not (replayable and self._recorded.options.graphs):
+    def _padding(self, step: Step) -> Padding | None:
+        """The size of the graph that is to run this step, if one is. All ranks find the same."""
+        batch = step.batch
+        if not self._replayable or batch.embedded_rows is not None:
             return None
-        return graphs.padded_size(max(len(batch.tokens), len(step.outputs)))
+        return graphs.padding_for(len(batch.tokens), max(len(batch.computed), len(step.outputs)))
 
     def _pass(
         self, staged: Staged, batch: Batch, adapted: bool, marked: bool = False
@@ -129,8 +134,7 @@ class CudaProgram:
 
     def start_sample(self, draws: Sequence[Draw]) -> Callable[[], list[Drawn]]:
         """In the next batch, token -1 - i stands for the token of draws[i], on the device."""
-        results, finish = self._start(draws)
-        self._drawn = results[:, 0].clamp(min=0).int()
+        self._drawn, finish = self._start(draws)
         return finish
 
     def _start(self, draws: Sequence[Draw]) -> tuple[torch.Tensor, Callable[[], list[Drawn]]]:

@@ -16,6 +16,7 @@ from selfright.backends.interface import Draw, Drawn
 from selfright.backends.torch.sampler import check_draw
 
 _DRAWS_AT_ONCE = 64
+_BLOCK = 2048  # tokens for one program
 _LARGEST = 3e38
 _HEAD = 4  # a result is what kernels.sampler.choose writes, then the best ids, then their logits
 # The scores, and a sort's values, indices and buffers.
@@ -32,6 +33,14 @@ def enqueue(device: Device, logits: torch.Tensor, draws: Sequence[Draw]) -> torc
         some = slice(start, start + _DRAWS_AT_ONCE)
         _enqueue_some(device, logits, draws[some], results[some], listed)
     return results
+
+
+def take_drawn(device: Device, tokens: torch.Tensor, results: torch.Tensor) -> None:
+    """Puts the token of draw i in the place of each token -1 - i."""
+    grid = (cdiv(len(tokens), 256),)
+    device.launch(
+        sampler.take_drawn, grid, tokens, len(tokens), results, results.stride(0), BLOCK=256
+    )
 
 
 def read(results: NDArray[Any], wanted: Sequence[tuple[int, int]]) -> list[Drawn]:
@@ -54,34 +63,40 @@ def _enqueue_some(
     width = logits.shape[1]
     masks, rows = [np.zeros(1, np.int32)], []
     for draw in draws:
-        words = -1 if draw.allowed is None else len(draw.allowed)
-        rows.append(
-            [*(getattr(draw, name) for name in sampler.FIELDS), sum(map(len, masks)), words]
-        )
+        mask = sum(map(len, masks)), -1 if draw.allowed is None else len(draw.allowed)
+        rows.append([*(getattr(draw, name) for name in sampler.FIELDS), *mask])
         masks += [] if draw.allowed is None else [draw.allowed]
     rules = device.upload(np.minimum(np.array(rows, np.float64), 1e30))
 
-    block = min(4096, max(32, next_power_of_2(width)))
-    scores = descending = device.empty(len(draws), width)
-    device.launch(
-        sampler.constrain, (len(draws), cdiv(width, block)),
-        logits, logits.stride(0), rules, device.upload(np.concatenate(masks)), scores,
-        WIDTH=width, BLOCK=block,
-    )  # fmt: skip
+    block = min(_BLOCK, max(32, next_power_of_2(width)))
+    grid = len(draws), cdiv(width, block)
+    shape = {"WIDTH": width, "BLOCK": block, "USED": grid[1], "BLOCKS": next_power_of_2(grid[1])}
+    raw, scores = (logits, logits.stride(0)), device.empty(len(draws), width)
+    summaries = device.empty(len(draws), sampler.SUMMARIES.value, shape["BLOCKS"])
+    tallies = device.empty(len(draws), sampler.TALLIES.value, dtype=torch.int64)
+    state = rules, scores, summaries, tallies
+
+    words = device.upload(np.concatenate(masks))
+    device.launch(sampler.constrain, grid, *raw, rules, words, scores, WIDTH=width, BLOCK=block)
     _adjust(device, scores, draws)
-    if any(draw.temperature and (0 < draw.top_k < width or draw.top_p < 1) for draw in draws):
-        descending = scores.sort(descending=True).values
-    device.launch(
-        sampler.choose, (len(draws),),
-        logits, logits.stride(0), rules, scores, descending, results, results.stride(0),
-        WIDTH=width, BLOCK=block, num_warps=8,
-    )  # fmt: skip
+    device.launch(sampler.survey, grid, *raw, *state, **shape)
+    warm = [draw for draw in draws if draw.temperature]
+    filters = any(0 < d.top_k < width for d in warm), any(d.top_p < 1 for d in warm)
+    for by_chance, wanted in enumerate(filters):
+        for digit in range(sampler.DIGITS.value if wanted else 0):
+            device.launch(sampler.tally, grid, *state, digit, BY_CHANCE=by_chance, **shape)
+    if warm:
+        device.launch(sampler.weigh, grid, *state, **shape)
+    device.launch(sampler.choose, grid[:1], *raw, *state, results, results.stride(0), **shape)
     if any(draw.logprobs > 0 for draw in draws):
-        raw = logits.index_select(0, rules[:, sampler.ROW.value].long())
-        padding = torch.arange(width, device=raw.device) >= rules[:, sampler.LIMIT.value, None]
-        best, ids = raw.masked_fill_(padding, -torch.inf).sort(descending=True, stable=True)
-        results[:, _HEAD : _HEAD + listed] = ids[:, :listed]
-        results[:, _HEAD + listed :] = best[:, :listed]
+        _list_best(logits, rules, results[:, _HEAD:].unflatten(1, (2, listed)))
+
+
+def _list_best(logits: torch.Tensor, rules: torch.Tensor, lists: torch.Tensor) -> None:
+    raw = logits.index_select(0, rules[:, sampler.ROW.value].long())
+    padding = torch.arange(raw.shape[1], device=raw.device) >= rules[:, sampler.LIMIT.value, None]
+    best, ids = raw.masked_fill_(padding, -torch.inf).sort(descending=True, stable=True)
+    lists[:, 0], lists[:, 1] = ids[:, : lists.shape[2]], best[:, : lists.shape[2]]
 
 
 def _adjust(device: Device, scores: torch.Tensor, draws: Sequence[Draw]) -> None:

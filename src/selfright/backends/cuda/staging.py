@@ -34,33 +34,37 @@ class Staged(NamedTuple):
     pages: torch.Tensor  # last, so that its length moves nothing else
 
 
+class Padding(NamedTuple):
+    rows: int
+    sequences: int  # and as many outputs
+
+
 class Stager:
     def __init__(self, device: Device, page_size: int) -> None:
         self._device = device
         self._page_size = page_size
         self.buffer = torch.zeros(0, dtype=torch.int32)  # replaced when it is outgrown
 
-    def stage(self, step: Step, padded: int | None = None) -> Staged:
-        """With `padded`, there are that many rows, sequences and outputs."""
-        arrays = self._arrays(step, padded)
+    def stage(self, step: Step, padding: Padding | None = None) -> Staged:
+        arrays = self._arrays(step, padding)
         starts = np.cumsum([0, *(len(array) + -len(array) % _ALIGNMENT for array in arrays)])
         packed = np.zeros(starts[-1], np.int32)
         for start, array in zip(starts, arrays, strict=False):
             packed[start : start + len(array)] = array
         if len(packed) > len(self.buffer):
             self.buffer = self._device.empty(max(4 * len(packed), 1 << 18), dtype=torch.int32)
-        self.buffer[: len(packed)].copy_(self._device.upload(packed))
+        self._device.upload(packed, self.buffer[: len(packed)])
         return Staged(
             *(self.buffer[at : at + len(a)] for at, a in zip(starts, arrays, strict=False))
         )
 
-    def _arrays(self, step: Step, padded: int | None) -> list[NDArray[Any]]:
+    def _arrays(self, step: Step, padding: Padding | None) -> list[NDArray[Any]]:
         batch, positions, size = step.batch, step.positions, self._page_size
+        rows, sequences = padding or (0, 0)
 
-        def pad(array: NDArray[Any], value: int, beyond: int = 0) -> NDArray[Any]:
-            if padded is None:
-                return array
-            return np.concatenate([array, np.full(padded + beyond - len(array), value)])
+        def pad(array: NDArray[Any], value: int, length: int) -> NDArray[Any]:
+            missing = length - len(array)
+            return np.concatenate([array, np.full(missing, value)]) if missing > 0 else array
 
         places = np.full(len(positions), -1)
         if len(step.pages):
@@ -68,18 +72,18 @@ class Stager:
             places = pages * size + positions % size
         axes = [positions] * 3 if batch.rope_positions is None else batch.rope_positions
         return [
-            pad(batch.tokens, 0),
-            pad(positions, 0),
-            np.concatenate([pad(axis, 0) for axis in axes]),
-            pad(step.sequence_of, -1),
-            pad(places, -1),
-            pad(step.state_out, -1),
-            pad(step.adapters(TOKENS), -1),
-            pad(step.outputs, 0),
-            pad(step.adapters(OUTPUTS), -1),
-            pad(batch.row_starts, len(positions), 1),
-            pad(batch.computed, 0),
-            pad(step.state_in, -1),
-            pad(step.page_starts, 0, 1),
+            pad(batch.tokens, 0, rows),
+            pad(positions, 0, rows),
+            np.concatenate([pad(axis, 0, rows) for axis in axes]),
+            pad(step.sequence_of, -1, rows),
+            pad(places, -1, rows),
+            pad(step.state_out, -1, rows),
+            pad(step.adapters(TOKENS), -1, rows),
+            pad(step.outputs, 0, sequences),
+            pad(step.adapters(OUTPUTS), -1, sequences),
+            pad(batch.row_starts, len(positions), sequences + 1),
+            pad(batch.computed, 0, sequences),
+            pad(step.state_in, -1, sequences),
+            pad(step.page_starts, 0, sequences + 1),
             step.pages,
         ]

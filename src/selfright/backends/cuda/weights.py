@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -30,34 +31,44 @@ class Constant:
         self.tensor = torch.tensor(self._read().ravel(), dtype=self.tensor.dtype).to(device.name)
 
 
-def _layout(matrix: Matrix) -> tuple[int, int, str, str, int]:
-    """Outputs, inputs, the kernels' name for the format, the stored type, and the group."""
-    format, shape = matrix.format, (matrix.outputs, matrix.inputs)
+def layout(matrix: Matrix) -> tuple[int, str, str, int]:
+    """Inputs, the kernels' name for the format, the stored type, and the group."""
+    format = matrix.format
     if isinstance(format, Dense):
-        return *shape, "dense", format.dtype, matrix.inputs
+        return matrix.inputs, "dense", format.dtype, matrix.inputs
     kind = "fp8" if isinstance(format, Fp8) else f"affine{format.bits}"
-    return *shape, kind, "uint8", min(format.group, matrix.inputs)
+    return matrix.inputs, kind, "uint8", min(format.group, matrix.inputs)
+
+
+def can_join(a: Matrix, b: Matrix) -> bool:
+    """Whether one product can take the two as one matrix, with the outputs of both."""
+    return layout(a) == layout(b) and not (a.input_order or b.input_order)
 
 
 class Stack:
     """Matrices of one shape and format, end to end: one layer's experts, heads or adapters.
 
+    Each run of `joined` matrices counts as one: see `can_join`.
+
     `parts` is values [count, outputs, inputs] (two to a byte at 4 bits, the first in the low
     half), float32 scales and offsets [count, outputs, groups], and order [count, inputs].
     """
 
-    def __init__(self, matrices: Sequence[Matrix]) -> None:
-        self._matrices = matrices
-        self.count = len(matrices)
-        self.outputs, self.inputs, self.kind, self.dtype, self.group = _layout(matrices[0])
-        for matrix in matrices:
-            if _layout(matrix) != _layout(matrices[0]):
+    def __init__(self, matrices: Sequence[Matrix], joined: int = 1) -> None:
+        self._matrices, self._joined = matrices, joined
+        self.count = len(matrices) // joined
+        self.outputs = sum(matrix.outputs for matrix in matrices[:joined])
+        self.inputs, self.kind, self.dtype, self.group = layout(matrices[0])
+        for matrix, model in zip(matrices, cycle(matrices[:joined]), strict=False):
+            if (matrix.outputs, layout(matrix)) != (model.outputs, layout(matrices[0])):
                 raise CheckpointError(
-                    f"{matrix.name} and {matrices[0].name} differ in shape or format, but the CUDA "
+                    f"{matrix.name} and {model.name} differ in shape or format, but the CUDA "
                     "back end multiplies them in one pass. Use the native CPU back end."
                 )
         self.parts: list[torch.Tensor | None] = [None] * 4
-        self.nbytes = sum(part.nbytes for part in self._allocate("meta") if part is not None)
+        shapes = [part for part in self._allocate("meta") if part is not None]
+        self.nbytes = sum(part.nbytes for part in shapes)
+        self.row_bytes = int(shapes[0][0, 0].nbytes)
 
     def _allocate(self, device: str) -> list[torch.Tensor | None]:
         def part(wanted: bool, dtype: str, *shape: int) -> torch.Tensor | None:
@@ -76,17 +87,19 @@ class Stack:
 
     def load(self, device: Device) -> None:
         *per_row, order = parts = self._allocate(device.name)
-        step = max(1, _VALUES_PER_READ // self.inputs)
+        step, first = max(1, _VALUES_PER_READ // self.inputs), 0
         for index, matrix in enumerate(self._matrices):
             if order is not None:
-                _fill(order[index], _input_order(matrix), matrix)
-            for start in range(0, self.outputs, step):
-                rows = matrix.read(start, min(start + step, self.outputs))
+                _fill(order[index // self._joined], _input_order(matrix), matrix)
+            for start in range(0, matrix.outputs, step):
+                stop = min(start + step, matrix.outputs)
+                rows = matrix.read(start, stop)
                 arrays = (self._stored(rows.values), rows.scales, rows.offsets)
                 for part, array in zip(per_row, arrays, strict=True):
                     if part is not None:
-                        _fill(part[index, start : start + step], array, matrix)
+                        _fill(part.flatten(0, 1)[first + start : first + stop], array, matrix)
                 device.advance()
+            first += matrix.outputs
         self.parts = parts
 
     def _stored(self, values: NDArray[Any]) -> NDArray[Any]:

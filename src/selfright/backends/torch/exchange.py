@@ -28,7 +28,7 @@ class Exchanges:
         self._device = device
 
     def _exchange(self, name: str, *arguments: Any) -> None:
-        self._needs.exchanges = True
+        self._needs.staged |= name in ("send", "receive")
         if self._rows == 0:  # the pass is only being recorded
             return
         if self._group is None:

@@ -28,7 +28,7 @@ class Needs:
     row_kinds: set[Rows] = field(default_factory=set)
     paged: bool = False
     state: bool = False
-    exchanges: bool = False  # with other ranks
+    staged: bool = False  # it is one of a pipeline's stages
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,14 @@ OUTPUTS = Rows(selected=True)
 class Traced:
     """An `ops.Tensor`. Values that never leave an operation have no `rows`."""
 
+    rows: Rows | None = None
+
     def __init__(self, data: torch.Tensor) -> None:
-        self.data = data
-        self.rows: Rows | None = None
+        self._data = data
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self._data
 
     @property
     def width(self) -> int:

@@ -1,44 +1,24 @@
 """Paged, latent and dense attention.
 
 A context is cut into spans by absolute position, and span s belongs to lane s % LANES. Each lane
-yields its own maximum, sum and output, and these merge in lane order. So a small batch may give
-each lane a program of its own, and get the bits that a large batch gets from one.
+yields its own maximum, sum and output, and these merge in lane order. So a small batch may share
+the lanes out among several programs, and get the bits that a large batch gets from one.
 """
 
 import triton
 import triton.language as tl
 
-from selfright.backends.cuda.kernels.common import dot
+from selfright.backends.cuda.kernels.common import await_inputs, dot, let_next_start, store
 
-SPAN = tl.constexpr(256)
-LANES = tl.constexpr(8)
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that two empty results can be merged
 
 
 @triton.jit
-def write_cache(x, stride, places, cache, scales, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """The grid is (rows, heads). A row that only pads the batch has the place -1."""
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    place = tl.load(places + row)
-    if place < 0:
-        return
-    entry = place.to(tl.int64) * tl.num_programs(1) + head
-    d = tl.arange(0, BLOCK)
-    values = tl.load(x + row * stride + head * WIDTH + d, d < WIDTH, 0.0)
-    if scales is not None:
-        # A maximum would drop a NaN; the sum passes it on to the scale.
-        scale = tl.div_rn(tl.max(tl.abs(values)), 127.0) + tl.sum(values * 0.0)
-        tl.store(scales + entry, scale)
-        values = tl.where(scale > 0, tl.div_rn(values, scale), 0.0)
-        values = (values + 12582912.0) - 12582912.0  # 1.5 * 2^23 rounds to nearest even
-    elif cache.dtype.element_ty == tl.float16:
-        values = tl.where(values > 65504.0, 65504.0, tl.where(values < -65504.0, -65504.0, values))
-    tl.store(cache + entry * WIDTH + d, values.to(cache.dtype.element_ty), d < WIDTH)
-
-
-@triton.jit
 def _read(rows, present, scales, entries, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """`present` may be None, if all the rows are."""
     d = tl.arange(0, BLOCK)[None, :]
+    if present is None:
+        present = tl.full(rows.shape, True, tl.int1)
     tile = tl.load(rows[:, None] + d, present[:, None] & (d < WIDTH), 0)
     if scales is not None:
         tile = tile.to(tl.float32) * tl.load(scales + entries, present, 0.0)[:, None]
@@ -47,140 +27,203 @@ def _read(rows, present, scales, entries, WIDTH: tl.constexpr, BLOCK: tl.constex
 
 @triton.jit
 def _move_nans_to_scores(scores, v):
-    """A mask hides a later token's score. Its weight of zero would not cancel a NaN in `v`."""
-    spoilt = tl.sum(v.to(tl.float32) * 0.0, 1)
-    return scores + spoilt[None, :], tl.where(spoilt[:, None] == 0, v, 0.0).to(v.dtype)
+    """A mask hides an unseen token's score. Its weight of zero would not cancel a NaN in `v`."""
+    spoilt = tl.sum(v - v, 1).to(tl.float32)  # 0 or NaN
+    return scores + spoilt[None, :], tl.where(v - v == 0, v, 0.0).to(v.dtype)
+
+
+@triton.jit
+def _empty(BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr):
+    peak, total = tl.full((BLOCK_M,), NO_PEAK, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    return peak, total, tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
 
 
 @triton.jit
 def _merge(peak, total, output, later_peak, later_total, later_output):
     """Exact if either side is empty."""
     new_peak = tl.maximum(peak, later_peak)
-    ours, theirs = tl.exp(peak - new_peak), tl.exp(later_peak - new_peak)
+    ours, theirs = tl.exp2(peak - new_peak), tl.exp2(later_peak - new_peak)
     output = output * ours[:, None] + later_output * theirs[:, None]
     return new_peak, total * ours + later_total * theirs, output
+
+
+@triton.jit
+def _place(first_row, pair, kv_head, KV_HEADS: tl.constexpr, GROUP: tl.constexpr):
+    """Of each pair among the step's [rows, heads]."""
+    return ((first_row + pair // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + pair % GROUP
+
+
+@triton.jit
+def _finish(out, at, live, total, output, DIM: tl.constexpr):
+    d = tl.arange(0, output.shape[1])[None, :]
+    # Adding zero leaves one sign of zero, whether or not an empty lane was merged.
+    store(out + at[:, None] * DIM + d, output / total[:, None] + 0.0, live[:, None] & (d < DIM))
+
+
+@triton.jit
+def _merge_lanes(
+    out, peaks, totals, outputs, at, live, first_span, spans,
+    DIM: tl.constexpr, LANES: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    """From memory that other programs wrote, so past this multiprocessor's own cache."""
+    d, results = tl.arange(0, BLOCK_D)[None, :], ()
+    for lane in tl.static_range(LANES):  # all the loads come first, so that their waits overlap
+        own, used = at * LANES + lane, live & ((lane + LANES - first_span % LANES) % LANES < spans)
+        rows, inside = outputs + own[:, None] * DIM + d, used[:, None] & (d < DIM)
+        results += (
+            tl.load(peaks + own, used, NO_PEAK, cache_modifier=".cg"),
+            tl.load(totals + own, used, 0.0, cache_modifier=".cg"),
+            tl.load(rows, inside, 0.0, cache_modifier=".cg"),
+        )
+    peak, total, output = _empty(at.shape[0], BLOCK_D)
+    for i in tl.static_range(0, 3 * LANES, 3):
+        peak, total, output = _merge(
+            peak, total, output, results[i], results[i + 1], results[i + 2]
+        )
+    _finish(out, at, live, total, output, DIM)
+
+
+@triton.jit
+def _in_lane(blocks, lane, SPAN: tl.constexpr, LANES: tl.constexpr):
+    """How many of a context's first `blocks` belong to the lane, at SPAN blocks a span."""
+    rest = tl.minimum(tl.maximum(blocks % (SPAN * LANES) - lane * SPAN, 0), SPAN)
+    return blocks // (SPAN * LANES) * SPAN + rest
+
+
+@triton.jit
+def _sequence_of(tile, row_starts, sequences, GROUP: tl.constexpr, BLOCK_M: tl.constexpr):
+    """The last sequence whose first tile, row_starts[s] * GROUP // BLOCK_M + s, is not later."""
+    begun = tl.zeros((), tl.int32)
+    for start in range(0, sequences, 256):
+        s = start + tl.arange(0, 256)
+        first = tl.load(row_starts + s, s < sequences, 0) * GROUP // BLOCK_M + s
+        begun += tl.sum(((s < sequences) & (first <= tile)).to(tl.int32))
+    return begun - 1
 
 
 @triton.jit(do_not_specialize=["sequences"])
 def attend(
     q, q_stride, q_rope, q_rope_stride, keys, key_stride, key_scales,
-    values, value_stride, value_scales, peaks, totals, outputs,
+    values, value_stride, value_scales, out, peaks, totals, outputs, arrivals,
     row_starts, computed, pages, page_starts, sequences, scale,
-    GROUP: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr, WINDOW: tl.constexpr,
-    PAGE: tl.constexpr, PRECISION: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, ROPE: tl.constexpr,
+    WINDOW: tl.constexpr, PAGE: tl.constexpr, PRECISION: tl.constexpr,
+    SPAN: tl.constexpr, LANES: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_R: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (tiles, KV heads, 1 or LANES), and the results are [rows, heads, 1 or LANES].
+    """The grid is (tiles * KV_HEADS, programs that share a tile's lanes). `scale` is for exp2.
 
-    A tile holds (token, query head) pairs of one sequence, whose first tile is
-    row_starts[s] * GROUP // BLOCK_M + s. With no `values`, a key's first DIM columns serve, and
-    ROPE more follow them. With no `pages`, each row sees all the rows of its sequence.
+    A tile holds (token, query head) pairs of one sequence. With no `values`, a key's first DIM
+    columns serve, and ROPE more follow them. With no `pages`, each row sees all the rows of its
+    sequence. Programs that share a tile leave their lanes' results in `peaks`, `totals` and
+    `outputs`, and count themselves in `arrivals`; the last one merges, and clears the count.
     """
-    tile, kv_head, kv_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    sequence = tl.zeros((), tl.int32)
-    beyond = sequences
-    while beyond - sequence > 1:
-        middle = (sequence + beyond) // 2
-        begun = tl.load(row_starts + middle) * GROUP // BLOCK_M + middle <= tile
-        sequence = tl.where(begun, middle, sequence)
-        beyond = tl.where(begun, beyond, middle)
+    let_next_start()
+    # A prompt's last tiles see the most tokens, so they start first.
+    task = tl.num_programs(0) - 1 - tl.program_id(0)
+    tile, kv_head = task // KV_HEADS, task % KV_HEADS
+    sequence = _sequence_of(tile, row_starts, sequences, GROUP, BLOCK_M)
     first_row = tl.load(row_starts + sequence)
     length = tl.load(row_starts + sequence + 1) - first_row
     first_pair = (tile - first_row * GROUP // BLOCK_M - sequence) * BLOCK_M
-    if first_pair >= length * GROUP:
-        return
-
     pair = first_pair + tl.arange(0, BLOCK_M)
     live = pair < length * GROUP
+
+    # Each pair sees up to `last`. Some pair sees each of [low, high), and all see [common, shared).
+    low, common = tl.zeros((), tl.int32), tl.zeros((), tl.int32)
+    if pages is None:
+        last = tl.zeros((BLOCK_M,), tl.int32) + length - 1
+        shared, high = length, length
+    else:
+        before = tl.load(computed + sequence)
+        page_list = pages + tl.load(page_starts + sequence)
+        last = before + tl.minimum(pair // GROUP, length - 1)
+        shared = before + first_pair // GROUP + 1
+        high = before + tl.minimum((first_pair + BLOCK_M - 1) // GROUP + 1, length)
+        if WINDOW:
+            low, common = tl.maximum(shared - WINDOW, 0), tl.maximum(high - WINDOW, 0)
+    first_span = low // (SPAN * BLOCK_N)
+    spans = (high - 1) // (SPAN * BLOCK_N) + 1 - first_span
+    programs = tl.num_programs(1)
+    sharers = tl.minimum(spans, programs)
+    await_inputs()
+    if first_pair >= length * GROUP or tl.program_id(1) >= sharers:
+        return
+
     row = (first_row + pair // GROUP).to(tl.int64)
     head = kv_head * GROUP + pair % GROUP
     queries = _read(q + row * q_stride + head * DIM, live, None, None, DIM, BLOCK_D)
     if q_rope is not None:
         turned = _read(q_rope + row * q_rope_stride + head * ROPE, live, None, None, ROPE, BLOCK_R)
+    d = tl.arange(0, BLOCK_D)[None, :]
 
-    # Each pair sees up to `last`, and the tile as a whole sees [low, high).
-    low = tl.zeros((), tl.int32)
-    if pages is None:
-        last = tl.zeros((BLOCK_M,), tl.int32) + length - 1
-    else:
-        before = tl.load(computed + sequence)
-        last = before + tl.minimum(pair // GROUP, length - 1)
-        page_list = pages + tl.load(page_starts + sequence)
-        if WINDOW:
-            low = tl.maximum(before + first_pair // GROUP + 1 - WINDOW, 0)
-    high, seen_by_all = tl.max(last) + 1, tl.min(last) + 1
-
-    merged_peak = tl.full((BLOCK_M,), NO_PEAK, tl.float32)
-    merged_total = tl.zeros((BLOCK_M,), tl.float32)
-    merged_output = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    lanes_here = LANES // tl.num_programs(2)
-    for lane in range(tl.program_id(2) * lanes_here, (tl.program_id(2) + 1) * lanes_here):
-        peak = tl.full((BLOCK_M,), NO_PEAK, tl.float32)
-        total = tl.zeros((BLOCK_M,), tl.float32)
-        output = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-        for span in range((low // SPAN // LANES * LANES + lane) * SPAN, high, LANES * SPAN):
+    merged_peak, merged_total, merged_output = _empty(BLOCK_M, BLOCK_D)
+    first_lane, lanes = (first_span + tl.program_id(1)) % programs, first_span + spans
+    for lane in tl.range(first_lane, tl.minimum(lanes, LANES), programs, disable_licm=True):
+        # Of the lane's own blocks: those that need a mask, those that need none, and more that do.
+        first = _in_lane(low // BLOCK_N, lane, SPAN, LANES)
+        end = _in_lane(tl.cdiv(high, BLOCK_N), lane, SPAN, LANES)
+        clear = tl.minimum(_in_lane(tl.cdiv(common, BLOCK_N), lane, SPAN, LANES), end)
+        edges = first, clear, tl.maximum(_in_lane(shared // BLOCK_N, lane, SPAN, LANES), clear), end
+        peak, total, output = _empty(BLOCK_M, BLOCK_D)
+        for part in tl.static_range(0 if WINDOW else 1, 3):
             # A block that a pair cannot see leaves its three results exactly as they were.
-            first_block = tl.maximum(span, low // BLOCK_N * BLOCK_N)
-            for start in range(first_block, tl.minimum(span + SPAN, high), BLOCK_N):
+            for i in range(edges[part], edges[part + 1]):
+                start = ((i // SPAN * LANES + lane) * SPAN + i % SPAN) * BLOCK_N
                 token = start + tl.arange(0, BLOCK_N)
-                present = (token >= low) & (token < high)
+                present = None if part == 1 else (token >= low) & (token < high)
                 if pages is None:
                     place = (first_row + token).to(tl.int64)
                 else:
-                    page = tl.load(page_list + token // PAGE, present, 0)
+                    page = tl.load(page_list + token // PAGE, present)
                     place = page.to(tl.int64) * PAGE + token % PAGE
-                entry = place * kv_heads + kv_head
+                entry = place * KV_HEADS + kv_head
                 key_rows = keys + place * key_stride + kv_head * DIM
                 k = _read(key_rows, present, key_scales, entry, DIM, BLOCK_D)
-                scores = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-                scores = dot(queries, tl.trans(k), scores, PRECISION)
                 if values is None:
                     k_rope = _read(key_rows + DIM, present, key_scales, entry, ROPE, BLOCK_R)
-                    scores = dot(turned, tl.trans(k_rope), scores, PRECISION)
                     v = k
                 else:
                     value_rows = values + place * value_stride + kv_head * DIM
                     v = _read(value_rows, present, value_scales, entry, DIM, BLOCK_D)
-                if start + BLOCK_N > seen_by_all:
+                scores = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+                scores = dot(queries, tl.trans(k), scores, PRECISION)
+                if values is None:
+                    scores = dot(turned, tl.trans(k_rope), scores, PRECISION)
+                scores *= scale
+                if part != 1:
                     scores, v = _move_nans_to_scores(scores, v)
-                age = last[:, None] - token[None, :]
-                seen = age >= 0
-                if WINDOW:
-                    seen &= age < WINDOW
-                scores = tl.where(seen, scores * scale, float("-inf"))
+                    age = last[:, None] - token[None, :]
+                    seen = age >= 0
+                    if WINDOW:
+                        seen &= age < WINDOW
+                    scores = tl.where(seen, scores, float("-inf"))
                 new_peak = tl.maximum(peak, tl.max(scores, 1))
-                fade, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
+                fade, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
                 peak, total = new_peak, total * fade + tl.sum(weights, 1)
                 output = dot(weights, v, output * fade[:, None], PRECISION)
-        merged_peak, merged_total, merged_output = _merge(
-            merged_peak, merged_total, merged_output, peak, total, output
-        )
+        if sharers > 1:
+            own = _place(first_row, pair, kv_head, KV_HEADS, GROUP) * LANES + lane
+            tl.store(peaks + own, peak, live)
+            tl.store(totals + own, total, live)
+            tl.store(outputs + own[:, None] * DIM + d, output, live[:, None] & (d < DIM))
+        else:
+            merged_peak, merged_total, merged_output = _merge(
+                merged_peak, merged_total, merged_output, peak, total, output
+            )
 
-    at = (row * kv_heads * GROUP + head) * tl.num_programs(2) + tl.program_id(2)
-    d = tl.arange(0, BLOCK_D)[None, :]
-    tl.store(peaks + at, merged_peak, live)
-    tl.store(totals + at, merged_total, live)
-    tl.store(outputs + at[:, None] * DIM + d, merged_output, live[:, None] & (d < DIM))
-
-
-@triton.jit(do_not_specialize=["count", "lanes"])
-def finish(
-    peaks, totals, outputs, out, count, lanes,
-    DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr,
-):  # fmt: skip
-    """Merges and normalises what `attend` left for `count` heads."""
-    head = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    d = tl.arange(0, BLOCK_D)[None, :]
-    inside = (head < count)[:, None] & (d < DIM)
-    peak = tl.full((BLOCK_M,), NO_PEAK, tl.float32)
-    total = tl.zeros((BLOCK_M,), tl.float32)
-    output = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
-    for lane in range(lanes):
-        at = head * lanes + lane
-        peak, total, output = _merge(
-            peak, total, output,
-            tl.load(peaks + at, head < count, 0.0),
-            tl.load(totals + at, head < count, 1.0),
-            tl.load(outputs + at[:, None] * DIM + d, inside, 0.0),
-        )  # fmt: skip
-    tl.store(out + head[:, None] * DIM + d, output / total[:, None], inside)
+    if sharers == 1:
+        at = _place(first_row, pair, kv_head, KV_HEADS, GROUP)
+        _finish(out, at, live, merged_total, merged_output, DIM)
+        return
+    tl.debug_barrier()  # all of this program's threads have stored
+    if tl.atomic_add(arrivals + task, 1) == sharers - 1:
+        tl.store(arrivals + task, 0)
+        # A few pairs at a time: in decode, most of the tile is idle.
+        FEW: tl.constexpr = min(max(512 // BLOCK_D, 1), BLOCK_M)
+        for some in range(first_pair, tl.minimum(first_pair + BLOCK_M, length * GROUP), FEW):
+            few = some + tl.arange(0, FEW)
+            _merge_lanes(
+                out, peaks, totals, outputs, _place(first_row, few, kv_head, KV_HEADS, GROUP),
+                few < length * GROUP, first_span, spans, DIM, LANES, BLOCK_D,
+            )  # fmt: skip

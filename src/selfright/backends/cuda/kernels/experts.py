@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from selfright.backends.cuda.kernels.common import begin
+
 
 @triton.jit
 def _best(merit, available, index):
@@ -19,6 +21,7 @@ def route(
     BLOCK_G: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """Writes one row's experts and their weights, best first. Experts lie as [GROUPS, SIZE]."""
+    begin()
     row = tl.program_id(0).to(tl.int64)
     group, member = tl.arange(0, BLOCK_G), tl.arange(0, BLOCK_S)[None, :]
     expert = group[:, None] * SIZE + member
@@ -66,6 +69,7 @@ def gather(
 
     All three outputs start at -1. Which tiles a matrix gets is a race, which changes no result.
     """
+    begin()
     matrix = tl.program_id(0)
     wanted = tl.load(ids + matrix)
     found = tl.zeros((), tl.int32)
@@ -87,6 +91,7 @@ def gather(
 @triton.jit
 def combine(results, weights, out, WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr):
     """Adds up one row's experts, best first."""
+    begin()
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)

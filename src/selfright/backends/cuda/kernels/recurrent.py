@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from selfright.backends.cuda.kernels.common import begin
+
 
 @triton.jit
 def causal_conv(
@@ -10,6 +12,7 @@ def causal_conv(
     WIDTH: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """`tails` is a copy of each sequence's slot, since a row may overwrite what others read."""
+    begin()
     row = tl.program_id(0).to(tl.int64)
     sequence = tl.load(sequence_of + row)
     if sequence < 0:
@@ -46,6 +49,7 @@ def gated_delta(
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
 ):  # fmt: skip
     """The grid is (sequences, value heads, blocks of DIM). The state stays in registers."""
+    begin()
     sequence, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
     inside = (i < KEY_DIM)[:, None] & (j < DIM)[None, :]

@@ -1,121 +1,236 @@
-"""`Draw`'s rules. `rules` has a row of float64 for each draw, with the columns below."""
+"""`Draw`'s rules. `rules` has a row of float64 for each draw, with the columns below.
+
+A vocabulary is cut into blocks of a fixed size, and all but `choose` have the grid (draws, blocks).
+"""
 
 import triton
 import triton.language as tl
 
 from selfright.backends import interface
+from selfright.backends.cuda.kernels.common import begin
 
 FIELDS = ("row", "vocab_limit", "uniform", "temperature", "top_k", "top_p", "min_p", "forced",
           "logprobs")  # fmt: skip
 ROW, LIMIT, UNIFORM, TEMPERATURE, TOP_K, TOP_P, MIN_P, FORCED, LOGPROBS, MASK, MASK_WORDS, RULES = (
     tl.constexpr(column) for column in range(len(FIELDS) + 3)
 )
+# What `summaries` holds for each block: of its scores, of its raw logits, and of its chances.
+PEAK, RAW_PEAK, RAW_TOTAL, TOTAL, SUMMARIES = (tl.constexpr(row) for row in range(5))
 NON_FINITE = tl.constexpr(interface.NON_FINITE)
 NOTHING_ALLOWED = tl.constexpr(interface.NOTHING_ALLOWED)
+COLDEST = tl.constexpr(1e-30)  # at or below this temperature, the best token is taken
+
+# top_k and top_p each keep the scores from some floor up. No sort is needed to find it: floats
+# order as 32-bit keys do, and a pass over the scores settles one hexadecimal digit of its key.
+DIGITS, RADIX = tl.constexpr(8), tl.constexpr(16)
+TALLIES = tl.constexpr(2 * 8 * 16)  # for each draw: [top_k or top_p, DIGITS, RADIX]
+UNITS = tl.constexpr(2.0**40)  # tallies are integers, so blocks may add to them in any order
 
 
 @triton.jit
 def constrain(logits, stride, rules, masks, scores, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """Copies a draw's logits, with minus infinity for padding and for what its mask rules out."""
+    begin()
     draw = tl.program_id(0).to(tl.int64)
     rule = rules + draw * RULES
     i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     words = tl.load(rule + MASK_WORDS).to(tl.int32)  # -1 if there is no mask
     word = tl.load(masks + tl.load(rule + MASK).to(tl.int32) + i // 32, i // 32 < words, 0)
     allowed = (words < 0) | (((word >> (i % 32)) & 1) != 0)
-    allowed &= (i < WIDTH) & (i < tl.load(rule + LIMIT))
+    allowed &= (i < WIDTH) & (i < tl.load(rule + LIMIT).to(tl.float32))
     row = logits + tl.load(rule + ROW).to(tl.int64) * stride
     tl.store(scores + draw * WIDTH + i, tl.load(row + i, allowed, float("-inf")), i < WIDTH)
 
 
 @triton.jit
-def _chances(scores, i, peak, floor, temperature, min_p, WIDTH: tl.constexpr):
-    """Relative to the best token's; zero below the floor, and below min_p."""
-    score = tl.load(scores + i, i < WIDTH, float("-inf"))
-    chance = tl.exp((score - peak) / temperature)
-    return tl.where((score >= floor) & (chance >= min_p), chance, 0.0).to(tl.float64)
+def _scores(scores, draw, block, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    i = block * BLOCK + tl.arange(0, BLOCK)
+    return i, tl.load(scores + draw * WIDTH + i, i < WIDTH, float("-inf"))
 
 
 @triton.jit
-def _quantile(
-    scores, share, peak, floor, temperature, min_p, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-):
-    """The first index at which the chances' running sum passes `share` of their total."""
-    sums = tl.zeros((BLOCK,), tl.float64)
-    for start in range(0, WIDTH, BLOCK):
-        sums += _chances(
-            scores, start + tl.arange(0, BLOCK), peak, floor, temperature, min_p, WIDTH
-        )
-    remaining = share * tl.sum(sums)
-    found = tl.zeros((), tl.int32)
-    at = tl.zeros((), tl.int32)
-    while (remaining >= 0) & (at < WIDTH):
-        i = at + tl.arange(0, BLOCK)
-        chances = _chances(scores, i, peak, floor, temperature, min_p, WIDTH)
-        past = tl.min(tl.where((chances > 0) & (tl.cumsum(chances, 0) > remaining), i, WIDTH))
-        # If rounding leaves the sum short, the last token that has a chance is taken.
-        found = tl.minimum(past, tl.maximum(found, tl.max(tl.where(chances > 0, i, 0))))
-        remaining = tl.where(past < WIDTH, -1.0, tl.maximum(remaining - tl.sum(chances), 0.0))
-        at += BLOCK
-    return found
+def _summary(summaries, draw, KIND: tl.constexpr, BLOCKS: tl.constexpr):
+    return summaries + (draw * SUMMARIES + KIND) * BLOCKS
+
+
+@triton.jit
+def _of_blocks(summaries, draw, KIND: tl.constexpr, rest, USED: tl.constexpr, BLOCKS: tl.constexpr):
+    block = tl.arange(0, BLOCKS)
+    return tl.load(_summary(summaries, draw, KIND, BLOCKS) + block, block < USED, rest)
+
+
+@triton.jit
+def survey(
+    logits, stride, rules, scores, summaries, tallies,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, USED: tl.constexpr, BLOCKS: tl.constexpr,
+):  # fmt: skip
+    """Writes a block's peaks and raw total. Its raw peak is infinity if a logit is not finite."""
+    begin()
+    draw, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    i, score = _scores(scores, draw, block, WIDTH, BLOCK)
+    row = logits + tl.load(rules + draw * RULES + ROW).to(tl.int64) * stride
+    raw = tl.load(row + i, i < WIDTH, float("-inf"))
+    # By its bits: a maximum drops a NaN on a GPU, and passes it on under the interpreter.
+    finite = (raw.to(tl.int32, bitcast=True) & 0x7F800000) != 0x7F800000
+    raw_peak = tl.max(tl.where(finite | (i >= WIDTH), raw, float("inf")))
+    tl.store(_summary(summaries, draw, PEAK, BLOCKS) + block, tl.max(score))
+    tl.store(_summary(summaries, draw, RAW_PEAK, BLOCKS) + block, raw_peak)
+    tl.store(_summary(summaries, draw, RAW_TOTAL, BLOCKS) + block, tl.sum(tl.exp(raw - raw_peak)))
+    if block == 0:
+        tl.store(tallies + draw * TALLIES + tl.arange(0, TALLIES), 0)
+
+
+@triton.jit
+def _as_float(key):
+    key = tl.minimum(tl.maximum(key, 0x007FFFFF), 0xFF800000)  # from minus to plus infinity
+    bits = tl.where(key >= 0x80000000, key - 0x80000000, 0xFFFFFFFF - key)
+    return bits.to(tl.uint32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _filters(rule, BY_CHANCE: tl.constexpr, WIDTH: tl.constexpr):
+    if BY_CHANCE:
+        return tl.load(rule + TOP_P) < 1
+    else:
+        return (tl.load(rule + TOP_K) > 0) & (tl.load(rule + TOP_K) < WIDTH)
+
+
+@triton.jit
+def _floor_key(rule, tallies, digits, BY_CHANCE: tl.constexpr):
+    """The first `digits` of the highest key at which enough is kept, and then zeros."""
+    own, digit = tallies + BY_CHANCE * DIGITS * RADIX, tl.arange(0, DIGITS)
+    at = digit[:, None] * RADIX + tl.arange(0, RADIX)[None, :]
+    kept = tl.load(own + at, (digit < digits)[:, None], 0).to(tl.float64)
+    if BY_CHANCE:
+        wanted = tl.load(rule + TOP_P) * tl.load(own, digits > 0, 0).to(tl.float64)
+    else:
+        wanted = tl.load(rule + TOP_K) * UNITS
+    found = tl.maximum(tl.sum(((kept >= wanted) & (kept > 0)).to(tl.int64), 1) - 1, 0)
+    return tl.sum(found << (28 - 4 * digit).to(tl.int64))
+
+
+@triton.jit
+def _floor(rule, tallies, BY_CHANCE: tl.constexpr, WIDTH: tl.constexpr):
+    floor = _as_float(_floor_key(rule, tallies, DIGITS, BY_CHANCE))
+    return tl.where(_filters(rule, BY_CHANCE, WIDTH), floor, float("-inf"))
+
+
+@triton.jit
+def _chances(score, rule, peak, floor):
+    """Relative to the best token's; zero below the floor, and below min_p."""
+    chance = tl.exp((score - peak) / tl.load(rule + TEMPERATURE).to(tl.float32))
+    return tl.where(
+        (score >= floor) & (chance >= tl.load(rule + MIN_P).to(tl.float32)), chance, 0.0
+    )
+
+
+@triton.jit
+def _kept_chances(score, rule, tallies, peak, WIDTH: tl.constexpr):
+    floor = tl.maximum(_floor(rule, tallies, 0, WIDTH), _floor(rule, tallies, 1, WIDTH))
+    return _chances(score, rule, peak, floor)
+
+
+@triton.jit(do_not_specialize=["digit"])
+def tally(
+    rules, scores, summaries, all_tallies, digit, BY_CHANCE: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, USED: tl.constexpr, BLOCKS: tl.constexpr,
+):  # fmt: skip
+    """For each value of the floor's next digit: how many tokens it keeps, or how much chance."""
+    begin()
+    draw = tl.program_id(0).to(tl.int64)
+    rule, tallies = rules + draw * RULES, all_tallies + draw * TALLIES
+    if _filters(rule, BY_CHANCE, WIDTH) and tl.load(rule + TEMPERATURE) > COLDEST:
+        _, score = _scores(scores, draw, tl.program_id(1), WIDTH, BLOCK)
+        measure = tl.full((BLOCK,), 1.0, tl.float32)
+        if BY_CHANCE:
+            peak = tl.max(_of_blocks(summaries, draw, PEAK, float("-inf"), USED, BLOCKS))
+            measure = _chances(score, rule, peak, _floor(rule, tallies, 0, WIDTH))
+        value = tl.arange(0, RADIX)
+        known = _floor_key(rule, tallies, digit, BY_CHANCE)
+        floors = _as_float(known + (value.to(tl.int64) << (28 - 4 * digit).to(tl.int64)))
+        kept = tl.sum(tl.where(score[None, :] >= floors[:, None], measure[None, :], 0.0), 1)
+        own = tallies + (BY_CHANCE * DIGITS + digit) * RADIX + value
+        tl.atomic_add(own, (kept * UNITS).to(tl.int64), kept > 0, sem="relaxed")
+
+
+@triton.jit
+def weigh(
+    rules, scores, summaries, tallies,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, USED: tl.constexpr, BLOCKS: tl.constexpr,
+):  # fmt: skip
+    """Writes the sum of a block's chances."""
+    begin()
+    draw, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    rule = rules + draw * RULES
+    if tl.load(rule + TEMPERATURE) > COLDEST:
+        _, score = _scores(scores, draw, block, WIDTH, BLOCK)
+        peak = tl.max(_of_blocks(summaries, draw, PEAK, float("-inf"), USED, BLOCKS))
+        chances = _kept_chances(score, rule, tallies + draw * TALLIES, peak, WIDTH)
+        tl.store(_summary(summaries, draw, TOTAL, BLOCKS) + block, tl.sum(chances))
+
+
+@triton.jit
+def _passing(chances, wanted):
+    """The first place at which the running sum passes `wanted`, and the sum before it."""
+    i = tl.arange(0, chances.shape[0])
+    past = tl.min(tl.where((chances > 0) & (tl.cumsum(chances, 0) > wanted), i, chances.shape[0]))
+    # If rounding leaves the sum short, the last that has a chance is taken.
+    found = tl.minimum(past, tl.max(tl.where(chances > 0, i, 0)))
+    return found, tl.sum(tl.where(i < found, chances, 0.0))
 
 
 @triton.jit(do_not_specialize=["result_stride"])
 def choose(
-    logits, stride, rules, all_scores, all_descending, results, result_stride,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    logits, stride, rules, scores, summaries, tallies, results, result_stride,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, USED: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
-    """Writes a draw's token, its logit, its rank, and the log of the row's sum of exponentials.
-
-    `all_descending` holds the scores sorted, if some draw has a top_k or top_p.
-    """
+    """Writes a draw's token, its logit, its rank, and the log of the row's sum of exponentials."""
+    begin()
     draw = tl.program_id(0).to(tl.int64)
-    rule, scores = rules + draw * RULES, all_scores + draw * WIDTH
-    row = logits + tl.load(rule + ROW).to(tl.int64) * stride
-    raw_peak = tl.full((), float("-inf"), tl.float32)
-    peak = tl.full((), float("-inf"), tl.float32)
-    token = tl.full((), NOTHING_ALLOWED, tl.int32)
-    poison = tl.zeros((BLOCK,), tl.float32)  # NaN wherever a logit is not finite
-    for start in range(0, WIDTH, BLOCK):
-        i = start + tl.arange(0, BLOCK)
-        raw = tl.load(row + i, i < WIDTH, -3e38)
-        poison += raw * 0.0
-        raw_peak = tl.maximum(raw_peak, tl.max(raw))
-        score = tl.load(scores + i, i < WIDTH, float("-inf"))
-        best = tl.max(score)
-        token = tl.where(best > peak, tl.min(tl.where(score == best, i, WIDTH)), token)
-        peak = tl.maximum(peak, best)
-
-    temperature = tl.load(rule + TEMPERATURE).to(tl.float32)
-    forced = tl.load(rule + FORCED).to(tl.int32)
-    if tl.sum(poison) != 0:
+    rule = rules + draw * RULES
+    peaks = _of_blocks(summaries, draw, PEAK, float("-inf"), USED, BLOCKS)
+    raw_peaks = _of_blocks(summaries, draw, RAW_PEAK, float("-inf"), USED, BLOCKS)
+    peak, raw_peak = tl.max(peaks), tl.max(raw_peaks)
+    token = tl.load(rule + FORCED).to(tl.int32)
+    if raw_peak == float("inf"):
         token = tl.full((), NON_FINITE, tl.int32)
-    elif forced >= 0:
-        token = forced
-    elif (token >= 0) & (temperature > 1e-30):
-        min_p = tl.load(rule + MIN_P).to(tl.float32)
-        top_k, top_p = tl.load(rule + TOP_K), tl.load(rule + TOP_P)
-        descending = all_descending + draw * WIDTH
-        floor = tl.full((), float("-inf"), tl.float32)
-        if (top_k > 0) & (top_k < WIDTH):
-            floor = tl.load(descending + top_k.to(tl.int32) - 1)
-        if top_p < 1:
-            last = _quantile(descending, top_p, peak, floor, temperature, min_p, WIDTH, BLOCK)
-            floor = tl.load(descending + last)
-        uniform = tl.load(rule + UNIFORM)
-        token = _quantile(scores, uniform, peak, floor, temperature, min_p, WIDTH, BLOCK)
+    elif token < 0:
+        if peak == float("-inf"):
+            token = tl.full((), NOTHING_ALLOWED, tl.int32)
+        elif tl.load(rule + TEMPERATURE) > COLDEST:
+            totals = _of_blocks(summaries, draw, TOTAL, 0.0, USED, BLOCKS).to(tl.float64)
+            wanted = tl.load(rule + UNIFORM) * tl.sum(totals)
+            block, before = _passing(totals, wanted)
+            _, score = _scores(scores, draw, block, WIDTH, BLOCK)
+            chances = _kept_chances(score, rule, tallies + draw * TALLIES, peak, WIDTH)
+            token = block * BLOCK + _passing(chances.to(tl.float64), wanted - before)[0]
+        else:
+            block = tl.min(tl.where(peaks == peak, tl.arange(0, BLOCKS), BLOCKS))
+            i, score = _scores(scores, draw, block, WIDTH, BLOCK)
+            token = tl.min(tl.where(score == peak, i, WIDTH))
 
     result = results + draw * result_stride
     tl.store(result, token.to(tl.float64))
     if (token >= 0) & (tl.load(rule + LOGPROBS) >= 0):
-        chosen, limit = tl.load(row + token), tl.load(rule + LIMIT)
-        sums = tl.zeros((BLOCK,), tl.float32)
+        row = logits + tl.load(rule + ROW).to(tl.int64) * stride
+        chosen = tl.load(row + token)
+        limit = tl.minimum(tl.load(rule + LIMIT), WIDTH).to(tl.int32)
         better = tl.zeros((BLOCK,), tl.int32)
-        for start in range(0, WIDTH, BLOCK):
+        for start in range(0, limit, BLOCK):
             ids = start + tl.arange(0, BLOCK)
-            logit = tl.load(row + ids, ids < WIDTH, float("-inf"))
-            sums += tl.exp(logit - raw_peak)
-            better += ((logit > chosen) & (ids < limit)).to(tl.int32)
+            better += (tl.load(row + ids, ids < limit, float("-inf")) > chosen).to(tl.int32)
+        raw_totals = _of_blocks(summaries, draw, RAW_TOTAL, 0.0, USED, BLOCKS)
+        raw_total = tl.sum(raw_totals * tl.exp(raw_peaks - raw_peak))
         tl.store(result + 1, chosen.to(tl.float64))
         tl.store(result + 2, (1 + tl.sum(better)).to(tl.float64))
-        tl.store(result + 3, raw_peak.to(tl.float64) + tl.log(tl.sum(sums)).to(tl.float64))
+        tl.store(result + 3, raw_peak.to(tl.float64) + tl.log(raw_total).to(tl.float64))
+
+
+@triton.jit(do_not_specialize=["count", "result_stride"])
+def take_drawn(tokens, count, results, result_stride, BLOCK: tl.constexpr):
+    """Token -1 - i becomes that of draw i, or 0 if that draw failed."""
+    begin()
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.load(tokens + at, at < count, 0)
+    drawn = tl.load(results + (-1 - token).to(tl.int64) * result_stride, token < 0, 0.0)
+    tl.store(tokens + at, tl.maximum(drawn.to(tl.int32), 0), token < 0)
