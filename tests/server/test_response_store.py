@@ -4,8 +4,12 @@ import json
 
 import pytest
 
+from selfright.errors import UnavailableError
+from selfright.server.failures import HttpError
+from selfright.server.responses import store as store_module
+from selfright.server.responses.store import ResponseStore, Stored
 from tests.support.server import Server, wait_until
-from tests.support.traffic import capped, post, refusal
+from tests.support.traffic import capped, paused, post, refusal
 
 RESPONSES = "/v1/responses"
 LONG = {"input": "Hi", "background": True, "ignore_eos": True, "seed": 1}
@@ -23,7 +27,8 @@ def small(tiny_model):
         "--kv-cache-memory",
         "64M",
     )
-    with Server(tiny_model, *flags, env={"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}) as server:
+    environment = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1", "SELFRIGHT_FREEZE_TIMEOUT": "600"}
+    with Server(tiny_model, *flags, env=environment) as server:
         post(server, RESPONSES, input="Hi", max_output_tokens=2, **LOGPROBS)
         yield server
 
@@ -63,3 +68,33 @@ def test_one_that_outgrows_the_store_ends_with_the_cause_and_its_output(small, s
     ended = wait_until(lambda: (now := small.http.get(path).json()).get("usage") and now)
     assert ended["status"] == "failed" and "--max-response-store-bytes" in ended["error"]["message"]
     assert len(ended["output"][0]["content"][0]["logprobs"]) > 250
+
+
+def test_one_that_would_not_fit_beside_another_is_refused_at_the_start(small):
+    body = LONG | LOGPROBS | {"max_output_tokens": 700}
+    with paused(small):
+        first = post(small, RESPONSES, **body)
+        error = refusal(small.http.post(RESPONSES, json=body), 503)
+        post(small, f"{RESPONSES}/{first['id']}/cancel")
+        second = post(small, RESPONSES, **body)
+        post(small, f"{RESPONSES}/{second['id']}/cancel")
+    assert "--max-response-store-bytes" in error["message"]
+
+
+@pytest.mark.parametrize("release", ["fetched", "left for ten minutes"])
+def test_a_result_waits_for_its_client_however_many_follow(monkeypatch, release):
+    store = ResponseStore(10_000)
+    waiting = Stored(b"", b"x" * 5000, background=True)
+    store.hold("waiting", waiting, 1000, 1000)
+    store.keep("waiting", waiting)
+    assert all(store.keep(str(number), Stored(b"x" * 2000)) for number in range(20))
+    with pytest.raises(UnavailableError, match="have not been fetched"):
+        store.hold("next", Stored(b""), 6000, 6000)
+
+    if release == "fetched":
+        assert store.get("waiting") is waiting
+    else:
+        monkeypatch.setattr(store_module, "_UNREAD_SECONDS", 0)
+    store.hold("next", Stored(b""), 6000, 6000)
+    with pytest.raises(HttpError, match="There is no response"):
+        store.get("waiting")

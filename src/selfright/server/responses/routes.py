@@ -57,7 +57,9 @@ async def create(call: Call, body: ResponsesRequest) -> Response:
     if body.background:
         room = service.engine.max_model_len - generation.usage.prompt_tokens
         run.detach(bool(body.stream), min(body.max_output_tokens or 0, room))
-        return EventStream(stored.follow(0), lambda: None) if body.stream else _json(stored)
+        if not body.stream:
+            return _json(stored)
+        return EventStream(store.follow(chat.request_id, stored, 0), lambda: None)
     if body.stream:
         return EventStream(run.stream(), generation.abort)
     await run.complete()
@@ -77,7 +79,8 @@ async def retrieve(call: Call) -> Response:
     after = query.get("starting_after", "-1")
     if after != "-1" and not (after.isascii() and after.isdecimal() and len(after) < 19):
         raise RequestError("starting_after must be an event's sequence_number.", "starting_after")
-    return EventStream(stored.follow(int(after) + 1), lambda: None)
+    events = _store(call).follow(call.http.path_params["response_id"], stored, int(after) + 1)
+    return EventStream(events, lambda: None)
 
 
 async def cancel(call: Call) -> Response:
@@ -85,7 +88,7 @@ async def cancel(call: Call) -> Response:
     if not stored.background:
         raise RequestError("Only a background response can be cancelled; to end another, hang up.")
     await _stop(stored)
-    return _json(stored)
+    return _json(_named(call))
 
 
 async def delete(call: Call) -> Response:

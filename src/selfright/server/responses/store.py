@@ -6,8 +6,10 @@ Each holds its whole conversation, so dropping one never breaks another. All are
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -18,6 +20,7 @@ from selfright.server.failures import HttpError
 _OVERHEAD = 512  # of an entry's objects, roughly
 EVENT_OVERHEAD = 48
 _BATCH_EVENTS, _LARGE_EVENT = 256, 16 * 1024
+_UNREAD_SECONDS = 600.0
 
 
 @dataclass
@@ -46,12 +49,8 @@ class Stored:
         self._news.set()
         self._news = asyncio.Event()
 
-    def follow(self, start: int) -> AsyncGenerator[bytes, None]:
-        """The events from that sequence number on, to the end of the response."""
-        assert self.events is not None
-        return self._follow(self.events, start)
-
-    async def _follow(self, events: list[bytes], start: int) -> AsyncGenerator[bytes, None]:
+    async def follow(self, events: list[bytes], start: int) -> AsyncGenerator[bytes, None]:
+        """Takes its `events` as an argument, because the store may let go of them meanwhile."""
         while start < len(events) or self.peek:
             if start >= len(events):
                 await self._news.wait()
@@ -63,20 +62,55 @@ class Stored:
             yield b"".join(batch)
 
 
+@dataclass
+class _Entry:
+    stored: Stored
+    size: int
+    reserved: int = 0  # what a running one was expected to need
+    since: float = field(default_factory=time.monotonic)
+
+    @property
+    def claim(self) -> int:
+        return max(self.size, self.reserved)
+
+
+class _Entries:
+    """By id, oldest first, with their totals."""
+
+    def __init__(self) -> None:
+        self.by_id: OrderedDict[str, _Entry] = OrderedDict()
+        self.size = self.claim = 0
+
+    def put(self, response_id: str, entry: _Entry) -> None:
+        self.pop(response_id)
+        self.by_id[response_id] = entry
+        self.size += entry.size
+        self.claim += entry.claim
+
+    def pop(self, response_id: str) -> _Entry | None:
+        if entry := self.by_id.pop(response_id, None):
+            self.size -= entry.size
+            self.claim -= entry.claim
+        return entry
+
+
 class ResponseStore:
-    """The least recently used go first. One that is still running is never dropped."""
+    """The least recently used go first.
+
+    A background response has nowhere else to be read. So it is not dropped while it runs, nor until
+    its client has had the result, or has left it for ten minutes: new ones are refused instead.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._full = f"{limit} bytes (--max-response-store-bytes)"
-        self._ended: OrderedDict[str, tuple[Stored, int]] = OrderedDict()
-        self._running: dict[str, tuple[Stored, int]] = {}
-        self._ended_bytes = self._running_bytes = 0
+        self._running, self._unread, self._evictable = _Entries(), _Entries(), _Entries()
 
     def get(self, response_id: str, param: str | None = None) -> Stored:
         """Another key's response is as one that never was."""
-        stored, _ = self._running.get(response_id) or self._ended.get(response_id) or (None, 0)
-        if stored is None or stored.owner != caller.get():
+        groups = (self._running, self._unread, self._evictable)
+        entry = next(filter(None, (group.by_id.get(response_id) for group in groups)), None)
+        if entry is None or entry.stored.owner != caller.get():
             raise HttpError(
                 404,
                 f"There is no response {response_id[:100]!r}. Responses are kept in memory until "
@@ -85,9 +119,21 @@ class ResponseStore:
                 param,
                 "previous_response_not_found" if param == "previous_response_id" else None,
             )
-        if response_id in self._ended:
-            self._ended.move_to_end(response_id)
-        return stored
+        self._note_read(response_id)
+        return entry.stored
+
+    def follow(self, response_id: str, stored: Stored, start: int) -> AsyncGenerator[bytes, None]:
+        """The events from that sequence number on, to the end of the response."""
+        assert stored.events is not None
+        batches = stored.follow(stored.events, start)
+
+        async def to_the_end() -> AsyncGenerator[bytes, None]:
+            async with aclosing(batches):
+                async for batch in batches:
+                    yield batch
+            self._note_read(response_id)
+
+        return to_the_end()
 
     def hold(self, response_id: str, stored: Stored, size: int, expected: int) -> None:
         """Makes room for one that starts in the background, and is expected to grow to so much."""
@@ -99,43 +145,54 @@ class ResponseStore:
                 "background off.",
                 "background",
             )
-        if self._running_bytes + size > self._limit:
+        if expected > self._unclaimed():
             raise UnavailableError(
-                f"Background responses already fill {self._full}. Try again shortly."
+                f"Background responses that are running, or have not been fetched, leave too "
+                f"little of {self._full}. Fetch them, or try again shortly."
             )
-        self._running[response_id] = (stored, 0)
-        self.resize(response_id, size)
+        self._running.put(response_id, _Entry(stored, size, expected))
+        self._make_room()
 
     def resize(self, response_id: str, size: int) -> None:
         """Of one that is running. Raises if there is no room for it to go on."""
-        stored, before = self._running[response_id]
-        if self._running_bytes - before + size > self._limit:
+        entry = self._running.by_id[response_id]
+        if size > entry.claim and size - entry.claim > self._unclaimed():
             raise HttpError(
                 503, f"This response was ended, because background responses filled {self._full}."
             )
-        self._running[response_id] = (stored, size)
-        self._running_bytes += size - before
+        self._running.put(response_id, _Entry(entry.stored, size, entry.reserved))
         self._make_room()
 
     def keep(self, response_id: str, stored: Stored) -> bool:
         """Takes one that has ended, unless it is too large: that must not push out all the rest.
 
-        A background response has nowhere else to be read, so at most its events are given up.
+        Of a background response, at most the events are given up.
         """
         self.delete(response_id)
-        if stored.size > self._limit - self._running_bytes:
+        if stored.size > self._unclaimed():
             if not stored.background:
                 return False
             stored.events = None
-        self._ended[response_id] = (stored, stored.size)
-        self._ended_bytes += self._ended[response_id][1]
-        self._make_room(spare=1)
+        group = self._unread if stored.background else self._evictable
+        group.put(response_id, _Entry(stored, stored.size))
+        self._make_room()
         return True
 
     def delete(self, response_id: str) -> None:
-        self._running_bytes -= self._running.pop(response_id, (None, 0))[1]
-        self._ended_bytes -= self._ended.pop(response_id, (None, 0))[1]
+        for group in (self._running, self._unread, self._evictable):
+            group.pop(response_id)
 
-    def _make_room(self, spare: int = 0) -> None:
-        while self._ended_bytes + self._running_bytes > self._limit and len(self._ended) > spare:
-            self.delete(next(iter(self._ended)))
+    def _note_read(self, response_id: str) -> None:
+        if entry := self._unread.pop(response_id) or self._evictable.pop(response_id):
+            self._evictable.put(response_id, entry)
+
+    def _unclaimed(self) -> int:
+        unread, expired = self._unread.by_id, time.monotonic() - _UNREAD_SECONDS
+        while unread and unread[oldest := next(iter(unread))].since < expired:
+            self._note_read(oldest)
+        return self._limit - self._running.claim - self._unread.claim
+
+    def _make_room(self) -> None:
+        room = self._limit - self._running.size - self._unread.size
+        while self._evictable.size > max(room, 0):
+            self._evictable.pop(next(iter(self._evictable.by_id)))
