@@ -78,6 +78,12 @@ def test_serve_counts_what_the_server_counts(server, model, backend, tmp_path, c
     )
 
 
+def test_serve_says_how_much_of_a_repeated_run_was_cached(server, model, tmp_path):
+    options = f"serve --port {server.port} --api-key secret --tokenizer {model} --seed 41 "
+    options += "--num-prompts 2 --input-len 40 --output-len 1"
+    assert [bench(tmp_path, options)["cached_input_tokens"] for _ in range(2)] == [0, 64]
+
+
 def test_serve_reports_failures(server, model, tmp_path, capsys):
     options = f"serve --base-url {server.url} --tokenizer {model} --num-prompts 2 --input-len 300"
     results = bench(tmp_path, f"{options} --api-key secret", status=1)

@@ -1,9 +1,11 @@
 """`selfright chat`, against a real server."""
 
 import io
+import os
 import socket
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -26,7 +28,7 @@ def test_one_quick_reply_is_printed_as_the_server_sends_it(tiny, capsys, monkeyp
     assert capsys.readouterr() == ("a[2Jb\n", "")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_piped_text_is_part_of_the_question(tiny, monkeypatch, stdin, encoding):
     sent = []
     monkeypatch.setattr(OpenAIClient, "stream", _with(sent, max_tokens=1))
@@ -35,8 +37,31 @@ def test_piped_text_is_part_of_the_question(tiny, monkeypatch, stdin, encoding):
     assert sent == [["Café\nau lait\n\nTranslate."]]
 
 
-def test_piped_bytes_that_are_no_text_are_refused(tiny, capsys, stdin):
-    stdin.write_bytes(b"%PDF\xe9\xff")
+def test_a_pause_in_a_non_blocking_pipe_is_not_its_end(tiny, monkeypatch):
+    sent = []
+    monkeypatch.setattr(OpenAIClient, "stream", _with(sent, max_tokens=1))
+    read_end, write_end = os.pipe()
+    os.set_blocking(read_end, False)
+    os.write(write_end, b"first ")
+    threading.Timer(0.3, lambda: (os.write(write_end, b"last"), os.close(write_end))).start()
+    with open(read_end) as pipe:
+        monkeypatch.setattr("sys.stdin", pipe)
+        assert main(["chat", "--url", tiny.url, "-q", "Why?"]) == 0
+    assert sent == [["first last\n\nWhy?"]]
+
+
+def test_under_nohup_there_is_no_piped_text(tiny, monkeypatch):
+    sent = []
+    monkeypatch.setattr(OpenAIClient, "stream", _with(sent, max_tokens=1))
+    with open(os.open(os.devnull, os.O_WRONLY)) as unreadable:
+        monkeypatch.setattr("sys.stdin", unreadable)
+        assert main(["chat", "--url", tiny.url, "-q", "Hi"]) == 0
+    assert sent == [["Hi"]]
+
+
+@pytest.mark.parametrize("data", [b"%PDF\xe9\xff", "Hi".encode("utf-16")])
+def test_piped_bytes_that_are_not_utf_8_are_refused(tiny, capsys, stdin, data):
+    stdin.write_bytes(data)
     assert main(["chat", "--url", tiny.url, "-q", "Read this."]) == 1
     assert "Standard input is not text" in capsys.readouterr().err
 

@@ -15,6 +15,7 @@ import pytest
 from starlette.datastructures import Headers
 
 from selfright.arguments.parser import parse_command_line
+from selfright.arguments.secrets import clients_key
 from selfright.cli.serve import server_options
 from selfright.errors import ConfigError
 from selfright.server.access import BrowserGuard
@@ -107,7 +108,11 @@ def test_an_image_listens_on_every_address_whatever_its_command(monkeypatch, nam
 
 
 @pytest.mark.parametrize(
-    "key", ["", " \n", '""', "[]", '["a", ""]', "${KEY}", "$KEY", "$(KEY)", "%KEY%", "{{ key }}"]
+    "key",
+    [
+        *("", " \n", '""', "[]", '["a", ""]', "${KEY}", "$KEY", "$(KEY)", "%KEY%", "{{ key }}"),
+        *("sk-${KEY}", "sk-$(KEY)", "<no value>"),
+    ],
 )
 def test_a_blank_or_unfilled_key_is_refused(monkeypatch, key):
     with pytest.raises(ConfigError, match="--api-key must be a key"):
@@ -188,6 +193,8 @@ def test_every_route_refuses_a_foreign_origin_or_host(laptop):
         ("", True, "news.example:8000", "http://news.example:8000", "hosts"),
         ("--allowed-origins *", True, "localhost", "https://news.example", None),
         ("--allowed-origins *", True, "news.example", None, "hosts"),
+        ("--allowed-origins https://a.test:443/", True, "localhost", "https://a.test", None),
+        ("--allowed-origins http://a.test:443", True, "localhost", "http://a.test", "origins"),
         ("--allowed-hosts *.Example:443", True, "llm.example", "https://llm.example", None),
         ("--host box", True, "box:8000", None, None),
         ("--host *", False, "box:8000", "http://box:8000", None),
@@ -266,3 +273,10 @@ def test_a_client_hides_its_key_and_sends_no_other(monkeypatch, command):
     assert "authorization" not in observe()[0].lower()
     sent, shown = observe("--api_key=hunter2")
     assert "Bearer hunter2" in sent and "--api_key=*******" in shown
+
+
+@pytest.mark.parametrize("variable", ["k", "k\n", '["k", "other"]'])
+def test_a_client_reads_the_variable_as_the_server_does(monkeypatch, variable):
+    monkeypatch.setenv("VLLM_API_KEY", variable)
+    assert clients_key(None) == options_of().api_key[0] == "k"
+    assert clients_key("") is None

@@ -10,15 +10,18 @@ from contextlib import suppress
 from typing import Any
 
 from selfright.arguments import values
+from selfright.arguments.flags import read_variable
 
 _OPTION = re.compile(rb"--(api[-_]key|hf[-_]token)(=|$)")
 # What shells, Windows, Kubernetes and templates leave behind when they do not fill a value in.
-_UNFILLED = re.compile(r"""["'\s]*(\$\{.*\}|\$\(.*\)|\$[A-Za-z_]\w*|%\w+%|\{\{.*\}\})?["'\s]*""")
+_UNFILLED = re.compile(
+    r"""\A["'\s]*(\$[A-Za-z_]\w*|%\w+%|<no value>)?["'\s]*\Z|\$\{\w.*\}|\$\(\w.*\)|\{\{.*\}\}"""
+)
 
 
 def _read_keys(given: Any) -> list[str]:
     keys = [] if isinstance(given, Mapping) else values.texts.read(given)
-    if not keys or any(_UNFILLED.fullmatch(key) for key in keys):
+    if not keys or any(_UNFILLED.search(key) for key in keys):
         raise ValueError
     return [key.strip() for key in keys]
 
@@ -32,6 +35,13 @@ keys = values.Kind(
     secret=True,
 )
 token = values.Kind(values.anything.read, "a token", "TOKEN", secret=True)
+
+
+def clients_key(given: str | None) -> str | None:
+    """What a client sends: its --api-key, or else the first key of VLLM_API_KEY."""
+    if given is None:
+        given = read_variable("VLLM_API_KEY", keys, [""])[0]
+    return given.strip() or None
 
 
 def hide_from_process_list() -> None:

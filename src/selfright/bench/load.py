@@ -27,6 +27,7 @@ class Timing:
 
     input_tokens: int
     output_tokens: int = 0
+    cached: int = 0  # of the input tokens, if the server says
     arrivals: list[float] = field(default_factory=list)  # of the chunks that carry output
     seconds: float = 0.0
     error: str | None = None
@@ -56,6 +57,7 @@ def time_request(client: OpenAIClient, route: str, body: dict[str, Any], sample:
             usage = chunk.get("usage") or usage
         timing.input_tokens = int(usage.get("prompt_tokens", timing.input_tokens))
         timing.output_tokens = int(usage.get("completion_tokens", len(timing.arrivals)))
+        timing.cached = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
     except RequestFailedError as error:
         timing.error = str(error)
     except (AttributeError, TypeError, ValueError):

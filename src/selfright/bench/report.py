@@ -58,11 +58,20 @@ class Report:
             self.results[f"{name}_{metric}_ms"] = float(ms)
 
     def publish(self, json_path: str | None, plot_path: str | None) -> None:
+        """A failure to print does not cost the files, nor the other way round."""
+        try:
+            self._print()
+        finally:
+            self._save(json_path, plot_path)
+
+    def _print(self) -> None:
         print(self._title, *self._lines, sep="\n")
         for index, (label, figures) in enumerate(self._times.items()):
             if not index:
                 print("\n" + " " * 36 + "".join(f"{name:>12}" for name in figures))
             print(f"{label:36}" + "".join(f"{ms:12,.1f}" for ms in figures.values()))
+
+    def _save(self, json_path: str | None, plot_path: str | None) -> None:
         if json_path:
             write(json_path, json.dumps(self.results, indent=2) + "\n")
         if plot_path:

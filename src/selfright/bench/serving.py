@@ -10,7 +10,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from selfright.arguments import values
+from selfright.arguments import secrets, values
 from selfright.arguments.flags import Flag
 from selfright.arguments.parser import ArgumentParser
 from selfright.arguments.values import Kind
@@ -91,7 +91,7 @@ def serve(argv: list[str]) -> int:
     options = SimpleNamespace(**{flag.name: flag.read(given.get(flag.name)) for flag in _FLAGS})
 
     host = f"[{options.host}]" if ":" in options.host else options.host
-    key = options.api_key or os.environ.get("VLLM_API_KEY")
+    key = secrets.clients_key(options.api_key)
     url = (options.base_url or f"http://{host}:{options.port}").rstrip("/").removesuffix("/v1")
     client = OpenAIClient(url, key, "--base-url", root="")
     name, tokenizer = _find_model(client, options)
@@ -175,6 +175,7 @@ def _summarise(
     results.add("failed", "Failed requests", len(timings) - len(done))
     inputs, outputs = sum(t.input_tokens for t in done), sum(t.output_tokens for t in done)
     results.add_rates(seconds, len(done), inputs, outputs)
+    results.add("cached_input_tokens", "Input tokens found cached", sum(t.cached for t in done))
     if goals := options.goodput.items():
         good = sum(all(max(t.times(m), default=0) <= goal for m, goal in goals) for t in done)
         results.add("request_goodput", "Requests/s within the limits", good / seconds)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
+import fcntl
 import os
 import select
 import sys
 
 from selfright.arguments.parser import ArgumentParser
+from selfright.arguments.secrets import clients_key
 from selfright.errors import ConfigError, SelfrightError
 from selfright.openai_client import OpenAIClient, printable
 
 _MAX_PIPED_BYTES = 32 * 2**20
+_READ_BYTES = 2**16
 _QUIET_SECONDS = 5.0
 
 
@@ -27,7 +29,7 @@ def main(argv: list[str]) -> int:
     )
     options = parser.parse(argv)
 
-    client = OpenAIClient(options["url"], options.get("api_key") or os.environ.get("VLLM_API_KEY"))
+    client = OpenAIClient(options["url"], clients_key(options.get("api_key")))
     model = options.get("model_name") or next(iter(client.models()))
     system = options.get("system_prompt")
     opening = [{"role": "system", "content": system}] if system else []
@@ -41,17 +43,20 @@ def main(argv: list[str]) -> int:
 def _piped_text() -> str:
     if sys.stdin.isatty():
         return ""
-    if not select.select([sys.stdin], [], [], _QUIET_SECONDS)[0]:
+    descriptor, data = sys.stdin.fileno(), bytearray()
+    if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:  # as nohup leaves it
+        return ""
+    if not select.select([descriptor], [], [], _QUIET_SECONDS)[0]:
         _note("Waiting for text on standard input. If none is coming, add </dev/null.")
-    data = sys.stdin.buffer.read(_MAX_PIPED_BYTES + 1)
-    if len(data) > _MAX_PIPED_BYTES:
-        raise ConfigError("The text on standard input is larger than the limit of 32 MiB.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # A plain read would end at the first pause, if the pipe's other users made it non-blocking.
+    while select.select([descriptor], [], []) and (piece := os.read(descriptor, _READ_BYTES)):
+        data += piece
+        if len(data) > _MAX_PIPED_BYTES:
+            raise ConfigError("The text on standard input is larger than the limit of 32 MiB.")
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        return data.decode("utf-8-sig").replace("\r\n", "\n").rstrip()
     except UnicodeError as error:
-        raise ConfigError(f"Standard input is not text in UTF-8 or UTF-16: {error}.") from None
-    return text.replace("\r\n", "\n").rstrip()
+        raise ConfigError(f"Standard input is not text in UTF-8: {error}.") from None
 
 
 def _converse(client: OpenAIClient, model: str, opening: list[dict[str, str]]) -> int:
@@ -92,8 +97,8 @@ def _reply(client: OpenAIClient, model: str, messages: list[dict[str, str]]) -> 
     _show("\n")
     if ending == "length":
         _note("The reply was cut off: it filled the context, or reached the server's token limit.")
-    elif ending == "content_filter":
-        _note("The reply was cut off by the server's content filter.")
+    elif ending in ("content_filter", "abort", "error"):
+        _note(f"The reply was cut off by the server, which gave the reason {ending!r}.")
     return "".join(pieces)
 
 

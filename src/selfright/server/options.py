@@ -5,6 +5,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -36,11 +37,22 @@ _adapters = values.Kind(
 )
 
 
-def _as_browsers_send(pattern: str, unsent: str, expected: str, metavar: str) -> values.Kind:
+def _origin_as_sent(text: str) -> str:
+    origin = re.sub(r"(?<!/)/$", "", text)
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
+
+
+def _host_name(text: str) -> str:
+    return re.sub(r"\.?(:\d+)?$", "", text)
+
+
+def _as_browsers_send(
+    pattern: str, normalise: Callable[[str], str], expected: str, metavar: str
+) -> values.Kind:
     """A list to match a header against. An entry that could never match is refused."""
 
     def read(given: Any) -> list[str]:
-        entries = [re.sub(unsent, "", text.strip().lower()) for text in values.texts.read(given)]
+        entries = [normalise(text.strip().lower()) for text in values.texts.read(given)]
         if not all(re.fullmatch(pattern, entry) for entry in entries):
             raise ValueError
         return entries
@@ -50,12 +62,12 @@ def _as_browsers_send(pattern: str, unsent: str, expected: str, metavar: str) ->
 
 _origins = _as_browsers_send(
     r"\*|null|[a-z][a-z0-9+.-]*://[^\s/,*]*",
-    r"(?<!/)/$",
+    _origin_as_sent,
     "origins such as https://app.example, or *",
     "ORIGIN",
 )
 _hosts = _as_browsers_send(
-    r"\*|(\*\.)?[\w.-]+", r"\.?(:\d+)?$", "names such as llm.example or *.example, or *", "NAME"
+    r"\*|(\*\.)?[\w.-]+", _host_name, "names such as llm.example or *.example, or *", "NAME"
 )
 
 
