@@ -175,6 +175,8 @@ def test_a_switch_does_not_swallow_the_model():
         ("--rope-theta 1e6", "--rope-theta.*--hf-overrides"),
         ("--tokenizer-mode mistral", "--tokenizer-mode mistral.*--tokenizer"),
         ("--tokenizer-revision v2", "--tokenizer-revision"),
+        ("--revision v2 --tokenizer-revision main", "--tokenizer-revision"),
+        ("--revision v2 --tokenizer other --tokenizer-revision v2", "--tokenizer-revision"),
         ("--middleware auth.Check", "--middleware.*reverse proxy"),
         ("--kv-cache-dtype nvfp4", "--kv-cache-dtype nvfp4.*int8"),
         ("--load-format tensorizer", "--load-format must be one of auto"),

@@ -254,10 +254,13 @@ class EngineArgs:
         for name, value in options.items():
             if name not in vllm_only.FLAGS:
                 raise unknown_option(name, [*FLAGS, *vllm_only.ENGINE_FLAGS])
-            if name == "tokenizer_revision" and value == self.revision:
-                continue  # the tokenizer is read at the model's revision anyway
+            if name == "tokenizer_revision" and value == self._tokenizers_revision():
+                continue
             if value is not None:
                 self.passed_over.append(vllm_only.dismiss(name, value))
+
+    def _tokenizers_revision(self) -> str:
+        return (self.revision if self.tokenizer in (None, self.model) else None) or "main"
 
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

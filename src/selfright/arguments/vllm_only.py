@@ -96,7 +96,7 @@ _ENGINE_REFUSED = {
     """,
     "Selfright generates, embeds and scores text.": "diffusion_config,-dc io_processor_plugin",
     "Selfright reads Hugging Face tokenizer files, and --tokenizer can name other ones.": """
-        tokenizer_mode=auto|hf|slow tokenizer_revision=main
+        tokenizer_mode=auto|hf|slow tokenizer_revision
     """,
     "Selfright reads the model's own config.json, and --hf-overrides changes what it says.": """
         hf_config_path config_format=auto|hf rope_scaling rope_theta disable_sliding_window?
