@@ -1,7 +1,9 @@
 """One server behind a key, TLS, CORS and a root path."""
 
+import contextlib
 import ssl
 import subprocess
+from http.client import HTTPSConnection
 
 import httpx
 import psutil
@@ -9,7 +11,7 @@ import pytest
 
 from selfright.server.app import ROUTES
 from tests.support.server import Server, last_words, wait_until
-from tests.support.traffic import CHAT, COMPLETIONS, HELLO, refusal
+from tests.support.traffic import CHAT, COMPLETIONS, HELLO, capped, refusal
 
 KEYS = ("first-s3cret", "second-s3cret")
 BEARER = {"authorization": f"Bearer {KEYS[0]}"}
@@ -56,6 +58,16 @@ def test_keys_are_matched_whole_and_never_logged(guarded):
         reply = guarded.http.get("/v1/models", headers={"authorization": value})
         assert refusal(reply, 401)["code"] == "invalid_api_key" and "s3cret" not in reply.text
     assert "s3cret" not in guarded.log
+
+
+def test_a_route_that_needs_no_key_holds_no_body(guarded, certificate):
+    trusted = ssl.create_default_context(cafile=certificate[0])
+    with (
+        capped(guarded, cpu_seconds=2, mebibytes=8),
+        contextlib.closing(HTTPSConnection("127.0.0.1", guarded.port, context=trusted)) as stranger,
+    ):
+        stranger.request("POST", "/ping", b"x" * 24 * 2**20, {"content-length": str(30 * 2**20)})
+        assert stranger.getresponse().status == 200
 
 
 def test_no_secret_shows_in_ps(guarded):

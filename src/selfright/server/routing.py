@@ -68,7 +68,8 @@ class EndpointApp:
         upload = _Upload(self._service)
         try:
             caller.set(self._keys.identify(request.headers))
-            await upload.read(request)
+            if not self._endpoint.public:  # a stranger's body is not worth holding
+                await upload.read(request)
         except HttpError as error:
             upload.release()
             await self._refusal(error)(scope, receive, send)
@@ -76,8 +77,7 @@ class EndpointApp:
             upload.release()
         else:
             answer = asyncio.create_task(self._answer(request, upload, send))
-            # With the body read, the only message left is the one that ends the exchange.
-            ended = asyncio.ensure_future(receive())
+            ended = asyncio.create_task(_exchange_ends(receive))
             try:
                 await asyncio.wait((answer, ended), return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -113,6 +113,11 @@ class EndpointApp:
 
     def _refusal(self, error: HttpError) -> Response:
         return json_reply(self._endpoint.envelope(error), error.status, error.headers)
+
+
+async def _exchange_ends(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 class _Upload:
