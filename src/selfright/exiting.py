@@ -40,7 +40,7 @@ def _exit(status: int | None) -> None:
         frame = sys._current_frames()[threading.main_thread().ident or 0]
         stack = "".join(traceback.format_stack(frame, limit=6))
         logger.error("%sThe server did not stop in time, and is ended. It was stuck above.", stack)
-    streams.wait_for_stderr()
+    streams.wait_for_logs()
     os._exit(1 if status is None else status)
 
 

@@ -23,12 +23,14 @@ def occupy_closed_descriptors() -> None:
     os.close(descriptor)
 
 
-def take_over() -> None:
-    """For our own commands: whatever then prints to sys.stderr can neither wait nor fail."""
+def take_over(stdout_is_a_log: bool) -> None:
+    """For our own commands: whatever then prints to a log can neither wait nor fail."""
     occupy_closed_descriptors()
     sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115
     sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
     sys.stderr = stderr()
+    if stdout_is_a_log:
+        sys.stdout = cast(TextIO, _stdout)
 
 
 def stderr() -> TextIO:
@@ -38,16 +40,25 @@ def stderr() -> TextIO:
 
 
 def dropped_lines() -> int:
-    return _stderr.dropped
+    return _stdout.dropped + _stderr.dropped
 
 
-class _Stderr(io.TextIOBase):
+@atexit.register
+def wait_for_logs() -> None:
+    _stdout.wait()
+    _stderr.wait()
+
+
+class _LogStream(io.TextIOBase):
     """A thread does the writing. If it falls behind, the oldest text goes: a cause comes last."""
 
     encoding = getattr(sys.__stderr__, "encoding", "utf-8")
     errors = "backslashreplace"
 
-    def __init__(self) -> None:
+    def __init__(self, descriptor: int, original: TextIO | None) -> None:
+        self._descriptor = descriptor
+        # If the process began without it, the descriptor may now be any file of the program's.
+        self._absent = original is None
         self.reset()
 
     def reset(self) -> None:
@@ -61,17 +72,16 @@ class _Stderr(io.TextIOBase):
         self._writer: threading.Thread | None = None
 
     def fileno(self) -> int:
-        return 2
+        return self._descriptor
 
     def isatty(self) -> bool:
-        return os.isatty(2)
+        return os.isatty(self._descriptor)
 
     def writable(self) -> bool:
         return True
 
     def write(self, text: str) -> int:
-        # If the process began without one, descriptor 2 may now be any file of the program's.
-        if sys.__stderr__ is None or sys.is_finalizing():
+        if self._absent or sys.is_finalizing():
             return len(text)
         piece = text.encode(self.encoding, self.errors)
         with self._changed:
@@ -118,25 +128,24 @@ class _Stderr(io.TextIOBase):
                 self._writing = True
                 text = b"".join([self._take() for _ in range(len(self._pieces))])
                 missed = self.dropped - self._announced
-            notice = b"WARNING %d log lines were dropped: standard error did not take them.\n"
+            notice = b"WARNING %d log lines were dropped: this stream did not take them.\n"
             try:
-                _write_all((notice % missed if missed else b"") + text)
+                _write_all(self._descriptor, (notice % missed if missed else b"") + text)
                 self._announced += missed
             except OSError:
                 with self._changed:
                     self.dropped += text.count(b"\n")
 
 
-def _write_all(data: bytes) -> None:
+def _write_all(descriptor: int, data: bytes) -> None:
     rest = memoryview(data)
     while rest:
         try:
-            rest = rest[os.write(2, rest) :]
+            rest = rest[os.write(descriptor, rest) :]
         except BlockingIOError:  # whoever shares the descriptor has made it non-blocking
-            select.select([], [2], [])
+            select.select([], [descriptor], [])
 
 
-_stderr = _Stderr()
-wait_for_stderr = _stderr.wait
-atexit.register(_stderr.wait)
+_stdout, _stderr = _LogStream(1, sys.__stdout__), _LogStream(2, sys.__stderr__)
+os.register_at_fork(after_in_child=_stdout.reset)
 os.register_at_fork(after_in_child=_stderr.reset)

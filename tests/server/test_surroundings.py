@@ -42,9 +42,9 @@ def redirected(redirection, *words):
 
 
 @contextlib.contextmanager
-def unlogged(redirection="", **streams):
+def unlogged(redirection="", command=("-m", "selfright", "serve"), **streams):
     """A server that cannot be followed in its log: its process, and a client."""
-    words = ["-m", "selfright", "serve", random_checkpoint("llama"), "--host=127.0.0.1", "--port=0"]
+    words = [*command, random_checkpoint("llama"), "--host=127.0.0.1", "--port=0"]
     with subprocess.Popen(redirected(redirection, *words, *SMALL), **streams) as process:
         try:
             sockets = wait_until(psutil.Process(process.pid).net_connections)
@@ -82,6 +82,23 @@ def test_a_log_that_nobody_reads_is_dropped_and_counted():
             log += os.read(process.stderr.fileno(), 2**20)
         assert re.search(rb"\d+ log lines were dropped", log)
         flood()  # and SIGTERM finds the pipe full again
+
+
+def test_a_plugin_that_prints_to_an_unread_pipe_holds_nobody_up():
+    printing = after(
+        "from selfright.server.service import Service\nsubmit = Service.submit\n"
+        "Service.submit = lambda *given: print('x' * 200_000, flush=True) or submit(*given)"
+    )
+    with unlogged(command=printing, stdout=subprocess.PIPE) as (process, http):
+        assert http.post(COMPLETIONS, json=ASK).status_code == 200
+        assert process.stdout.read(3) == b"xxx"
+
+
+def test_a_result_that_cannot_be_written_is_an_error_with_its_cause():
+    words = redirected(">/dev/full", "-m", "selfright", "bench", "--help")
+    done = subprocess.run(words, capture_output=True, text=True, timeout=120)
+    cause = "selfright: error: The output cannot be written: No space left on device.\n"
+    assert (done.returncode, done.stderr) == (1, cause)
 
 
 @pytest.mark.parametrize("redirection", ["<&- >&- 2>&-", "2>/dev/full"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import signal
 import sys
@@ -34,10 +35,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     """With no `argv`, the process is the command's own."""
     if argv is not None:
         return _dispatch(argv)
-    streams.take_over()
+    serving = sys.argv[1:2] == ["serve"]
+    streams.take_over(stdout_is_a_log=serving)
     hide_from_process_list()
     status = _dispatch(sys.argv[1:])
-    if sys.argv[1:2] == ["serve"]:
+    if serving:
         from selfright.exiting import exit_within
 
         exit_within(_EXIT_SECONDS, status)  # Python would wait for threads that are still at work
@@ -74,7 +76,18 @@ def run(command: Callable[[list[str]], int | None], argv: Sequence[str]) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        # The reader left, as `head` does. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # the reader left, as `head` does
+        _discard_stdout()
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _discard_stdout()
+        target = error.filename or "The output"
+        print(f"selfright: error: {target} cannot be written: {error.strerror}.", file=sys.stderr)
+        return 1
+
+
+def _discard_stdout() -> None:
+    """Else Python would complain again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -126,12 +126,16 @@ class Metrics:
         self._output_length = histogram("request_generation", "Output lengths.", _TOKENS, "tokens")
 
     def render(self) -> bytes:
+        self._count_dropped_lines()
+        return prometheus.generate_latest(self.registry)
+
+    def _count_dropped_lines(self) -> None:
         dropped = streams.dropped_lines()
         self._dropped_lines.inc(max(dropped - self._dropped_lines_counted, 0))
         self._dropped_lines_counted = dropped
-        return prometheus.generate_latest(self.registry)
 
     def snapshot(self) -> list[Metric]:
+        self._count_dropped_lines()
         series: list[Metric] = []
         for family in self.registry.collect():
             if family.type == "histogram":
