@@ -146,6 +146,8 @@ class LLM:
         *,
         pooling_task: PoolingTask | None = None,
         truncate_prompt_tokens: int | None = None,
+        prompt_name: str | None = None,
+        input_type: str | None = None,
         use_tqdm: UseTqdm = True,
         **options: Any,
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
@@ -156,7 +158,12 @@ class LLM:
                 raise checks.invalid("pooling_params", "a PoolingParams", params)
             if pooling_task and params.task not in (None, pooling_task):
                 raise checks.invalid("task", f"{pooling_task!r} here", params.task)
-            given = {"task": pooling_task, "truncate_prompt_tokens": truncate_prompt_tokens}
+            given = {
+                "task": pooling_task,
+                "truncate_prompt_tokens": truncate_prompt_tokens,
+                "prompt_name": prompt_name,
+                "input_type": input_type,
+            }
             changes: dict[str, Any] = {k: v for k, v in given.items() if v is not None}
             return replace(params, **changes)
 
@@ -185,7 +192,7 @@ class LLM:
         """One score for each document: against the one query, or against its own."""
         from selfright.scoring import Scoring
 
-        scoring = Scoring(self._engine.pooling_tasks, as_batch(queries), as_batch(documents))
+        scoring = Scoring(self._engine, as_batch(queries), as_batch(documents))
         return scoring.scores(self.encode(scoring.prompts, pooling_task=scoring.task, **options))
 
     def get_tokenizer(self) -> Tokenizer:

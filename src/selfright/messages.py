@@ -86,6 +86,8 @@ class Pooling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     dimensions: int | None = None
     activation: bool | None = None  # normalising, or softmax or sigmoid; None as the model says
     token_types: tuple[int, ...] | None = None  # None is all 0
+    start: int = 0  # the positions that are pooled
+    stop: int | None = None
 
 
 class Sibling(msgspec.Struct, omit_defaults=True):

@@ -17,6 +17,8 @@ class PoolingParams:
     use_activation: bool | None = None  # normalises an embedding; makes a score a probability
     truncate_prompt_tokens: int | None = None  # the most tokens to keep; -1 keeps what fits
     normalize: bool | None = None  # an older name: it is moved to use_activation
+    prompt_name: str | None = None  # one of a sentence-transformers model's prompts
+    input_type: str | None = None  # "query" or "document": it picks a prompt too
 
     def __post_init__(self) -> None:
         if self.task not in (None, *get_args(PoolingTask)):
@@ -26,6 +28,9 @@ class PoolingParams:
         for name in ("use_activation", "normalize"):
             if getattr(self, name) is not None:
                 setattr(self, name, checks.switch(name, getattr(self, name)))
+        for name in ("prompt_name", "input_type"):
+            if not isinstance(getattr(self, name), str | None):
+                raise checks.invalid(name, "a string", getattr(self, name))
         if self.use_activation is None:
             self.use_activation = self.normalize
         self.normalize = None

@@ -166,7 +166,7 @@ def test_each_method_matches_and_chunks_change_no_bit(method, length, cuts):
     states *= 10.0 ** random.integers(-12, 1, (length, 1))
     sums = []
     for chunks in ([], sorted(cuts)):
-        pooling = Pooling(method, length, lambda x: sums.append(x) or x)
+        pooling = Pooling([method], range(length), lambda x: sums.append(x) or x)
         for rows in np.split(states[pooling.positions], chunks):
             pooling.add(rows)
         result = pooling.result()
@@ -208,8 +208,26 @@ def test_a_decoder_saved_for_pooling(head, tmp_path):
         np.testing.assert_allclose(actual, theirs[-1] if head == "Model" else theirs, atol=EXACT)
 
 
+def test_a_classifier_pools_the_last_token_that_is_not_padding(tmp_path):
+    import transformers
+
+    folder, settings = random_checkpoint("qwen2"), {"dtype": "float32", "pad_token_id": 2}
+    config = transformers.AutoConfig.from_pretrained(folder, **settings)
+    model = randomised(transformers.Qwen2ForSequenceClassification(config))
+    model.save_pretrained(tmp_path)
+    prompts = [[9, 10, 2], [9, 2, 10, 2, 2], [2, 2], PROMPTS[2] + [2] * 40]
+    options = {"skip_tokenizer_init": True, "max_num_batched_tokens": 24, "max_num_seqs": 4}
+    with LLM(tmp_path, dtype="float32", **options) as llm:
+        ours, again = (encoded(llm, None, prompts, use_activation=False) for _ in range(2))
+    np.testing.assert_allclose(ours, np.stack(run_each(model, prompts)), atol=EXACT)
+    np.testing.assert_array_equal(ours, again)
+
+
 def modules_json(*kinds, path="1_Pooling"):
-    return [{"type": f"st.{kind}", "path": path if at else ""} for at, kind in enumerate(kinds)]
+    return [
+        {"type": f"sentence_transformers.{kind}", "path": path if at else ""}
+        for at, kind in enumerate(kinds)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -219,8 +237,16 @@ def modules_json(*kinds, path="1_Pooling"):
         ("modules.json", modules_json("Transformer", "Pooling", path=".."), "outside its folder"),
         ("modules.json", modules_json("Transformer", "Pooling", path="x"), "x/config.json"),
         ("modules.json", {"type": 3}, "modules.json is damaged"),
-        ("1_Pooling/config.json", {"pooling_mode": ["cls", "max"]}, "pooling_mode is"),
+        ("1_Pooling/config.json", {"pooling_mode": ["cls", "median"]}, "pooling_mode is"),
         ("2_Dense/config.json", {"activation_function": "a.Custom"}, "activation_function is"),
+        ("1_Pooling/config.json", {"temperature": 2}, "temperature is 2"),
+        ("modules.json", [{"type": "custom_st.Transformer"}], "lists custom_st.Transformer"),
+        ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "model_type is"),
+        ("config_sentence_transformers.json", {"default_prompt_name": "x"}, "default_prompt_name"),
+        ("sentence_bert_config.json", {"query_expansion": {"length": 8}}, "query_expansion is"),
+        ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "transformer_task is"),
+        ("sentence_bert_config.json", {"config_args": {"num_layers": 1}}, "config_args.num_layers"),
+        ("sentence_bert_config.json", {"next_setting": 1}, "next_setting is 1"),
         ("sentence_bert_config.json", {"max_seq_length": "long"}, "sentence_bert_config.json, max"),
     ],
 )

@@ -1,11 +1,14 @@
 """The pooling routes, on real models. Their numbers are checked with the models themselves."""
 
 import base64
+import json
+import shutil
 
 import numpy as np
 import openai
 import pytest
 
+from selfright.weights.hub import resolve
 from tests.support.server import Server
 from tests.support.traffic import CHAT, COMPLETIONS, HELLO, post, refusal
 
@@ -82,10 +85,31 @@ def test_a_decoder_embeds_conversations_and_keeps_some_dimensions(tiny_model):
         assert np.allclose(short, whole[:16] / np.linalg.norm(whole[:16]), atol=1e-6)
 
 
-def test_another_tokenizers_ids_get_langchains_remedy(embedder):
+@pytest.mark.parametrize("ids", [[9906, 100257], [9906, 1917]], ids=["out of range", "in range"])
+def test_another_tokenizers_ids_get_langchains_remedy(embedder, ids):
     with embedder.openai() as client, pytest.raises(openai.BadRequestError) as caught:
-        client.embeddings.create(model=embedder.model, input=[[9906, 100257]])
+        client.embeddings.create(model=embedder.model, input=[[101, 102], ids])
     assert "check_embedding_ctx_length=False" in caught.value.body["message"]
+
+
+def test_ids_with_no_start_token_are_pooled_if_that_is_meant(embedder):
+    ids = post(embedder, "/tokenize", prompt=QUERY, add_special_tokens=False)["tokens"]
+    bare = vectors(embedder, input=QUERY, add_special_tokens=False)
+    assert np.array_equal(vectors(embedder, input=ids, add_special_tokens=False), bare)
+
+
+def test_a_request_picks_a_prompt(tmp_path):
+    source = resolve("sentence-transformers/all-MiniLM-L6-v2")
+    folder = shutil.copytree(source, tmp_path / "model")
+    settings = {"prompts": {"query": "find: ", "plain": ""}, "default_prompt_name": "query"}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(settings))
+    with Server(folder) as server:
+        expected = vectors(server, input=f"find: {QUERY}", prompt_name="plain")
+        for fields in ({}, {"prompt_name": "query"}, {"input_type": "search_query"}):
+            assert np.array_equal(vectors(server, input=QUERY, **fields), expected)
+        assert not np.array_equal(vectors(server, input=QUERY, input_type="document"), expected)
+        for body in ({"input": "a", "input_type": "x"}, {"input": [101], "input_type": "query"}):
+            assert refusal(server.http.post(EMBED, json=body))["param"] == "input_type"
 
 
 @pytest.mark.parametrize("model", ["embedder", "reranker"])

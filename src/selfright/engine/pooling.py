@@ -21,8 +21,8 @@ class PoolReader:
     def begin(self, sequence: Sequence) -> None:
         asked = sequence.spec.pooling
         assert asked is not None
-        length = sequence.prompt_length
-        sequence.pool = self.pooler.begin(asked.task, length, asked.dimensions, asked.activation)
+        span = range(asked.start, asked.stop or sequence.prompt_length)
+        sequence.pool = self.pooler.begin(asked.task, span, asked.dimensions, asked.activation)
         sequence.pooled_until = sequence.pool.positions.start
 
     def add_inputs(self, batch: Batch, chunks: list[Chunk]) -> None:

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Generator, Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import replace
 
@@ -109,6 +109,11 @@ class Engine:
     @property
     def pooling_tasks(self) -> tuple[str, ...]:
         return self.supervisor.started.result().pooling_tasks
+
+    @property
+    def pooler(self) -> PoolingPreparer | None:
+        """What makes a pooling model's requests."""
+        return cast("PoolingPreparer", self._ready_preparer()) if self.pooling_tasks else None
 
     @property
     def model_config(self) -> dict[str, Any]:

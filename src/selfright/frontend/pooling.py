@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from selfright.config import EngineConfig
 from selfright.errors import RequestError, RequestFailedError, SelfrightError
+from selfright.frontend.pooling_inputs import (
+    InputEncoder,
+    Purpose,
+    Tokens,
+    purpose_of,
+    tells_roles_apart,
+)
 from selfright.frontend.prompts import (
     as_sequence,
     checked_tokens,
@@ -19,11 +27,15 @@ from selfright.frontend.prompts import (
 )
 from selfright.frontend.request import Choice, Request
 from selfright.inputs import PromptType
+from selfright.log import get_logger
 from selfright.messages import Pooled, Pooling, Ready, SequenceSpec, Update
 from selfright.outputs import PoolingOutput, PoolingRequestOutput
 from selfright.pooling_params import PoolingParams
 from selfright.sampling_params import SamplingParams
 from selfright.text.tokenizer import Tokenizer
+from selfright.text.tokenizer_files import has_token_types
+
+logger = get_logger(__name__)
 
 # A text is counted up to this many contexts, to say how long it is. Past that it is not read.
 _COUNTED_CONTEXTS = 8
@@ -77,21 +89,33 @@ class PoolingPreparer:
         assert spec is not None, "the worker has pooling tasks"
         self.defaults: dict[str, Any] = {}
         self.probe = PoolingParams()  # the least that can be asked
-        self._spec = spec
+        self.spec = spec
+        self.encoder = None
+        if tokenizer is not None:
+            self.encoder = InputEncoder(spec.inputs, tokenizer, config.raw_chat_text)
+        self._has_types = has_token_types(Path(config.tokenizer or config.model))
+        self._lengths = dict(spec.inputs.lengths)
+        if config.max_model_len:
+            self._lengths.pop(None, None)
+        for key in spec.ignored_keys:
+            logger.warning(
+                "%r in config_sentence_transformers.json is unknown, and has no effect.", key
+            )
         self._tokenizer = tokenizer
         self._context = ready.settled.max_model_len
         self._vocab_size = ready.vocab_size
 
     def check(self, params: object, output_kind: object = None) -> PoolingParams:
-        tasks = " and ".join(self._spec.tasks)
+        tasks = " and ".join(self.spec.tasks)
         if isinstance(params, SamplingParams):
             raise RequestError(f"This model cannot generate text. Its tasks are {tasks}.", "model")
         if not isinstance(params, PoolingParams):
             raise RequestError(f"Expected PoolingParams; got {reprlib.repr(params)}.")
         params = params.clone()
-        if params.task not in (None, *self._spec.tasks):
+        if params.task not in (None, *self.spec.tasks):
             raise RequestError(f"This model's tasks are {tasks}, not {params.task}.", "task")
         self._check_dimensions(params.dimensions)
+        purpose_of(self.spec.inputs, params.prompt_name, params.input_type)
         if (params.truncate_prompt_tokens or 0) > self._context:
             raise RequestError(
                 f"truncate_prompt_tokens must be at most the context of {self._context} tokens, "
@@ -103,26 +127,48 @@ class PoolingPreparer:
     def prepare(
         self, prompt: PromptType, params: PoolingParams, add_special_tokens: bool, **common: Any
     ) -> PoolingRequest:
-        parts = prompt_parts(prompt, "text_pair")
-        given, types = self._tokens(parts, add_special_tokens, params.truncate_prompt_tokens)
-        if len(given) > self._context:
-            counted = len(given) != _COUNTED_CONTEXTS * self._context
+        """Beside the usual keys, a prompt may have `scored_as`, its role in a search, and
+        `rendered`, which says that it already holds the model's prompt and template.
+        """
+        given: Any = dict(prompt) if isinstance(prompt, Mapping) else prompt
+        own = {}
+        if isinstance(given, dict):
+            own = {key: given.pop(key, None) for key in ("scored_as", "rendered")}
+        parts, task = prompt_parts(given, "text_pair"), params.task or self.spec.tasks[0]
+        purpose = self._purpose(params, own.get("scored_as"))
+        limit = min(
+            self._lengths.get(purpose.role, self._lengths.get(None, self._context)), self._context
+        )
+        kept = limit if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
+        if parts.get("prompt_token_ids") is not None:
+            tokens = self._given_ids(parts, params, purpose, kept)
+        else:
+            most = kept or _COUNTED_CONTEXTS * limit
+            tokens = self._encoded(
+                parts, None if own.get("rendered") else purpose, most, add_special_tokens
+            )
+        if (length := len(tokens.ids)) > limit:
+            counted = length != _COUNTED_CONTEXTS * limit
             raise RequestError(
-                f"This model's maximum context length is {self._context} tokens, but the input has "
-                f"{'' if counted else 'at least '}{len(given)}. Shorten it, or set "
+                f"This model's maximum context length is {limit} tokens, but the input has "
+                f"{'' if counted else 'at least '}{length}. Shorten it, or set "
                 "truncate_prompt_tokens to -1 to have it cut.",
                 "prompt",
                 "context_length_exceeded",
             )
-        whole = params.dimensions == self._spec.width and not self._spec.dimensions
+        ids = checked_tokens(tokens.ids, self._vocab_size)
+        whole = params.dimensions == self.spec.width and not self.spec.dimensions
+        skips = not self.spec.pools_prompt and task != "token_embed"
         pooling = Pooling(
-            task=params.task or self._spec.tasks[0],
+            task=task,
             dimensions=None if whole else params.dimensions,
             activation=params.use_activation,
-            token_types=tuple(types) if any(types) else None,
+            token_types=tuple(tokens.types) if self._has_types and any(tokens.types) else None,
+            start=min(tokens.prompt_length, length - 1) if skips else 0,
+            stop=next((n for n in range(length, 0, -1) if ids[n - 1] != self.spec.padding), 1),
         )
         return PoolingRequest(
-            prompt_token_ids=checked_tokens(given, self._vocab_size),
+            prompt_token_ids=ids,
             params=params,
             pooling=pooling,
             cache_salt=salt_digest(parts.get("cache_salt")),
@@ -131,35 +177,49 @@ class PoolingPreparer:
         )
 
     def encode(self, text: str, add_special_tokens: bool, truncate: int | None) -> list[int]:
-        return list(self._tokens({"prompt": text}, add_special_tokens, truncate)[0])
+        most = self._context if truncate == -1 else truncate or _COUNTED_CONTEXTS * self._context
+        return self._encoded({"prompt": text}, None, most, add_special_tokens).ids
 
-    def _tokens(
-        self, parts: Mapping[str, Any], add_special_tokens: bool, truncate: int | None
-    ) -> tuple[Sequence[Any], Sequence[int]]:
-        """The ids, cut at their end if that is asked for, and a pair's token types."""
-        kept = self._context if truncate == -1 else truncate
-        second = parts.get("text_pair")
-        has_ids = parts.get("prompt_token_ids") is not None
-        if second is not None and (has_ids or not isinstance(second, str)):
-            raise RequestError("text_pair must be a string, beside a text prompt.", "text_pair")
-        if has_ids:
-            ids = as_sequence(parts["prompt_token_ids"])
-            return ids[:kept] if kept else ids, ()
-        first, most = parts["prompt"], kept or _COUNTED_CONTEXTS * self._context
+    def _purpose(self, params: PoolingParams, scored_as: str | None) -> Purpose:
+        inputs, input_type = self.spec.inputs, params.input_type
+        if input_type is None and tells_roles_apart(inputs):
+            input_type = scored_as
+        return purpose_of(inputs, params.prompt_name, input_type)
+
+    def _given_ids(
+        self, parts: Mapping[str, Any], params: PoolingParams, purpose: Purpose, kept: int | None
+    ) -> Tokens:
+        if parts.get("text_pair") is not None:
+            raise _bad_pair()
+        if purpose.prompt and (params.prompt_name or params.input_type):
+            param = "prompt_name" if params.prompt_name else "input_type"
+            raise RequestError(f"{param} needs text: token ids are pooled as they are.", param)
+        return Tokens(list(as_sequence(parts["prompt_token_ids"])[:kept]), [])
+
+    def _encoded(
+        self, parts: Mapping[str, Any], purpose: Purpose | None, most: int, add_special_tokens: bool
+    ) -> Tokens:
+        """With no purpose, the text is taken as it is."""
+        first, second = parts["prompt"], parts.get("text_pair")
+        if not isinstance(second, str | None):
+            raise _bad_pair()
         if not (first or second):
             raise empty_prompt()
         tokenizer = need_tokenizer(self._tokenizer, "prompt")
-        if self._spec.lower_case:
-            first, second = first.lower(), second and second.lower()
-        if second is None:
-            return tokenizer.encode_within(first, most, add_special_tokens, "prompt"), ()
-        return tokenizer.encode_pair(first, second, most, "prompt")
+        if purpose is None or self.encoder is None:
+            return Tokens(tokenizer.encode_within(first, most, add_special_tokens, "prompt"), [])
+        texts = [first] if second is None else [first, second]
+        return self.encoder.encode(texts, purpose, most, add_special_tokens)
 
     def _check_dimensions(self, asked: int | None) -> None:
-        sizes, width = self._spec.dimensions, self._spec.width
+        sizes, width = self.spec.dimensions, self.spec.width
         if asked is None or asked in sizes or (asked == width and not sizes):
             return
         allowed = f"from 1 to {width}" if isinstance(sizes, range) else f"one of {list(sizes)}"
         if not sizes:
             allowed = f"{width}, because this model was not trained to be cut (matryoshka)"
         raise RequestError(f"dimensions must be {allowed}; got {asked}.", "dimensions")
+
+
+def _bad_pair() -> RequestError:
+    return RequestError("text_pair must be a string, beside a text prompt.", "text_pair")

@@ -6,65 +6,19 @@ the same bits whatever shared its steps, and however they were cut.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
 from selfright.errors import RequestError
-from selfright.matrices import Floats, Ints, Linear, Matrix
+from selfright.matrices import Floats, Ints, Matrix
+from selfright.models.pooling_head import FUNCTIONS, Doubles, Step
 from selfright.models.pooling_spec import PoolingSpec
-from selfright.models.sentence_transformers import DenseActivation
-
-_Doubles = NDArray[np.float64]
-
-
-def _sigmoid(x: _Doubles) -> _Doubles:
-    return np.exp(-np.logaddexp(0, -x))
-
-
-def _softmax(x: _Doubles) -> _Doubles:
-    return np.asarray(np.exp(x - np.logaddexp.reduce(x)))
-
-
-def _normalize(x: _Doubles) -> _Doubles:
-    return x / max(float(np.sqrt((x * x).sum())), 1e-12)
-
-
-_FUNCTIONS: dict[str, Callable[[_Doubles], _Doubles]] = {
-    "Identity": lambda x: x,
-    "Tanh": np.tanh,
-    "ReLU": lambda x: np.maximum(x, 0),
-    "Sigmoid": _sigmoid,
-    "sigmoid": _sigmoid,
-    "softmax": _softmax,
-    "normalize": _normalize,
-}
-
-
-@dataclass(frozen=True)
-class Projection:
-    """A small layer after pooling. It sees one row a sequence, so it needs no kernel."""
-
-    layer: Linear
-    activation: DenseActivation = "Identity"
-
-    @cached_property
-    def _weights(self) -> tuple[Floats, Floats | float]:
-        return self.layer.matrix.decode(), self.layer.bias.read() if self.layer.bias else 0.0
-
-    def __call__(self, x: _Doubles) -> _Doubles:
-        matrix, bias = self._weights
-        products = (matrix * x.astype(np.float32)).sum(axis=1, dtype=np.float64)
-        return _FUNCTIONS[self.activation](products + bias)
 
 
 class Pooler:
-    def __init__(
-        self, spec: PoolingSpec, head: Sequence[Projection], token_types: Matrix | None
-    ) -> None:
+    def __init__(self, spec: PoolingSpec, head: Sequence[Step], token_types: Matrix | None) -> None:
         self.spec = spec
         self._head = head
         self._token_types = token_types
@@ -82,57 +36,78 @@ class Pooler:
         return self._token_types.decode()
 
     def begin(
-        self, task: str, length: int, dimensions: int | None = None, activation: bool | None = None
+        self, task: str, span: range, dimensions: int | None = None, activation: bool | None = None
     ) -> Pooling:
+        """`span` holds the positions to pool."""
         spec = self.spec
         if task not in spec.tasks:
             raise RequestError(f"This model does {' and '.join(spec.tasks)}, not {task}.", "task")
         if dimensions is not None and dimensions not in spec.dimensions:
             raise RequestError(f"This model cannot give {dimensions} dimensions.", "dimensions")
-        size = dimensions or spec.default_dimensions or spec.width
+        each = task == "token_embed"
+        size, kept = dimensions or spec.default_dimensions, None
+        if size is None and not each:
+            # sentence-transformers cuts last, so what it keeps is not normalised again.
+            size, kept = (
+                (spec.kept_dimensions, None) if activation else (None, spec.kept_dimensions)
+            )
         use_ending = spec.use_ending if activation is None else activation
 
-        def finish(x: _Doubles) -> _Doubles:
-            for projection in self._head:
-                x = projection(x)
-            return _FUNCTIONS[spec.ending](x[:size]) if use_ending else x[:size]
+        def finish(x: Doubles) -> Doubles:
+            for step in self._head:
+                x = step(x)
+            return (FUNCTIONS[spec.ending](x[:size]) if use_ending else x[:size])[:kept]
 
-        return Pooling("each" if task == "token_embed" else spec.method, length, finish)
+        return Pooling(("each",) if each else spec.methods, span, finish)
 
 
 class Pooling:
     """One sequence's pooling, fed with the hidden states at `positions`, in order."""
 
-    def __init__(self, method: str, length: int, finish: Callable[[_Doubles], _Doubles]) -> None:
-        ends = {"cls": range(1), "lasttoken": range(length - 1, length)}
-        self.positions = ends.get(method, range(length))
-        self._method = method
+    def __init__(self, methods: Sequence[str], span: range, finish: Step) -> None:
+        self._parts = [_Summary(method, span) for method in methods]
+        self.positions = self._parts[0].positions if len(methods) == 1 else span
         self._finish = finish
-        self._seen = 0
-        self._kept: list[_Doubles] = []  # every chunk, or one row that sums up all so far
+        self._next = self.positions.start
 
     def add(self, rows: Floats) -> None:
-        if not len(rows):
-            return
-        values = rows.astype(np.float64)
-        if self._method == "weightedmean":
-            values *= np.arange(self._seen + 1, self._seen + len(rows) + 1)[:, None]
-        self._seen += len(rows)
-        self._kept.append(values)
-        if self._method != "each":
-            # Along the first axis, NumPy takes rows one after another.
-            combine = np.maximum if self._method == "max" else np.add
-            self._kept = [combine.reduce(np.concatenate(self._kept), axis=0, keepdims=True)]
+        for part in self._parts:
+            part.add(rows, self._next)
+        self._next += len(rows)
 
     def result(self) -> Floats:
+        if self._next != self.positions.stop:
+            raise ValueError(f"pooling needs rows up to {self.positions.stop}, not {self._next}")
+        joined = np.concatenate([part.rows() for part in self._parts], axis=1)
+        results = np.array([self._finish(row) for row in joined], np.float32)
+        return results if self._parts[0].method == "each" else results[0]
+
+
+class _Summary:
+    def __init__(self, method: str, span: range) -> None:
+        self.method = method
+        self.positions = {"cls": span[:1], "lasttoken": span[-1:]}.get(method, span)
+        self._kept: list[Doubles] = []  # every chunk, or one row that sums up all so far
+
+    def add(self, rows: Floats, first: int) -> None:
+        """`rows` begin at position `first`."""
+        start, stop = max(self.positions.start, first), min(self.positions.stop, first + len(rows))
+        if start >= stop:
+            return
+        values = rows[start - first : stop - first].astype(np.float64)
+        if self.method == "weightedmean":
+            values *= np.arange(start + 1, stop + 1)[:, None]
+        self._kept.append(values)
+        if self.method != "each":
+            # Along the first axis, NumPy takes rows one after another.
+            combine = np.maximum if self.method == "max" else np.add
+            self._kept = [combine.reduce(np.concatenate(self._kept), axis=0, keepdims=True)]
+
+    def rows(self) -> Doubles:
         count = len(self.positions)
-        if self._seen != count:
-            raise ValueError(f"pooling needs {count} rows, and was given {self._seen}")
-        if self._method == "each":
-            return np.array([self._finish(row) for rows in self._kept for row in rows], np.float32)
         divisors = {
             "mean": count,
             "mean_sqrt_len_tokens": count**0.5,
-            "weightedmean": count * (count + 1) / 2,
+            "weightedmean": count * (self.positions.start + self.positions.stop + 1) / 2,
         }
-        return self._finish(self._kept[0][0] / divisors.get(self._method, 1)).astype(np.float32)
+        return np.asarray(np.concatenate(self._kept) / divisors.get(self.method, 1))

@@ -128,8 +128,8 @@ def default_context(checkpoint: Checkpoint, config: EngineConfig | None = None) 
     family, settings = _family_and_settings(checkpoint, config)
     limit = family.context_limit(settings)
     pooling = pooling_spec(checkpoint, config)
-    if pooling and pooling.max_length:
-        limit = min(limit, pooling.max_length)
+    if pooling and None in pooling.inputs.lengths:
+        limit = min(limit, max(pooling.inputs.lengths.values()))
     rope = RopeSettings(settings)
     return min(limit, rope.original_length) if rope.kind == "longrope" else limit
 

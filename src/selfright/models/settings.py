@@ -77,6 +77,12 @@ class Settings:
         description = f"a number from {1 / _MAX_NUMBER:g} to {_MAX_NUMBER:g}"
         return float(self._get(key, default, kind, description))
 
+    def token_id(self, key: str) -> int:
+        return int(self._get(key, None, Annotated[int, msgspec.Meta(ge=0)], "a token's id"))
+
+    def text(self, key: str, default: str) -> str:
+        return str(self._get(key, default, str, "a string"))
+
     def flag(self, key: str, default: bool) -> bool:
         return bool(self._get(key, default, bool, "true or false"))
 
@@ -84,7 +90,7 @@ class Settings:
         return list(self._get(key, default, list[kind], f"a list of {kind.__name__}"))  # type: ignore[valid-type]
 
     def choice(self, key: str, known: Mapping[str, Any], default: str) -> str:
-        value = str(self._get(key, default, str, "a string"))
+        value = self.text(key, default)
         if value not in known:
             raise self.error(key, f"the known kinds are {', '.join(known)}")
         return value
@@ -105,7 +111,16 @@ class Settings:
         """Refuses a key that would change results, unless it is unset or has a supported value."""
         if self.has(key) and self.values[key] not in supported:
             known = " or ".join(msgspec.json.encode(value).decode() for value in supported)
-            raise self.error(key, f"Selfright supports only {known or 'models without it'}")
+            raise self.error(
+                key,
+                f"Selfright supports only {known or 'models without it'}. Use another model, or "
+                "take the key out and accept that the results will differ",
+            )
+
+    def only_keys(self, *known: str) -> None:
+        for key in self.values:
+            if key not in known:
+                self.only(key)
 
     def error(self, key: str, problem: str) -> CheckpointError:
         found = reprlib.repr(self.values[key]) if self.has(key) else "missing"

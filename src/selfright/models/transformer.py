@@ -15,12 +15,12 @@ from selfright.errors import ConfigError
 from selfright.matrices import Dense, Linear, Matrix
 from selfright.models.blocks import Layer, run_layers
 from selfright.models.interface import VisionTower
-from selfright.models.pooling import Pooler, Projection
+from selfright.models.pooling import Pooler
+from selfright.models.pooling_head import Projection, Step, load_steps, logit_difference
 from selfright.models.rope import RopeSettings
 from selfright.models.settings import Settings, text_settings
 from selfright.models.source import Scope, Source
 from selfright.ops import Attention, Ops, Tensor
-from selfright.weights.checkpoint import Checkpoint
 
 _COMPARED_ROWS = 1024  # at a time
 
@@ -35,6 +35,7 @@ class Transformer(ABC):
     head: Matrix | None = None  # None when the model pools
     token_types: Matrix | None = None  # an encoder's, which reach `embed` as input 0
     vision: VisionTower | None = None
+    _scoring_head: Matrix | None = None  # the output head, if a score is made of its logits
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -69,12 +70,11 @@ class Transformer(ABC):
         spec = self.source.pooling
         if spec is None:
             return None
-        head = self.classifier(len(spec.labels), spec.hidden) if spec.labels else []
-        width = spec.hidden
-        for module in spec.dense:
-            layer = Checkpoint(module.folder).linear("linear", module.outputs, width, module.bias)
-            head.append(Projection(layer, module.activation))
-            width = module.outputs
+        head: list[Step] = load_steps(spec.head, spec.hidden)
+        if self._scoring_head is not None:
+            head = [logit_difference(self._scoring_head, spec.score_tokens)]
+        elif spec.labels and not head:
+            head = [*self.classifier(len(spec.labels), spec.hidden)]
         return Pooler(spec, head, self.token_types)
 
     def classifier(self, labels: int, width: int) -> list[Projection]:
@@ -95,9 +95,14 @@ class Transformer(ABC):
         return (scope / "weight").matrix(length + offset, width, min_bits=None)
 
     def load_head(self, scope: Scope, embedding: Matrix) -> Matrix | None:
-        if self.source.pooling is not None:
-            self.source.ignored.extend([f"{scope.name}.*", "score.*"])
-            return None
+        if self.source.pooling is None:
+            return self._output_head(scope, embedding)
+        self.source.ignored.extend([f"{scope.name}.*", "score.*"])
+        if self.source.pooling.score_tokens:
+            self._scoring_head = self._output_head(scope, embedding)
+        return None
+
+    def _output_head(self, scope: Scope, embedding: Matrix) -> Matrix:
         key = "tie_word_embeddings"
         tied = Settings(self.source.checkpoint.config).flag(key, self.settings.flag(key, False))
         if tied and not (scope / "weight").exists():

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from starlette.responses import Response
 
 from selfright.errors import RequestError
+from selfright.frontend.pooling_inputs import purpose_of
+from selfright.models.sentence_inputs import InputFormat
 from selfright.pooling_params import PoolingParams, PoolingTask
 from selfright.server.fields import Body, note_once
 from selfright.server.generation import ChatRequest, render_turn
@@ -40,6 +42,8 @@ class PoolingBody(Body, kw_only=True):
     normalize: bool | None = None
     activation: bool | None = None
     softmax: bool | None = None
+    prompt_name: str | None = None
+    input_type: str | None = None
     request_id: RequestId | None = None
     cache_salt: CacheSalt | None = None
     priority: Priority | None = None
@@ -47,13 +51,20 @@ class PoolingBody(Body, kw_only=True):
     REFUSED: ClassVar[dict[str, str]] = {
         "mm_processor_kwargs": "pooling takes only text",
         "truncation_side": "truncate_prompt_tokens cuts as the model's tokenizer does",
-        "instruction": "put it in the text",
+        "instruction": "put it in the text, or pick one of the model's prompts with prompt_name",
     }
 
     def params(self, task: PoolingTask | None, dimensions: int | None = None) -> PoolingParams:
         switches = (self.use_activation, self.normalize, self.activation, self.softmax)
         activate = next((switch for switch in switches if switch is not None), None)
-        return PoolingParams(task, dimensions, activate, self.truncate_prompt_tokens)
+        return PoolingParams(
+            task,
+            dimensions,
+            activate,
+            self.truncate_prompt_tokens,
+            prompt_name=self.prompt_name,
+            input_type=self.input_type,
+        )
 
 
 class ClassifyRequest(PoolingBody, kw_only=True):
@@ -146,7 +157,7 @@ def _prepare(
     service: Service, body: ClassifyRequest, params: PoolingParams, reply_id: str
 ) -> Sequence[Request]:
     if body.messages is not None and body.input is None:
-        prompt = {"prompt": _conversation(service, body, body.messages)}
+        prompt = {"prompt": _conversation(service, body, body.messages), "rendered": True}
         with prompt_field("messages"):
             return service.prepare([prompt], params, reply_id, body, bool(body.add_special_tokens))
     if body.input is None or body.messages is not None:
@@ -161,17 +172,46 @@ def _prepare(
         if are_ids and error.param == "input":
             raise RequestError(f"{error} {_FOREIGN_IDS}", error.param, error.code) from None
         raise
-    if are_ids:  # another tokenizer's ids cannot be told from ours while they are in range
-        note_once(f"Token ids were given to be pooled: they must be this model's. {_FOREIGN_IDS}")
+    if are_ids and with_special:
+        _check_own_ids(service, prompts)
     return requests
 
 
+def _check_own_ids(service: Service, prompts: Sequence[Any]) -> None:
+    """Another tokenizer's ids are often in range, but lack the token that ours always adds."""
+    pooler = service.engine.pooler
+    boundary = pooler and pooler.encoder and pooler.encoder.boundary
+    if not boundary:
+        note_once(f"Token ids were given to be pooled: they must be this model's. {_FOREIGN_IDS}")
+        return
+    token, at = boundary
+    if any(prompt["prompt_token_ids"][at] != token for prompt in prompts):
+        raise RequestError(
+            f"input holds token ids that do not {'end' if at else 'start'} with {token} "
+            f"({service.tokenizer.token_text(token).strip()}), as this model's do. Send text, or "
+            f"set add_special_tokens to false to pool them as they are. {_FOREIGN_IDS}",
+            "input",
+        )
+
+
 def _conversation(service: Service, body: ClassifyRequest, messages: list[Object]) -> str:
+    """The model's prompt leads it, as a system message."""
+    pooler = service.engine.pooler
+    inputs = pooler.spec.inputs if pooler else InputFormat()
+    use, purpose = inputs.template, purpose_of(inputs, body.prompt_name, body.input_type)
+    if purpose.prompt:
+        messages = [{"role": "system", "content": purpose.prompt}, *messages]
+    opens_reply = body.add_generation_prompt
+    if opens_reply is None and not body.continue_final_message:
+        opens_reply = use is not None and use.add_generation_prompt
     chat = ChatRequest(
         messages=messages,
         chat_template=body.chat_template,
-        chat_template_kwargs=body.chat_template_kwargs or {},
-        add_generation_prompt=bool(body.add_generation_prompt),
+        chat_template_kwargs={
+            **(use.variables if use else {}),
+            **(body.chat_template_kwargs or {}),
+        },
+        add_generation_prompt=bool(opens_reply),
         continue_final_message=bool(body.continue_final_message),
     )
     prompt = render_turn(service, chat, None).prompt

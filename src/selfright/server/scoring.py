@@ -77,8 +77,8 @@ async def _scores(
 
     limit = service.options.max_prompts
     check_count("documents", len(documents), limit, "--max-prompts", "documents")
-    scoring = Scoring(service.engine.pooling_tasks, queries, documents)
-    prompts = [{"prompt": p} if isinstance(p, str) else p for p in scoring.prompts]
+    scoring = Scoring(service.engine, queries, documents)
+    prompts = scoring.prompts
     with prompt_field("documents"):
         params = body.params(scoring.task)
         requests = await service.in_thread(service.prepare, prompts, params, reply_id, body)

@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import AddedToken
 
 from selfright.errors import CheckpointError
-from selfright.text.tokenizer_classes import apply_settings, tokenizer_class
+from selfright.text.tokenizer_classes import apply_settings, gives_token_types, tokenizer_class
 from selfright.text.vocabulary_files import END_OF_TEXT, add_ends, read_vocabulary, token_text
 
 NAMED_TOKENS = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
@@ -62,6 +62,12 @@ def read_tokenizer(path: Path) -> tuple[tokenizers.Tokenizer, Settings]:
     backend.no_truncation()
     backend.no_padding()
     return backend, settings
+
+
+def has_token_types(path: Path) -> bool:
+    return gives_token_types(
+        *(_read_json(path / f"{kind}config.json") for kind in ("tokenizer_", ""))
+    )
 
 
 def _read_json(file: Path) -> Settings:
