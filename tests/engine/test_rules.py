@@ -2,7 +2,6 @@
 
 import json
 import re
-import threading
 from collections import Counter
 
 import pytest
@@ -10,7 +9,7 @@ import pytest
 from selfright.engine.rules import uniform
 from selfright.messages import Sibling
 from selfright.sampling_params import StructuredOutputsParams
-from selfright.text.grammar import compile_grammar, vocabulary
+from selfright.text.grammar import compile_grammar
 from selfright.text.tokenizer import Tokenizer
 from tests.support.checkpoints import random_checkpoint
 from tests.support.step_loop import Client, sequence, start_loop
@@ -124,27 +123,3 @@ def test_a_broken_grammar_or_a_stray_output_fails_alone(client):
     *failed, sound = client.run(broken, stray, sequence(3, PROMPT))
     assert all("cannot be enforced" in reply.fault.message for reply in failed)
     assert sound.finish == "length"
-
-
-def test_a_slow_grammar_delays_nobody_and_meets_its_deadline(client, monkeypatch):
-    release, new_matcher = threading.Event(), vocabulary.new_matcher
-
-    def slow(tokenizer, source):
-        if "slow" in source:
-            release.wait(60)
-        return new_matcher(tokenizer, source)
-
-    monkeypatch.setattr(vocabulary, "new_matcher", slow)
-    client.finish_order.clear()
-    try:
-        client.submit(sequence(4, PROMPT, grammar=grammar(regex="slow, and aborted")))
-        client.loop.abort([4])
-        late, *_ = client.run(
-            sequence(1, PROMPT, grammar=grammar(regex="slow"), grammar_seconds=1.5),
-            sequence(2, PROMPT, 1),
-        )
-        assert reply_to(client, grammar=grammar(regex="quick")).finish == "stop"
-    finally:
-        release.set()
-    assert client.finish_order == [2, 1, 1]
-    assert "limit of 1.5 s" in late.fault.message

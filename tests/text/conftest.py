@@ -5,7 +5,8 @@ import pytest
 from tokenizers import AddedToken, decoders, models, normalizers, processors
 from tokenizers import Tokenizer as Backend
 
-from selfright.text.grammar.vocabulary import new_matcher, wrap_tokenizer
+from selfright.text.grammar.masks import new_matcher
+from selfright.text.grammar.vocabulary import wrap_tokenizer
 from selfright.text.markers import MARKERS
 from selfright.text.tokenizer import Tokenizer
 

@@ -6,12 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from selfright.bounded.processes import end_idle_children
 from selfright.errors import RequestError
 from selfright.sampling_params import StructuredOutputsParams
 from selfright.text.grammar import check, compile_grammar
 from selfright.text.grammar.compiler import ConstraintCompiler
 from selfright.text.grammar.limits import SCHEMA_LIMITS
-from selfright.text.grammar.vocabulary import new_matcher, wrap_tokenizer
+from selfright.text.grammar.masks import new_matcher
+from selfright.text.grammar.vocabulary import wrap_tokenizer
 
 
 def compiled(**constraint):
@@ -157,9 +159,6 @@ def test_a_large_schema_compiles_in_a_child_with_a_deadline(admits, monkeypatch)
         patch.setattr(SCHEMA_LIMITS, "seconds", 0.001)
         with pytest.raises(RequestError, match="--schema-compile-timeout"):
             compiled(json=schema)
-        patch.setattr(check, "_WALL_TIME_FACTOR", 100_000)  # now only its CPU time can end it
-        with pytest.raises(RequestError, match="--schema-compile-timeout"):
-            compiled(json=schema)
     monkeypatch.setattr(SCHEMA_LIMITS, "seconds", 100)
     assert admits(compiled(json=schema), '"value 19999"')
     with pytest.raises(RequestError, match="not valid GBNF"):
@@ -170,6 +169,7 @@ def test_that_child_runs_no_file_of_the_working_folder(admits, monkeypatch, tmp_
     """The folder may be a checkpoint's."""
     monkeypatch.setattr("sys.path", [os.path.abspath(entry) for entry in sys.path])
     monkeypatch.chdir(tmp_path)
+    end_idle_children()
     (tmp_path / "llguidance.py").write_text("raise SystemExit('a stray file ran')")
     assert admits(compiled(choice=[f"option {number}" for number in range(5000)]), "option 4999")
 
@@ -178,9 +178,9 @@ def test_verdicts_are_remembered_but_not_for_ever(monkeypatch):
     monkeypatch.setattr(check, "_REMEMBERED", 3)
     monkeypatch.setattr(check, "_verdicts", type(check._verdicts)())
     tried = []
-    monkeypatch.setitem(check._JOBS, "problem", lambda source: tried.append(source) or "")
+    monkeypatch.setattr(check, "within_limits", lambda *job: tried.append(job) or "")
     for length in (1, 2, 3, 1, 4, 1, 2):
-        compiled(regex="a" * length)
+        check.find_problem("a" * length)
     assert len(tried) == 5
 
 

@@ -10,7 +10,7 @@ from selfright.errors import RequestError
 from selfright.sampling_params import SamplingParams, StructuredOutputsParams
 from selfright.text.detokenizer import Detokenizer
 from selfright.text.grammar import compile_grammar
-from selfright.text.grammar.vocabulary import new_matcher
+from selfright.text.grammar.masks import new_matcher
 from selfright.text.parsers.events import ToolCall
 from selfright.text.parsers.reasoning import Thinking
 from selfright.text.parsers.registry import TOOL_FORMATS

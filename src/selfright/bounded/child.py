@@ -19,7 +19,6 @@ from pathlib import Path
 from time import process_time
 
 LENGTH = struct.Struct("<Q")  # before each pickle, in both directions
-_MOST_GROWTH = 64 << 20  # a child that a job has left larger than this is not used again
 
 
 def _address_space() -> int:
@@ -71,8 +70,7 @@ def main(fd: int, niceness: int) -> None:
                     value = function(*arguments)
             except Exception as raised:
                 error = raised.with_traceback(None)
-            worn = isinstance(error, MemoryError) or _address_space() - size > _MOST_GROWTH
-            reply = pickle.dumps((value, error, process_time() - started, worn))
+            reply = pickle.dumps((value, error, process_time() - started, _address_space() - size))
             replies.write(LENGTH.pack(len(reply)) + reply)
             replies.flush()
             del job, arguments, value, error, reply

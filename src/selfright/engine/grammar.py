@@ -1,160 +1,115 @@
-"""Structured output in the worker: matchers compiled off the step loop, and their masks."""
+"""One sequence's place in its grammar.
+
+A usual grammar's masks take microseconds, and are made in the step loop. One that proves costly
+moves to a process of its own, and its sequence sits out the steps in which no mask is ready.
+"""
 
 from __future__ import annotations
 
-import threading
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from selfright.config import EngineConfig
-from selfright.engine.sequence import Sequence
 from selfright.errors import RequestError
 from selfright.matrices import Ints
-from selfright.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future, ThreadPoolExecutor
+    from concurrent.futures import Future
 
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
 
-_THREADS = 4  # so that a huge grammar holds up no small one
-_CACHED_GRAMMARS = 64
-_CACHED_CHARACTERS = 8 << 20
+    from selfright.text.grammar.masks import Mask
 
-
-def load_tokenizer(config: EngineConfig, checkpoint: Checkpoint, vocab_size: int) -> LLTokenizer:
-    from selfright.text.grammar.vocabulary import grammar_tokenizer
-
-    return grammar_tokenizer(config, checkpoint.end_tokens, vocab_size)
+# Of the step loop's CPU time. A walk through all of a large vocabulary takes about half the first.
+_SECONDS_A_MASK = 0.01
+_MOST_DEBT = 0.2
 
 
-def _check(matcher: LLMatcher) -> None:
-    if matcher.is_error():
-        reason = matcher.get_error().strip().partition("\n")[0][:500]
-        raise RequestError(
-            f"The structured output cannot be enforced: {reason}. Simplify the schema or grammar.",
-            "structured_outputs",
-        )
+class MaskPending(Exception):
+    """The sequence can draw no token in this step. It has not failed."""
+
+
+@dataclass
+class Compiled:
+    """A grammar at its start, shared by all the sequences that use it."""
+
+    matcher: LLMatcher  # never advanced
+    first_mask: Mask
+    debt: float = 0.0  # what its masks have taken beyond their allowance
+
+    @property
+    def is_costly(self) -> bool:
+        return self.debt > _MOST_DEBT
 
 
 class Grammar:
-    """One sequence's place in its grammar."""
-
-    def __init__(self, compiled: LLMatcher, output: list[int]) -> None:
-        self._matcher = compiled.deep_copy()
-        for token in output:
-            self.advance(token)
+    def __init__(self, compiled: Compiled | None, ends: Collection[int], output: list[int]) -> None:
+        self._output = list(output)
+        self._compiled = compiled
+        self._ends = ends
+        self._matcher: LLMatcher | None = None
+        self._consumed = 0
+        self._mask = compiled.first_mask if compiled and not output else None
+        self._ask: Callable[[list[int]], Future[Mask]] | None = None
+        self.asked: Future[Mask] | None = None
 
     @property
     def complete(self) -> bool:
         """Nothing but an end token may follow."""
-        return self._matcher.is_stopped()
+        return self._current().must_end
+
+    def move(self, ask: Callable[[list[int]], Future[Mask]]) -> None:
+        """From now on, `ask` gives the mask that follows an output."""
+        self._compiled = self._matcher = self._mask = None
+        self._ask, self.asked = ask, ask(self._output)
+
+    def abandon(self) -> bool:
+        """False if its mask is being made at this moment."""
+        return self.asked is None or self.asked.done() or self.asked.cancel()
 
     def mask(self) -> Ints:
-        mask = self._matcher.compute_bitmask()
-        _check(self._matcher)
-        return np.frombuffer(mask, np.int32)
+        return np.frombuffer(self._current().bits, np.int32)
 
     def advance(self, token: int) -> bool:
         """True if it was the end token."""
-        was_complete = self.complete
-        self._matcher.consume_token(token)
-        _check(self._matcher)
-        return was_complete or self._matcher.stop_reason() == "EndOfSentence"
-
-
-@dataclass
-class _Job:
-    seconds: float
-    future: Future[LLMatcher] = field(init=False)
-    deadline: float | None = None  # set once a thread takes it up
-    sequences: dict[int, Sequence] = field(default_factory=dict)
-
-
-class GrammarCompiler:
-    """Holds sequences back until their grammars are compiled. llguidance drops the GIL to do it."""
-
-    def __init__(self, make_tokenizer: Callable[[], LLTokenizer]) -> None:
-        self._make_tokenizer = make_tokenizer
-        self._tokenizer: LLTokenizer | None = None
-        self._tokenizer_lock = threading.Lock()
-        self._threads: ThreadPoolExecutor | None = None
-        self._jobs: dict[str, _Job] = {}
-        self._compiled: OrderedDict[str, LLMatcher] = OrderedDict()  # least recently used first
-
-    @property
-    def longest_deadline(self) -> float:
-        return max((job.seconds for job in self._jobs.values()), default=0.0)
-
-    def prepare(self, sequence: Sequence) -> bool:
-        """True if the sequence can start now. Otherwise `finished` will yield it."""
-        source = sequence.spec.sampling.grammar
-        if source is None:
+        mask = self._current()
+        if mask.must_end or (mask.may_end and token in self._ends):
             return True
-        if source in self._compiled:
-            self._compiled.move_to_end(source)
-            sequence.grammar = self._compiled[source]
-            return True
-        if source not in self._jobs:
-            if self._threads is None:
-                from concurrent.futures import ThreadPoolExecutor
-
-                self._threads = ThreadPoolExecutor(_THREADS, "grammar")
-            job = self._jobs[source] = _Job(sequence.spec.sampling.grammar_seconds)
-            job.future = self._threads.submit(self._compile, source, job)
-        self._jobs[source].sequences[sequence.id] = sequence
+        self._output.append(token)
+        self._mask = None
+        if self._ask is not None:
+            self.asked = self._ask(self._output)
         return False
 
-    def cancel(self, sequence: Sequence) -> bool:
-        """False if the sequence was not waiting here."""
-        source = sequence.spec.sampling.grammar or ""
-        job = self._jobs.get(source)
-        if job is None or job.sequences.pop(sequence.id, None) is None:
-            return False
-        if not job.sequences:
-            job.future.cancel()
-            del self._jobs[source]
-        return True
-
-    def finished(self) -> Iterator[tuple[Sequence, BaseException | None]]:
-        for source, job in list(self._jobs.items()):
-            if job.future.done():
-                error = job.future.exception()
-            elif job.deadline is not None and time.monotonic() > job.deadline:
-                # The thread cannot be stopped, but llguidance's own limits will end its work.
-                error = RequestError(
-                    f"The structured output took over the limit of {job.seconds:g} s to compile "
-                    "(--schema-compile-timeout). Simplify the schema or grammar.",
-                    "structured_outputs",
-                )
+    def _current(self) -> Mask:
+        if self._mask is None:
+            if self.asked is None:
+                self._mask = self._make_mask()
+            elif self.asked.done():
+                self._mask = self.asked.result()
             else:
-                continue
-            del self._jobs[source]
-            if error is None:
-                self._remember(source, job.future.result())
-            for sequence in job.sequences.values():
-                sequence.grammar = None if error else job.future.result()
-                yield sequence, error
+                raise MaskPending
+        return self._mask
 
-    def _remember(self, source: str, matcher: LLMatcher) -> None:
-        compiled = self._compiled
-        compiled[source] = matcher
-        while len(compiled) > _CACHED_GRAMMARS or sum(map(len, compiled)) > _CACHED_CHARACTERS:
-            compiled.popitem(last=False)
+    def _make_mask(self) -> Mask:
+        from selfright.text.grammar.masks import next_mask
 
-    def _compile(self, source: str, job: _Job) -> LLMatcher:
-        from selfright.text.grammar.vocabulary import new_matcher
-
-        with self._tokenizer_lock:
-            self._tokenizer = self._tokenizer or self._make_tokenizer()
-        job.deadline = time.monotonic() + job.seconds
-        matcher = new_matcher(self._tokenizer, source)
-        # The first mask builds most of the lexer, and every copy inherits that work.
-        matcher.compute_bitmask()
-        _check(matcher)
-        return matcher
+        compiled, started = self._compiled, time.thread_time()
+        assert compiled is not None
+        try:
+            while not compiled.is_costly and time.thread_time() - started < _MOST_DEBT:
+                self._matcher = self._matcher or compiled.matcher.deep_copy()
+                if self._consumed == len(self._output):
+                    return next_mask(self._matcher)
+                self._matcher.consume_token(self._output[self._consumed])
+                self._consumed += 1
+        except RequestError:  # perhaps only over the narrow limits: the wide ones decide
+            pass
+        finally:
+            spent = time.thread_time() - started - _SECONDS_A_MASK
+            if not compiled.is_costly:
+                compiled.debt = max(compiled.debt + spent, 0.0)
+        raise MaskPending

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from itertools import count
 
-from selfright.engine.grammar import GrammarCompiler
+from selfright.engine.grammar_compiler import GrammarCompiler
 from selfright.engine.pace import Pace
 from selfright.engine.runner import Outcome, Runner
 from selfright.engine.sampler import fail
@@ -41,6 +41,7 @@ class StepLoop:
         self._live: dict[int, Sequence] = {}
         self._arrivals = count()
         self._refusals: list[Update] = []
+        self._stalled_at: int | None = None  # the count of masks made, when nothing could run
 
     @property
     def busy(self) -> bool:
@@ -50,7 +51,10 @@ class StepLoop:
     @property
     def runnable(self) -> bool:
         """False while all that is left waits for a grammar."""
-        return bool(self.scheduler.running or self.scheduler.waiting or self._refusals)
+        if self._refusals:
+            return True
+        is_stalled = self._stalled_at == self.grammars.masks_made
+        return bool(self.scheduler.running or self.scheduler.waiting) and not is_stalled
 
     @property
     def pooling_tasks(self) -> tuple[str, ...]:
@@ -72,10 +76,7 @@ class StepLoop:
 
     def abort(self, ids: Iterable[int]) -> None:
         for sequence in filter(None, map(self._live.get, ids)):
-            if self.grammars.cancel(sequence):
-                del self._live[sequence.id]
-            else:
-                self._retire(sequence)
+            self._retire(sequence)
 
     def reset_prefix_cache(self) -> None:
         self.scheduler.cache.forget_prefixes()
@@ -87,7 +88,7 @@ class StepLoop:
         """Queues the sequences whose grammars have been compiled. Call it between steps."""
         for sequence, error in self.grammars.finished():
             if error is None:
-                self.scheduler.add(sequence)
+                self._queue(sequence)
             else:
                 del self._live[sequence.id]
                 update = Update(sequence.id, len(sequence.resumed_output))
@@ -97,11 +98,14 @@ class StepLoop:
         started = time.perf_counter()
         scheduler, stats = self.scheduler, self.scheduler.stats
         updates, self._refusals = self._refusals, []
+        masks_made = self.grammars.masks_made
         if outcomes := self._advance():
             updates += [update for chunk, update in outcomes if self._report(chunk, update)]
             if self._progress:
                 self._progress.running = []
                 self._progress.advance()
+        elif self.grammars.masks_are_pending:
+            self._stalled_at = masks_made
         stats.running = len(scheduler.running)
         stats.waiting = len(self._live) - stats.running
         stats.cache_usage = scheduler.cache.usage
@@ -118,7 +122,11 @@ class StepLoop:
                 return
         self._live[sequence.id] = sequence
         if self.grammars.prepare(sequence):
-            self.scheduler.add(sequence)
+            self._queue(sequence)
+
+    def _queue(self, sequence: Sequence) -> None:
+        self._stalled_at = None
+        self.scheduler.add(sequence)
 
     def _problem(self, spec: SequenceSpec) -> str | None:
         """The front end checks all this too. Here it keeps a slip there from stopping the rest."""
@@ -198,6 +206,10 @@ class StepLoop:
             # Constraints that cannot be met cast no doubt on the pages, which others may share.
             failed = update.fault is not None and update.fault.type != RequestError.__name__
             self._retire(sequence, failed)
+        elif sequence.grammar and chunk.samples and not update.tokens:
+            # Its mask was not to be had. It comes back as a preempted sequence does.
+            self._withdraw(sequence)
+            self.grammars.hold(sequence)
         if not sequence.announced:
             sequence.announced = True
             update.cached_tokens = sequence.cached_tokens
@@ -207,6 +219,11 @@ class StepLoop:
     def _retire(self, sequence: Sequence, failed: bool = False) -> None:
         sequence.retired = True
         del self._live[sequence.id]
+        if not self.grammars.release(sequence):
+            self._withdraw(sequence, failed)
+
+    def _withdraw(self, sequence: Sequence, failed: bool = False) -> None:
+        self._stalled_at = None
         self.scheduler.remove(sequence, failed)
         if self.proposer:
             self.proposer.release(sequence)

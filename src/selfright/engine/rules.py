@@ -13,7 +13,6 @@ from typing import Literal
 import numpy as np
 
 from selfright.backends.interface import Draw
-from selfright.engine.grammar import Grammar
 from selfright.engine.sequence import Sequence
 from selfright.matrices import Ints
 
@@ -78,9 +77,7 @@ class Rules:
         self._opening_lengths = {len(opening) for opening in self._word_endings}
 
         self._mask_words = -(-vocab_size // 32)
-        self._grammar: Grammar | None = None
-        if sequence.grammar is not None:
-            self._grammar = Grammar(sequence.grammar, self._tokens[self._prompt_length :])
+        self._grammar = sequence.grammar
 
     def draw(self, row: int) -> Draw:
         """For the next token. It is valid until the next call."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Protocol, cast
 
 from selfright.backends.interface import NON_FINITE, Draw, Drawn, Program
+from selfright.engine.grammar import MaskPending
 from selfright.engine.rules import Rules
 from selfright.engine.sequence import Chunk, Sequence
 from selfright.errors import RequestError, RequestFailedError
@@ -117,6 +118,8 @@ class Sampler:
             try:
                 draws.append(self._rules(chunk.sequence).draw(row))
                 drawing.append(turn)
+            except MaskPending:
+                pass
             except Exception as error:
                 fail(update, error)
         return drawing, draws

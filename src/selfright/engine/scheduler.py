@@ -89,7 +89,7 @@ class Scheduler:
         behind: list[Sequence] = []
         preemptions = self.stats.preemptions
         for sequence in self.running:  # preemption shortens the list, from its far end
-            if sequence.alone:
+            if sequence.alone or sequence.awaits_mask:
                 continue
             start = sequence.holding.computed
             if start + 1 < len(sequence.tokens) or sequence.pool:
@@ -120,7 +120,7 @@ class Scheduler:
 
     def _schedule_suspect(self) -> list[Chunk]:
         suspect = next((sequence for sequence in self.running if sequence.alone), None)
-        if suspect is None:
+        if suspect is None or suspect.awaits_mask:
             return []
         self._suspects_turn = False
         streaming = any(sequence.output_length and not sequence.alone for sequence in self.running)

@@ -11,8 +11,7 @@ from selfright.cache.keys import PageKeys
 from selfright.messages import SequenceSpec, Sibling, TokenLogprobs
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
-
+    from selfright.engine.grammar import Grammar
     from selfright.engine.rules import Rules
     from selfright.models.pooling import Pooling
 
@@ -39,7 +38,7 @@ class Sequence:
         self.retired = False
         self.pool: Pooling | None = None  # in place of sampling
         self.pooled_until = 0  # the first position that the pool has yet to get
-        self.grammar: LLMatcher | None = None  # compiled, and shared: never advanced
+        self.grammar: Grammar | None = None
         self.rules: Rules | None = None
         # Entry i scores prompt token i + 1. None if they are not wanted, or already sent.
         scores = spec.sampling.prompt_logprobs is not None and not (self.choice or choice.output)
@@ -53,6 +52,13 @@ class Sequence:
     @property
     def output_length(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def awaits_mask(self) -> bool:
+        """Another process is working out which tokens may come next, or has yet to be asked."""
+        if self.grammar is None or self.grammar.asked is None:
+            return False
+        return self.tokens[-1] < 0 or not self.grammar.asked.done()
 
     @property
     def first_output_row(self) -> int:

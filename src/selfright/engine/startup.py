@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 from selfright.cache.manager import Cache
 from selfright.config import EngineConfig
 from selfright.engine.adapters import AdapterLoader
-from selfright.engine.grammar import GrammarCompiler, load_tokenizer
+from selfright.engine.grammar_compiler import GrammarCompiler
 from selfright.engine.loop import StepLoop
 from selfright.engine.overlap import OverlappedLoop
 from selfright.engine.pace import Pace
@@ -69,7 +68,7 @@ def load(
         Scheduler(cache, target.limits, pace, by_priority=config.scheduling_policy == "priority"),
         Runner(target, adapters, on_gpu=config.backend == "cuda"),
         pace,
-        GrammarCompiler(partial(load_tokenizer, config, plan.checkpoint, model.vocab_size)),
+        GrammarCompiler(config, plan.checkpoint, model.vocab_size),
         proposer,
         progress,
         model.vocab_size,

@@ -147,12 +147,12 @@ def _start(link: Link, progress: ProgressPage) -> tuple[StepLoop, list[ToWorker]
 def _serve(
     loop: StepLoop, link: Link, progress: ProgressPage, messages: list[ToWorker]
 ) -> NoReturn:
-    phase = ""
+    phase = "", 0.0
 
     def enter(name: str, allowance: float = 0.0) -> None:
         nonlocal phase
-        if name != phase:
-            phase = name
+        if (name, allowance) != phase:
+            phase = name, allowance
             progress.enter(name, allowance)
 
     while True:
@@ -172,7 +172,7 @@ def _serve(
         if loop.runnable:
             messages = link.receive(0)
         elif loop.busy:
-            enter("compiling a grammar", _VOCABULARY_SECONDS + loop.grammars.longest_deadline)
+            enter("compiling a grammar", _VOCABULARY_SECONDS + loop.grammars.longest_wait)
             messages = link.receive(_GRAMMAR_POLL_SECONDS)
         else:
             enter("idle")

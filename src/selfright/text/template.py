@@ -11,7 +11,8 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from selfright.bounded.attempt import current_attempt
-from selfright.bounded.processes import OutOfMemory, OutOfTime, run_bounded
+from selfright.bounded.process import OutOfMemory, OutOfTime
+from selfright.bounded.processes import run_bounded
 from selfright.errors import RequestError
 from selfright.text import template_jinja
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from selfright.errors import RequestError
@@ -41,6 +42,7 @@ class Grammar:
 
     def __init__(self, param: str) -> None:
         self.param = param
+        self._limits = replace(SCHEMA_LIMITS)  # they go with it to a child process
         self._rules: dict[tuple[str, bool], str] = {}
         self._nested: dict[str, str] = {}  # Lark, by name
         self._bytes = 0
@@ -48,6 +50,19 @@ class Grammar:
 
     def refuse(self, reason: str) -> NoReturn:
         raise RequestError(f"{self.param} cannot be enforced: {reason.rstrip('.')}.", self.param)
+
+    def bounded(self, add: Callable[[Grammar, Any], str], given: Any) -> str:
+        """`add(self, given)`, run in a child process, since `given` is the client's to choose."""
+        from selfright.text.grammar.check import OverLimit, within_limits
+
+        try:
+            grown, term = within_limits(self._limits.bytes // 4, _add, self, add, given)
+        except OverLimit as error:
+            self.refuse(str(error))
+        except RecursionError:  # too deep even to be sent
+            self._refuse_depth()
+        vars(self).update(vars(grown))
+        return term
 
     @staticmethod
     def text(text: str) -> str:
@@ -66,6 +81,7 @@ class Grammar:
 
     def text_until(self, *markers: str) -> str:
         """Any text, up to and with the first marker."""
+        self._count("".join(markers))
         return self.rule(f"{ANY_TEXT} ({' | '.join(map(self.text, markers))})", lazy=True)
 
     def members(self, members: Sequence[tuple[str, bool]], separator: str = "") -> str:
@@ -107,7 +123,7 @@ class Grammar:
 
     def nested(self, grammar: str) -> str:
         """A whole grammar: GBNF, Lark, or the list of Lark grammars that `compile` makes."""
-        from selfright.text.grammar.check import convert_gbnf
+        from selfright.text.grammar.gbnf import gbnf_to_lark
 
         self._count(grammar)
         self._repeats = True
@@ -116,7 +132,7 @@ class Grammar:
             grammar = self._unpack(grammar)
         elif _GBNF_RULE.search(grammar):
             try:
-                grammar = convert_gbnf(grammar)
+                grammar = gbnf_to_lark(grammar)
             except ValueError as error:
                 self.refuse(str(error))
         elif (rules := _LARK_RULE.findall(grammar)) and "start" not in rules:
@@ -135,7 +151,7 @@ class Grammar:
             except ValueError as error:
                 self.refuse(f"it is not valid JSON: {error}")
         level = [document]
-        for depth in range(SCHEMA_LIMITS.depth + 1):
+        for depth in range(self._limits.depth + 1):
             containers = [node for node in level if isinstance(node, dict | list | tuple)]
             if not containers:
                 return document, depth
@@ -184,15 +200,19 @@ class Grammar:
         self._check_size(self._bytes)
 
     def _check_size(self, size: int) -> None:
-        if size > SCHEMA_LIMITS.bytes:
+        if size > self._limits.bytes:
             self.refuse(
-                f"it is larger than the limit of {SCHEMA_LIMITS.bytes} bytes (--max-schema-bytes)"
+                f"it is larger than the limit of {self._limits.bytes} bytes (--max-schema-bytes)"
             )
 
     def _refuse_depth(self) -> NoReturn:
         self.refuse(
-            f"it is nested deeper than the limit of {SCHEMA_LIMITS.depth} (--max-schema-depth)"
+            f"it is nested deeper than the limit of {self._limits.depth} (--max-schema-depth)"
         )
+
+
+def _add(grammar: Grammar, add: Callable[[Grammar, Any], str], given: Any) -> tuple[Grammar, str]:
+    return grammar, add(grammar, given)
 
 
 def _escaped(text: str) -> str:

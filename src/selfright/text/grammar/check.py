@@ -1,29 +1,31 @@
 """Tries a grammar before any worker sees it.
 
-llguidance releases the GIL but cannot be interrupted, so a large grammar is tried in a child
-process, which runs this module and is killed when it has used its time.
+llguidance cannot be interrupted, and forty short rules can keep it busy for minutes. So whatever
+reads a client's grammar runs in a bounded child process.
 """
 
 from __future__ import annotations
 
 import hashlib
-import os
-import signal
-import subprocess
-import sys
 import threading
-import time
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, TypeVar
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from selfright.children import child_environment, module_command
-from selfright.text.grammar.gbnf import gbnf_to_lark
-from selfright.text.grammar.limits import SCHEMA_LIMITS
+from selfright.bounded.process import OutOfMemory, OutOfTime
+from selfright.bounded.processes import run_bounded
+from selfright.text.grammar.limits import (
+    SCHEMA_LIMITS,
+    memory_for,
+    over_the_memory_limit,
+    over_the_time_limit,
+)
 
-# Wide enough for 2,048 tools or an enum that fills the largest schema. The worker uses the same.
+_T = TypeVar("_T")
+# Wide enough for 2,048 tools or an enum that fills the largest schema.
 LIMITS = LLParserLimits(
     max_items_in_row=50_000,
     initial_lexer_fuel=50_000_000,
@@ -32,27 +34,45 @@ LIMITS = LLParserLimits(
     max_grammar_size=5_000_000,
     verbose_errors=False,
 )
-_SMALL = 16 << 10  # characters; llguidance's own budgets end the work on such a grammar quickly
 _REMEMBERED = 4096
-# The limit counts the child's CPU time: it yields to the streams, so on a busy server it gets about
-# a tenth of a core, and a valid schema must not be refused for that. This bounds the wait.
-_WALL_TIME_FACTOR = 12
-_REFUSED = 3  # the child's exit status when its output is a reason, not a result
 
-_verdicts: OrderedDict[bytes, str] = OrderedDict()
+_verdicts: OrderedDict[tuple[bytes, SpecialTokens | None], str] = OrderedDict()
 _verdicts_lock = threading.Lock()
 
 
-def find_problem(source: str) -> str:
+class OverLimit(Exception):
+    """Its text is the reason, for a refusal."""
+
+
+class SpecialTokens(NamedTuple):
+    """All that a grammar can name of a model's vocabulary."""
+
+    vocab_size: int
+    ends: tuple[int, ...]
+    spellings: tuple[tuple[int, bytes], ...]  # by id
+
+
+def within_limits(size: int, function: Callable[..., _T], *arguments: Any) -> _T:
+    """Runs the function in a child, with the limits for a source of `size` characters."""
+    seconds, memory = SCHEMA_LIMITS.seconds, memory_for(size)
+    try:
+        return run_bounded(function, *arguments, seconds=seconds, memory=memory)
+    except OutOfTime:
+        raise OverLimit(over_the_time_limit(seconds)) from None
+    except OutOfMemory:
+        raise OverLimit(over_the_memory_limit(memory)) from None
+
+
+def find_problem(source: str, special: SpecialTokens | None = None) -> str:
     """Why llguidance cannot enforce this source, or the empty string."""
-    key = hashlib.sha256(source.encode()).digest()
+    key = hashlib.sha256(source.encode()).digest(), special
     with _verdicts_lock:
         if key in _verdicts:
             _verdicts.move_to_end(key)
             return _verdicts[key]
     try:
-        problem = _run("problem", source)
-    except ValueError as error:  # not remembered: it may have run out of time on a busy host
+        problem = within_limits(len(source), problem_of, source, special)
+    except OverLimit as error:  # not remembered: it may have run out of time on a busy host
         return str(error)
     with _verdicts_lock:
         _verdicts[key] = problem
@@ -61,12 +81,21 @@ def find_problem(source: str) -> str:
     return problem
 
 
-def convert_gbnf(grammar: str) -> str:
-    """Lark for a GBNF grammar. Raises ValueError."""
-    return _run("gbnf", grammar)
+def problem_of(source: str, special: SpecialTokens | None) -> str:
+    """As `find_problem`, in this process and with no limit."""
+    if special is not None:
+        return _problem_with(_bytes_and(special), source)
+    problem = _problem_with(_single_bytes(), source)
+    if not problem:
+        return ""
+    _, messages = LLMatcher.validate_grammar_with_warnings(source, limits=LIMITS)
+    if not messages:
+        return problem
+    # Special tokens cannot be judged without the model's: see compiler.py.
+    return " ".join(text for text in messages if "no tokenizer" not in text)[:1000]
 
 
-def problem_with(vocabulary: LLTokenizer, source: str) -> str:
+def _problem_with(vocabulary: LLTokenizer, source: str) -> str:
     """Compiles the source as a worker will, and asks it for a first token."""
     matcher = LLMatcher(vocabulary, source, log_level=0, limits=LIMITS)
     if matcher.is_error():
@@ -81,67 +110,30 @@ def problem_with(vocabulary: LLTokenizer, source: str) -> str:
     return "no text satisfies it" if "NoExtension" in reason else reason[:1000]
 
 
-def _problem(source: str) -> str:
-    problem = problem_with(_single_bytes(), source)
-    if not problem:
-        return ""
-    _, messages = LLMatcher.validate_grammar_with_warnings(source, limits=LIMITS)
-    if not messages:
-        return problem
-    # Special tokens cannot be judged without the model's vocabulary: see compiler.py.
-    return " ".join(text for text in messages if "no tokenizer" not in text)[:1000]
-
-
 @cache
 def _single_bytes() -> LLTokenizer:
     return LLTokenizer("byte")
 
 
-_JOBS: dict[str, Callable[[str], str]] = {"problem": _problem, "gbnf": gbnf_to_lark}
+@lru_cache(maxsize=1)
+def _bytes_and(special: SpecialTokens) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_StandIn(special)), eos_token=list(special.ends))
 
 
-def _run(job: str, text: str) -> str:
-    if len(text) <= _SMALL:
-        return _JOBS[job](text)
-    seconds = SCHEMA_LIMITS.seconds
-    too_slow = ValueError(f"it did not compile within {seconds:g} s (--schema-compile-timeout)")
-    try:
-        child = subprocess.run(
-            module_command(__name__, job, os.getpid(), seconds),
-            env=child_environment(),
-            input=text.encode(),
-            capture_output=True,
-            timeout=_WALL_TIME_FACTOR * seconds,
-        )
-    except subprocess.TimeoutExpired:
-        raise too_slow from None
-    if child.returncode == -signal.SIGPROF:
-        raise too_slow
-    if child.returncode == 0:
-        return child.stdout.decode()
-    if child.returncode == _REFUSED:
-        raise ValueError(child.stdout.decode())
-    last_words = child.stderr.decode(errors="replace").strip()[-300:]
-    raise ValueError(f"its compiler died with status {child.returncode}: {last_words}")
+class _StandIn:
+    """A model's special tokens at their ids, and one token for each byte: quick to build."""
 
+    bos_token_id = None
 
-def _exit_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
+    def __init__(self, special: SpecialTokens) -> None:
+        spellings = dict(special.spellings)
+        self.eos_token_id = special.ends[0]
+        self.special_token_ids = list(spellings)
+        size = max(special.vocab_size, len(spellings) + 256)
+        self.tokens = [spellings.get(token_id, b"") for token_id in range(size)]
+        self._byte_ids = [i for i in range(len(spellings) + 256) if i not in spellings][:256]
+        for byte, token_id in enumerate(self._byte_ids):
+            self.tokens[token_id] = bytes([byte])
 
-
-def _main(job: str, parent: str, seconds: str) -> int:
-    os.nice(10)  # streams come first
-    signal.setitimer(signal.ITIMER_PROF, float(seconds))  # unhandled, its signal ends the process
-    threading.Thread(target=_exit_with, args=(int(parent),), daemon=True).start()
-    try:
-        result, status = _JOBS[job](sys.stdin.buffer.read().decode()), 0
-    except ValueError as error:
-        result, status = str(error), _REFUSED
-    sys.stdout.buffer.write(result.encode())
-    return status
-
-
-if __name__ == "__main__":
-    sys.exit(_main(*sys.argv[1:]))
+    def __call__(self, data: bytes) -> list[int]:
+        return [self._byte_ids[byte] for byte in data]

@@ -9,13 +9,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from selfright.text.grammar.builder import Grammar, plain_reason
-from selfright.text.grammar.check import problem_with
+from selfright.text.grammar.check import SpecialTokens, find_problem
 from selfright.text.grammar.constraints import compile_grammar, field_of
-from selfright.text.grammar.vocabulary import wrap_tokenizer
+from selfright.text.grammar.vocabulary import special_tokens
 
 if TYPE_CHECKING:
-    from llguidance import LLTokenizer
-
     from selfright.sampling_params import StructuredOutputsParams
     from selfright.text.tokenizer import Tokenizer
 
@@ -30,14 +28,13 @@ class ConstraintCompiler:
 
     def compile(self, params: StructuredOutputsParams) -> str:
         source = compile_grammar(params)
-        if _may_name_tokens(source) and (problem := problem_with(self._vocabulary, source)):
+        if _may_name_tokens(source) and (problem := find_problem(source, self._special)):
             Grammar(field_of(params)).refuse(plain_reason(problem))
         return source
 
     @cached_property
-    def _vocabulary(self) -> LLTokenizer:
-        """Takes time and memory, so it is built only once a grammar needs it."""
-        return wrap_tokenizer(self._tokenizer, self._end_token_ids, self._vocab_size)
+    def _special(self) -> SpecialTokens:
+        return special_tokens(self._tokenizer, self._end_token_ids, self._vocab_size)
 
 
 def _may_name_tokens(source: str) -> bool:

@@ -26,6 +26,10 @@ def field_of(params: StructuredOutputsParams) -> str:
 
 
 def constraint(grammar: Grammar, params: StructuredOutputsParams) -> str:
+    return grammar.bounded(_constraint, params)
+
+
+def _constraint(grammar: Grammar, params: StructuredOutputsParams) -> str:
     if params.regex is not None:
         return grammar.regex(params.regex)
     if params.choice is not None:

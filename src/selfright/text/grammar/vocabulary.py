@@ -1,15 +1,15 @@
-"""The worker's side: a vocabulary as llguidance needs it, and matchers over it."""
+"""A model's vocabulary, as llguidance needs it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLTokenizer, TokenizerWrapper
 
 from selfright.errors import RequestError
-from selfright.text.grammar.check import LIMITS
+from selfright.text.grammar.check import SpecialTokens
 from selfright.text.markers import MARKERS
 from selfright.text.tokenizer import Tokenizer
 
@@ -20,34 +20,46 @@ if TYPE_CHECKING:
 _LEAD = "\x02"
 
 
-def grammar_tokenizer(
-    config: EngineConfig, end_token_ids: Sequence[int], vocab_size: int
-) -> LLTokenizer:
-    """Takes a fraction of a second, so build it once. Masks cover `vocab_size` ids."""
-    return wrap_tokenizer(
-        Tokenizer.load(config.tokenizer or config.model), end_token_ids, vocab_size
-    )
+class VocabularySource(NamedTuple):
+    """All that any process needs to load a model's vocabulary."""
+
+    config: EngineConfig
+    end_token_ids: Sequence[int]
+    vocab_size: int  # masks cover this many ids
+
+    def load(self) -> tuple[LLTokenizer, SpecialTokens]:
+        """Takes a fraction of a second, so call it once."""
+        tokenizer = Tokenizer.load(self.config.tokenizer or self.config.model)
+        given = tokenizer, self.end_token_ids, self.vocab_size
+        return wrap_tokenizer(*given), special_tokens(*given)
+
+
+def special_tokens(
+    tokenizer: Tokenizer, end_token_ids: Sequence[int], vocab_size: int
+) -> SpecialTokens:
+    # A checkpoint's config may leave out the token that its chat turns end with.
+    ends = [i for i in dict.fromkeys([tokenizer.eos_token_id, *end_token_ids]) if i is not None]
+    if not ends:
+        raise RequestError("Structured output needs an end token, and this model names none.")
+    added = tokenizer.added_tokens_decoder
+    ids = {*ends, *(i for i in tokenizer.special_ids if added[i].content not in MARKERS)}
+    spellings = tuple((i, _spell(tokenizer, i)) for i in sorted(ids) if i < vocab_size)
+    return SpecialTokens(vocab_size, tuple(ends), spellings)
 
 
 def wrap_tokenizer(
     tokenizer: Tokenizer, end_token_ids: Sequence[int], vocab_size: int
 ) -> LLTokenizer:
-    # A checkpoint's config may leave out the token that its chat turns end with.
-    ends = [i for i in dict.fromkeys([tokenizer.eos_token_id, *end_token_ids]) if i is not None]
-    if not ends:
-        raise RequestError("Structured output needs an end token, and this model names none.")
-    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, ends, vocab_size)), eos_token=ends)
+    special = special_tokens(tokenizer, end_token_ids, vocab_size)
+    wrapped = TokenizerWrapper(_Vocabulary(tokenizer, special))
+    return LLTokenizer(wrapped, eos_token=list(special.ends))
 
 
-def new_matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:
-    """Releases the GIL while it compiles."""
-    matcher = LLMatcher(tokenizer, source, log_level=0, limits=LIMITS)
-    if matcher.is_error():
-        raise RequestError(
-            f"structured_outputs cannot be enforced: {matcher.get_error()[:500]}",
-            "structured_outputs",
-        )
-    return matcher
+def _spell(tokenizer: Tokenizer, token_id: int) -> bytes:
+    try:
+        return tokenizer.token_bytes(token_id)
+    except KeyError:  # padding: llguidance never allows an empty token
+        return b""
 
 
 class _Vocabulary:
@@ -55,14 +67,12 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, ends: list[int], vocab_size: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, special: SpecialTokens) -> None:
         self._tokenizer = tokenizer
-        self.eos_token_id = ends[0]
-        added = tokenizer.added_tokens_decoder
-        self._special = {i for i in tokenizer.special_ids if added[i].content not in MARKERS}
-        self._special.update(ends)
-        self.tokens = [self._spell(token_id) for token_id in range(vocab_size)]
-        self.special_token_ids = sorted(i for i in self._special if i < vocab_size)
+        self.eos_token_id = special.ends[0]
+        self.tokens = [_spell(tokenizer, token_id) for token_id in range(special.vocab_size)]
+        self.special_token_ids = [token_id for token_id, _ in special.spellings]
+        self._special = set(self.special_token_ids)
         self._lead_ids = self._encode(_LEAD)
 
     def __call__(self, data: bytes) -> list[int]:
@@ -72,12 +82,6 @@ class _Vocabulary:
         if not self._spells(ids, data):
             ids = self._encode(_LEAD + text)[len(self._lead_ids) :]
         return ids if self._spells(ids, data) else self._longest_first(data)
-
-    def _spell(self, token_id: int) -> bytes:
-        try:
-            return self._tokenizer.token_bytes(token_id)
-        except KeyError:  # padding: llguidance never allows an empty token
-            return b""
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False))
