@@ -2,25 +2,28 @@
 
 import asyncio
 import random
-from contextlib import closing
+import threading
 
 import pytest
 
 from selfright.batch.input_file import Line
 from selfright.batch.job import answer_in_order
 from selfright.batch.output_file import OutputFile
+from selfright.batch.record import JobRecord
 from selfright.errors import ConfigError, EngineDeadError, SelfrightError
 
 LINES = [Line(index + 1, index, b"{}") for index in range(3)]
 
 
-def complete(path, lines=LINES, job=b"job", overwrite=False):
+def complete(path, lines=LINES, job=bytes(32), overwrite=False):
     """How many lines were still to do."""
-    with closing(OutputFile(str(path), job, overwrite)) as output:
+    with OutputFile(str(path), job, overwrite) as output:
         left = list(output.skip_finished(iter(lines)))
+        if output.record is None:
+            output.keep_record(JobRecord(job, 64, {"weights": "dummy", "seed": "3"}))
         for line in left:
-            output.append(output.row(line, "id", None, "bad" if line.index == 1 else None))
-        assert (output.rows, output.errors) == (len(lines), 1)
+            output.append(output.row(line, "id", None, "bad" if line.index == 0 else None))
+        assert (output.tally.rows, output.tally.errors) == (len(lines), 1)
     return len(left)
 
 
@@ -44,10 +47,11 @@ def test_any_other_file_is_refused_and_left_alone(tmp_path):
     whole = path.read_bytes()
     edited = [LINES[0], Line(2, 1, b"{ }"), LINES[2]]
     for content, options in [
-        (whole, {"job": b"another model"}),
+        (whole.replace(b".v2.", b".v3."), {}),
         (whole, {"lines": edited}),
         (whole, {"lines": LINES[:2]}),
         (b"my notes", {}),
+        (b'{"id":"batch_req_67890", "custom_id": "OpenAI\'s own"}\n', {}),
     ]:
         path.write_bytes(content)
         with pytest.raises(ConfigError, match=r"cannot be resumed.*--overwrite"):
@@ -56,9 +60,20 @@ def test_any_other_file_is_refused_and_left_alone(tmp_path):
     assert complete(path, overwrite=True) == 3 and path.read_bytes() == whole
 
 
+def test_overwriting_waits_for_an_answer(tmp_path):
+    path = tmp_path / "out"
+    path.write_bytes(b"results")
+    with OutputFile(str(path), bytes(32), True) as output:
+        rows = [output.row(line, "id", None, "bad" if line.index < 2 else None) for line in LINES]
+        for row in rows:
+            assert path.read_bytes() == b"results"
+            output.append(row)
+    assert path.read_bytes() == b"".join(rows)
+
+
 def test_two_jobs_cannot_share_a_file(tmp_path):
     first = OutputFile(str(tmp_path / "out"), b"job", False)
-    with closing(first), pytest.raises(ConfigError, match="Another job"):
+    with first, pytest.raises(ConfigError, match="Another job"):
         complete(tmp_path / "out", overwrite=True)
 
 
@@ -88,6 +103,25 @@ def test_rows_keep_their_order_and_a_slow_line_holds_back_a_bounded_number(max_b
     asyncio.run(answer_in_order(lines(), answer, written.append, 4, max_bytes))
     assert list(map(int, written)) == list(range(5000))
     assert peaks["running"] == 4 and most_held - 4 <= peaks["held"] <= most_held
+
+
+def test_rows_are_written_while_the_input_is_silent_and_before_it_fails():
+    written = threading.Event()
+
+    def lines():
+        yield LINES[0]
+        assert written.wait(60)
+        written.clear()
+        yield LINES[1]
+        raise ConfigError("unreadable")
+
+    async def answer(line):
+        await asyncio.sleep(0.01)
+        return b"row"
+
+    with pytest.raises(ConfigError, match="unreadable"):
+        asyncio.run(answer_in_order(lines(), answer, lambda row: written.set(), 4, 100))
+    assert written.is_set()
 
 
 def test_the_engines_death_ends_the_job_with_no_row_for_it():

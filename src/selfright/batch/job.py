@@ -3,14 +3,51 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 
 from selfright.batch.input_file import Line
 
 # Rows may run this many times further ahead than the engine is wide, so that one long reply, which
 # they must wait for, does not leave it idle.
 _LOOKAHEAD = 16
+
+
+class _Room:
+    """What the job has in hand. The reader waits on it, and the event loop frees it."""
+
+    def __init__(self, width: int, max_bytes: int) -> None:
+        self._width, self._max_bytes = width, max_bytes
+        self._running = self._unwritten = self._held = 0
+        self._closed = False
+        self._changed = threading.Condition()
+
+    def wait(self) -> bool:
+        """False once the job has ended."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._is_free())
+            return not self._closed
+
+    def add(self, running: int = 0, unwritten: int = 0, held: int = 0) -> None:
+        with self._changed:
+            self._running += running
+            self._unwritten += unwritten
+            self._held += held
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+
+    def _is_free(self) -> bool:
+        return (
+            self._running < self._width
+            and self._unwritten < _LOOKAHEAD * self._width
+            and self._held < self._max_bytes
+        )
 
 
 async def answer_in_order(
@@ -21,37 +58,55 @@ async def answer_in_order(
     max_bytes: int,
 ) -> None:
     """At most `width` lines run at once. None starts while lines and rows hold `max_bytes`."""
+    loop, room = asyncio.get_running_loop(), _Room(width, max_bytes)
     unwritten: deque[asyncio.Task[bytes]] = deque()
     changed = asyncio.Event()
-    running = held = 0
+    reading = True
+    unreadable: Exception | None = None
 
     async def run(line: Line) -> bytes:
-        nonlocal running, held
         try:
             row = await answer(line)
-            held += len(row) - len(line.data)
+            room.add(running=-1, held=len(row) - len(line.data))
             return row
         finally:
-            running -= 1
             changed.set()
 
-    def has_room() -> bool:
-        return running < width and len(unwritten) < _LOOKAHEAD * width and held < max_bytes
+    def start(line: Line) -> None:
+        if reading:
+            unwritten.append(asyncio.create_task(run(line)))
 
+    def end_input(error: Exception | None) -> None:
+        nonlocal reading, unreadable
+        reading, unreadable = False, error
+        changed.set()
+
+    def read() -> None:
+        failure = None
+        try:
+            while room.wait() and (line := next(lines, None)):
+                room.add(running=1, unwritten=1, held=len(line.data))
+                loop.call_soon_threadsafe(start, line)
+        except Exception as error:
+            failure = error
+        with suppress(RuntimeError):  # the job has failed, and its loop is closed
+            loop.call_soon_threadsafe(end_input, failure)
+
+    # A pipe may stay silent for ever, so neither the event loop nor the exit waits for this thread.
+    threading.Thread(target=read, name="selfright-batch-input", daemon=True).start()
     try:
-        while True:
-            while has_room() and (line := next(lines, None)):
-                running, held = running + 1, held + len(line.data)
-                unwritten.append(asyncio.create_task(run(line)))
-            if not unwritten:
-                return
+        while reading or unwritten:
             await changed.wait()
             changed.clear()
             while unwritten and unwritten[0].done():
                 row = unwritten.popleft().result()
-                held -= len(row)
                 write(row)
+                room.add(unwritten=-1, held=-len(row))
+        if unreadable:
+            raise unreadable
     finally:
+        reading = False
+        room.close()
         for task in unwritten:
             task.cancel()
         await asyncio.gather(*unwritten, return_exceptions=True)

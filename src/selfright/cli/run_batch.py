@@ -7,11 +7,9 @@ import itertools
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-
-import msgspec
 
 from selfright import log
 from selfright.arguments import values
@@ -20,8 +18,10 @@ from selfright.arguments.parser import parse_command_line
 from selfright.batch.input_file import Line, count_lines, read_lines
 from selfright.batch.job import answer_in_order
 from selfright.batch.output_file import OutputFile
-from selfright.config import EngineConfig
-from selfright.errors import ConfigError
+from selfright.batch.record import JobRecord
+from selfright.batch.resuming import check_context, check_settings
+from selfright.batch.settings import HTTP_ONLY, job_key, job_settings
+from selfright.errors import ConfigError, SelfrightError
 from selfright.frontend.engine import Engine
 from selfright.server.options import FLAGS, ServerOptions
 
@@ -30,7 +30,7 @@ logger = log.get_logger(__name__)
 _OWN = [
     Flag("input_file", values.path, None, "the requests, one JSON object to a line", "-i"),
     Flag("output_file", values.path, None, "the replies; one that exists is resumed", "-o"),
-    Flag("overwrite", values.switch, False, "start afresh, whatever the output file holds"),
+    Flag("overwrite", values.switch, False, "start afresh: the first reply replaces the output"),
 ]
 # vLLM's own, and the server's: one config file may serve both commands.
 _UNUSED = [
@@ -38,18 +38,11 @@ _UNUSED = [
     Flag("enable_metrics", values.switch),
     Flag("url", values.text),
 ]
-_HTTP_ONLY = ("host", "port", "api_key", "root_path", "allow", "ssl_", "uvicorn", "disable_uvicorn")
-# The options that can change a reply. Those of capacity may differ when a job is resumed.
-_DECISIVE = (
-    *("tokenizer", "revision", "load_format", "hf_overrides", "generation_config", "seed"),
-    *("override_generation_config", "chat_template", "dtype", "quantization", "kv_cache_dtype"),
-    *("runner", "convert", "pooler"),
-)
 
 
 def main(argv: list[str]) -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    server_flags = [replace(f, help=None) if f.name.startswith(_HTTP_ONLY) else f for f in FLAGS]
+    server_flags = [replace(f, help=None) if f.name.startswith(HTTP_ONLY) else f for f in FLAGS]
     purpose = "Answer an OpenAI batch file. Run again, an interrupted job resumes."
     flags = [*_OWN, *server_flags, *_UNUSED]
     args, given = parse_command_line(argv, "selfright run-batch", purpose, flags)
@@ -68,31 +61,43 @@ def main(argv: list[str]) -> int:
     config = args.create_engine_config()
     total = count_lines(source, options.max_body_bytes)
 
-    with closing(OutputFile(target, _job(config, options), given["overwrite"])) as output:
+    with OutputFile(target, job_key(config, options), given["overwrite"]) as output:
         lines = output.skip_finished(read_lines(source, options.max_body_bytes))
-        if first := next(lines, None):
-            if output.rows:
-                logger.info("Resuming at line %d: %d rows are done.", first.number, output.rows)
+        settings: Mapping[str, str] = {}
+        if done := output.tally.rows:
+            settings = job_settings(config, options)
+            check_settings(output, settings, config)
+        first = list(itertools.islice(lines, 1))
+        if first and done:
+            logger.info("Resuming at line %d: %d rows are done.", first[0].number, done)
+        if first or (output.record and output.record.leaves_context_in_doubt(settings)):
             engine = Engine(config)
             try:
-                lines = itertools.chain([first], lines)
-                asyncio.run(_run(engine, options, args.enable_log_requests, lines, output, total))
+                settings = settings or job_settings(config, options)  # while the worker loads
+                lines = itertools.chain(first, lines)
+                log_requests = args.enable_log_requests
+                asyncio.run(_run(engine, options, settings, log_requests, lines, output, total))
             finally:
                 engine.shutdown()
-    logger.info("%s has %d rows, of which %d are errors.", target, output.rows, output.errors)
+    _report(output)
     return 0
 
 
-def _job(config: EngineConfig, options: ServerOptions) -> bytes:
-    model = os.path.basename(os.path.abspath(config.model))  # the job may resume on another host
-    chat = options.default_chat_template_kwargs, options.tool_call_parser, options.reasoning_parser
-    chosen = [getattr(config, name) for name in _DECISIVE]
-    return msgspec.json.encode([model, chosen, chat], order="sorted")
+def _report(output: OutputFile) -> None:
+    tally = output.tally
+    if output.awaits_replacement:
+        what = f"All {tally.rows} lines failed" if tally.rows else "The input holds no request"
+        raise SelfrightError(f"{what}, so {output.path} is left as it was.{tally.commonest_cause}")
+    summary = f"{output.path} has {tally.rows} rows, of which {tally.errors} are errors."
+    if tally.rows and tally.errors == tally.rows:
+        raise SelfrightError(summary + tally.commonest_cause)
+    logger.info("%s%s", summary, tally.commonest_cause)
 
 
 async def _run(
     engine: Engine,
     options: ServerOptions,
+    settings: Mapping[str, str],
     log_requests: bool,
     lines: Iterator[Line],
     output: OutputFile,
@@ -107,8 +112,11 @@ async def _run(
 
     with closing(Service(AsyncLLM(engine, log_requests), options)) as service:
         await service.load()
+        check_context(output, engine.max_model_len)
+        if output.record is None:
+            output.keep_record(JobRecord(output.key, engine.max_model_len, settings))
         pause = 0.1 if sys.stderr.isatty() else 10  # a log should not fill up with the bar
-        with tqdm(total=total, initial=output.rows, unit="row", mininterval=pause) as bar:
+        with tqdm(total=total, initial=output.tally.rows, unit="row", mininterval=pause) as bar:
 
             def write(row: bytes) -> None:
                 output.append(row)

@@ -58,7 +58,7 @@ class Engine:
         log.configure()
         patience, replicas = Patience.from_environment(), config.data_parallel_size
         if config.distributed_executor_backend == "ray":  # its nodes are checked for the files
-            config = _with_local_paths(config)
+            config = with_local_paths(config)
         with ExitStack() as undo:
             launcher, groups = _launcher(config), []
             undo.callback(launcher.close)
@@ -66,7 +66,7 @@ class Engine:
                 launching = launcher.launch(number, replicas)
                 groups.append(RankGroup(number, launching, patience.freeze_seconds))
                 undo.callback(groups[-1].close)
-            self.config = ModelRegistry.attach(_with_local_paths(config))
+            self.config = ModelRegistry.attach(with_local_paths(config))
             for group in groups:
                 group.start(self.config, None)
 
@@ -310,7 +310,7 @@ def _launcher(config: EngineConfig) -> Launcher:
     return LocalLauncher(ranks, worker_environment())
 
 
-def _with_local_paths(config: EngineConfig) -> EngineConfig:
+def with_local_paths(config: EngineConfig) -> EngineConfig:
     from selfright.weights.hub import resolve
 
     pools = config.runner == "pooling"

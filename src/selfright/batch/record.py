@@ -1,0 +1,66 @@
+"""What an output file remembers of its job. It follows one row's id, so rows keep their form.
+
+Version 2 is `.v2.KEY`, then `.NAME-VALUE` for each setting. Version 1 files have no record.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from selfright.arguments.flags import spelled
+
+MEMORY = "memory"  # the setting for the cache's size, which matters only if the context changes
+_FORM = re.compile(r"\.v2\.([0-9a-f]{64})\.context-(\d{1,12})((?:\.\w+-\w+)*)", re.ASCII)
+_DIGEST = re.compile(r"[0-9a-f]{16}")
+_SAID = {
+    "weights": "the weights differ",
+    "model_files": "the model's config, tokenizer or template files differ",
+    "lora_modules": "the adapters (--lora-modules) differ",
+}
+_FLAGS = {
+    "backend": "--device",
+    "isa": "SELFRIGHT_ISA",
+    "max_images_per_prompt": "--limit-mm-per-prompt",
+    "pooler": "--pooler-config",
+    "served_model_names": "--served-model-name",
+}
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    key: bytes  # from which its ids and seeds are drawn
+    context: int  # as settled, which may have been to fit the host's memory
+    settings: Mapping[str, str]
+
+    def encode(self) -> bytes:
+        settings = "".join(f".{name}-{value}" for name, value in sorted(self.settings.items()))
+        return f".v2.{self.key.hex()}.context-{self.context}{settings}".encode()
+
+    @classmethod
+    def decode(cls, text: bytes) -> JobRecord | None:
+        found = _FORM.fullmatch(text.decode("latin-1"))
+        if found is None:
+            return None
+        settings = dict(entry.split("-") for entry in found[3].split(".")[1:])
+        return cls(bytes.fromhex(found[1]), int(found[2]), settings)
+
+    def differences(self, settings: Mapping[str, str]) -> list[str]:
+        then, now = dict(self.settings), dict(settings)
+        if now.get("max_model_len") == str(self.context):  # it names what was fitted before
+            then["max_model_len"] = now["max_model_len"]
+        names = [name for name in {**now, **then} if then.get(name) != now.get(name)]
+        return [_difference(n, then.get(n), now.get(n)) for n in names if n != MEMORY]
+
+    def leaves_context_in_doubt(self, settings: Mapping[str, str]) -> bool:
+        return self.settings.get(MEMORY) != settings.get(MEMORY)
+
+
+def _difference(name: str, then: str | None, now: str | None) -> str:
+    if name in _SAID:
+        return _SAID[name]
+    flag = _FLAGS.get(name) or spelled(name)
+    if any(_DIGEST.fullmatch(value or "") for value in (then, now)):
+        return f"{flag} differs"
+    return f"{flag} differs (it was {then or 'the default'}, and is now {now or 'the default'})"

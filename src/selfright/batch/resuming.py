@@ -1,0 +1,54 @@
+"""Refuses to add one job's rows to another's."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+
+import msgspec
+
+from selfright.batch.output_file import OutputFile
+from selfright.batch.settings import weights_digest
+from selfright.config import EngineConfig
+from selfright.errors import CheckpointError
+from selfright.weights.hub import resolve
+
+
+class _Body(msgspec.Struct):
+    model: str
+
+
+class _Response(msgspec.Struct):
+    body: _Body
+
+
+class _Row(msgspec.Struct):
+    response: _Response
+
+
+def check_settings(output: OutputFile, settings: Mapping[str, str], config: EngineConfig) -> None:
+    """Needs no engine, so it also serves a file that has all its rows."""
+    if output.record:
+        if differences := output.record.differences(settings):
+            raise output.refusal("; ".join(differences))
+    elif output.first_answer:
+        _check_named_model(output, output.first_answer, settings["weights"], config)
+
+
+def check_context(output: OutputFile, context: int) -> None:
+    if output.record and output.record.context != context:
+        raise output.refusal(
+            f"its context was {output.record.context} tokens, and is now {context}, as fitted to "
+            f"memory. To carry on, pass --max-model-len {output.record.context}"
+        )
+
+
+def _check_named_model(output: OutputFile, row: bytes, weights: str, config: EngineConfig) -> None:
+    """With no record, a reply's `model` is all that leads to the weights that gave it."""
+    with suppress(msgspec.DecodeError, UnicodeDecodeError, CheckpointError):
+        named = msgspec.json.decode(row, type=_Row).response.body.model
+        if named in (config.model, *config.served_model_names) or not os.path.exists(named):
+            return
+        if weights_digest(resolve(named), config.load_format) != weights:
+            raise output.refusal(f"the weights differ from those of {named}, which began it")
