@@ -1,7 +1,8 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
-FLAGS ?= --host 127.0.0.1
+FLAGS ?=
 VENV ?= .venv
+CAPABILITIES ?= 80 86 89 90 120
 
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
@@ -9,7 +10,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 # Without cached bytecode, every process that starts compiles all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint test-native test-install test-clients bench
+.PHONY: run test lint test-native test-install test-clients test-gpu-kernels gpu-check bench
 
 run: $(VENV)/.core
 	$(BIN)/selfright serve $(MODEL) $(FLAGS)
@@ -31,6 +32,12 @@ test-install: $(VENV)/.test
 
 test-clients: $(VENV)/.test
 	tests/clients/run
+
+test-gpu-kernels: $(VENV)/.test
+	CAPABILITIES="$(CAPABILITIES)" $(BIN)/pytest -q tests/cuda/test_compiling.py
+
+gpu-check: $(VENV)/.test
+	$(BIN)/python -m scripts.pack_gpu_check dist/gpu-check.pyz
 
 bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks.compare --precision default int8 int4

@@ -18,8 +18,9 @@ from tests.support.checkpoints import FAMILIES, random_checkpoint
 ROOT = Path(__file__).resolve().parents[1]
 MOST_BYTES = 64 << 20
 TEST_PACKAGES = ["httpx", "hypothesis", "psutil", "pytest", "pytest-timeout", "pytest-xdist"]
+NUMPY = "numpy<2.4"  # Triton 3.6's interpreter fails on later ones
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 32))]
-_UNUSED = {"hf_xet", "bin", "tests", "__pycache__"}  # hf_xet only downloads
+_UNUSED = {"hf_xet", "uvloop", "bin", "tests", "__pycache__"}  # nothing is downloaded or served
 
 
 def install(site: Path) -> None:
@@ -27,7 +28,7 @@ def install(site: Path) -> None:
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", site]
     command += ["--only-binary=:all:", "--python-version=3.12", "--no-warn-conflicts"]
     command += [f"--platform={platform}" for platform in PLATFORMS]
-    subprocess.run([*command, *needed, *TEST_PACKAGES], check=True)
+    subprocess.run([*command, *needed, NUMPY, *TEST_PACKAGES], check=True)
 
 
 def contents(site: Path) -> Iterator[tuple[Path, str]]:
@@ -53,9 +54,8 @@ def main() -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as site, zipfile.ZipFile(output, "w") as packed:
         install(Path(site))
-        packed.write(
-            ROOT / "scripts/check_gpu.py", "__main__.py"
-        )  # Python runs it from the archive
+        # Python runs this one from the archive, and cannot undo LZMA there.
+        packed.write(ROOT / "scripts/check_gpu.py", "__main__.py")
         for path, name in contents(Path(site)):
             packed.write(path, name, zipfile.ZIP_LZMA)
     size = output.stat().st_size

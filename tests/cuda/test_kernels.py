@@ -1,7 +1,7 @@
 """Each Triton kernel against its plain operation.
 
 The interpreter is slow, so these are the cases of tests/kernels that reach each branch of a
-kernel. On a GPU, scripts/test_gpu.sh runs all the others too.
+kernel. On a GPU, scripts/check_gpu.py runs all the others too.
 """
 
 import numpy as np
@@ -94,6 +94,7 @@ def test_any_mix_of_sampling_rules(width, count):
 
 
 def test_sampler_at_its_edges():
+    test_sampler.test_no_rule_hides_a_non_finite_logit("cuda", 37)
     test_sampler.test_it_says_when_nothing_is_allowed("cuda", 1.0)
     test_sampler.test_extreme_but_valid_settings_still_give_a_token("cuda")
     test_sampler.test_each_token_takes_its_share_of_the_uniforms_in_id_order("cuda", "top_p")

@@ -1,12 +1,10 @@
 """Whole steps: padded for graphs, and overlapped with the sampler."""
 
-import numpy as np
 import pytest
 
-from selfright.backends.interface import NON_FINITE, Draw
+from selfright.backends.interface import NOTHING_ALLOWED, Draw
 from tests.cuda.model import VOCABULARY, Everything, batch_of
-from tests.kernels.support import assert_close, assert_same_bits, backend_for
-from tests.kernels.test_sampler import holding
+from tests.kernels.support import assert_close, assert_same_bits, backend_for, ints
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -43,7 +41,14 @@ def test_a_token_that_was_never_drawn_is_refused(name):
         MODEL.start(backend_for(name)).run(batch_of((0, 0, [-1])))
 
 
-def test_a_non_finite_logit_fails_its_own_row():
-    program = holding("cuda", [[0, np.nan], [np.inf, 0], [0, -np.inf], [0, 1]])
-    drawn = program.sample([Draw(row, 2, 0.9, 1.0) for row in range(4)])
-    assert [one.token for one in drawn] == [NON_FINITE] * 3 + [1]
+def test_a_row_that_failed_changes_no_other_in_the_step_that_overlaps_it():
+    def next_logits(first_draw):
+        program = MODEL.start(backend_for("cuda"))
+        program.run(batch_of(*PROMPTS[:2]))
+        wait = program.start_sample([first_draw, Draw(1, VOCABULARY)])
+        program.run(batch_of((0, 2, [-1]), (1, 1, [-2])))
+        return wait()[0].token, program.result()[1].copy()
+
+    token, beside_a_failure = next_logits(Draw(0, VOCABULARY, allowed=ints()))
+    assert token == NOTHING_ALLOWED
+    assert_same_bits(beside_a_failure, next_logits(Draw(0, VOCABULARY))[1])

@@ -192,6 +192,24 @@ def test_a_non_finite_logit_fails_its_own_row(isa, bad):
 
 
 @BOTH
+def test_no_rule_hides_a_non_finite_logit(isa, width=4099):
+    """Not even where it could not be chosen: the rest of such a row cannot be trusted."""
+    logits = normal(4, width)
+    logits[:3, -1] = np.nan, np.inf, -np.inf
+    rules = [
+        {"vocab_limit": width - 1},
+        {"allowed": mask(0, 1)},
+        {"allowed": ints()},
+        {"banned": ints(width - 1)},
+        {"top_k": 1, "top_p": 0.5, "min_p": 0.5, "logprobs": 2},
+        {"history": ints(width - 1), "repetition_penalty": 2.0},
+    ]
+    draws = [replace(Draw(row, width, 0.5, 1.0), **fields) for row in range(4) for fields in rules]
+    failed = [one.token == NON_FINITE for one in holding(isa, logits).sample(draws)]
+    assert failed == [draw.row < 3 for draw in draws]
+
+
+@BOTH
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_it_says_when_nothing_is_allowed(isa, temperature):
     draw = Draw(0, 4, temperature=temperature, top_k=2, top_p=0.5, logprobs=1)
