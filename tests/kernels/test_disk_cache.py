@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +16,9 @@ from selfright.backends.cpu.disk_cache import DiskCache
 from selfright.errors import ConfigError
 from selfright.matrices import Dense
 from tests.kernels.support import ISAS, assert_same_bits, matrix, normal, product
+from tests.support.checkpoints import random_checkpoint
 
+REPOSITORY = Path(__file__).parents[2]
 SLOW = 1.5
 MATRICES = {"first": [b"panels" * 7, b"", b"side list"], "second": [bytes(range(64))]}
 
@@ -116,6 +119,44 @@ def test_the_least_recently_used_file_goes_first(folder, monkeypatch):
     assert len(list(folder.iterdir())) == 3
 
 
+def test_a_full_cache_deletes_only_what_it_wrote(folder, monkeypatch):
+    matrices = {"only": [bytes(100_000)]}
+    monkeypatch.setenv("SELFRIGHT_CACHE_GB", str(150_000 / 2**30))
+    start(matrices, "old")
+    (old,) = folder.iterdir()
+    for name in ("detector.weights", "a" * 32 + ".weights", "download.weights-partial"):
+        (folder / name).write_bytes(bytes(200_000))
+    for name in ("backup.weights", "b" * 32 + ".weights"):
+        shutil.copy(old, folder / name)
+    (folder / ("c" * 32 + ".weights")).mkdir()
+    (folder / "tmp12345678.weights-partial").symlink_to("detector.weights")
+    os.mkfifo(folder / ("d" * 32 + ".weights"))
+    users = set(folder.iterdir()) - {old}
+    for file in users:
+        os.utime(file, (0, 0))
+    start(matrices, "new")
+    assert start(matrices, "new") and not old.exists()
+    assert users < set(folder.iterdir())
+
+
+def test_a_script_that_ends_at_once_leaves_an_entry_for_the_next(folder):
+    script = f"""
+import os, time
+from selfright.backends.cpu import disk_cache
+from tests.support.step_loop import start_loop
+disk_cache.WORTH_KEEPING_SECONDS, rename = 0, os.replace
+os.replace = lambda *paths: (time.sleep(0.5), rename(*paths))
+start_loop({str(random_checkpoint("llama"))!r}, quantization="int8")
+os._exit(0)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120, cwd=REPOSITORY)
+    (entry,) = folder.iterdir()
+    with entry.open("rb") as first:
+        subprocess.run([sys.executable, "-c", script], check=True, timeout=120, cwd=REPOSITORY)
+        assert os.path.samestat(os.fstat(first.fileno()), entry.stat())
+    assert list(folder.iterdir()) == [entry] and entry.suffix == ".weights"
+
+
 def test_keep_does_not_wait_for_the_disk_and_shows_no_half_written_file(monkeypatch):
     written, release, rename = threading.Event(), threading.Event(), os.replace
     monkeypatch.setattr(os, "replace", lambda *a: (written.set(), release.wait(60), rename(*a)))
@@ -131,7 +172,7 @@ def test_keep_does_not_wait_for_the_disk_and_shows_no_half_written_file(monkeypa
 
 def test_a_dead_writers_file_is_removed_and_a_live_ones_is_left(folder):
     folder.mkdir()
-    dead, live = folder / "dead.weights-partial", folder / "live.weights-partial"
+    dead, live = folder / "tmp_a_dead_.weights-partial", folder / "tmp_a_live_.weights-partial"
     dead.touch()
     with live.open("wb") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
@@ -193,9 +234,6 @@ def test_a_restarted_back_end_reads_no_matrix_and_gives_the_same_bits(
         reads.clear()
         actual = product(ISAS[0], counted, x, quantization=quantization, fingerprint="model")
         assert_same_bits(actual, expected)
-        for thread in threading.enumerate():
-            if thread.name == "disk-cache":
-                thread.join()
         return bool(reads)
 
     assert start_reads_the_checkpoint()

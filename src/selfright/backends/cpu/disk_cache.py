@@ -12,12 +12,13 @@ import hashlib
 import logging
 import math
 import os
+import re
 import shutil
+import stat
 import struct
-import sys
 import tempfile
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -37,6 +38,9 @@ _FORMAT = 1
 _TRAILER = struct.Struct("<QQ")  # the index's length and checksum
 _CHUNK = 1 << 20  # small enough to be checksummed while it is still in the CPU's cache
 _COMPLETE, _PARTIAL = ".weights", ".weights-partial"
+# The folder may hold the user's files too. Ours have a digest's name, or one from mkstemp.
+_COMPLETE_NAME = re.compile(r"[0-9a-f]{32}\.weights")
+_PARTIAL_NAME = re.compile(r"tmp[a-z0-9_]{8}\.weights-partial")
 
 _log = logging.getLogger(__name__)
 
@@ -58,13 +62,13 @@ class DiskCache:
     def __init__(self, folder: Path, bound: int, identity: str) -> None:
         self._bound = bound
         self._identity = identity
-        self._path = folder / (hashlib.sha256(identity.encode()).hexdigest()[:32] + _COMPLETE)
+        self._path = folder / _file_name(identity)
         self._entries: dict[str, _Entry] = {}
         self._damaged = False
         self._missed = False
         try:
             with open(self._path, "rb") as file:
-                self._entries = self._read_index(file)
+                self._entries = _read_index(file, self._path.name).entries
         except ValueError:
             self._damaged = True
         except OSError:
@@ -112,30 +116,7 @@ class DiskCache:
         writer.start()
         return writer
 
-    def _read_index(self, file: BinaryIO) -> dict[str, _Entry]:
-        end = file.seek(0, os.SEEK_END) - _TRAILER.size
-        if end < 0:
-            raise ValueError("no trailer")
-        file.seek(end)
-        length, checksum = _TRAILER.unpack(file.read(_TRAILER.size))
-        if length > min(end, 1 << 28):
-            raise ValueError("impossible index length")
-        file.seek(end - length)
-        encoded = file.read(length)
-        if xxhash.xxh3_64_intdigest(encoded) != checksum:
-            raise ValueError("wrong index checksum")
-        try:
-            index = msgspec.json.decode(encoded, type=_Index)
-        except msgspec.DecodeError as error:
-            raise ValueError("not an index") from error
-        if index.identity != self._identity:
-            raise ValueError("another checkpoint's file")
-        return index.entries
-
     def _store(self, matrices: Mapping[str, Sequence[memoryview]]) -> None:
-        if sys.platform == "linux":  # elsewhere this would slow the whole process, not one thread
-            with suppress(OSError):
-                os.nice(10)
         folder = self._path.parent
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -171,6 +152,31 @@ class DiskCache:
         file.write(encoded + _TRAILER.pack(len(encoded), xxhash.xxh3_64_intdigest(encoded)))
 
 
+def _file_name(identity: str) -> str:
+    return hashlib.sha256(identity.encode()).hexdigest()[:32] + _COMPLETE
+
+
+def _read_index(file: BinaryIO, name: str) -> _Index:
+    end = file.seek(0, os.SEEK_END) - _TRAILER.size
+    if end < 0:
+        raise ValueError("no trailer")
+    file.seek(end)
+    length, checksum = _TRAILER.unpack(file.read(_TRAILER.size))
+    if length > min(end, 1 << 28):
+        raise ValueError("impossible index length")
+    file.seek(end - length)
+    encoded = file.read(length)
+    if xxhash.xxh3_64_intdigest(encoded) != checksum:
+        raise ValueError("wrong index checksum")
+    try:
+        index = msgspec.json.decode(encoded, type=_Index)
+    except msgspec.DecodeError as error:
+        raise ValueError("not an index") from error
+    if _file_name(index.identity) != name:
+        raise ValueError("another checkpoint's file")
+    return index
+
+
 def _bytes(buffer: Buffer) -> memoryview:
     view = memoryview(buffer)
     return view.cast("B") if view.nbytes else memoryview(b"")
@@ -199,8 +205,8 @@ def _make_room(folder: Path, size: int, bound: int) -> None:
     if size > bound:
         raise OSError(f"{size:,} bytes exceed SELFRIGHT_CACHE_GB, which allows {bound:,}")
     being_written = 0
-    for partial in folder.glob("*" + _PARTIAL):
-        with suppress(FileNotFoundError), open(partial, "rb") as file:
+    for partial in _regular_files(folder, _PARTIAL_NAME):
+        with suppress(OSError), open(partial, "rb") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -208,9 +214,10 @@ def _make_room(folder: Path, size: int, bound: int) -> None:
             else:
                 partial.unlink()  # nobody holds its lock, so its writer is dead
     files = []
-    for path in folder.glob("*" + _COMPLETE):
-        with suppress(FileNotFoundError):
-            status = path.stat()
+    for path in _regular_files(folder, _COMPLETE_NAME):
+        with suppress(OSError, ValueError), open(path, "rb") as file:
+            _read_index(file, path.name)  # only a file that this cache wrote has one
+            status = os.fstat(file.fileno())
             files.append((status.st_mtime_ns, status.st_size, path))
     held = sum(length for _, length, _ in files)
     free = shutil.disk_usage(folder).free
@@ -221,6 +228,13 @@ def _make_room(folder: Path, size: int, bound: int) -> None:
         if held + size > room:
             path.unlink(missing_ok=True)
             held -= length
+
+
+def _regular_files(folder: Path, name: re.Pattern[str]) -> Iterator[Path]:
+    for path in folder.iterdir():
+        with suppress(FileNotFoundError):
+            if name.fullmatch(path.name) and stat.S_ISREG(path.lstat().st_mode):
+                yield path
 
 
 def _folder() -> Path | None:

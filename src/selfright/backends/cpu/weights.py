@@ -17,6 +17,7 @@ from selfright.matrices import Affine, Dense, Fp8, Matrix, Vector
 _Format = native.module.Format
 _CHUNK_WEIGHTS = 1 << 18  # read at a time: few enough to be still in cache when they are packed
 _MOST_LOADERS = 8
+_LEAST_WRITE_SECONDS, _MOST_WRITE_SECONDS = 5.0, 45.0  # a worker that is silent for 60 s is hung
 
 
 class WeightStore:
@@ -102,7 +103,11 @@ class WeightStore:
                 for matrix, key in keys.items()
                 if matrix in self._converted
             }
-            disk.keep(converted, time.monotonic() - started)
+            seconds = time.monotonic() - started
+            # A short script would end the worker before the file was whole. Writing usually takes
+            # a fraction of the time that converting did; on a slow disk it goes on while we serve.
+            if writer := disk.keep(converted, seconds):
+                writer.join(min(_LEAST_WRITE_SECONDS + seconds, _MOST_WRITE_SECONDS))
 
     def _load_matrix(self, matrix: Matrix, arena: Any, disk: DiskCache | None, key: str) -> None:
         stored = self._matrices[matrix]
