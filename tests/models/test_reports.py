@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.support.checkpoints import random_checkpoint
+from tests.support.container import container
 from tests.support.server import Server
 
 API_SERVER = ("-m", "selfright.entrypoints.openai.api_server")
@@ -86,7 +87,7 @@ def assert_answers_one_token(server):
         model=server.model, prompt="Hi", max_tokens=4, extra_body={"ignore_eos": True}
     )
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (1, 4)
-    assert "warn" not in server.log.lower()
+    assert "warn" not in server.log.lower() and "CPU quota of 2" in server.log
 
 
 def test_qwen3_5_with_its_whole_context(shared_data, smollm, tmp_path):
@@ -94,7 +95,8 @@ def test_qwen3_5_with_its_whole_context(shared_data, smollm, tmp_path):
     folder = shaped_like(config, tmp_path, smollm, num_hidden_layers=4)
     flags = "--served-model-name small team/small --dtype half --enforce-eager"
     flags += " --no-enable-prefix-caching --load-format dummy"
-    with Server(folder, *flags.split(), command=API_SERVER) as server:
+    env = container(tmp_path / "container")
+    with Server(folder, *flags.split(), env=env, command=API_SERVER) as server:
         assert_answers_one_token(server)
         models = server.http.get("/v1/models").json()["data"]
     assert [(model["id"], model["max_model_len"]) for model in models] == [
@@ -108,6 +110,6 @@ def test_qwen2_5_with_a_fixed_cache(shared_data, smollm, tmp_path):
     folder = shaped_like(config, tmp_path, smollm, num_hidden_layers=1, intermediate_size=1024)
     flags = "--trust-remote-code --max-model-len 8192 --dtype auto --disable-log-stats"
     flags += " --load-format dummy"
-    env = {"VLLM_CPU_KVCACHE_SPACE": "8"}
+    env = container(tmp_path / "container") | {"VLLM_CPU_KVCACHE_SPACE": "8"}
     with Server(folder, *flags.split(), env=env, command=API_SERVER) as server:
         assert_answers_one_token(server)

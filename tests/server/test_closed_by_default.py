@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import psutil
 import pytest
@@ -21,10 +20,10 @@ from selfright.errors import ConfigError
 from selfright.server.access import BrowserGuard
 from selfright.server.app import ROUTES
 from selfright.server.options import FLAGS
+from tests.support.container import image_variables
 from tests.support.server import Server
 from tests.support.traffic import COMPLETIONS, post, refusal
 
-DEPLOY = Path(__file__).parents[2] / "deploy"
 SCALE = "/scale_elastic_ep"
 ASK = json.dumps({"prompt": "a", "max_tokens": 1})
 FETCH = """([url, body, mode, headers]) => fetch(url, {method: "POST", body, mode, headers})
@@ -102,9 +101,12 @@ def test_a_key_or_a_host_opens_it(monkeypatch, words, environment, host):
 
 @pytest.mark.parametrize("name", ["Dockerfile", "Dockerfile.cuda"])
 def test_an_image_listens_on_every_address_whatever_its_command(monkeypatch, name):
-    last_stage = (DEPLOY / name).read_text().rpartition("\nFROM ")[2]
-    monkeypatch.setenv(*re.search(r'^ENV (SELFRIGHT_HOST)="(.*)"$', last_stage, re.M).groups())
+    monkeypatch.setenv("SELFRIGHT_HOST", image_variables(name)["SELFRIGHT_HOST"])
     assert options_of().host == "*"
+    guard = BrowserGuard(options_of(), on_loopback=False)
+    for host in ("selfright:8000", "llm.team.svc.cluster.local", "192.0.2.7:8000"):
+        assert guard.refusal(Headers({"host": host})) is None
+    assert guard.refusal(Headers({"host": "localhost", "origin": "https://news.example"}))
 
 
 @pytest.mark.parametrize(
