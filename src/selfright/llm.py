@@ -85,12 +85,12 @@ class LLM:
 
         With no `sampling_params`, a reply runs to its end.
         """
+        from selfright.frontend.generation_config import with_defaults
         from selfright.text.chat import render_chat
 
         checks.not_a_table("messages", messages)
         if sampling_params is None:
-            whole: dict[str, Any] = {"max_tokens": None}
-            sampling_params = SamplingParams(**whole | self._engine.default_sampling)
+            sampling_params = SamplingParams(**with_defaults(self._engine.default_sampling, {}))
         if add_generation_prompt is None:
             add_generation_prompt = not continue_final_message
         several = isinstance(messages, list | tuple) and all(

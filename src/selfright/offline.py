@@ -129,4 +129,6 @@ def _several(name: str, given: Any) -> list[Any] | None:
     checks.not_a_table(name, given)
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         return None
+    if hasattr(given, "to_pylist"):  # a column of pyarrow's, whose entries are not Python's own
+        return list(given.to_pylist())
     return list(given.tolist() if hasattr(given, "tolist") else given)

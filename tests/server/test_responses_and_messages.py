@@ -24,6 +24,7 @@ def qwen(shared_data, tmp_path_factory):
     flags = [
         *("--chat-template", template, "--api-key", "key", "--shutdown-timeout", 0),
         *("--max-response-store-bytes", "16K", "--kv-cache-memory-bytes", "256M"),
+        *("--hf-overrides.max_pixels", 2**21),  # the checkpoint's own area is tiny
     ]
     with Server(random_checkpoint("qwen3_5", tokenizer=True), *flags) as running:
         yield running
@@ -84,6 +85,41 @@ def test_an_image_reaches_the_model_alike_through_both(responses, messages):
         return response.output_text
 
     assert answers("red") != answers("blue")
+
+
+def test_a_photo_keeps_its_pixels_unless_the_request_shrinks_it(qwen, responses, messages):
+    file = io.BytesIO()
+    Image.new("RGB", (1536, 1024)).save(file, "PNG")
+    data = base64.b64encode(file.getvalue()).decode()
+    url = f"data:image/png;base64,{data}"
+    source = {"type": "base64", "media_type": "image/png", "data": data}
+    turns = [{"role": "user", "content": [{"type": "image", "source": source}]}]
+    smaller = {"mm_processor_kwargs": {"max_pixels": 384 * 256}}
+
+    def in_chat(extra=None, **image):
+        content = [{"type": "image_url", "image_url": {"url": url, **image}}]
+        body = {"messages": [{"role": "user", "content": content}], **(extra or {})}
+        body["chat_template_kwargs"] = {"enable_thinking": False}
+        return qwen.http.post("/tokenize", json=body, headers={"x-api-key": "key"}).json()["count"]
+
+    text = in_chat() - 48 * 32
+    assert 0 < text < 100 and in_chat(smaller) == text + 12 * 8
+    assert text + 200 < in_chat(detail="low") <= text + 256
+    assert messages.count_tokens(model="", messages=turns).input_tokens == in_chat()
+    counted = messages.count_tokens(model="", messages=turns, extra_body=smaller)
+    assert counted.input_tokens == in_chat(smaller)
+    part = {"type": "input_image", "image_url": url, "detail": "low"}
+    response = responses.create(
+        input=[{"role": "user", "content": [part]}],
+        reasoning={"effort": "none"},
+        max_output_tokens=1,
+    )
+    assert response.usage.input_tokens == in_chat(detail="low")
+
+
+def test_a_role_that_the_template_lacks_is_named(qwen):
+    with qwen.openai("key") as client, pytest.raises(openai.BadRequestError, match="'human'"):
+        client.chat.completions.create(model="", messages=[*HI, {"role": "human", "content": "?"}])
 
 
 def test_the_store_forgets_what_was_least_recently_used(responses):

@@ -164,6 +164,7 @@ def test_a_broken_parser_or_template_fails_only_its_own_request(thinker):
     assert "the parser broke" in data_of(stream.text.split("\n"))[-1]["error"]["message"]
     for template in ("{{ 1 / 0 }}", "{% if %}", "{{ messages.__class__.__mro__[1].mro() }}"):
         refusal(thinker.http.post(CHAT, json={"messages": HELLO, "chat_template": template}))
-    reply = post(thinker, CHAT, messages=HELLO, chat_template="Hi", max_tokens=1, request_id="mine")
+    own = {"chat_template": "{{ messages[0].content }}", "request_id": "mine"}
+    reply = post(thinker, CHAT, messages=HELLO, max_tokens=1, **own)
     assert (reply["id"], reply["usage"]["prompt_tokens"]) == ("chatcmpl-mine", 1)
     assert "Request 'chatcmpl-mine': 1 prompt tokens" in thinker.log

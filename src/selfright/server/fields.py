@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, ClassVar
 
 import msgspec
 
 from selfright.errors import RequestError
 from selfright.log import get_logger
+from selfright.server.foreign_fields import NEUTRAL
 
 logger = get_logger(__name__)
 
+_INDEX = re.compile(r"\[\d+\]")
 _MAX_NOTES = 256
 _noted: set[str] = set()
 
@@ -22,6 +25,8 @@ class Body(msgspec.Struct, kw_only=True):
 
     # Fields that would change the result and that we do not offer, each with what to use instead.
     REFUSED: ClassVar[dict[str, str]] = {}
+    # Other names of its fields. One is refused unless that field has the same value.
+    SYNONYMS: ClassVar[dict[str, str]] = {}
 
 
 def note_once(note: str) -> None:
@@ -62,17 +67,34 @@ def _invalid(complaint: str) -> RequestError:
     return RequestError(f"{path or 'The body'} is invalid: {reason}.", path or None)
 
 
+def _asks_for_something(name: str, value: Any) -> bool:
+    return value not in (None, *NEUTRAL[name]) if name in NEUTRAL else bool(value)
+
+
+@cache
+def _attributes(kind: type[msgspec.Struct]) -> dict[str, str]:
+    return dict(zip(kind.__struct_encode_fields__, kind.__struct_fields__, strict=True))
+
+
 def _account_for_the_rest(parsed: dict[str, Any], body: msgspec.Struct, prefix: str) -> None:
-    known = dict(zip(body.__struct_encode_fields__, body.__struct_fields__, strict=True))
+    known = _attributes(type(body))
     refused = body.REFUSED if isinstance(body, Body) else {}
+    synonyms = body.SYNONYMS if isinstance(body, Body) else {}
     for name, value in parsed.items():
         path = prefix + name
         if name in known:
             inner = getattr(body, known[name])
             if isinstance(inner, msgspec.Struct) and isinstance(value, dict):
                 _account_for_the_rest(value, inner, f"{path}.")
+            elif isinstance(inner, list) and inner and isinstance(inner[0], Body):
+                for index, (given, entry) in enumerate(zip(value, inner, strict=True)):
+                    if isinstance(entry, Body):
+                        _account_for_the_rest(given, entry, f"{path}[{index}].")
         elif name in refused:
-            if value:
+            if _asks_for_something(name, value):
                 raise RequestError(f"{path} is not supported: {refused[name]}.", path)
+        elif name in synonyms:
+            if _asks_for_something(name, value) and value != parsed.get(synonyms[name]):
+                raise RequestError(f"{path} is not supported: use {synonyms[name]}.", path)
         elif value is not None and name != body.__struct_config__.tag_field:
-            note_once(f"The request field {path[:100]!r} has no effect.")
+            note_once(f"The request field {_INDEX.sub('[]', path[:100])!r} has no effect.")

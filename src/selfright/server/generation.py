@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from selfright.errors import RequestError
 from selfright.outputs import PromptLogprobs, SampleLogprobs
 from selfright.sampling_params import RequestOutputKind, SamplingParams
+from selfright.server.chat_data import ChatDataLimit
 from selfright.server.service import Service, check_count, new_id, prompt_field
 from selfright.server.submission import Submission
 from selfright.text.chat import template_variables
@@ -166,6 +167,11 @@ def render_turn(service: Service, chat: ChatRequest, params: SamplingParams | No
     options = service.options
     check_count("messages", len(chat.messages), options.max_messages, "--max-messages", "messages")
     check_count("tools", len(chat.tools or ()), options.max_tools, "--max-tools", "tools")
+    limit = ChatDataLimit(options.max_json_depth, options.max_json_items)
+    limit.count_calls(chat.messages)
+    limit.count(chat.tools, "tools")
+    limit.count(chat.chat_template_kwargs.get("documents"), "documents")
+    limit.count(chat.chat_template_kwargs | {"documents": None}, "chat_template_kwargs")
     if chat.chat_template is not None and not options.trust_request_chat_template:
         raise RequestError(
             "chat_template is refused unless the server has --trust-request-chat-template.",

@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from selfright.deadlines import awake_waits
+from selfright.sampling_params import MOST_ENTRIES
 from selfright.server.access import Keys, caller
 from selfright.server.failures import HttpError, openai_envelope
 from selfright.server.fields import to_body
@@ -105,7 +106,8 @@ class EndpointApp:
 
     def _parse(self, upload: _Upload) -> Any:
         options = self._service.options
-        parsed = parse_json(upload.take(), options.max_json_depth, options.max_json_items)
+        limits = (options.max_json_depth, options.max_json_items, MOST_ENTRIES)
+        parsed = parse_json(upload.take(), *limits)
         choose = self._endpoint.choose
         if choose is None or not isinstance(parsed, dict):
             return to_body(parsed, self._endpoint.bodies)

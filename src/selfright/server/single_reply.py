@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from selfright.errors import RequestError
+from selfright.server.fields import Body
 from selfright.server.generation import ChatRequest
 from selfright.server.openai.bodies import CacheSalt, Generation, Object, Priority, Sampling
 
@@ -19,6 +21,7 @@ class SingleReplyBody(Sampling, kw_only=True):
     add_special_tokens: bool | None = None
     chat_template: str | None = None
     chat_template_kwargs: Object | None = None
+    mm_processor_kwargs: Object | None = None
     cache_salt: CacheSalt | None = None
     priority: Priority | None = None
 
@@ -43,6 +46,7 @@ class SingleReplyBody(Sampling, kw_only=True):
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=bool(self.continue_final_message),
             add_special_tokens=bool(self.add_special_tokens),
+            mm_processor_kwargs=self.mm_processor_kwargs,
             cache_salt=self.cache_salt,
             priority=self.priority or 0,
             request_id=request_id,
@@ -55,6 +59,17 @@ def required(value: Any, param: str) -> Any:
     if value is None:
         raise RequestError(f"{param} is required.", param)
     return value
+
+
+def refuse_misplaced(part: Body, names: Iterable[str], kind: str, where: str) -> None:
+    """For fields that only other types of its object read."""
+    for name in names:
+        if getattr(part, name):
+            raise RequestError(
+                f"{where}.{name} would not reach the model: the type {kind[:60]!r} has no such "
+                "field.",
+                f"{where}.{name}",
+            )
 
 
 def function_tool(

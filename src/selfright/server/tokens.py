@@ -27,6 +27,8 @@ class TokenizeChatRequest(Body, kw_only=True):
     messages: list[Message]
     model: str | None = None
     tools: list[Tool] | None = None
+    documents: list[str | dict[str, Any]] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template: str | None = None
@@ -51,7 +53,8 @@ async def _tokenize(call: Call, body: TokenizeTextRequest | TokenizeChatRequest)
             messages=body.messages,
             tools=body.tools,
             chat_template=body.chat_template,
-            chat_template_kwargs=body.chat_template_kwargs or {},
+            chat_template_kwargs={"documents": body.documents, **(body.chat_template_kwargs or {})},
+            mm_processor_kwargs=body.mm_processor_kwargs,
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=bool(body.continue_final_message),
             add_special_tokens=bool(body.add_special_tokens),

@@ -89,7 +89,9 @@ class _Chat:
 def _complete(chat: _Chat, rewriting: Rewriting) -> Rewriting:
     """The least rewriting under which the template shows all that the chat holds."""
     tagged = Tagged(chat.turns, chat.documents, chat.template.source)
-    trial = replace(chat, turns=tagged.turns, tools=chat.tools[:1], documents=tagged.documents)
+    tools = [tagged.tool(tool) for tool in chat.tools[:1]]
+    trial = replace(chat, turns=tagged.turns, tools=tools, documents=tagged.documents)
+    rewriting = replace(rewriting, tools_as_text=not rewriting.traits.tools)
     if chat.documents and "documents" not in chat.template.source:
         rewriting = replace(rewriting, documents_as_text=True)
     while True:
@@ -112,8 +114,9 @@ def _complete(chat: _Chat, rewriting: Rewriting) -> Rewriting:
 
 
 def _left_out(lost: Piece, turns: list[Message]) -> RequestError:
-    if lost.kind == "document":
-        return RequestError("This model's chat template has no place for documents.", "documents")
+    if lost.kind in ("document", "tool"):
+        field = f"{lost.kind}s"
+        return RequestError(f"This model's chat template has no place for {field}.", field)
     where, role = f"messages[{lost.at}]", turns[lost.at]["role"]
     if role not in ROLES:
         return RequestError(

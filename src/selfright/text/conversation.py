@@ -22,10 +22,12 @@ _IMAGE_FIELDS = ("image_url", "image_pil", "image")
 _PASSED_ON = ("name", "tool_call_id", "prefix")
 _REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 # Where other APIs put what a message says or shows.
-_FOREIGN_FIELDS = (
+FOREIGN_FIELDS = (
     *("text", "value", "message", "contents", "parts", "documents"),
     *("image", "image_url", "images", "audio", "video", "files", "attachments"),
+    *("tools", "tool_responses", "tool_results"),
 )
+_LABELS = ("role", "id", "type", "status", "phase", "timestamp", *_PASSED_ON)
 _MOST_PARTS = 2**17  # with calls and documents: each is walked several times
 
 
@@ -56,6 +58,11 @@ def read_tools(tools: Any) -> list[dict[str, Any]]:
             _refuse(f"{where}.type", "must be 'function'")
         bare = {name: value for name, value in tool.items() if name != "type"}
         function = _fields(tool.get("function", bare), f"{where}.function")
+        for name in ("description", "parameters", "strict"):
+            if name in tool and tool[name] != function.get(name):
+                _refuse(f"{where}.{name}", "would not reach the model: put it in function")
+        if "input_schema" in function and "parameters" not in function:
+            _refuse(f"{where}.function.input_schema", "is called parameters here")
         if not _string(function.get("name"), f"{where}.function.name"):
             _refuse(f"{where}.function.name", "must not be empty")
         if not isinstance(function.get("parameters", {}), dict):
@@ -104,7 +111,7 @@ def _message(given: Any, where: str, images: list[Any]) -> Message:
     content = fields.get("content", [])
     if not isinstance(content, str | list | tuple):
         _refuse(f"{where}.content", "must be a string or a list of parts")
-    for name in _FOREIGN_FIELDS:
+    for name in FOREIGN_FIELDS:
         if name in fields and fields[name] not in ("", [], content):
             _refuse(f"{where}.{name}", "would not reach the model: put it in content")
     message: Message = {"role": "tool" if role == "function" else role, "content": []}
@@ -122,7 +129,11 @@ def _message(given: Any, where: str, images: list[Any]) -> Message:
             message["content"].append(checked)
     if reasoning := "".join(thoughts):
         message["reasoning"] = reasoning
-    message |= {name: fields[name] for name in _PASSED_ON if name in fields}
+    for name in _PASSED_ON:
+        if name in fields:
+            if isinstance(fields[name], Mapping | list | tuple):
+                _refuse(f"{where}.{name}", "must not be an object or a list")
+            message[name] = fields[name]
     calls = fields.get("tool_calls") or []
     if not isinstance(calls, list | tuple):
         _refuse(f"{where}.tool_calls", "must be a list")
@@ -130,6 +141,10 @@ def _message(given: Any, where: str, images: list[Any]) -> Message:
         calls = [{"function": fields["function_call"]}]
     if calls:
         message["tool_calls"] = [_call(c, f"{where}.tool_calls[{i}]") for i, c in enumerate(calls)]
+    if not ("content" in fields or parts or reasoning or calls):  # its content may be misspelt
+        for name, value in fields.items():
+            if name not in _LABELS and isinstance(value, str | list) and value:
+                _refuse(f"{where}.{name!s:.60}", "would not reach the model: put it in content")
     for name in ("reasoning", "tool_calls"):
         if name in message and role in ROLES and role != "assistant":
             _refuse(f"{where}.{name}", "is only for the role 'assistant'")

@@ -17,7 +17,7 @@ _TAG = re.compile(r"7309(\d{8})9037")
 
 
 class Piece(NamedTuple):
-    kind: Literal["role", "name", "text", "text beside calls", "call", "document"]
+    kind: Literal["role", "name", "text", "text beside calls", "call", "document", "tool"]
     at: int  # the index of its message or document
 
 
@@ -34,6 +34,10 @@ class Tagged:
     def roles(self) -> list[Piece]:
         """Those that the template does not name."""
         return [piece for piece in self._pieces if piece.kind == "role"]
+
+    def tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        """Some templates show tools only in a turn that this conversation lacks."""
+        return tool | {"function": tool["function"] | {"name": self._tag("tool", 0)}}
 
     def missing_from(self, rendered: str) -> list[Piece]:
         shown = set(map(int, _TAG.findall(rendered)))

@@ -81,7 +81,8 @@ class Quoting:
 
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         if tokenizer not in _STRUCTURES:
-            _STRUCTURES[tokenizer] = lru_cache(4)(partial(_structure, proxy(tokenizer)))
+            weak: Any = proxy(tokenizer)  # or the entry would keep its own key alive
+            _STRUCTURES[tokenizer] = lru_cache(4)(partial(_structure, weak))
         self._structure = _STRUCTURES[tokenizer](template)
         self._count = 0
 
@@ -177,7 +178,8 @@ def _sample(template: ChatTemplate, variables: Mapping[str, str]) -> str:
     )
     call_id = "probe1234"  # nine letters and digits, as Mistral's templates demand
     conversations: list[list[Message]] = [[user, assistant, user], [system, user]]
-    for arguments in ({}, "{}"):
+    spellings: list[Any] = [{}, "{}"]
+    for arguments in spellings:
         call = {
             "id": call_id,
             "type": "function",

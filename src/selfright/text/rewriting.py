@@ -22,6 +22,7 @@ class Rewriting:
     tool_format: ToolFormat
     calls: Literal["as given", "apart from text", "as text"] = "as given"
     documents_as_text: bool = False
+    tools_as_text: bool = False
     names_as_text: frozenset[int] = frozenset()  # the indices of their messages
 
     def showing(self, missing: Sequence[Piece], turns: Sequence[Message]) -> Rewriting:
@@ -39,6 +40,7 @@ class Rewriting:
             self,
             calls=calls,
             documents_as_text=self.documents_as_text or "document" in kinds,
+            tools_as_text=self.tools_as_text or "tool" in kinds,
             names_as_text=self.names_as_text | named,
         )
 
@@ -51,7 +53,7 @@ class Rewriting:
             turns = [t | {"role": "system"} if t["role"] == "developer" else t for t in turns]
         if self.documents_as_text:
             turns = _with_documents(turns, documents)
-        if tools and not traits.tools:
+        if tools and self.tools_as_text:
             turns = _with_system_text(turns, _describe_tools(tools, self.tool_format))
         if self.calls == "apart from text":
             turns = _with_calls_apart(turns)

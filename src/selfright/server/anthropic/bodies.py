@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar, Literal
 
 from selfright.server.fields import Body
+from selfright.server.foreign_fields import REFUSED_IN_A_TURN
 from selfright.server.openai.bodies import Object
 from selfright.server.single_reply import SingleReplyBody
 
@@ -25,6 +26,8 @@ class Block(Body, kw_only=True):
     thinking: str | None = None
     source: BlockSource | str | None = None
     title: str | None = None
+    context: str | None = None
+    url: str | None = None
     id: str | None = None
     name: str | None = None
     input: Object | None = None
@@ -38,13 +41,21 @@ class Turn(Body, kw_only=True):
     role: Literal["user", "assistant", "system"]
     content: str | list[Block]
 
+    REFUSED: ClassVar[dict[str, str]] = REFUSED_IN_A_TURN
+
 
 class ToolDefinition(Body, kw_only=True):
     type: str | None = None
     name: str | None = None
     description: str | None = None
     input_schema: Object | None = None
+    input_examples: list[Object] | None = None
     strict: bool | None = None
+    display_width_px: int | None = None
+    display_height_px: int | None = None
+    enable_zoom: bool | None = None
+
+    REFUSED: ClassVar[dict[str, str]] = {"parameters": "use input_schema"}
 
 
 class ToolUseChoice(Body, kw_only=True):

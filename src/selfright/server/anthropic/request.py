@@ -3,21 +3,36 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+from msgspec.structs import replace
 
 from selfright.errors import RequestError
 from selfright.server.anthropic.bodies import Block, BlockSource, MessagesRequest, ToolUseChoice
+from selfright.server.anthropic.tools import offered_tools
 from selfright.server.fields import note_once
 from selfright.server.generation import ChatRequest
 from selfright.server.openai.bodies import Object
 from selfright.server.service import new_id
-from selfright.server.single_reply import function_tool, required
+from selfright.server.single_reply import refuse_misplaced, required
 from selfright.text.conversation import text_part
 
 # Claude Code opens its system prompt with this line, and changes it on every call.
 _BILLING_HEADER = "x-anthropic-billing-header:"
 _THINKING_VARIABLES = ("enable_thinking", "thinking", "reasoning_effort")
+
+_PAYLOADS = ("text", "thinking", "source", "input", "content")
+_PAYLOADS_BY_TYPE = {
+    "text": ("text",),
+    "thinking": ("thinking",),
+    "image": ("source",),
+    "document": ("source",),
+    "search_result": ("source", "content"),
+    "tool_use": ("input",),
+    "tool_result": ("content",),
+}
 
 Placed = tuple[Block, str]  # a block, and where in the request it stands
 
@@ -27,7 +42,7 @@ def to_chat_request(body: MessagesRequest, template_defaults: Mapping[str, Any])
     chat = body.chat_request(
         _messages(body),
         new_id("msg_"),
-        tools=list(_tools(body)) or None,
+        tools=list(offered_tools(body.tools or ())) or None,
         tool_choice=choice and _tool_choice(choice),
         parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
     )
@@ -65,7 +80,11 @@ def _messages(body: MessagesRequest) -> list[Object]:
 
 def _placed(content: str | list[Block], where: str) -> list[Placed]:
     blocks = [Block(type="text", text=content)] if isinstance(content, str) else content
-    return [(block, f"{where}[{index}]") for index, block in enumerate(blocks)]
+    placed = [(block, f"{where}[{index}]") for index, block in enumerate(blocks)]
+    for block, here in placed:
+        read = _PAYLOADS_BY_TYPE.get(block.type, _PAYLOADS)
+        refuse_misplaced(block, (name for name in _PAYLOADS if name not in read), block.type, here)
+    return placed
 
 
 def _system(blocks: list[Placed]) -> list[Object]:
@@ -94,21 +113,34 @@ def _result(block: Block, where: str) -> Object:
 
 
 def _assistant(blocks: list[Placed]) -> list[Object]:
+    """The results of tools that Anthropic ran stand in the assistant's own turn."""
+    messages = []
+    runs = itertools.groupby(blocks, lambda placed: placed[0].type.endswith("_tool_result"))
+    for are_results, run in runs:
+        messages += [_hosted_result(*placed) for placed in run] if are_results else [_said(run)]
+    return messages or [_said([])]
+
+
+def _hosted_result(block: Block, where: str) -> Object:
+    if isinstance(block.content, dict):
+        block = replace(block, content=json.dumps(block.content, ensure_ascii=False))
+    return _result(block, where)
+
+
+def _said(blocks: Iterable[Placed]) -> Object:
     thoughts, calls, rest = [], [], []
     for block, where in blocks:
         if block.type == "thinking":
             thoughts.append(required(block.thinking, f"{where}.thinking"))
-        elif block.type == "tool_use":
+        elif block.type in ("tool_use", "server_tool_use", "mcp_tool_use"):
             function = {"name": required(block.name, f"{where}.name"), "arguments": block.input}
             calls.append({"id": required(block.id, f"{where}.id"), "function": function})
-        elif block.type in ("redacted_thinking", "server_tool_use") or block.type.endswith(
-            "_tool_result"
-        ):
-            note_once(f"Blocks of type {block.type[:60]!r} are left out of the prompt.")
+        elif block.type == "redacted_thinking":
+            note_once("Blocks of type 'redacted_thinking' are left out: only Anthropic reads them.")
         else:
             rest.append((block, where))
     message = {"role": "assistant", "content": _parts(rest), "reasoning": "\n".join(thoughts)}
-    return [message | {"tool_calls": calls} if calls else message]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _parts(blocks: list[Placed]) -> list[Object]:
@@ -126,8 +158,11 @@ def _block_parts(block: Block, where: str) -> list[Object]:
         return [text_part(required(block.text, f"{where}.text"))]
     if block.type == "tool_reference":
         return [text_part(required(block.tool_name, f"{where}.tool_name"))]
-    title = [text_part(block.title)] if block.title else []
-    if block.type == "search_result":
+    origin = block.source if isinstance(block.source, str) else block.url
+    # Some templates put nothing between parts, so each line of the heading brings its own break.
+    heading = "".join(f"{line}\n" for line in (block.title, origin, block.context) if line)
+    title = [text_part(heading)] if heading else []
+    if block.type in ("search_result", "web_search_result"):
         return title + _inner_parts(block.content, f"{where}.content")
     if block.type not in ("image", "document"):
         raise RequestError(
@@ -156,15 +191,6 @@ def _block_parts(block: Block, where: str) -> list[Object]:
 
 def _image(url: str) -> Object:
     return {"type": "image_url", "image_url": {"url": url}}
-
-
-def _tools(body: MessagesRequest) -> Iterator[Object]:
-    for index, tool in enumerate(body.tools or ()):
-        if tool.type in (None, "custom") or tool.input_schema is not None:
-            name = required(tool.name, f"tools[{index}].name")
-            yield function_tool(name, tool.description, tool.input_schema, tool.strict)
-        else:
-            note_once(f"Tools of type {str(tool.type)[:60]!r} are skipped: they have no schema.")
 
 
 def _tool_choice(choice: ToolUseChoice) -> str | Object:

@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from selfright.errors import RequestError
 from selfright.sampling_params import StructuredOutputsParams
+from selfright.server import foreign_fields
 from selfright.server.fields import Body
 from selfright.server.prompts import Prompts
 
@@ -30,7 +31,11 @@ _PART = {
     "properties": {
         "type": {"enum": ["text", "image_url", "refusal", "thinking"]},
         "text": _STRING,
-        "image_url": {"type": "object", "properties": {"url": _STRING}, "required": ["url"]},
+        "image_url": {
+            "type": "object",
+            "properties": {"url": _STRING, "detail": _STRING},
+            "required": ["url"],
+        },
     },
 }
 _CALLED = {"type": "object", "properties": {"name": _STRING, "arguments": _STRING}}
@@ -139,6 +144,9 @@ class Sampling(Body, kw_only=True, omit_defaults=True):
     bad_words: list[str] | None = None
     structured_outputs: StructuredOutputs | None = None
 
+    REFUSED: ClassVar[dict[str, str]] = foreign_fields.REFUSED
+    SYNONYMS: ClassVar[dict[str, str]] = foreign_fields.SYNONYMS
+
     def sampling(self) -> Object:
         """The arguments of Service.sampling_params."""
         given = {name: getattr(self, name) for name in Sampling.__struct_fields__}
@@ -179,12 +187,13 @@ class Generation(Sampling, kw_only=True):
     priority: Priority | None = None
 
     REFUSED: ClassVar[dict[str, str]] = {
+        **Sampling.REFUSED,
         "use_beam_search": "beam search is in the Python API, as LLM.beam_search",
         "logits_processors": "use logit_bias, allowed_token_ids, bad_words or structured_outputs",
         "structural_tag": "put it in structured_outputs",
         "suffix": "put the model's own fill-in-the-middle tokens in prompt",
         "prompt_embeds": "send text or token ids",
-        "mm_processor_kwargs": "resize the image before sending it",
+        "mm_processor_kwargs": "this route takes no images",
         "kv_transfer_params": "every request is computed here from start to end",
         "functions": "use tools",
         "function_call": "use tool_choice",
@@ -232,11 +241,13 @@ class ChatCompletionRequest(Generation, kw_only=True):
     reasoning_effort: Effort | None = None
     include_reasoning: bool | None = None
     echo: bool | None = None
-    documents: list[Object] | None = None
+    documents: list[str | Object] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template: str | None = None
     chat_template_kwargs: Object | None = None
+    enable_thinking: bool | None = None  # as Qwen's own API has it
+    mm_processor_kwargs: Object | None = None
 
 
 def _given(body: Body) -> Object:

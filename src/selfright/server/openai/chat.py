@@ -46,6 +46,12 @@ def to_chat_request(service: Service, body: ChatCompletionRequest) -> ChatReques
             check_count("top_logprobs", top, limit, "--max-logprobs", "logprobs")
     elif body.top_logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    variables = dict(body.chat_template_kwargs or {})
+    for name in ("documents", "enable_thinking"):
+        if (value := getattr(body, name)) is not None:
+            if variables.get(name) not in (None, value):
+                raise RequestError(f"{name} is in chat_template_kwargs too; give it once.", name)
+            variables[name] = value
     return ChatRequest(
         messages=body.messages,
         model=body.model,
@@ -55,7 +61,8 @@ def to_chat_request(service: Service, body: ChatCompletionRequest) -> ChatReques
         parallel_tool_calls=body.parallel_tool_calls is not False,
         reasoning_effort=body.reasoning_effort,
         chat_template=body.chat_template,
-        chat_template_kwargs={"documents": body.documents, **(body.chat_template_kwargs or {})},
+        chat_template_kwargs=variables,
+        mm_processor_kwargs=body.mm_processor_kwargs,
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=bool(body.continue_final_message),
         add_special_tokens=bool(body.add_special_tokens),
@@ -133,7 +140,8 @@ class _Reply:
     def _echoed(self) -> str:
         if not self._body.echo or self._body.messages[-1]["role"] != "assistant":
             return ""
-        [last], _ = read_messages(self._body.messages[-1:])
+        said = {name: self._body.messages[-1].get(name) for name in ("role", "content", "refusal")}
+        [last], _ = read_messages([said])
         return "\n".join(part["text"] for part in last["content"] if "text" in part)
 
     def _about_prompt(self) -> dict[str, Any]:

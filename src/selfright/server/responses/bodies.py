@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta
 
 from selfright.server.fields import Body
+from selfright.server.foreign_fields import REFUSED_IN_A_TURN
 from selfright.server.openai.bodies import Effort, Object
 from selfright.server.single_reply import SingleReplyBody, required
 
@@ -14,10 +15,14 @@ Metadata = Annotated[dict[str, Annotated[str, Meta(max_length=512)]], Meta(max_l
 
 
 class Part(Body, kw_only=True, omit_defaults=True):
-    type: str
+    type: str | None = None  # a shell command's output has none
     text: str | None = None
     refusal: str | None = None
     image_url: str | Object | None = None
+    detail: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    outcome: Object | None = None
 
 
 class Item(Body, kw_only=True, omit_defaults=True):
@@ -34,6 +39,19 @@ class Item(Body, kw_only=True, omit_defaults=True):
     arguments: str | Object | None = None
     input: str | None = None
     output: str | list[Part] | Object | None = None
+    status: str | None = None
+    tools: list[Object] | None = None
+    # Of the tools that OpenAI defines.
+    action: Object | None = None
+    actions: list[Object] | None = None
+    operation: Object | None = None
+    queries: list[str] | None = None
+    code: str | None = None
+    results: list[Object] | None = None
+    outputs: list[Object] | None = None
+    error: str | Object | None = None
+
+    REFUSED: ClassVar[dict[str, str]] = REFUSED_IN_A_TURN
 
 
 class ResponseTool(Body, kw_only=True, omit_defaults=True):
@@ -44,10 +62,26 @@ class ResponseTool(Body, kw_only=True, omit_defaults=True):
     strict: bool | None = None
     format: Object | None = None  # of a custom tool's input
     tools: list[ResponseTool] | None = None  # in a namespace
+    execution: Literal["client", "server"] | None = None
+    environment: str | Object | None = None
+    display_width: int | None = None
+    display_height: int | None = None
+
+    REFUSED: ClassVar[dict[str, str]] = {"input_schema": "use parameters"}
 
 
 class ResponseToolChoice(Body, kw_only=True, omit_defaults=True):
-    type: Literal["function", "custom", "allowed_tools"]
+    type: Literal[
+        "function",
+        "custom",
+        "allowed_tools",
+        "shell",
+        "local_shell",
+        "apply_patch",
+        "computer",
+        "computer_use",
+        "computer_use_preview",
+    ]
     name: str | None = None
     mode: Literal["auto", "required"] | None = None
     tools: list[ResponseTool] | None = None

@@ -24,6 +24,11 @@ _ID_PREFIXES = {
     "reasoning": "rs",
     "function_call": "fc",
     "custom_tool_call": "ctc",
+    "shell_call": "sh",
+    "local_shell_call": "lsh",
+    "apply_patch_call": "apc",
+    "computer_call": "cu",
+    "tool_search_call": "tsc",
 }
 
 
@@ -183,6 +188,10 @@ class ResponseReply:
         events = self._close("completed")
         self._unsent_logprobs.clear()
         item = self._tools.item(call)
+        if "name" not in item:  # a tool that OpenAI defines: its item comes whole
+            events.append(self._append(item))
+            item["status"] = "completed"
+            return [*events, self._about_item("output_item.done", item=item)]
         field = "arguments" if item["type"] == "function_call" else "input"
         value, item[field] = item[field], ""
         events.append(self._append(item))

@@ -1,7 +1,7 @@
 """A request's tools, offered to the model as the plain functions that templates know.
 
 A custom tool becomes a function of one string, and a tool in a namespace takes its name as a
-prefix. Tools that OpenAI runs on its own side are skipped.
+prefix. Tools that OpenAI runs on its own side are skipped, and unknown ones are refused.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from selfright.errors import RequestError
 from selfright.server.fields import note_once
 from selfright.server.openai.bodies import Object
 from selfright.server.responses.bodies import ResponsesRequest, ResponseTool, ResponseToolChoice
+from selfright.server.responses.client_tools import client_call, client_function, client_tool_name
 from selfright.server.single_reply import function_tool, required
 from selfright.text.parsers.events import ToolCall
 
@@ -24,11 +25,16 @@ _ONE_STRING = {
     "required": ["input"],
     "additionalProperties": False,
 }
+_HOSTED = (
+    *("web_search", "file_search", "code_interpreter", "image_generation", "mcp", "clock"),
+    "programmatic_tool_calling",
+)
 
 
 class _Offered(NamedTuple):
     tool: ResponseTool
     namespace: str | None
+    purpose: str | None = None  # the description of its namespace
 
 
 def function_name(name: str, namespace: str | None) -> str:
@@ -40,6 +46,18 @@ class Toolbox:
         self._offered: dict[str, _Offered] = {}
         self.described = self._offer(body.tools or [], "tools", None)  # for the response to repeat
         self._choice = body.tool_choice or "auto"
+
+    def add(self, given: list[Object], where: str) -> list[str]:
+        """Tools that came in an input item, and their names. They replace those of those names."""
+        try:
+            tools = msgspec.convert(given, list[ResponseTool])
+        except msgspec.ValidationError as error:
+            raise RequestError(f"{where} is invalid: {error}.", where) from None
+        earlier, self._offered = self._offered, {}
+        self._offer(tools, where, None)
+        added, self._offered = self._offered, earlier
+        self._offered |= added
+        return list(added)
 
     @property
     def described_choice(self) -> Object | str:
@@ -57,24 +75,31 @@ class Toolbox:
         if isinstance(choice, str):
             chosen = choice
         elif choice.type == "allowed_tools":
-            allowed = {tool.name for tool in required(choice.tools, "tool_choice.tools")}
+            allowed = set(map(_name_of, required(choice.tools, "tool_choice.tools")))
             names = [
                 name
-                for name, (tool, namespace) in self._offered.items()
-                if tool.name in allowed or (namespace and namespace in allowed)
+                for name, (tool, namespace, _) in self._offered.items()
+                if _name_of(tool) in allowed or (namespace and namespace in allowed)
             ]
             chosen = choice.mode or "auto"
         else:
-            wanted = required(choice.name, "tool_choice.name")
-            inner = (name for name, (tool, _) in self._offered.items() if tool.name == wanted)
+            wanted = client_tool_name(choice.type) or required(choice.name, "tool_choice.name")
+            inner = (name for name, (tool, *_) in self._offered.items() if tool.name == wanted)
             name = wanted if wanted in self._offered else next(inner, wanted)
             chosen = {"type": "function", "function": {"name": name}}
-        return [_function(name, self._offered[name].tool) for name in names] or None, chosen
+        return [_function(name, self._offered[name]) for name in names] or None, chosen
 
     def item(self, call: ToolCall) -> Object:
         """The output item for a call, under the name and type that the client knows."""
         unknown = _Offered(ResponseTool(type="function", name=call.name), None)
-        tool, namespace = self._offered.get(call.name, unknown)
+        tool, namespace, _ = self._offered.get(call.name, unknown)
+        if tool.type == "tool_search":
+            searched = {"execution": "client", "arguments": msgspec.Raw(call.arguments)}
+            return {"type": "tool_search_call", "call_id": call.id, **searched}
+        if name := client_tool_name(tool.type):
+            if called := client_call(name, tool.type, call.arguments):
+                return called | {"call_id": call.id}
+            tool = unknown.tool  # the client sees what was written, and can answer with an error
         item = {"call_id": call.id, "name": tool.name}
         if namespace:
             item["namespace"] = namespace
@@ -84,34 +109,67 @@ class Toolbox:
         usable = isinstance(text, str) and not any("\ud800" <= c <= "\udfff" for c in text)
         return {"type": "custom_tool_call", **item, "input": text if usable else call.arguments}
 
-    def _offer(self, tools: list[ResponseTool], where: str, namespace: str | None) -> list[Object]:
+    def _offer(
+        self, tools: list[ResponseTool], where: str, group: ResponseTool | None
+    ) -> list[Object]:
+        namespace, purpose = (group.name, group.description) if group else (None, None)
         described = []
         for index, tool in enumerate(tools):
             here = f"{where}[{index}]"
             is_group = tool.type == "namespace" and namespace is None
-            if not is_group and tool.type not in ("function", "custom"):
+            if _is_hosted(tool):
                 note_once(f"Tools of type {tool.type[:60]!r} are skipped: only clients run tools.")
                 continue
-            name = function_name(required(tool.name, f"{here}.name"), namespace)
+            is_plain = tool.type in ("function", "custom")
+            if not (is_group or is_plain or (_defined_name(tool) and not group)):
+                raise RequestError(
+                    f"{here}.type is {tool.type[:60]!r}, which cannot be offered to the model. "
+                    "Describe the tool as a function.",
+                    f"{here}.type",
+                )
+            name = function_name(required(_name_of(tool), f"{here}.name"), namespace)
             entry = msgspec.to_builtins(tool)
             if is_group:
-                inner = self._offer(tool.tools or [], f"{here}.tools", name)
+                inner = self._offer(tool.tools or [], f"{here}.tools", tool)
                 described += [{"description": ""} | entry | {"tools": inner}] if inner else []
                 continue
             if name in self._offered:
                 raise RequestError(f"{here}.name repeats the name {name[:100]!r}.", f"{here}.name")
-            self._offered[name] = _Offered(tool, namespace)
+            self._offered[name] = _Offered(tool, namespace, purpose)
             unstated = {"parameters": None, "strict": False} if tool.type == "function" else {}
             described.append(unstated | entry)
         return described
 
 
-def _function(name: str, tool: ResponseTool) -> Object:
-    if tool.type == "function":
-        return function_tool(name, tool.description, tool.parameters, tool.strict)
-    description = tool.description
-    if grammar := (tool.format or {}).get("definition"):
-        note_once("A custom tool's grammar is shown to the model, but is not enforced.")
+def _is_hosted(tool: ResponseTool) -> bool:
+    if tool.type == "shell" and isinstance(tool.environment, dict):
+        return tool.environment.get("type") != "local"
+    if tool.type == "tool_search":
+        return tool.execution != "client"
+    return tool.execution == "server" or tool.type.startswith(_HOSTED)
+
+
+def _defined_name(tool: ResponseTool) -> str | None:
+    return tool.type if tool.type == "tool_search" else client_tool_name(tool.type)
+
+
+def _name_of(tool: ResponseTool) -> str | None:
+    return _defined_name(tool) or tool.name
+
+
+def _function(name: str, offered: _Offered) -> Object:
+    tool = offered.tool
+    if client_tool_name(tool.type):
+        return function_tool(name, *client_function(name, tool), None)
+    description = "\n\n".join(filter(None, (offered.purpose, tool.description))) or tool.description
+    if tool.type != "custom":
+        return function_tool(name, description, tool.parameters, tool.strict)
+    wanted = tool.format or {}
+    if grammar := wanted.get("definition"):
+        if wanted.get("syntax") == "regex":
+            matching = {"input": {"type": "string", "pattern": f"^(?:{grammar})$"}}
+            return function_tool(name, description, _ONE_STRING | {"properties": matching}, True)
+        note_once("A custom tool's Lark grammar is shown to the model, but is not enforced.")
         description = (
             f"{description or ''}\n\nThe input must follow this grammar:\n{grammar}".strip()
         )
