@@ -15,8 +15,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from selfright.config import EngineConfig
 from selfright.errors import CheckpointError
-from selfright.weights.hub import resolve, resolve_adapter
+from selfright.weights.hub import resolve, resolve_adapter, resolve_model
 
 SMALL = {"config.json", "tokenizer.json", "generation_config.json", "1_Pooling/config.json"}
 SHARDS = {"one.safetensors", "two.safetensors"}
@@ -29,7 +30,7 @@ ADAPTER = {"adapter_config.json", "adapter_model.safetensors"}
 REPOS["team/adapter"] = ADAPTER | {"adapter_model.bin", "optimizer.pt"}
 REPOS["team/gated"] = SMALL
 ENCODER = {"config.json", "tokenizer.json", "model.safetensors"}
-REPOS["team/encoder"] = ENCODER
+REPOS["team/encoder"] = ENCODER | {".gitattributes"}
 REPOS["team/embedder"] = ENCODER | {"modules.json", "1_Pooling/config.json"}
 COMMIT = "a" * 40
 
@@ -162,13 +163,54 @@ def test_what_another_program_left_out_is_fetched_and_offline_is_refused(hub, fe
     [
         ("tokenizer.json", "config.json", "model.safetensors"),  # as the first release did
         ("tokenizer.json", "config.json", "model.safetensors", "added_tokens.json"),
-        ("config.json", "modules.json", "tokenizer.json", "model.safetensors"),
+        ("config.json", "modules.json", "tokenizer_config.json", *sorted(ENCODER)),
+        (".gitattributes", *sorted(ENCODER)),  # as an older client's snapshot_download did
     ],
 )
 def test_a_snapshot_that_is_known_to_be_whole_starts_offline_with_no_list(hub, fetched):
     folder = fetch_as_another_program("team/encoder", *fetched)
     hub.down = True
     assert resolve("team/encoder") == folder
+
+
+def test_modules_json_alone_does_not_make_a_snapshot_whole(hub):
+    fetch_as_another_program("team/embedder", *sorted(ENCODER), "modules.json")
+    hub.down = True
+    with pytest.raises(CheckpointError, match="may lack config_sentence_transformers"):
+        resolve("team/embedder")
+
+
+def test_a_decoder_that_is_to_pool_needs_its_pooling_files(hub):
+    folder = fetch_as_another_program("team/embedder", "config.json", "model.safetensors")
+    (folder / "config.json").write_text('{"architectures": ["Qwen3ForCausalLM"]}')
+    (folder / "generation_config.json").write_text("{}")
+    hub.down = True
+    assert resolve_model(EngineConfig(model="team/embedder")) == folder
+    for option in ({"runner": "pooling"}, {"convert": "embed"}):
+        with pytest.raises(CheckpointError, match=r"may lack modules\.json"):
+            resolve_model(EngineConfig(model="team/embedder", **option))
+
+
+def test_the_clients_own_file_list_counts_offline(monkeypatch, tmp_path):
+    from huggingface_hub import snapshot_download
+
+    name, wanted = "cross-encoder/ms-marco-MiniLM-L6-v2", ["*.json", "*.txt", "model.safetensors"]
+    blobs = resolve(name).parents[1] / "blobs"
+    shutil.copytree(blobs, tmp_path / blobs.parent.name / "blobs")
+    folder = Path(snapshot_download(name, cache_dir=tmp_path, allow_patterns=wanted))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert resolve(name, download_dir=tmp_path) == folder
+    (folder / "vocab.txt").unlink()
+    with pytest.raises(CheckpointError, match=r"lacks vocab\.txt"):
+        resolve(name, download_dir=tmp_path)
+
+
+def test_an_adapter_in_the_models_folder_is_not_left_out(tmp_path):
+    for name in ENCODER | ADAPTER:
+        (tmp_path / name).touch()
+    with pytest.raises(CheckpointError, match=r"holds a PEFT adapter.*--lora-modules"):
+        resolve_model(EngineConfig(model=str(tmp_path)))
+    assert resolve_model(EngineConfig(model=str(tmp_path), enable_lora=True)) == tmp_path
 
 
 def test_minilm_after_transformers_filled_the_cache(monkeypatch, tmp_path):

@@ -37,7 +37,7 @@ from selfright.text.reply import ChatFormat
 from selfright.text.tokenizer import Tokenizer
 from selfright.version import __version__
 from selfright.weights.checkpoint import Checkpoint
-from selfright.weights.hub import resolve
+from selfright.weights.hub import resolve, resolve_model
 from selfright.weights.layout import weight_files
 
 _JSON = Flag("json", values.switch, False, "print the findings as JSON, for a bug report")
@@ -144,8 +144,7 @@ def _check_model(report: Report, config: EngineConfig, options: ServerOptions) -
         path = resolve(config.model, config.revision, config.download_dir, weights=False)
         absent = _absent_weights(config, path)
         if not absent:  # nothing is downloaded, but a start asks more of a cached copy
-            pools, cache = config.runner == "pooling", config.download_dir
-            resolve(config.model, config.revision, cache, True, config.load_format, pools)
+            resolve_model(config)
         config = replace(config, model=str(path))
         checkpoint = Checkpoint(
             path, "dummy" if absent else config.load_format, config.hf_overrides

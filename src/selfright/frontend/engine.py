@@ -311,19 +311,17 @@ def _launcher(config: EngineConfig) -> Launcher:
 
 
 def with_local_paths(config: EngineConfig) -> EngineConfig:
-    from selfright.weights.hub import resolve
+    from selfright.weights.hub import resolve, resolve_model
 
-    pools = config.runner == "pooling"
+    def local(name: str, weights: bool = True) -> str:
+        return str(resolve(name, None, config.download_dir, weights, config.load_format))
 
-    def local(name: str, revision: str | None, weights: bool = True) -> str:
-        return str(resolve(name, revision, config.download_dir, weights, config.load_format, pools))
-
-    model, tokenizer = local(config.model, config.revision), None
+    model, tokenizer = str(resolve_model(config)), None
     if config.tokenizer not in (None, config.model) and not config.skip_tokenizer_init:
-        tokenizer = local(str(config.tokenizer), None, weights=False)
+        tokenizer = local(str(config.tokenizer), weights=False)
     speculative = config.speculative
     if speculative and speculative.model:
-        speculative = replace(speculative, model=local(speculative.model, None))
+        speculative = replace(speculative, model=local(speculative.model))
     return replace(
         config,
         model=model,

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from selfright.errors import CheckpointError
 from selfright.weights.downloads import HuggingFace, ModelScope, Remote, UnreachableError
@@ -20,11 +20,15 @@ from selfright.weights.layout import (
 )
 from selfright.weights.snapshots import (
     absent,
+    clients_listing,
     doubtful_file,
     read_listing,
     save_listing,
     small_files,
 )
+
+if TYPE_CHECKING:
+    from selfright.config import EngineConfig
 
 # owner/name, owner/name:Q4_K_M or owner/name/file.gguf
 _HUB_NAME = re.compile(
@@ -49,6 +53,23 @@ def resolve(
     """
     wanted = _Folder(weights and load_format != "dummy", load_format, pools)
     return _only_gguf(_locate(os.fspath(model), wanted, revision, download_dir))
+
+
+def resolve_model(config: EngineConfig) -> Path:
+    """The model that an engine is to run."""
+    pools = config.runner == "pooling" or config.convert != "auto"
+    path = resolve(
+        config.model, config.revision, config.download_dir, True, config.load_format, pools
+    )
+    # transformers adds a local folder's adapter to the weights beside it, but not a repository's.
+    is_local = os.path.exists(os.path.expanduser(config.model)) and path.parent.name != "snapshots"
+    if is_local and not config.enable_lora and _AdapterFolder().find(path):
+        raise CheckpointError(
+            f"{path} holds a PEFT adapter, which would be left out. Serve its base with "
+            f"--enable-lora --lora-modules NAME={path}. If the adapter is already merged into "
+            f"weights in that folder, remove {ADAPTER_CONFIG}."
+        )
+    return path
 
 
 def resolve_adapter(adapter: str | os.PathLike[str], download_dir: str | None = None) -> Path:
@@ -85,7 +106,7 @@ def _locate(given: str, folder: _Wanted, revision: str | None, download_dir: str
 
 def _completed(remote: Remote, snapshot: Path, wanted: _Folder) -> Path:
     """Fetches what the repository's file list has and the snapshot lacks, from the same commit."""
-    listed = read_listing(remote.listing_file(snapshot))
+    listed = read_listing(remote.listing_file(snapshot)) or clients_listing(snapshot)
     try:
         if listed is None:
             _require_online()

@@ -65,6 +65,15 @@ def read_listing(file: Path) -> list[str] | None:
     return None
 
 
+def clients_listing(snapshot: Path) -> list[str] | None:
+    """The list that Hugging Face's client keeps when it is asked for a whole repository."""
+    with suppress(CheckpointError):
+        saved = read_json(snapshot.parents[1] / "trees" / f"{snapshot.name}.json")
+        if saved.get("format_version") == 1 and isinstance(saved.get("files"), dict):
+            return list(saved["files"])
+    return None
+
+
 def save_listing(file: Path, listed: list[str]) -> None:
     """A copy that is missing or cut short costs only another request."""
     with suppress(OSError):
@@ -74,19 +83,32 @@ def save_listing(file: Path, listed: list[str]) -> None:
 
 def doubtful_file(snapshot: Path, pools: bool) -> str | None:
     """With no file list to go by: a file that would change results, and may have been left out."""
-    names = read_json(snapshot / "config.json").get("architectures")
-    generates = isinstance(names, list) and any(str(name).endswith(_GENERATES) for name in names)
-    deciding = "generation_config.json" if generates and not pools else "modules.json"
     # Hugging Face's client notes there each file that it asked for in vain.
     refused = snapshot.parents[1] / ".no_exist" / snapshot.name
-    known = (snapshot / deciding).exists() or (refused / deciding).exists()
-    return None if known or _was_fetched_whole(snapshot, refused) else deciding
+    unknown = absent(refused, absent(snapshot, _deciding_files(snapshot, pools)))
+    return unknown[0] if unknown and not _was_fetched_whole(snapshot, refused) else None
+
+
+def _deciding_files(snapshot: Path, pools: bool) -> list[str]:
+    names = read_json(snapshot / "config.json").get("architectures")
+    generates = isinstance(names, list) and any(str(name).endswith(_GENERATES) for name in names)
+    if (snapshot / "modules.json").exists():
+        files = ["config_sentence_transformers.json", TRANSFORMER_CONFIGS[0]]
+    else:
+        files = ["generation_config.json" if generates and not pools else "modules.json"]
+    return [*files, "tokenizer_config.json"] if _has_tokenizer(snapshot) else files
+
+
+def _has_tokenizer(snapshot: Path) -> bool:
+    return len(absent(snapshot, _TOKENIZERS)) < len(_TOKENIZERS)
 
 
 def _was_fetched_whole(snapshot: Path, refused: Path) -> bool:
     """Selfright asks only for listed files, and for config.json last. transformers does neither."""
-    if len(absent(snapshot, _TOKENIZERS)) == len(_TOKENIZERS):
+    if not _has_tokenizer(snapshot):
         return False
+    if (snapshot / ".gitattributes").exists():  # only a download of everything brings it
+        return True
     arrived = {file.name: file.lstat().st_mtime_ns for file in snapshot.iterdir()}
     last = arrived["config.json"]
     return all(arrived.get(name, 0) <= last for name in _SMALL_FILES) and all(
