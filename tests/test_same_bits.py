@@ -273,6 +273,8 @@ def test_pooled_results(family, method, quantization, tmp_path):
             prompt=tokens(id % 2, length),
             pooling=Pooling(
                 task="token_embed" if id == 3 else "embed",
+                start=11 * (id == 4),  # a prompt that is not pooled
+                stop=70 if id == 6 else None,  # padding
                 token_types=tuple(int(at > 9) for at in range(length))
                 if encoder and id % 2
                 else None,

@@ -23,9 +23,9 @@ def with_settings(folder, settings, tokenizer=False):
     return folder
 
 
-def settle(stated, **options):
+def settle(stated, model_config=None, **options):
     settled = Settled(isa="", threads=1, max_model_len=64, pages=4, states=0)
-    ready = Ready(settled, 512, [], {"eos_token_id": 2}, stated)
+    ready = Ready(settled, 512, [], model_config or {"eos_token_id": 2}, stated)
     return GenerationConfig.settle(EngineConfig(model="m", **options), ready, 5)
 
 
@@ -88,6 +88,18 @@ def test_they_are_each_requests_defaults(tmp_path):
 def test_the_end_tokens_are_the_generation_configs_and_the_tokenizers():
     assert settle({"eos_token_id": 258}).end_tokens == {258, 5}
     assert settle({"eos_token_id": None}).end_tokens == {2, 5}
+
+
+def test_with_no_such_file_the_keys_in_config_json_count(tmp_path):
+    older = {"do_sample": True, "temperature": 0.5, "suppress_tokens": [7]}
+    folder = edited_copy(random_checkpoint("llama"), tmp_path / "m", lambda c: c.update(older))
+    (folder / "generation_config.json").unlink()
+    assert transformers_model(folder).generation_config.temperature == 0.5
+    assert settle({}, older).defaults == {"temperature": 0.5}
+    assert settle({}, older).banned == ((7,),)
+    assert settle({"top_k": 3}, older).defaults == {"top_k": 3}
+    with pytest.raises(ConfigError, match="num_beams"):
+        settle({}, {"num_beams": 4})
 
 
 def test_an_option_wins_over_do_sample():

@@ -12,9 +12,14 @@ from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer import modules
 
 from selfright import LLM, PoolingParams
-from selfright.errors import RequestError
+from selfright.errors import CheckpointError, RequestError
 from selfright.models.sentence_inputs import TRANSFORMER_KEYS
-from selfright.models.sentence_transformers import ACTIVATIONS, MODEL_KEYS, MODULE_KEYS
+from selfright.models.sentence_transformers import (
+    ACTIVATIONS,
+    MODEL_KEYS,
+    MODULE_KEYS,
+    read_sentence_files,
+)
 from selfright.weights.hub import resolve
 from tests.models.test_pooling import EXACT, MINILM, randomised, tiny_encoder
 
@@ -100,6 +105,17 @@ def test_every_setting_of_sentence_transformers_is_classed():
     assert (settings(SentenceTransformer) | settings(CrossEncoder)) - unsaved <= {*MODEL_KEYS}
 
 
+def test_every_other_module_is_refused_by_name(tmp_path):
+    classes = (getattr(modules, name) for name in modules.__all__)
+    others = [kind for kind in classes if kind.__name__ not in ("Transformer", *MODULE_KEYS)]
+    assert modules.Router in others
+    for other in others:
+        listed = [{"type": f"{k.__module__}.{k.__name__}"} for k in (modules.Transformer, other)]
+        (tmp_path / "modules.json").write_text(json.dumps(listed))
+        with pytest.raises(CheckpointError, match=f"lists Transformer, {other.__name__}"):
+            read_sentence_files(tmp_path, pooling_expected=True)
+
+
 def test_prompts_that_are_not_pooled_every_method_and_a_cut(base, tmp_path):
     methods = modules.Pooling.POOLING_MODES
     parts = [
@@ -161,6 +177,16 @@ def with_no_token_types(base):
     return CrossEncoder(folder, processor_kwargs=inputs, max_length=30, prompts=PROMPTS)
 
 
+def with_only_documents_cut(base):
+    text = {"truncation": "only_second", "max_length": 5, "add_special_tokens": False}
+    first = modules.Transformer(
+        base("BertForSequenceClassification", num_labels=1),
+        transformer_task="sequence-classification",
+        processing_kwargs={"text": text},
+    )
+    return CrossEncoder(modules=[first])
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -173,8 +199,9 @@ def with_no_token_types(base):
         ),
         with_a_dense_head,
         with_no_token_types,
+        with_only_documents_cut,
     ],
-    ids=["classifier with a template", "logits with a template", "dense head", "no token types"],
+    ids=["a template", "logits with a template", "dense head", "no token types", "only_second"],
 )
 def test_cross_encoders(base, make, tmp_path):
     theirs = saved(make(base), tmp_path)

@@ -83,6 +83,20 @@ def test_settings_beside_older_files(sources, source, kind, settings, tmp_path):
     assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
 
 
+@pytest.mark.parametrize("release", ["4.45.0", "5.1.0"])
+def test_fix_mistral_regex(sources, release, tmp_path):
+    stored = json.loads((sources["bytes"] / "tokenizer.json").read_text())
+    vocabulary = stored["model"]["vocab"]
+    vocabulary |= {f"spare{index}": index for index in range(len(vocabulary), 100_001)}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(stored))
+    config = {"model_type": "mistral", "transformers_version": release}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    ours, theirs = both(tmp_path, [], tmp_path, "LlamaTokenizer", {"fix_mistral_regex": True})
+    text = "It's 'The' JavaScript, 12345/\n"
+    assert ours.encode(text) == theirs.encode(text)
+    assert ("ĠJavaScript" in ours.tokenize(text)) == (release == "5.1.0")
+
+
 def test_every_setting_of_transformers_classes_is_tried():
     import transformers
 

@@ -53,9 +53,8 @@ class GenerationConfig:
     def settle(cls, config: EngineConfig, ready: Ready, eos: int | None) -> GenerationConfig:
         """`eos` is the tokenizer's end token."""
         chosen = _chosen(config)
-        settings = _merged(
-            ready.generation_config if config.generation_config == "auto" else {}, chosen
-        )
+        stated = ready.generation_config or _in_model_config(ready.model_config)
+        settings = _merged(stated if config.generation_config == "auto" else {}, chosen)
         defaults, rules = _parse(settings)
         if config.skip_tokenizer_init and defaults.pop("stop", None):
             logger.warning("The generation config's stop_strings have no effect with no tokenizer.")
@@ -132,6 +131,11 @@ def _generates(config: EngineConfig) -> bool:
     with suppress(CheckpointError):  # the worker reports it
         return pooling_spec(Checkpoint(config.model, "auto", config.hf_overrides), config) is None
     return False
+
+
+def _in_model_config(model_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Checkpoints that are older than generation_config.json keep its keys in config.json."""
+    return {key: model_config[key] for key in (*HONOURED, *REFUSED) if key in model_config}
 
 
 def _chosen(config: EngineConfig) -> dict[str, Any]:

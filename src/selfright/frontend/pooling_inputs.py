@@ -80,7 +80,9 @@ class InputEncoder:
             first = purpose.prompt + first
         skipped = self._prompt_length(purpose.prompt, special)
         if second:
-            return Tokens(*self._tokenizer.encode_pair(first, second[0], most, "prompt"), skipped)
+            spared = self._format.spared
+            pair = self._tokenizer.encode_pair(first, second[0], most, "prompt", special, spared)
+            return Tokens(*pair, skipped)
         return Tokens(self._tokenizer.encode_within(first, most, special, "prompt"), [], skipped)
 
     @cached_property

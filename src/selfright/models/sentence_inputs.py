@@ -26,8 +26,11 @@ _OUTPUTS = {
 _BATCHING = ("padding", "padding_side", "pad_to_multiple_of", "return_tensors", "logits_to_keep")
 _LOADING = (
     *("trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "device_map"),
-    *("use_cache", "use_fast", "add_pooling_layer", *_BATCHING),
+    *("use_cache", "use_fast", "add_pooling_layer", "low_cpu_mem_usage", "use_safetensors"),
+    *("subfolder", "token", "cache_dir", "revision", "local_files_only", *_BATCHING),
+    *("attention_dropout", "attention_probs_dropout_prob", "hidden_dropout_prob"),
 )
+_SPARED = {"only_second": 0, "only_first": 1}
 _NO_LENGTH = 2**24  # tokenizers with no limit state a huge one
 
 
@@ -51,6 +54,7 @@ class InputFormat:
     lengths: Mapping[str | None, int] = field(default_factory=dict)
     lower_case: bool = False
     add_special_tokens: bool = True
+    spared: int | None = None  # which of a pair's texts is not cut
     template: TemplateUse | None = None
 
 
@@ -86,7 +90,8 @@ def read_inputs(transformer: Settings, model: Settings, tokenizer: Settings) -> 
         calls.insert(0, processing.section("chat_template"))
         template = _template_use(modalities.section("message"), calls[0])
     for call in calls:
-        call.only("truncation", True, False, "longest_first", "do_not_truncate")
+        call.only("truncation", True, False, "longest_first", "do_not_truncate", *_SPARED)
+    cut = next((call.values["truncation"] for call in calls if call.has("truncation")), None)
 
     prompts = _prompts(model)
     default = model.has("default_prompt_name") and model.choice("default_prompt_name", prompts, "")
@@ -97,6 +102,7 @@ def read_inputs(transformer: Settings, model: Settings, tokenizer: Settings) -> 
         lengths={None: fixed} if fixed else _lengths(transformer, loading, tokenizer),
         lower_case=transformer.flag("do_lower_case", False),
         add_special_tokens=all(call.flag("add_special_tokens", True) for call in calls),
+        spared=_SPARED.get(str(cut)),
         template=template,
     )
 

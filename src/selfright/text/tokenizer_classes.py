@@ -65,6 +65,21 @@ def apply_settings(
         _space_as_llama(backend, prefix is not False, bool(settings.get("legacy")))
 
 
+def fix_mistral_pattern(
+    backend: tokenizers.Tokenizer, settings: Mapping[str, Any], model_config: Mapping[str, Any]
+) -> None:
+    """transformers 4 saved Mistral's larger vocabulary with the wrong rule for splitting words."""
+    saved_by = str(model_config.get("transformers_version") or 4).partition(".")[0]
+    is_affected = model_config.get("model_type") == "mistral" and saved_by == "4"
+    if settings.get("fix_mistral_regex") and is_affected and backend.get_vocab_size() > 100_000:
+        from selfright.weights.gguf_tokenizer import TEKKEN
+
+        steps = backend.pre_tokenizer
+        later = list(steps)[1:] if isinstance(steps, pre_tokenizers.Sequence) else [steps]
+        words = pre_tokenizers.Split(tokenizers.Regex(TEKKEN), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([words, *later])
+
+
 def lower_case(backend: tokenizers.Tokenizer) -> None:
     """Special tokens keep their capitals."""
     steps = [step for step in (normalizers.Lowercase(), backend.normalizer) if step is not None]

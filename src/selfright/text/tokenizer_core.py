@@ -119,10 +119,16 @@ class TokenizerCore:
         return self._encode_cut([text], max_length, add_special_tokens, param).token_ids
 
     def encode_pair(
-        self, first: str, second: str, max_length: int | None = None, param: str = "input"
+        self,
+        first: str,
+        second: str,
+        max_length: int | None = None,
+        param: str = "input",
+        add_special_tokens: bool = True,
+        spared: int | None = None,
     ) -> Encoded:
-        """As a cross-encoder reads them. To fit `max_length`, the longer is cut first."""
-        return self._encode_cut([first, second], max_length, True, param)
+        """As a cross-encoder reads them. The longer is cut first, unless its index is `spared`."""
+        return self._encode_cut([first, second], max_length, add_special_tokens, param, spared)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text. It may be part of a character."""
@@ -181,7 +187,12 @@ class TokenizerCore:
         return cut(text, start, start + length), floor
 
     def _encode_cut(
-        self, texts: list[str], max_length: int | None, add_special_tokens: bool, param: str
+        self,
+        texts: list[str],
+        max_length: int | None,
+        add_special_tokens: bool,
+        param: str,
+        spared: int | None = None,
     ) -> Encoded:
         side = self.truncation_side
         for index, text in enumerate(texts):
@@ -191,7 +202,9 @@ class TokenizerCore:
         if len(texts) == 1 and isinstance(texts[0], QuotingText):
             ids = self._encode_quoting(texts[0], add_special_tokens, max_length)
             return Encoded(ids, [0] * len(ids))
-        return encode_cut(self.backend_tokenizer, texts, max_length, add_special_tokens, side)
+        return encode_cut(
+            self.backend_tokenizer, texts, max_length, add_special_tokens, side, spared
+        )
 
     def _encode(self, texts: list[str], add_special_tokens: bool, param: str) -> list[list[int]]:
         for text in texts:

@@ -10,7 +10,12 @@ import tokenizers
 from tokenizers import AddedToken
 
 from selfright.errors import CheckpointError
-from selfright.text.tokenizer_classes import apply_settings, gives_token_types, tokenizer_class
+from selfright.text.tokenizer_classes import (
+    apply_settings,
+    fix_mistral_pattern,
+    gives_token_types,
+    tokenizer_class,
+)
 from selfright.text.vocabulary_files import END_OF_TEXT, add_ends, read_vocabulary, token_text
 
 NAMED_TOKENS = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
@@ -38,8 +43,10 @@ def read_tokenizer(path: Path) -> tuple[tokenizers.Tokenizer, Settings]:
         settings = _read_json(path / "tokenizer_config.json")
         if "added_tokens_decoder" not in settings:
             settings |= _read_json(path / "special_tokens_map.json")
-        kind = tokenizer_class(settings, _read_json(path / "config.json"))
+        model_config = _read_json(path / "config.json")
+        kind = tokenizer_class(settings, model_config)
         backend = _read_backend(path, kind, settings)
+        fix_mistral_pattern(backend, settings, model_config)
     try:
         apply_settings(backend, kind, settings)
         if "added_tokens_decoder" not in settings:

@@ -23,12 +23,13 @@ def encode_cut(
     max_length: int | None,
     add_special_tokens: bool,
     side: str,
+    spared: int | None = None,
 ) -> Encoded:
-    """`side` is the end of each text that is cut."""
+    """`side` is the end of each text that is cut. `spared` is a pair's text to keep whole."""
     parts = backend.encode_batch(list(texts), add_special_tokens=False)
     if max_length is not None:
         added = backend.num_special_tokens_to_add(len(parts) == 2) if add_special_tokens else 0
-        lengths = _longest_first([len(part) for part in parts], max(max_length - added, 0))
+        lengths = _shares([len(part) for part in parts], max(max_length - added, 0), spared)
         for part, length in zip(parts, lengths, strict=True):
             # What is cut off is kept in pieces, and every piece of one text would be joined to
             # every piece of the other. A second cut leaves only one.
@@ -38,9 +39,11 @@ def encode_cut(
     return Encoded(whole.ids, whole.type_ids)
 
 
-def _longest_first(lengths: list[int], room: int) -> list[int]:
-    """The longer text loses tokens until the two are level, and then both do."""
+def _shares(lengths: list[int], room: int, spared: int | None) -> list[int]:
+    """Unless one can be spared, the longer loses tokens until the two are level, then both do."""
     if len(lengths) == 1:
         return [room]
+    if spared is not None and (whole := lengths[spared]) < room:
+        return [room - whole, whole] if spared else [whole, room - whole]
     shorter = min(*lengths, room // 2)
     return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]

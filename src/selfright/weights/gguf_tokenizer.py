@@ -54,7 +54,7 @@ def gpt4_style(letters: str, digits: int) -> tuple[str]:
 
 _LLAMA3 = _Splitting(gpt4_style(r"\p{L}", 3), whole_words=True, adds_start=True)
 _QWEN2 = _Splitting(gpt4_style(r"\p{L}", 1), composes=True)
-_TEKKEN = (
+TEKKEN = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
     rf"|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 )
@@ -66,7 +66,7 @@ _SPLITTINGS = {
     "dbrx": _Splitting(_LLAMA3.patterns),  # Phi-4 uses it
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
     "qwen35": _Splitting(gpt4_style(r"\p{L}\p{M}", 1), composes=True),
-    "tekken": _Splitting((_TEKKEN,), whole_words=True, adds_start=True),
+    "tekken": _Splitting((TEKKEN,), whole_words=True, adds_start=True),
     "deepseek-coder": _Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
 }
 
