@@ -1,12 +1,14 @@
 """Background responses stay within the store's limit, and are never lost to it."""
 
+import asyncio
 import json
 
 import pytest
 
-from selfright.errors import UnavailableError
+from selfright.errors import RequestError, UnavailableError
 from selfright.server.failures import HttpError
 from selfright.server.responses import store as store_module
+from selfright.server.responses.event_log import EventLog
 from selfright.server.responses.store import ResponseStore, Stored
 from tests.support.server import Server, wait_until
 from tests.support.traffic import capped, paused, post, refusal
@@ -98,3 +100,28 @@ def test_a_result_waits_for_its_client_however_many_follow(monkeypatch, release)
     store.hold("next", Stored(b""), 6000, 6000)
     with pytest.raises(HttpError, match="There is no response"):
         store.get("waiting")
+
+
+def test_events_make_way_for_output_but_not_before_an_open_stream_has_sent_them():
+    store = ResponseStore(10_000)
+    watched, unwatched = (Stored(b"", background=True, events=EventLog()) for _ in range(2))
+    running = {"watched": watched, "unwatched": unwatched}
+    events = [b"%100d" % number for number in range(500)]
+
+    async def run():
+        for name, stored in running.items():
+            store.hold(name, stored, stored.size, stored.size)
+        stream, received = store.follow("watched", watched.events, 0), b""
+        for number, event in enumerate(events):
+            for name, stored in running.items():
+                stored.announce([event])
+                store.resize(name, stored.size)
+                assert watched.size + unwatched.size <= 10_000
+            if number % 7 == 0:
+                received += await anext(stream)
+        watched.events.end()
+        return received + b"".join([batch async for batch in stream])
+
+    assert asyncio.run(run()) == b"".join(events)
+    with pytest.raises(RequestError, match="Fetch the response without stream"):
+        unwatched.events.check_kept(0)

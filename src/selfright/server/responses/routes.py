@@ -57,9 +57,9 @@ async def create(call: Call, body: ResponsesRequest) -> Response:
     if body.background:
         room = service.engine.max_model_len - generation.usage.prompt_tokens
         run.detach(bool(body.stream), min(body.max_output_tokens or 0, room))
-        if not body.stream:
+        if stored.events is None:
             return _json(stored)
-        return EventStream(store.follow(chat.request_id, stored, 0), lambda: None)
+        return EventStream(store.follow(chat.request_id, stored.events, 0), lambda: None)
     if body.stream:
         return EventStream(run.stream(), generation.abort)
     await run.complete()
@@ -72,15 +72,14 @@ async def retrieve(call: Call) -> Response:
         return _json(stored)
     if stored.events is None:
         raise RequestError(
-            "Only a response made with background and stream can be streamed again, and only if "
-            "its events fitted the store. Fetch it without stream.",
-            "stream",
+            "Only a response made with background and stream can be streamed again.", "stream"
         )
     after = query.get("starting_after", "-1")
     if after != "-1" and not (after.isascii() and after.isdecimal() and len(after) < 19):
         raise RequestError("starting_after must be an event's sequence_number.", "starting_after")
-    events = _store(call).follow(call.http.path_params["response_id"], stored, int(after) + 1)
-    return EventStream(events, lambda: None)
+    response_id, start = call.http.path_params["response_id"], int(after) + 1
+    stored.events.check_kept(start)
+    return EventStream(_store(call).follow(response_id, stored.events, start), lambda: None)
 
 
 async def cancel(call: Call) -> Response:

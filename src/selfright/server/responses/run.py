@@ -10,8 +10,9 @@ import msgspec
 
 from selfright.server.failures import HttpError
 from selfright.server.generation import ChatGeneration
+from selfright.server.responses.event_log import EventLog
 from selfright.server.responses.reply import ResponseReply
-from selfright.server.responses.store import EVENT_OVERHEAD, ResponseStore, Stored
+from selfright.server.responses.store import ResponseStore, Stored
 
 # A response's output is held this many times when it ends: as objects and as JSON, and if its
 # events are kept, in the four that close its text, its part, its item and itself.
@@ -59,7 +60,7 @@ class Run:
         """`tokens` is how many were asked for, if any."""
         stored, name = self._stored, self._reply.response["id"]
         assert stored is not None
-        stored.background, stored.events = True, [] if keep_events else None
+        stored.background, stored.events = True, EventLog() if keep_events else None
         stored.peek = lambda: msgspec.json.encode(self._reply.response)
         footprint = _Footprint(stored)
         try:
@@ -84,6 +85,8 @@ class Run:
         def ended(task: asyncio.Task[None]) -> None:
             self._generation.abort()
             stored.announce(self._reply.cancel() if task.cancelled() else [])
+            if stored.events:
+                stored.events.end()
             stored.task = stored.peek = None
             self._keep()
 
@@ -105,13 +108,12 @@ class _Footprint:
         self._stored = stored
         self._keeps_events = stored.events is not None
         self._copies = _COPIES_WITH_EVENTS if self._keeps_events else _COPIES
-        self._held = stored.size  # its input and events
         self._measured = len(stored.json())
         self._since = 0  # bytes of events since then: the response has grown by no more
 
     @property
     def size(self) -> int:
-        return self._held + self._copies * (self._measured + self._since)
+        return self._stored.size + self._copies * (self._measured + self._since)
 
     def estimate(self, tokens: int, top_logprobs: int | None) -> int:
         """Text alone seldom fills the store, and a limit on tokens is often far from reached."""
@@ -122,9 +124,7 @@ class _Footprint:
         return self.size + tokens * (self._copies * output + event)
 
     def after(self, events: list[bytes]) -> int:
-        added = sum(len(event) + EVENT_OVERHEAD for event in events)
-        self._held += added if self._keeps_events else 0
-        self._since += added
+        self._since += sum(map(len, events))
         if self._since > self._measured // 16:  # so that measuring costs a constant for each byte
             self._measured, self._since = len(self._stored.json()), 0
         return self.size

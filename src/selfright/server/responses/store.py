@@ -11,15 +11,13 @@ from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from selfright.errors import UnavailableError
 from selfright.server.access import caller
 from selfright.server.failures import HttpError
+from selfright.server.responses.event_log import EventLog
 
 _OVERHEAD = 512  # of an entry's objects, roughly
-EVENT_OVERHEAD = 48
-_BATCH_EVENTS, _LARGE_EVENT = 256, 16 * 1024
 _UNREAD_SECONDS = 600.0
 
 
@@ -28,38 +26,23 @@ class Stored:
     inputs: bytes  # JSON of every item before the response's own output
     response: bytes = b""  # its JSON, once it has ended
     background: bool = False
-    events: list[bytes] | None = None  # kept only if it was streamed in the background
+    events: EventLog | None = None  # only if it is streamed in the background
     # While it runs in the background:
     task: asyncio.Task[None] | None = None
     peek: Callable[[], bytes] | None = None
     owner: str = ""  # the `caller` that made it
-    _news: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def size(self) -> int:
-        events = sum(len(event) + EVENT_OVERHEAD for event in self.events or ())
+        events = self.events.size if self.events else 0
         return _OVERHEAD + len(self.inputs) + len(self.response) + events
 
     def json(self) -> bytes:
         return self.peek() if self.peek else self.response
 
     def announce(self, events: list[bytes]) -> None:
-        if self.events is not None:
-            self.events += events
-        self._news.set()
-        self._news = asyncio.Event()
-
-    async def follow(self, events: list[bytes], start: int) -> AsyncGenerator[bytes, None]:
-        """Takes its `events` as an argument, because the store may let go of them meanwhile."""
-        while start < len(events) or self.peek:
-            if start >= len(events):
-                await self._news.wait()
-                continue
-            # Small events go together. A large one goes alone, so that it is not copied.
-            ahead = events[start : start + _BATCH_EVENTS]
-            batch = list(takewhile(lambda event: len(event) < _LARGE_EVENT, ahead)) or ahead[:1]
-            start += len(batch)
-            yield b"".join(batch)
+        if self.events:
+            self.events.extend(events)
 
 
 @dataclass
@@ -86,6 +69,12 @@ class _Entries:
         self.by_id[response_id] = entry
         self.size += entry.size
         self.claim += entry.claim
+
+    def resize(self, response_id: str, size: int) -> None:
+        entry = self.by_id[response_id]
+        self.size += size - entry.size
+        self.claim += max(size, entry.reserved) - entry.claim
+        entry.size = size
 
     def pop(self, response_id: str) -> _Entry | None:
         if entry := self.by_id.pop(response_id, None):
@@ -122,18 +111,14 @@ class ResponseStore:
         self._note_read(response_id)
         return entry.stored
 
-    def follow(self, response_id: str, stored: Stored, start: int) -> AsyncGenerator[bytes, None]:
-        """The events from that sequence number on, to the end of the response."""
-        assert stored.events is not None
-        batches = stored.follow(stored.events, start)
-
-        async def to_the_end() -> AsyncGenerator[bytes, None]:
-            async with aclosing(batches):
-                async for batch in batches:
-                    yield batch
-            self._note_read(response_id)
-
-        return to_the_end()
+    async def follow(
+        self, response_id: str, log: EventLog, start: int
+    ) -> AsyncGenerator[bytes, None]:
+        """As EventLog.follow. A client that gets to the end has had the result."""
+        async with aclosing(log.follow(start)) as batches:
+            async for batch in batches:
+                yield batch
+        self._note_read(response_id)
 
     def hold(self, response_id: str, stored: Stored, size: int, expected: int) -> None:
         """Makes room for one that starts in the background, and is expected to grow to so much."""
@@ -156,25 +141,24 @@ class ResponseStore:
     def resize(self, response_id: str, size: int) -> None:
         """Of one that is running. Raises if there is no room for it to go on."""
         entry = self._running.by_id[response_id]
-        if size > entry.claim and size - entry.claim > self._unclaimed():
+        self._running.resize(response_id, size)
+        self._trim_events()
+        self._make_room()
+        if size > entry.reserved and self._unclaimed() < 0:
             raise HttpError(
                 503, f"This response was ended, because background responses filled {self._full}."
             )
-        self._running.put(response_id, _Entry(entry.stored, size, entry.reserved))
-        self._make_room()
 
     def keep(self, response_id: str, stored: Stored) -> bool:
-        """Takes one that has ended, unless it is too large: that must not push out all the rest.
-
-        Of a background response, at most the events are given up.
-        """
+        """Takes one that has ended, unless it is too large: that must not push out all the rest."""
         self.delete(response_id)
-        if stored.size > self._unclaimed():
-            if not stored.background:
-                return False
-            stored.events = None
-        group = self._unread if stored.background else self._evictable
-        group.put(response_id, _Entry(stored, stored.size))
+        if stored.background:
+            self._unread.put(response_id, _Entry(stored, stored.size))
+            self._trim_events()
+        elif stored.size <= self._unclaimed():
+            self._evictable.put(response_id, _Entry(stored, stored.size))
+        else:
+            return False
         self._make_room()
         return True
 
@@ -191,6 +175,18 @@ class ResponseStore:
         while unread and unread[oldest := next(iter(unread))].since < expired:
             self._note_read(oldest)
         return self._limit - self._running.claim - self._unread.claim
+
+    def _trim_events(self) -> None:
+        """To resume a stream matters less than to finish a response."""
+        excess = -self._unclaimed()
+        for group in (self._unread, self._running):
+            for response_id, entry in group.by_id.items():
+                if excess <= 0:
+                    return
+                if entry.stored.events and entry.size > entry.reserved:
+                    before = entry.claim
+                    group.resize(response_id, entry.size - entry.stored.events.trim())
+                    excess -= before - entry.claim
 
     def _make_room(self) -> None:
         room = self._limit - self._running.size - self._unread.size
