@@ -61,6 +61,16 @@ def test_moving_to_a_process_changes_no_bit(client, monkeypatch, overlapped):
     assert client.loop.grammars.masks_made > made
 
 
+def test_a_grammar_that_is_only_costly_to_compile_runs_many_sequences(client, monkeypatch):
+    monkeypatch.setattr(grammar_compiler.GrammarCompiler, "_compile", lambda *_: None)
+    vocabulary = client.loop.grammars._vocabulary_source().load()
+    monkeypatch.setattr(client.loop.grammars, "_vocabulary", vocabulary)
+    siblings = {"siblings": [Sibling(number, number) for number in range(1, 12)]}
+    client.submit(sequence(0, PROMPT, 60, siblings, grammar=source(regex=r"\d+"), **ENDLESS))
+    step_until(client, lambda: len(client.loop.scheduler.running) == 12)
+    client.loop.abort(range(12))
+
+
 class Deferring:
     """A CPU program with a GPU's manners: a negative token stands for an earlier draw."""
 

@@ -32,9 +32,10 @@ _CACHED_CHARACTERS = 8 << 20
 # A thread cannot be stopped, so it compiles only what a child has just compiled within these.
 _TRIAL_SECONDS = 0.25
 _TRIAL_MEMORY = 32 << 20
-# Costly grammars together hold few of the places in a step, however slowly they go.
+# Grammars that are slow to follow hold few of the places in a step. One that was only slow to
+# compile takes on more sequences, one at a time, for as long as they prove cheap.
 _PROCESSES = 4
-_SEQUENCES_A_PROCESS = 8
+_SEQUENCES_A_PROCESS, _CHEAP_SEQUENCES_A_PROCESS = 8, 128
 
 
 @dataclass
@@ -161,7 +162,10 @@ class GrammarCompiler:
             if sum(other.process is not None for other in self._costly.values()) >= _PROCESSES:
                 return False
             costly.process = GrammarProcess(self._vocabulary_source(), source)
-        return len(costly.active) < _SEQUENCES_A_PROCESS
+        if len(costly.active) < _SEQUENCES_A_PROCESS:
+            return True
+        is_cheap = costly.process.has_proved_cheap(max(costly.keys.values()))
+        return is_cheap and len(costly.active) < _CHEAP_SEQUENCES_A_PROCESS
 
     def _activate(self, costly: _Costly) -> None:
         from selfright.engine.grammar_process import MaskBudget

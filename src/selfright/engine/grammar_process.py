@@ -17,6 +17,8 @@ from selfright.text.grammar.vocabulary import VocabularySource
 _VOCABULARY_SECONDS = 60.0
 _VOCABULARY_MEMORY = 1 << 36  # it is the operator's, and tokenizers' threads reserve a great deal
 _SECONDS_A_TOKEN = 0.05
+_CHEAP_SECONDS = 0.01
+_CHEAP_MASKS = 32  # in a row
 
 
 @dataclass
@@ -34,6 +36,8 @@ class GrammarProcess:
         self._source = source
         self._memory = 2 * memory_for(len(source))  # for the grammar, and for its sequences' copies
         self._growth = 0
+        self._cheap_masks = 0
+        self._newest_key = -1  # that has had a mask
         self._process: BoundedProcess | None = None
         self._attempt = Attempt(quick_seconds=None)
         self._thread = ThreadPoolExecutor(1, "masks", current_attempt.set, (self._attempt,))
@@ -42,6 +46,11 @@ class GrammarProcess:
         self, key: int, output: Sequence[int], live_keys: Collection[int], budget: MaskBudget
     ) -> Future[Mask]:
         return self._thread.submit(self._mask, (key, tuple(output), set(live_keys)), budget)
+
+    def has_proved_cheap(self, newest_key: int) -> bool:
+        """In time and in memory, with every sequence so far. Keys are given out in order."""
+        is_quick = self._cheap_masks >= _CHEAP_MASKS and self._newest_key >= newest_key
+        return is_quick and self._growth < self._memory // 3
 
     def close(self) -> None:
         """Returns at once. The child is gone a moment later, whatever it was doing."""
@@ -80,11 +89,14 @@ class GrammarProcess:
             budget.left = 0
             raise too_slow from None
         budget.left = min(budget.left - outcome.seconds + _SECONDS_A_TOKEN, budget.limit)
+        self._cheap_masks = self._cheap_masks + 1 if outcome.seconds < _CHEAP_SECONDS else 0
+        self._newest_key = max(self._newest_key, arguments[0])
         mask: Mask = outcome.result()
         return mask
 
     def _start(self, budget: MaskBudget) -> None:
         self._process, self._growth = BoundedProcess(niceness=5), 0
+        self._cheap_masks = 0
         try:
             loading = (self._vocabulary,), _VOCABULARY_SECONDS, _VOCABULARY_MEMORY
             self._process.run(Job(masks.hold_vocabulary, *loading)).result()

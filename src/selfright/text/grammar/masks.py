@@ -12,14 +12,14 @@ from selfright.errors import RequestError
 from selfright.text.grammar.check import LIMITS
 from selfright.text.grammar.vocabulary import VocabularySource
 
-# For the step loop: no one mask takes much over 50 ms, nor a matcher much over 10 MiB. Limits end
+# For the step loop: no one mask takes much over 50 ms, nor a matcher much over 30 MiB. Limits end
 # the work with an error, and never change a mask.
 NARROW_LIMITS = LLParserLimits(
     max_items_in_row=LIMITS.max_items_in_row,
     initial_lexer_fuel=5_000_000,
     step_lexer_fuel=700_000,
     step_max_items=100_000,
-    max_lexer_states=20_000,
+    max_lexer_states=50_000,
     max_grammar_size=LIMITS.max_grammar_size,
     verbose_errors=False,
 )
