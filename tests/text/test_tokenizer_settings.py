@@ -92,9 +92,9 @@ def test_fix_mistral_regex(sources, release, tmp_path):
     config = {"model_type": "mistral", "transformers_version": release}
     (tmp_path / "config.json").write_text(json.dumps(config))
     ours, theirs = both(tmp_path, [], tmp_path, "LlamaTokenizer", {"fix_mistral_regex": True})
-    text = "It's 'The' JavaScript, 12345/\n"
+    text = "It's on YouTube, 12345/\n"
     assert ours.encode(text) == theirs.encode(text)
-    assert ("ĠJavaScript" in ours.tokenize(text)) == (release == "5.1.0")
+    assert ("ĠYouTube" in ours.tokenize(text)) == (release == "5.1.0")
 
 
 def test_every_setting_of_transformers_classes_is_tried():
