@@ -27,8 +27,23 @@ SCRIPT = """
 import sys
 from selfright import LLM, SamplingParams
 llm = LLM(sys.argv[1], skip_tokenizer_init=True, kv_cache_memory_bytes="16M")
-[output] = llm.generate({"prompt_token_ids": [5]}, SamplingParams(max_tokens=3, ignore_eos=True))
-sys.exit(len(output.outputs[0].token_ids) - 3)
+def generate():
+    params = SamplingParams(max_tokens=3, ignore_eos=True)
+    [output] = llm.generate({"prompt_token_ids": [5]}, params)
+    assert len(output.outputs[0].token_ids) == 3
+generate()
+"""
+HOARDING = """
+import contextlib, os, psutil, resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+for _ in range(2):
+    [worker] = psutil.Process().children()
+    with contextlib.ExitStack() as files:
+        with contextlib.suppress(OSError):
+            while True:
+                files.enter_context(open(os.devnull))
+        os.kill(worker.pid, 9)
+        generate()
 """
 
 
@@ -143,6 +158,12 @@ def test_idle_connections_cannot_take_the_descriptors_that_a_recovery_needs():
         assert [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]] == alone
         assert httpx.get(f"{server.url}/ready", timeout=30, trust_env=False).status_code == 200
         assert server.metric("selfright:worker_restarts_total") == 1
+
+
+def test_nor_can_a_script_that_opens_all_the_files_it_may():
+    words = [sys.executable, "-c", SCRIPT + HOARDING, random_checkpoint("llama")]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0 and done.stderr.count("has taken over") == 2, done.stderr
 
 
 def test_time_for_which_the_server_was_stopped_is_not_held_against_a_client(cramped):

@@ -31,6 +31,8 @@ _KEPT_LINES = 24
 _LONGEST_LINE = 2000
 _KILL_SECONDS = 5.0
 _OOM_MEMORY_SECONDS = 10.0
+# The descriptors that we hold for a running rank, and those needed besides while one is spawned.
+_RANK_DESCRIPTORS, _SPAWN_DESCRIPTORS = 5, 8
 
 
 _workers: weakref.WeakSet[WorkerProcess] = weakref.WeakSet()
@@ -184,13 +186,29 @@ class WorkerProcess:
 
 
 class LocalLauncher:
-    """Every rank is a child of this process."""
+    """Every rank is a child of this process.
+
+    The program around us may use up its descriptors, so enough for a launch are held in reserve.
+    """
 
     def __init__(self, ranks: int, environment: dict[str, str]) -> None:
         self._ranks = ranks
         self._environment = environment
+        self._reserve = ExitStack()
 
     def launch(self, replica: int, replicas: int) -> Future[list[Rank]]:
+        self._reserve.close()
+        try:
+            return self._launch(replica, replicas)
+        finally:
+            with suppress(OSError):
+                for _ in range(_RANK_DESCRIPTORS * self._ranks + _SPAWN_DESCRIPTORS):
+                    self._reserve.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+
+    def close(self) -> None:
+        self._reserve.close()
+
+    def _launch(self, replica: int, replicas: int) -> Future[list[Rank]]:
         launched: Future[list[Rank]] = Future()
         ranks: list[Rank] = []
         try:
@@ -205,9 +223,6 @@ class LocalLauncher:
         else:
             launched.set_result(ranks)
         return launched
-
-    def close(self) -> None:
-        """It holds nothing but what the ranks hold."""
 
 
 def _pair(first: ExitStack, second: ExitStack) -> tuple[socket.socket, socket.socket]:
