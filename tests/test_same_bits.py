@@ -68,6 +68,8 @@ def requests(extra):
         min_tokens=12,
         stop_token_ids=tuple(range(20, 30)),
         ignored_end_tokens=tuple(range(30, 130)),
+        logit_bias={200: 2.0, 201: 1.5},
+        bad_words=((202,), (200, 200), (200, 201)),
     )
     if extra == "images":
         greedy.images = [picture(1, 5, 4, 6), picture(2, 60, 3, 4)]

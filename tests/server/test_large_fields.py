@@ -40,6 +40,31 @@ def test_a_list_counts_once_for_each_prompt(tiny):
     assert "in all" in refused(tiny, COMPLETIONS, body)
 
 
+def test_a_small_request_does_not_grow_into_a_huge_list_of_tools(tiny):
+    functions = [{"type": "function", "name": f"f{number}"} for number in range(2000)]
+    group = {"type": "namespace", "name": "n", "tools": functions}
+    for fields, words in [
+        ({"description": "x " * 250_000}, "context"),
+        ({"name": "n" * 10**5}, "256"),
+    ]:
+        assert words in refused(tiny, "/v1/responses", {"input": "a", "tools": [group | fields]})
+    tools = [{"type": "memory_20250818", "name": "m"}] * 100_000
+    assert "--max-tools" in refused(tiny, "/v1/messages", {"messages": HELLO, "tools": tools})
+
+
+def test_the_choices_of_a_request_share_its_lists(tiny):
+    worker = tiny.worker
+    request = {"prompt": "a", "n": 500, "max_tokens": 1}
+
+    def cpu_seconds(**lists):
+        before = sum(worker.cpu_times()[:2])
+        post(tiny, COMPLETIONS, **request, **lists)
+        return sum(worker.cpu_times()[:2]) - before
+
+    words = [f"word{number}" for number in range(16_384)]
+    assert cpu_seconds(bad_words=words) < 2 * cpu_seconds() + 3  # a copy for each takes 10 s
+
+
 def called(*arguments):
     calls = [{"id": "c", "function": {"name": "f", "arguments": each}} for each in arguments]
     return {"messages": [*HELLO, {"role": "assistant", "tool_calls": calls}], "max_tokens": 1}

@@ -9,12 +9,14 @@ import struct
 from collections.abc import Iterable
 from hashlib import blake2b
 from typing import Literal
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from selfright.backends.interface import Draw
 from selfright.engine.sequence import Sequence
 from selfright.matrices import Ints
+from selfright.messages import Sampling
 
 _pack_draw = struct.Struct("<3Q").pack
 
@@ -31,6 +33,36 @@ def _bitmask(ids: Iterable[int], vocab_size: int) -> Ints:
     return np.packbits(bits, bitorder="little").view(np.int32)
 
 
+class _Lists:
+    """A request's lists, ready to look up. They may be long, so its choices share one copy."""
+
+    def __init__(self, sampling: Sampling, vocab_size: int) -> None:
+        self.sampling = sampling  # held, so that no other object takes its id
+        self.stop_ids = frozenset(sampling.stop_token_ids)
+        endings = self.stop_ids.union(sampling.ignored_end_tokens) if sampling.min_tokens else ()
+        limit = min(sampling.vocab_limit, vocab_size)
+        self.endings = np.array([token for token in endings if token < limit], np.int32)
+        self.bias_ids = np.array(list(sampling.logit_bias), np.int32)
+        self.bias_values = np.array(list(sampling.logit_bias.values()), np.float32)
+        allowed = sampling.allowed_token_ids
+        self.allowed = None if allowed is None else _bitmask(allowed, vocab_size)
+        by_opening: dict[tuple[int, ...], list[int]] = {}
+        for word in filter(None, sampling.bad_words):
+            by_opening.setdefault(word[:-1], []).append(word[-1])
+        self.word_endings = {start: np.array(ends, np.int32) for start, ends in by_opening.items()}
+        self.opening_lengths = {len(opening) for opening in by_opening}
+
+
+_LISTS: WeakValueDictionary[tuple[int, int], _Lists] = WeakValueDictionary()
+
+
+def _lists_of(sampling: Sampling, vocab_size: int) -> _Lists:
+    key = (id(sampling), vocab_size)
+    if (lists := _LISTS.get(key)) is None:
+        lists = _LISTS[key] = _Lists(sampling, vocab_size)
+    return lists
+
+
 class Rules:
     def __init__(self, sequence: Sequence, vocab_size: int) -> None:
         # The sequence's list, not the sequence: a cycle would leave its memory to the collector.
@@ -38,7 +70,7 @@ class Rules:
         self._prompt_length = sequence.prompt_length
         self._choice = sequence.choice
         self._sampling = sampling = sequence.spec.sampling
-        self._stop_ids = frozenset(sampling.stop_token_ids)
+        self._lists = lists = _lists_of(sampling, vocab_size)
         self._draw = Draw(
             row=0,
             vocab_limit=min(sampling.vocab_limit, vocab_size),
@@ -52,11 +84,9 @@ class Rules:
             repetition_penalty=sampling.repetition_penalty,
             prompt_length=sequence.prompt_length,
         )
-        endings = self._stop_ids.union(sampling.ignored_end_tokens) if sampling.min_tokens else ()
-        self._endings = [token for token in endings if token < self._draw.vocab_limit]
+        self._draw.allowed = lists.allowed
         if sampling.logit_bias:
-            self._draw.bias_ids = np.array(list(sampling.logit_bias), np.int32)
-            self._draw.bias_values = np.array(list(sampling.logit_bias.values()), np.float32)
+            self._draw.bias_ids, self._draw.bias_values = lists.bias_ids, lists.bias_values
 
         self._history: Ints | None = None
         if (
@@ -66,15 +96,6 @@ class Rules:
         ):
             self._history = np.empty(sequence.max_length + 1, np.int32)
             self._history[: len(self._tokens)] = self._tokens
-
-        self._allowed: Ints | None = None
-        if sampling.allowed_token_ids is not None:
-            self._draw.allowed = self._allowed = _bitmask(sampling.allowed_token_ids, vocab_size)
-
-        self._word_endings: dict[tuple[int, ...], list[int]] = {}
-        for word in filter(None, sampling.bad_words):
-            self._word_endings.setdefault(word[:-1], []).append(word[-1])
-        self._opening_lengths = {len(opening) for opening in self._word_endings}
 
         self._mask_words = -(-vocab_size // 32)
         self._grammar = sequence.grammar
@@ -90,8 +111,8 @@ class Rules:
             draw.history = self._history[:length]
         if self._grammar:
             mask = self._grammar.mask()[: self._mask_words]  # llguidance may add a spare word
-            draw.allowed = mask if self._allowed is None else mask & self._allowed
-        if self._word_endings or position <= self._sampling.min_tokens:
+            draw.allowed = mask if self._lists.allowed is None else mask & self._lists.allowed
+        if self._lists.word_endings or position <= self._sampling.min_tokens:
             draw.banned = self._banned(position)
         return draw
 
@@ -100,19 +121,21 @@ class Rules:
         if self._history is not None:
             self._history[len(self._tokens)] = token
         self._tokens.append(token)
-        if token in self._stop_ids or (self._grammar and self._grammar.advance(token)):
+        if token in self._lists.stop_ids or (self._grammar and self._grammar.advance(token)):
             return "stop"
         if len(self._tokens) - self._prompt_length >= self._sampling.max_tokens:
             return "length"
         return None
 
     def _banned(self, position: int) -> Ints | None:
-        banned: list[int] = []
+        lists = self._lists
+        banned: list[Ints] = []
         # A grammar that is complete leaves nothing but the end, whatever min_tokens asks.
         if position < self._sampling.min_tokens and not (self._grammar and self._grammar.complete):
-            banned += self._endings
-        for length in self._opening_lengths:
+            banned.append(lists.endings)
+        for length in lists.opening_lengths:
             if length <= position:
                 opening = tuple(self._tokens[len(self._tokens) - length :])
-                banned += self._word_endings.get(opening, ())
-        return np.array(banned, np.int32) if banned else None
+                if opening in lists.word_endings:
+                    banned.append(lists.word_endings[opening])
+        return np.concatenate(banned) if any(map(len, banned)) else None

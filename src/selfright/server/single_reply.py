@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+import msgspec
+
 from selfright.errors import RequestError
 from selfright.server.fields import Body
 from selfright.server.generation import ChatRequest
@@ -70,6 +72,11 @@ def refuse_misplaced(part: Body, names: Iterable[str], kind: str, where: str) ->
                 "field.",
                 f"{where}.{name}",
             )
+
+
+def json_text(data: object) -> str:
+    """For a prompt, where the request has data and the template takes text."""
+    return msgspec.json.encode(data).decode()
 
 
 def function_tool(

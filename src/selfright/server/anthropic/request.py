@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,7 +15,7 @@ from selfright.server.fields import note_once
 from selfright.server.generation import ChatRequest
 from selfright.server.openai.bodies import Object
 from selfright.server.service import new_id
-from selfright.server.single_reply import refuse_misplaced, required
+from selfright.server.single_reply import json_text, refuse_misplaced, required
 from selfright.text.conversation import text_part
 
 # Claude Code opens its system prompt with this line, and changes it on every call.
@@ -123,7 +122,7 @@ def _assistant(blocks: list[Placed]) -> list[Object]:
 
 def _hosted_result(block: Block, where: str) -> Object:
     if isinstance(block.content, dict):
-        block = replace(block, content=json.dumps(block.content, ensure_ascii=False))
+        block = replace(block, content=json_text(block.content))
     return _result(block, where)
 
 

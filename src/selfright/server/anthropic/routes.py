@@ -12,7 +12,7 @@ from selfright.server.generation import ChatRequest, chat_token_ids, start_chat
 from selfright.server.openai.bodies import Object
 from selfright.server.replies import EventStream, event, json_reply
 from selfright.server.routing import Call, Endpoint
-from selfright.server.service import Service
+from selfright.server.service import Service, check_count
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -50,6 +50,7 @@ async def count_tokens(call: Call, body: MessagesRequest) -> Response:
 
 
 async def _chat_request(service: Service, body: MessagesRequest) -> ChatRequest:
+    check_count("tools", len(body.tools or ()), service.options.max_tools, "--max-tools", "tools")
     defaults = service.options.default_chat_template_kwargs
     return await service.in_thread(to_chat_request, body, defaults)
 

@@ -6,14 +6,13 @@ models need the schema that Anthropic publishes for each.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
 
 from selfright.errors import RequestError
 from selfright.server.anthropic.bodies import ToolDefinition
 from selfright.server.fields import note_once
 from selfright.server.openai.bodies import Object
-from selfright.server.single_reply import function_tool, required
+from selfright.server.single_reply import function_tool, json_text, required
 
 _HOSTED = ("web_search_", "web_fetch_", "code_execution_", "tool_search_tool_", "advisor_")
 
@@ -29,7 +28,7 @@ def offered_tools(tools: Sequence[ToolDefinition]) -> Iterator[Object]:
         else:
             description, schema = _defined(tool, kind, where)
         if tool.input_examples:
-            examples = "\n".join(json.dumps(e, ensure_ascii=False) for e in tool.input_examples)
+            examples = "\n".join(map(json_text, tool.input_examples))
             description = f"{description or ''}\n\nExamples of its input:\n{examples}".strip()
         yield function_tool(required(tool.name, f"{where}.name"), description, schema, tool.strict)
 

@@ -5,7 +5,6 @@ Each is offered as a function, whose arguments become the payload of its own typ
 
 from __future__ import annotations
 
-import json
 from typing import Annotated, Literal
 
 import msgspec
@@ -13,6 +12,7 @@ from msgspec import UNSET, Meta, UnsetType
 
 from selfright.server.openai.bodies import Object
 from selfright.server.responses.bodies import Item, ResponseTool
+from selfright.server.single_reply import json_text
 
 
 class _Arguments(msgspec.Struct, kw_only=True):
@@ -129,9 +129,7 @@ def client_function(name: str, tool: ResponseTool) -> tuple[str, Object]:
     if isinstance(tool.environment, str):
         lines.append(f"Its environment: {tool.environment}.")
     elif skills := (tool.environment or {}).get("skills"):
-        lines.append(
-            f"Skills, each explained at its path: {json.dumps(skills, ensure_ascii=False)}"
-        )
+        lines.append(f"Skills, each explained at its path: {json_text(skills)}")
     return " ".join(lines), schema
 
 

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
-
-import msgspec
 
 from selfright.errors import RequestError
 from selfright.server.fields import note_once
@@ -14,7 +11,7 @@ from selfright.server.openai.bodies import Object
 from selfright.server.responses.bodies import Item, Part, ResponsesRequest
 from selfright.server.responses.client_tools import CLIENT_CALLS, client_arguments
 from selfright.server.responses.tools import Toolbox, function_name
-from selfright.server.single_reply import refuse_misplaced, required
+from selfright.server.single_reply import json_text, refuse_misplaced, required
 from selfright.text.conversation import text_part
 
 _LOGPROBS = "message.output_text.logprobs"
@@ -107,12 +104,12 @@ class _Conversation:
             asked = item.arguments or item.action or _stated(queries=item.queries, code=item.code)
             self._call(call_id, item.name or kind.removesuffix("_call"), asked)
             found = item.error or item.output or item.results or item.outputs or item.status
-            text = found if isinstance(found, str) else msgspec.json.encode(found).decode()
+            text = found if isinstance(found, str) else json_text(found)
             self._result(call_id, [text_part(text)])
         elif kind in ("tool_search_output", "additional_tools"):
             names = self._tools.add(required(item.tools, f"{where}.tools"), f"{where}.tools")
             if kind == "tool_search_output":
-                self._result(_call_id(item, where), [text_part(json.dumps({"tools": names}))])
+                self._result(_call_id(item, where), [text_part(json_text({"tools": names}))])
         elif kind == "mcp_list_tools":
             note_once("Items of type 'mcp_list_tools' are left out: only clients run tools.")
         else:
@@ -165,7 +162,7 @@ def _output(kind: str, item: Item, where: str) -> list[Object]:
 
 
 def _command_result(part: Part) -> str:
-    outcome = part.outcome and json.dumps(part.outcome)
+    outcome = part.outcome and json_text(part.outcome)
     fields = _stated(stdout=part.stdout, stderr=part.stderr, text=part.text, outcome=outcome)
     return "\n".join(f"{name}: {value}" for name, value in fields.items())
 

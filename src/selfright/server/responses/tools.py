@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from selfright import checks
 from selfright.errors import RequestError
 from selfright.server.fields import note_once
 from selfright.server.openai.bodies import Object
@@ -25,6 +26,7 @@ _ONE_STRING = {
     "required": ["input"],
     "additionalProperties": False,
 }
+_LONGEST_NAMESPACE = 256  # each of its tools repeats it
 _HOSTED = (
     *("web_search", "file_search", "code_interpreter", "image_generation", "mcp", "clock"),
     "programmatic_tool_calling",
@@ -34,7 +36,7 @@ _HOSTED = (
 class _Offered(NamedTuple):
     tool: ResponseTool
     namespace: str | None
-    purpose: str | None = None  # the description of its namespace
+    purpose: str | None = None  # its namespace's description, which the first tool of it shows
 
 
 def function_name(name: str, namespace: str | None) -> str:
@@ -87,7 +89,12 @@ class Toolbox:
             inner = (name for name, (tool, *_) in self._offered.items() if tool.name == wanted)
             name = wanted if wanted in self._offered else next(inner, wanted)
             chosen = {"type": "function", "function": {"name": name}}
-        return [_function(name, self._offered[name]) for name in names] or None, chosen
+        functions, introduced = [], set()
+        for name in names:
+            tool, namespace, purpose = self._offered[name]
+            functions.append(_function(name, tool, None if namespace in introduced else purpose))
+            introduced.add(namespace)
+        return functions or None, chosen
 
     def item(self, call: ToolCall) -> Object:
         """The output item for a call, under the name and type that the client knows."""
@@ -130,6 +137,7 @@ class Toolbox:
             name = function_name(required(_name_of(tool), f"{here}.name"), namespace)
             entry = msgspec.to_builtins(tool)
             if is_group:
+                checks.at_most(f"{here}.name", len(name), _LONGEST_NAMESPACE, "characters")
                 inner = self._offer(tool.tools or [], f"{here}.tools", tool)
                 described += [{"description": ""} | entry | {"tools": inner}] if inner else []
                 continue
@@ -157,11 +165,10 @@ def _name_of(tool: ResponseTool) -> str | None:
     return _defined_name(tool) or tool.name
 
 
-def _function(name: str, offered: _Offered) -> Object:
-    tool = offered.tool
+def _function(name: str, tool: ResponseTool, purpose: str | None) -> Object:
     if client_tool_name(tool.type):
         return function_tool(name, *client_function(name, tool), None)
-    description = "\n\n".join(filter(None, (offered.purpose, tool.description))) or tool.description
+    description = "\n\n".join(filter(None, (purpose, tool.description))) or tool.description
     if tool.type != "custom":
         return function_tool(name, description, tool.parameters, tool.strict)
     wanted = tool.format or {}
