@@ -69,6 +69,7 @@ def both(source, files, folder, kind, settings):
 @pytest.mark.parametrize(("source", "kind", "settings"), CASES)
 def test_settings_beside_tokenizer_json(sources, source, kind, settings, tmp_path):
     ours, theirs = both(sources[source], ["tokenizer.json"], tmp_path, kind, settings)
+    assert ours.special_tokens_map == theirs.special_tokens_map
     for text in TEXTS:
         ids = theirs.encode(text)
         assert ours.encode(text) == ids

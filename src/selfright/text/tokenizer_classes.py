@@ -24,6 +24,19 @@ _USUAL_CLASSES = {
     "roberta": "Roberta",
     "xlm-roberta": "XLMRoberta",
 }
+_END_OF_TEXT = "<|endoftext|>"
+_USUAL_TOKENS: dict[tuple[str | None, ...], dict[str, str]] = {
+    (None, "GPT2"): dict.fromkeys(("bos", "eos", "unk"), _END_OF_TEXT),
+    ("Qwen2", "Qwen3_5"): dict.fromkeys(("eos", "unk", "pad"), _END_OF_TEXT),
+    ("Bert",): {role: f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")},
+    ("Llama",): {"bos": "<s>", "eos": "</s>", "unk": "<unk>"},
+    ("Gemma",): {role: f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
+    ("Roberta", "XLMRoberta"): {
+        **dict.fromkeys(("bos", "cls"), "<s>"),
+        **dict.fromkeys(("eos", "sep"), "</s>"),
+        **{role: f"<{role}>" for role in ("unk", "pad", "mask")},
+    },
+}
 _SPACE = "\u2581"  # SentencePiece's
 
 
@@ -34,6 +47,12 @@ def tokenizer_class(settings: Mapping[str, Any], model_config: Mapping[str, Any]
     stem = named and str(named).removesuffix("Fast").removesuffix("Tokenizer")
     kind = _FIXED_CLASSES.get(model_type) or stem or _USUAL_CLASSES.get(model_type)
     return "Bert" if kind in _BERTS else _GENERIC if kind == "PreTrained" else kind
+
+
+def usual_tokens(kind: str | None) -> dict[str, str]:
+    """A class's special tokens where the files name no others, as GPT-2's and BERT's do not."""
+    roles = next((roles for kinds, roles in _USUAL_TOKENS.items() if kind in kinds), {})
+    return {f"{role}_token": token for role, token in roles.items()}
 
 
 def gives_token_types(settings: Mapping[str, Any], model_config: Mapping[str, Any]) -> bool:

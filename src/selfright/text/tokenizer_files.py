@@ -15,16 +15,12 @@ from selfright.text.tokenizer_classes import (
     fix_mistral_pattern,
     gives_token_types,
     tokenizer_class,
+    usual_tokens,
 )
-from selfright.text.vocabulary_files import END_OF_TEXT, add_ends, read_vocabulary, token_text
+from selfright.text.vocabulary_files import add_ends, read_vocabulary, token_text
 
 NAMED_TOKENS = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-# The roles in which a class uses that token where the files name no other, as GPT-2's name none.
-_END_OF_TEXT_ROLES: dict[str | None, tuple[str, ...]] = {
-    **dict.fromkeys((None, "GPT2"), ("bos", "eos", "unk")),
-    **dict.fromkeys(("Qwen2", "Qwen3_5"), ("eos", "unk", "pad")),
-}
 
 Settings = dict[str, Any]  # as in tokenizer_config.json
 
@@ -126,9 +122,11 @@ def _add_listed_tokens(backend: tokenizers.Tokenizer, settings: Settings) -> Non
 def _add_special_tokens(
     backend: tokenizers.Tokenizer, kind: str | None, settings: Settings
 ) -> None:
-    if backend.token_to_id(END_OF_TEXT) is not None:
-        for role in _END_OF_TEXT_ROLES.get(kind, ()):
-            settings.setdefault(f"{role}_token", END_OF_TEXT)
+    for name, token in usual_tokens(kind).items():
+        if backend.token_to_id(token) is not None:
+            settings.setdefault(name, token)
+    if backend.padding and backend.token_to_id(backend.padding["pad_token"]) is not None:
+        settings.setdefault("pad_token", backend.padding["pad_token"])
     named, unnamed = _named_tokens(settings), _unnamed_tokens(settings)
     settings |= {name: token for name, token in named.items() if name in NAMED_TOKENS}
     settings["model_tokens"] = {n: token for n, token in named.items() if n not in NAMED_TOKENS}

@@ -9,14 +9,8 @@ import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from selfright.errors import CheckpointError
-from selfright.text.tokenizer_classes import apply_settings
+from selfright.text.tokenizer_classes import apply_settings, usual_tokens
 
-END_OF_TEXT = "<|endoftext|>"
-_ROBERTA_TOKENS = {
-    **dict.fromkeys(("bos_token", "cls_token"), "<s>"),
-    **dict.fromkeys(("eos_token", "sep_token"), "</s>"),
-    **{f"{role}_token": f"<{role}>" for role in ("unk", "pad", "mask")},
-}
 _QWEN_LETTERS = {"Qwen2": r"\p{L}", "Qwen3_5": r"\p{L}\p{M}"}
 
 Settings = dict[str, Any]  # as in tokenizer_config.json
@@ -54,8 +48,7 @@ def token_text(token: str | dict[str, Any]) -> str:
 
 
 def _word_piece(folder: Path, kind: str | None, settings: Settings) -> tokenizers.Tokenizer:
-    for role in ("unk", "sep", "pad", "cls", "mask"):
-        settings.setdefault(f"{role}_token", f"[{role.upper()}]")
+    settings |= usual_tokens("Bert") | settings
     unknown = token_text(settings["unk_token"])
     pieces = models.WordPiece.from_file(str(folder / "vocab.txt"), unk_token=unknown)
     backend = tokenizers.Tokenizer(pieces)
@@ -73,7 +66,7 @@ def _byte_level(folder: Path, kind: str | None, settings: Settings) -> tokenizer
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix)
     backend.decoder = decoders.ByteLevel()
     if kind == "Roberta":
-        settings |= _ROBERTA_TOKENS | settings
+        settings |= usual_tokens(kind) | settings
         backend.post_processor = processors.RobertaProcessing(
             *_ids(backend, settings, "sep", "cls")
         )
