@@ -118,11 +118,13 @@ def test_classifiers(architecture, labels, ranks, tmp_path):
 def test_an_encoder_with_no_pooling_files_gives_its_first_token(tmp_path):
     model = tiny_encoder("RobertaForMaskedLM", type_vocab_size=1)
     model.save_pretrained(tmp_path)
+    prompts = [*PROMPTS, [9, 1, 10, 1, 1, 11]]  # its pad token takes no position
     options = {"skip_tokenizer_init": True, "hf_overrides": {"is_matryoshka": True}}
     with LLM(tmp_path, dtype="float32", **options) as llm:
-        cut = encoded(llm, "embed", dimensions=24)
-        each = encoded(llm, "token_embed", use_activation=False)
-    for states, ours, all_ours in zip(run_each(model.roberta), cut, each, strict=True):
+        cut = encoded(llm, "embed", prompts, dimensions=24)
+        each = encoded(llm, "token_embed", prompts, use_activation=False)
+        np.testing.assert_array_equal(encoded(llm, "embed", prompts[:1], dimensions=24), cut[:1])
+    for states, ours, all_ours in zip(run_each(model.roberta, prompts), cut, each, strict=True):
         np.testing.assert_allclose(ours, states[0, :24] / states[0, :24].norm(), atol=EXACT)
         np.testing.assert_allclose(all_ours, states, atol=EXACT)
 

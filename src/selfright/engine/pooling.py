@@ -26,13 +26,13 @@ class PoolReader:
         sequence.pooled_until = sequence.pool.positions.start
 
     def add_inputs(self, batch: Batch, chunks: list[Chunk]) -> None:
-        if not self.pooler.spec.encoder:
+        if self.pooler.inputs is None:
             return
         types = np.zeros(len(batch.tokens), np.int32)
         for chunk, row in zip(chunks, batch.row_starts.tolist(), strict=False):
             if (asked := chunk.sequence.spec.pooling) and asked.token_types:
                 types[row : row + chunk.rows] = asked.token_types
-        batch.inputs = self.pooler.inputs(types)
+        batch.inputs = [self.pooler.inputs.rows(batch.tokens, types, batch.row_starts)]
 
     def read(self, chunks: list[Chunk]) -> list[Update]:
         hidden, row, updates = self._program.result(), 0, []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from selfright.models.blocks import MLP, Layer, LayerNorm, PostNormLayer, SelfAttention
+from selfright.models.encoder_inputs import EncoderInputs
 from selfright.models.pooling_head import Projection
 from selfright.models.settings import Settings
 from selfright.models.source import Scope, Source
@@ -33,7 +34,11 @@ class Bert(Transformer):
         self.offset = self.first_position(settings)
         self.positions = self.load_positions(tables / "position_embeddings", hidden, self.offset)
         types = settings.count("type_vocab_size", 2)
-        self.token_types = (tables / "token_type_embeddings.weight").matrix(types, hidden)
+        self.encoder_inputs = EncoderInputs(
+            (tables / "token_type_embeddings.weight").matrix(types, hidden),
+            self.positions,
+            padding=self.offset - 1 if self.offset else None,
+        )
         self.embedding_norm = LayerNorm(tables / "LayerNorm", hidden, self.eps)
         depth = settings.count("num_hidden_layers")
         self.layers = [self.layer(self.body / "encoder.layer" / index) for index in range(depth)]

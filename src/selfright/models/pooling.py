@@ -7,33 +7,23 @@ the same bits whatever shared its steps, and however they were cut.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
 from selfright.errors import RequestError
-from selfright.matrices import Floats, Ints, Matrix
+from selfright.matrices import Floats
+from selfright.models.encoder_inputs import EncoderInputs
 from selfright.models.pooling_head import FUNCTIONS, Doubles, Step
 from selfright.models.pooling_spec import PoolingSpec
 
 
 class Pooler:
-    def __init__(self, spec: PoolingSpec, head: Sequence[Step], token_types: Matrix | None) -> None:
+    def __init__(
+        self, spec: PoolingSpec, head: Sequence[Step], inputs: EncoderInputs | None
+    ) -> None:
         self.spec = spec
+        self.inputs = inputs
         self._head = head
-        self._token_types = token_types
-
-    def inputs(self, token_types: Ints) -> list[Floats]:
-        """A step's `Batch.inputs`, from each row's type: 1 in the second text of a pair."""
-        if self._token_types is None:
-            return []
-        # RoBERTa has one type, whatever its tokenizer marks.
-        return [self._type_table.take(token_types, axis=0, mode="clip")]
-
-    @cached_property
-    def _type_table(self) -> Floats:
-        assert self._token_types is not None
-        return self._token_types.decode()
 
     def begin(
         self, task: str, span: range, dimensions: int | None = None, activation: bool | None = None

@@ -14,6 +14,7 @@ import numpy as np
 from selfright.errors import ConfigError
 from selfright.matrices import Dense, Linear, Matrix
 from selfright.models.blocks import Layer, run_layers
+from selfright.models.encoder_inputs import EncoderInputs
 from selfright.models.interface import VisionTower
 from selfright.models.pooling import Pooler
 from selfright.models.pooling_head import Projection, Step, load_steps, logit_difference
@@ -33,7 +34,7 @@ class Transformer(ABC):
     hidden: int  # the width of what passes between layers
     layers: Sequence[Layer]
     head: Matrix | None = None  # None when the model pools
-    token_types: Matrix | None = None  # an encoder's, which reach `embed` as input 0
+    encoder_inputs: EncoderInputs | None = None  # they reach `embed` as input 0
     vision: VisionTower | None = None
     _scoring_head: Matrix | None = None  # the output head, if a score is made of its logits
 
@@ -75,7 +76,7 @@ class Transformer(ABC):
             head = [logit_difference(self._scoring_head, spec.score_tokens)]
         elif spec.labels and not head:
             head = [*self.classifier(len(spec.labels), spec.hidden)]
-        return Pooler(spec, head, self.token_types)
+        return Pooler(spec, head, self.encoder_inputs)
 
     def classifier(self, labels: int, width: int) -> list[Projection]:
         scope = self.source.root / "score"
