@@ -7,6 +7,7 @@ import pytest
 
 from selfright.errors import ConfigError
 from selfright.weights.checkpoint import Checkpoint
+from selfright.weights.hub import resolve
 from tests.models.support import build, logprobs, transformers_logprobs, transformers_model
 from tests.support.checkpoints import edited_copy, random_checkpoint, reference
 
@@ -50,7 +51,13 @@ def test_an_override_wins_and_is_merged_into_the_rest(recipe, overrides, place, 
     [
         ("llama", {"rope_thetta": 1e6}, "'rope_thetta'.*Did you mean 'rope_theta'"),
         ("qwen3_5", {"text_config": {"rms_norm_epsilon": 1}}, "Did you mean 'rms_norm_eps'"),
-        ("qwen3_5", {"vision_config": {"zzz": 1}}, "'zzz'.*Leave it out"),
+        ("qwen3_5", {"vision_config": {"zzz": 1}}, "'vision_config.zzz'"),
+        ("llama", {"rope_parameters.rope_theta": 1}, "nest one object"),
+        ("llama", {"zzz": 1}, "'zzz'.*Leave it out"),
+        ("llama", {"rope_type": "yarn"}, "Did you mean 'rope_parameters.rope_type'"),
+        ("qwen2_yarn", {"factor": 2.0}, "Did you mean 'rope_parameters.factor'"),
+        ("qwen3_5", {"depth": 1}, "Did you mean 'vision_config.depth'"),
+        ("qwen3_5", {"vision_config": {"rms_norm_eps": 1}}, "'vision_config.rms_norm_eps'"),
         ("gpt2", THETA, "'rope_theta', which is not in this model's config"),
         ("llama", {"n_layer": 1}, "'n_layer'"),
         ("qwen2", {"rope_scaling": {"factor": 4.0}}, "no effect on an unscaled rope"),
@@ -59,6 +66,11 @@ def test_an_override_wins_and_is_merged_into_the_rest(recipe, overrides, place, 
 def test_an_override_that_would_have_no_effect_is_refused(recipe, overrides, message):
     with pytest.raises(ConfigError, match=message):
         build(random_checkpoint(recipe), hf_overrides=overrides)
+
+
+def test_a_key_of_another_file_is_no_override():
+    with pytest.raises(ConfigError, match="'max_seq_length'"):
+        build(resolve("sentence-transformers/all-MiniLM-L6-v2"), hf_overrides={"max_seq_length": 9})
 
 
 def test_restating_a_published_config_changes_nothing(shared_data):

@@ -29,13 +29,18 @@ _OLDER_ROPE = ("rope_scaling", "rope_theta", "partial_rotary_factor")
 def check_overrides(
     overrides: Mapping[str, Any], stored: Mapping[str, Any], read: Collection[str]
 ) -> None:
-    """`stored` is the config without them, and `read` the keys that the family asked for."""
+    """`stored` is the config without them, and `read` the paths that the family asked for."""
+    for key in overrides:
+        if "." in key:
+            raise ConfigError(f"--hf-overrides sets {key!r}. In JSON, nest one object in another.")
+    read = {path.removeprefix("text_config.") for path in read}
     known = {*_keys(stored), *read, *_READ_ELSEWHERE, *_HARMLESS}
     if "rope_parameters" in read:
         known.update(_OLDER_ROPE)
     for key in _keys(overrides):
         if key not in known:
-            near = difflib.get_close_matches(key, sorted(known), 1)
+            nested = (path for path in sorted(known) if path.endswith(f".{key}"))
+            near = [*nested, *difflib.get_close_matches(key, sorted(known), 1)]
             raise ConfigError(
                 f"--hf-overrides sets {key!r}, which is not in this model's config, and would "
                 f"have no effect. {f'Did you mean {near[0]!r}?' if near else 'Leave it out.'}"
@@ -43,8 +48,11 @@ def check_overrides(
 
 
 def _keys(config: Mapping[str, Any]) -> Iterator[str]:
+    """The language model's count as the top level's."""
     for key, value in config.items():
-        if key in ("text_config", "vision_config") and isinstance(value, dict):
+        if key == "text_config" and isinstance(value, dict):
             yield from _keys(value)
+        elif key == "vision_config" and isinstance(value, dict):
+            yield from (f"{key}.{inner}" for inner in value)
         else:
             yield key

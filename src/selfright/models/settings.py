@@ -35,7 +35,7 @@ _keys_read: ContextVar[set[str] | None] = ContextVar("keys_read", default=None)
 
 @contextmanager
 def noting_keys() -> Iterator[set[str]]:
-    """Collects every key that any Settings is asked about, whether or not it is there."""
+    """Collects the path of each key that config.json is asked for, whether or not it is there."""
     keys: set[str] = set()
     token = _keys_read.set(keys)
     try:
@@ -55,8 +55,8 @@ class Settings:
         self._path = path
 
     def has(self, key: str) -> bool:
-        if (keys := _keys_read.get()) is not None:
-            keys.add(key)
+        if (keys := _keys_read.get()) is not None and self._file == "config.json":
+            keys.add(self._path + key)
         return self.values.get(key) is not None
 
     def size(self, key: str, default: int | None = None) -> int:
