@@ -79,6 +79,7 @@ def test_they_are_each_requests_defaults(tmp_path):
         assert reply().text == reply(temperature=0).text != reply(temperature=1, seed=1).text
         assert reply(260).finish_reason == "stop"
         assert reply(260, stop=[]).text == " the" * 4
+        assert reply(max_tokens=9, guided_choice=["the the the"]).text == "the the the"
         assert reply(260, detokenize=False).finish_reason == "length"
         assert reply(260, stop=[], max_tokens=None).text == " the" * 6
         assert reply(1).text == "<|im_start|>" * 4

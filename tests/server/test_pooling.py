@@ -110,6 +110,8 @@ def test_a_request_picks_a_prompt(tmp_path):
         assert not np.array_equal(vectors(server, input=QUERY, input_type="document"), expected)
         for body in ({"input": "a", "input_type": "x"}, {"input": [101], "input_type": "query"}):
             assert refusal(server.http.post(EMBED, json=body))["param"] == "input_type"
+        own = {"input": "a", "prompt": "find: "}
+        assert refusal(server.http.post(EMBED, json=own))["param"] == "prompt"
 
 
 @pytest.mark.parametrize("model", ["embedder", "reranker"])

@@ -100,7 +100,10 @@ def with_defaults(
     `max_tokens` is for when neither has one.
     """
     merged = {"max_tokens": max_tokens, **defaults, **given}
-    if given.get("detokenize") is False and "stop" not in given:
+    # A stop string needs text, and would cut a constrained reply before it is valid.
+    if "stop" not in given and (
+        given.get("detokenize") is False or given.get("structured_outputs")
+    ):
         merged.pop("stop", None)
     least, most = merged.get("min_tokens"), merged.get("max_tokens")
     if isinstance(least, int) and isinstance(most, int) and least > most:

@@ -43,7 +43,7 @@ def purpose_of(format: InputFormat, prompt_name: str | None, input_type: str | N
         return Purpose("", role)
     param = "input_type" if prompt_name is None else "prompt_name"
     has = f"Its prompts are {', '.join(named)}" if named else "It has none: put it in the text"
-    asked = str(prompt_name or input_type)[:100]
+    asked = str(input_type if prompt_name is None else prompt_name)[:100]
     raise RequestError(f"This model has no prompt for the {param} {asked!r}. {has}.", param)
 
 

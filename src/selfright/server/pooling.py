@@ -51,7 +51,10 @@ class PoolingBody(Body, kw_only=True):
     REFUSED: ClassVar[dict[str, str]] = {
         "mm_processor_kwargs": "pooling takes only text",
         "truncation_side": "truncate_prompt_tokens cuts as the model's tokenizer does",
-        "instruction": "put it in the text, or pick one of the model's prompts with prompt_name",
+        **dict.fromkeys(
+            ("instruction", "prompt"),
+            "put it in the text, or pick one of the model's prompts with prompt_name",
+        ),
     }
 
     def params(self, task: PoolingTask | None, dimensions: int | None = None) -> PoolingParams:

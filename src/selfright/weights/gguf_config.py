@@ -101,6 +101,8 @@ def model_config(file: GgufFile, tensors: Mapping[str, GgufTensor]) -> dict[str,
 
 def generation_config(file: GgufFile) -> dict[str, Any]:
     config = _numbers(file, "general.sampling", _SAMPLING)
+    if file.metadata.get("general.sampling.temp") == 0:  # here, a zero is a setting
+        config["temperature"] = 0.0
     ends = [file.get(f"tokenizer.ggml.{end}_token_id", int) for end in ("eos", "eot", "eom")]
     tokens = file.get("tokenizer.ggml.tokens", Strings)
     kinds = file.get("tokenizer.ggml.token_type", np.ndarray)
