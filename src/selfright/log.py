@@ -43,7 +43,7 @@ def get_logger(name: str) -> logging.Logger:
 
 def configure() -> None:
     """Safe to call again. An application that has set up logging keeps its own handlers."""
-    streams.occupy_closed_descriptors()
+    streams.replace_closed_streams()
     logger = logging.getLogger("selfright")
     level = os.environ.get("VLLM_LOGGING_LEVEL", "").upper()
     if level and level not in _LEVELS:

@@ -16,18 +16,22 @@ _KEPT_BYTES = 2**20
 _FLUSH_SECONDS = 1.0
 
 
-def occupy_closed_descriptors() -> None:
-    """Else our next socket would be number 0, 1 or 2, where children and libraries write."""
+def replace_closed_streams() -> None:
+    """Else our next socket would be number 0, 1 or 2, where children and libraries write.
+
+    Python's own objects are then None, on which the hub's progress bars fail with a lock held.
+    """
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode, errors="backslashreplace"))  # noqa: SIM115
 
 
 def take_over(stdout_is_a_log: bool) -> None:
     """For our own commands: whatever then prints to a log can neither wait nor fail."""
-    occupy_closed_descriptors()
-    sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115
-    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
+    replace_closed_streams()
     sys.stderr = stderr()
     if stdout_is_a_log:
         sys.stdout = cast(TextIO, _stdout)

@@ -135,7 +135,8 @@ def test_nor_does_a_batch_job(redirection, tmp_path):
 
 @pytest.mark.parametrize("redirection", ["<&- >&- 2>&-", "2>/dev/full"])
 def test_nor_does_a_script(redirection):
-    words = redirected(redirection, "-c", SCRIPT, random_checkpoint("llama"))
+    downloads_bar = "from huggingface_hub.utils import tqdm; tqdm(total=1, disable=None).close()"
+    words = redirected(redirection, "-c", SCRIPT + downloads_bar, random_checkpoint("llama"))
     assert subprocess.run(words, timeout=120).returncode == 0
 
 

@@ -49,16 +49,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(argv: Sequence[str]) -> int:
     name, *rest = argv or ["--help"]
     if name in ("-h", "--help", "help"):
-        print(_USAGE)
-    elif name in ("-v", "--version"):
-        print(__version__)
-    elif name in _COMMANDS:
+        return run(lambda _: print(_USAGE), rest)
+    if name in ("-v", "--version"):
+        return run(lambda _: print(__version__), rest)
+    if name in _COMMANDS:
         module = f"selfright.cli.{name.replace('-', '_')}"
         return run(lambda words: import_module(module).main(words), rest)
-    else:
-        print(f"{_USAGE}\n\nselfright: there is no command {name!r}.", file=sys.stderr)
-        return 2
-    return 0
+    print(f"{_USAGE}\n\nselfright: there is no command {name!r}.", file=sys.stderr)
+    return 2
 
 
 def run(command: Callable[[list[str]], int | None], argv: Sequence[str]) -> int:
