@@ -22,5 +22,7 @@ def module_command(module: str, *arguments: object) -> list[str]:
 
 
 def child_environment() -> dict[str, str]:
+    """Without the server's key: no child needs it, and a rank's environment may go to a cluster."""
     paths = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), *sys.path]
-    return os.environ | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(map(os.path.abspath, paths)))}
+    inherited = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
+    return inherited | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(map(os.path.abspath, paths)))}

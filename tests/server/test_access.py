@@ -35,7 +35,8 @@ def guarded(tiny_model, certificate):
         *("--ssl-certfile", certificate[0], "--ssl-keyfile", certificate[1]),
         *("--enable-log-requests", "--kv-cache-memory-bytes", "64M", "--hf-token", "hf_s3cret"),
     ]
-    with Server(tiny_model, *flags, env={"VLLM_LOGGING_LEVEL": "DEBUG"}) as server:
+    environment = {"VLLM_LOGGING_LEVEL": "DEBUG", "VLLM_API_KEY": "overridden-s3cret"}
+    with Server(tiny_model, *flags, env=environment) as server:
         yield server
 
 
@@ -74,6 +75,7 @@ def test_no_secret_shows_in_ps(guarded):
     server = psutil.Process(guarded.process.pid)
     assert "s3cret" not in str([each.cmdline() for each in (server, *server.children(True))])
     assert {"--api-key", "--root-path", "/llm/", "--hf-token"} <= set(server.cmdline())
+    assert "VLLM_API_KEY" not in guarded.worker.environ()
 
 
 @pytest.mark.parametrize("background", [False, True])

@@ -113,7 +113,7 @@ def test_an_image_listens_on_every_address_whatever_its_command(monkeypatch, nam
     "key",
     [
         *("", " \n", '""', "[]", '["a", ""]', "${KEY}", "$KEY", "$(KEY)", "%KEY%", "{{ key }}"),
-        *("sk-${KEY}", "sk-$(KEY)", "<no value>"),
+        *("sk-${KEY}", "sk-$(KEY)", "<no value>", "None", "null", "undefined"),
     ],
 )
 def test_a_blank_or_unfilled_key_is_refused(monkeypatch, key):
@@ -128,7 +128,7 @@ def test_a_blank_or_unfilled_key_is_refused(monkeypatch, key):
 @pytest.mark.parametrize(
     "value",
     [
-        *("", "~", "''", "[]", "#hunter2", "\n  -", "[hunter2, null]", "{hunter2}"),
+        *("", "~", "false", "''", "[]", "#hunter2", "\n  -", "[hunter2, null]", "{hunter2}"),
         *("${MY_KEY}", '"${MY_KEY:-hunter2}"', "sk-${MY_KEY}", "$MY_KEY", "!ENV MY_KEY"),
     ],
 )

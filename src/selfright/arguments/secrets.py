@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from selfright.arguments import values
@@ -15,7 +16,9 @@ from selfright.arguments.flags import read_variable
 _OPTION = re.compile(rb"--(api[-_]key|hf[-_]token)(=|$)")
 # What shells, Windows, Kubernetes and templates leave behind when they do not fill a value in.
 _UNFILLED = re.compile(
-    r"""\A["'\s]*(\$[A-Za-z_]\w*|%\w+%|<no value>)?["'\s]*\Z|\$\{\w.*\}|\$\(\w.*\)|\{\{.*\}\}"""
+    r"""\A["'\s]*(\$[a-z_]\w*|%\w+%|<no value>|none|null|undefined|false)?["'\s]*\Z"""
+    r"|\$\{\w.*\}|\$\(\w.*\)|\{\{.*\}\}",
+    re.IGNORECASE,
 )
 
 
@@ -28,19 +31,20 @@ def _read_keys(given: Any) -> list[str]:
 
 keys = values.Kind(
     _read_keys,
-    "a key, but it is blank, or names a variable that nothing has filled in. Give the key itself, "
-    "or leave the setting out to go without one",
+    "a key, but it is blank, a word such as null, or a variable that nothing has filled in. Give "
+    "the key itself, or leave the setting out to go without one",
     "KEY",
     "many",
     secret=True,
 )
+_any_keys = replace(values.texts, secret=True)
 token = values.Kind(values.anything.read, "a token", "TOKEN", secret=True)
 
 
 def clients_key(given: str | None) -> str | None:
     """What a client sends: its --api-key, or else the first key of VLLM_API_KEY."""
     if given is None:
-        given = read_variable("VLLM_API_KEY", keys, [""])[0]
+        given = next(iter(read_variable("VLLM_API_KEY", _any_keys, [])), "")
     return given.strip() or None
 
 
