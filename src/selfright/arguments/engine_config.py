@@ -35,6 +35,8 @@ def build_config(args: EngineArgs) -> EngineConfig:
     # As in vLLM, true means the token that the hub's client has anyway. A file gives it as text.
     if isinstance(args.hf_token, str) and args.hf_token.lower() not in ("", "true", "false"):
         os.environ["HF_TOKEN"] = args.hf_token
+    elif str(args.hf_token).lower() == "false":
+        logger.info("--hf-token false has no effect: set HF_HUB_DISABLE_IMPLICIT_TOKEN=1.")
     images, backend = _image_limit(args), _backend(args.device)
     if args.enforce_eager and backend != "cuda":
         logger.info("--enforce-eager has no effect: only a GPU uses graphs.")

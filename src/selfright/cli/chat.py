@@ -71,6 +71,10 @@ def _converse(client: OpenAIClient, model: str, opening: list[dict[str, str]]) -
             line = input("> " if interactive else "").strip()
         except EOFError:
             return 0
+        except UnicodeError as error:
+            raise ConfigError(
+                f"Standard input is not text in {sys.stdin.encoding}: {error}."
+            ) from None
         if line == "/clear":
             messages = opening
         elif line:
