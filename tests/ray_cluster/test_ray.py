@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -120,10 +121,10 @@ def test_what_the_cluster_lacks_is_named(cluster, private_ray, tmp_path):
             launcher.launch(0, 1).result()
 
 
-def test_a_closed_replica_gives_its_room_back_and_a_missing_model_is_named(
+def test_a_closed_replica_gives_its_room_back_and_a_changed_or_missing_model_is_named(
     cluster, private_ray, tmp_path
 ):
-    (folder := tmp_path / "model").mkdir()
+    folder = shutil.copytree(random_checkpoint("llama"), tmp_path / "model")
     environment = worker_environment() | private_ray | cluster[0]
     with closing(RayLauncher(EngineConfig(model=str(folder), threads=2), environment)) as launcher:
         (first,), (second,) = [f.result() for f in [launcher.launch(n, 2) for n in range(2)]]
@@ -132,7 +133,11 @@ def test_a_closed_replica_gives_its_room_back_and_a_missing_model_is_named(
         psutil.Process(first.pid).kill()
         assert first.end(grace=60).status == -9
         first.close()
-        folder.rmdir()
+        weights = folder / "model.safetensors"
+        weights.write_bytes(weights.read_bytes()[:-5000] + bytes(5000))
+        with pytest.raises(ConfigError, match=f"node 127.0.0.1 has other weights .* {folder}"):
+            launcher.launch(0, 2).result()
+        shutil.rmtree(folder)
         with pytest.raises(ConfigError, match=f"node 127.0.0.1 has no {folder}"):
             launcher.launch(0, 2).result()
     wait_until(lambda: not workers(cluster[1]), what="the end of the ranks")

@@ -137,22 +137,29 @@ def _place_once(request: Place, seats: Seats, held: ExitStack, deadline: float) 
         for bundle in bundles
     ]
     held.callback(hosts.clear)  # Ray ends an actor when its last handle goes
-    found = ray.get([host.describe.remote(request.paths) for host in hosts], timeout=_ACTOR_SECONDS)
+    paths = list(request.copies)
+    found = ray.get([host.describe.remote(paths) for host in hosts], timeout=_ACTOR_SECONDS)
 
     nodes = [node_of[bundle] for bundle in bundles]
     expected = 0 if on_gpus else -(-request.ranks * request.replicas // len(_alive_nodes()))
     sites = []
     numbers = seats.take(nodes, expected, held)
-    for host, (address, port, secret, missing), slot in zip(hosts, found, numbers, strict=True):
-        if missing:
-            raise ConfigError(
-                f"The node {address} has no {missing[0]}. Every node needs the model at the same "
-                "path: use a shared file system, or copy it with its file times (rsync -a)."
-            )
+    for host, (address, port, secret, copies), slot in zip(hosts, found, numbers, strict=True):
+        _check_copies(address, copies, request.copies)
         seat = Seat(address if len(set(nodes)) > 1 else None, *slot, own_gpu=on_gpus)
         host.serve.remote(seat, request.environment)
         sites.append(Site(address, port, secret, seat))
     return sites
+
+
+def _check_copies(node: str, found: dict[str, str | None], wanted: dict[str, str | None]) -> None:
+    for path, digest in found.items():
+        if digest is None or digest != wanted[path]:
+            what = "no" if digest is None else "other weights or another config in"
+            raise ConfigError(
+                f"The node {node} has {what} {path}. Every node needs the same model at the same "
+                "path: use a shared file system, or copy it with its file times (rsync -a)."
+            )
 
 
 def shortage(request: Place, nodes: list[dict[str, float]], free: dict[str, float]) -> str:

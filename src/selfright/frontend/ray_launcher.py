@@ -12,6 +12,7 @@ import tempfile
 import threading
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from importlib.util import find_spec
 
 from selfright.arguments.flags import read_variable
@@ -21,6 +22,7 @@ from selfright.errors import ConfigError
 from selfright.frontend.ranks import Rank
 from selfright.frontend.ray_relay import RemoteRank
 from selfright.frontend.ray_wire import Connection, Place, Placed, Refused
+from selfright.weights.copies import sampled_digest
 
 _PLACEMENT_SECONDS = 60.0
 _DRIVER_SECONDS = 120.0  # more, to reach the cluster and start actors
@@ -95,15 +97,22 @@ class RayLauncher:
             on_failure.pop_all()
             return ranks
 
-    def _request(self, replicas: int) -> Place:
+    @cached_property
+    def _copies(self) -> dict[str, str | None]:
+        """Taken once, so that a replacement is held to the files that the first ranks had."""
         config = self._config
         draft = config.speculative.model if config.speculative else None
+        paths = filter(None, (config.model, config.tokenizer, draft))
+        return {path: sampled_digest(path) for path in paths}
+
+    def _request(self, replicas: int) -> Place:
+        config = self._config
         gpu = {"GPU": 1.0} if config.backend == "cuda" else {}
         return Place(
             ranks=config.tensor_parallel_size * config.pipeline_parallel_size,
             replicas=replicas,
             resources={"CPU": float(config.threads or 1), **gpu},
-            paths=[path for path in (config.model, config.tokenizer, draft) if path],
+            copies=self._copies,
             environment={
                 name: value
                 for name, value in self._environment.items()

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hmac
 import logging
-import os
 import secrets
 import select
 import socket
@@ -21,6 +20,7 @@ from selfright.frontend.ranks import Pulse, Rank, Remains, Seat
 from selfright.frontend.ray_wire import Beat, Connection, End, Ended, HungUp, Output, Site, Started
 from selfright.log import get_logger
 from selfright.messages import FromWorker, ToWorker
+from selfright.weights.copies import sampled_digest
 
 logger = get_logger(__name__)
 
@@ -39,10 +39,10 @@ class RankHost:
         family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
         self._listener = socket.create_server((self._address, 0), family=family)
 
-    def describe(self, paths: list[str]) -> tuple[str, int, bytes, list[str]]:
-        """Its address, port and secret, and those of the paths that its node lacks."""
-        missing = [path for path in paths if not os.path.exists(path)]
-        return self._address, self._listener.getsockname()[1], self._secret, missing
+    def describe(self, paths: list[str]) -> tuple[str, int, bytes, dict[str, str | None]]:
+        """Its address, port and secret, and the digest of its node's copy of each path."""
+        copies = {path: sampled_digest(path) for path in paths}
+        return self._address, self._listener.getsockname()[1], self._secret, copies
 
     def serve(self, seat: Seat, settings: dict[str, str]) -> None:
         with self._listener, self._accept() as channel:

@@ -23,7 +23,7 @@ class Place(msgspec.Struct, tag=True):
     ranks: int
     replicas: int
     resources: dict[str, float]  # of each rank
-    paths: list[str]  # which every node must have
+    copies: dict[str, str | None]  # the paths that every node must have, with their digests
     environment: dict[str, str]
     seconds: float
 
