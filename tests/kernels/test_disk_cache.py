@@ -17,6 +17,7 @@ from selfright.errors import ConfigError
 from selfright.matrices import Dense
 from tests.kernels.support import ISAS, assert_same_bits, matrix, normal, product
 from tests.support.checkpoints import random_checkpoint
+from tests.support.step_loop import start_loop
 
 REPOSITORY = Path(__file__).parents[2]
 SLOW = 1.5
@@ -155,6 +156,20 @@ os._exit(0)
         subprocess.run([sys.executable, "-c", script], check=True, timeout=120, cwd=REPOSITORY)
         assert os.path.samestat(os.fstat(first.fileno()), entry.stat())
     assert list(folder.iterdir()) == [entry] and entry.suffix == ".weights"
+
+
+def test_two_fine_tunes_whose_files_bear_one_time_share_no_entry(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(disk_cache, "WORTH_KEEPING_SECONDS", 0)
+    for number, name in enumerate(("first", "second", "second")):
+        weights = tmp_path / name / "model.safetensors"
+        if not weights.exists():
+            shutil.copytree(random_checkpoint("llama"), weights.parent)
+            data = bytearray(weights.read_bytes())
+            data[-2000] ^= number
+            weights.write_bytes(data)
+            os.utime(weights, (1, 1))
+        start_loop(weights.parent, quantization="int8")
+    assert len(list(folder.iterdir())) == 2
 
 
 def test_keep_does_not_wait_for_the_disk_and_shows_no_half_written_file(monkeypatch):

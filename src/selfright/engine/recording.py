@@ -70,7 +70,7 @@ def record(
     """That rank's shard, or with None the whole model."""
     shard = Shard() if rank is None else Shard.of(config, rank)
     model = build_model(checkpoint, config, context, shard)
-    fingerprint = checkpoint.fingerprint
+    fingerprint = checkpoint.local_fingerprint
     if fingerprint and not shard.is_whole:
         fingerprint = f"{fingerprint}-{shard.label}"
     backend = create_backend(config.backend, replace(options, fingerprint=fingerprint))

@@ -83,6 +83,17 @@ class Checkpoint:
         """Changes whenever the weights' files or the config do. Random weights have none."""
         return fingerprint(self._weights.files, self.config) if self._weights.files else None
 
+    @property
+    def local_fingerprint(self) -> str | None:
+        """For a cache that all of a host's models share.
+
+        Nix and image builders give every file one time, in whole seconds, and two fine-tunes may
+        differ in no byte that the fingerprint samples. When each file was made tells them apart.
+        """
+        stats = [file.stat() for file in self._weights.files] if self.fingerprint else []
+        made = "".join(f"-{stat.st_ctime_ns}" for stat in stats if not stat.st_mtime_ns % 10**9)
+        return self.fingerprint and self.fingerprint + made
+
     def has(self, name: str) -> bool:
         """Whether the tensor is stored, plain or quantised. Random weights store nothing."""
         return self._weights.has(name)
