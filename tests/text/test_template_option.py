@@ -48,6 +48,11 @@ def test_a_template_is_unwrapped_from_json(load, text, encoding):
         ("{{ messages[0].content.nothing() }}", "fails even on one message.*nothing"),
         ('{"eos_token": "</s>"}', "holds no chat_template"),
         ('{"chat_template": "{{ messages }}",}', "JSON that cannot be read"),
+        ("// exported\n" + json.dumps({"chat_template": "{{ messages }}"}), "JSON that cannot"),
+        (f"```jinja\n{TEMPLATE}\n```\n", "code fence"),
+        ("chat_template_jinja: |\n  {{ messages }}", "YAML or Python"),
+        (f"tokenizer.chat_template = '''{TEMPLATE}'''", "YAML or Python"),
+        (str({"chat_template": "{{ messages }}"}), "YAML or Python"),
         ("{{ 'a' * 10**10 }}{{ messages }}", "MiB of memory"),
     ],
 )

@@ -12,6 +12,8 @@ from selfright.errors import ConfigError, RequestError
 from selfright.text.template import TemplateLimitError, compile_template
 
 _GO_ACTION = re.compile(r"\{\{-?\s*(?:(?:if|range|with)\s+)?[.$][A-Za-z]|\{\{-?\s*end\s*-?\}\}")
+_CODE_FENCE = re.compile(r"```\w*\n.*\n```", re.DOTALL)
+_ASSIGNMENT = re.compile(r"""(?i)chat_template\w*['"]?\s*[:=]\s*(?:[|>][-+]?\s|r?['"(])""")
 _GIVEN = ("messages", "tools", "documents", "add_generation_prompt")
 _WORDS = "probe_words"
 _TOOL = {
@@ -48,8 +50,7 @@ def _unwrapped(text: str) -> dict[str, str]:
     try:
         document = json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:
-        if re.search(r'\A\s*\{\s*"|\A\s*"chat_template"', text) and '"chat_template"' in text:
-            raise ConfigError(f"--chat-template is JSON that cannot be read: {error}.") from None
+        _refuse_other_wrappers(text, error)
         return {"default": text}
     if isinstance(document, dict) and "chat_template" not in document and "messages" in text:
         return {"default": text}  # such as {"text": "{{ messages[0].content }}"}
@@ -60,6 +61,18 @@ def _unwrapped(text: str) -> dict[str, str]:
     if not templates or not all(isinstance(t, str) for pair in templates.items() for t in pair):
         raise ConfigError("--chat-template is JSON that holds no chat_template.")
     return templates
+
+
+def _refuse_other_wrappers(text: str, as_json: Exception) -> None:
+    """Such text is valid Jinja too, and its wrapper would be in every prompt."""
+    advice = "Give the Jinja alone, or a chat_template.json."
+    if _CODE_FENCE.fullmatch(text.strip()):
+        raise ConfigError(f"--chat-template is inside a Markdown code fence. {advice}")
+    before_jinja = re.split(r"\{[{%#]", text, maxsplit=1)[0]
+    if '"chat_template"' in text and re.search(r'(?m)^\s*(\{\s*"|"chat_template")', before_jinja):
+        raise ConfigError(f"--chat-template is JSON that cannot be read: {as_json}.") from None
+    if _ASSIGNMENT.search(before_jinja):
+        raise ConfigError(f"--chat-template looks like YAML or Python around a template. {advice}")
 
 
 def _check(source: str, variables: Mapping[str, Any]) -> None:
