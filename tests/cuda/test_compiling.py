@@ -38,7 +38,7 @@ def python(*arguments, **variables):
 
 @functools.cache
 def compiled(capability):
-    """The kernels of each workload. One process compiles them all, since each takes long to start."""
+    """The kernels of each workload. One process compiles all, as it is slow to start."""
     names = [name for other, name in CHECKED if other == capability]
     child = python("-m", "tests.cuda.ahead_of_time", str(capability), *names)
     assert child.returncode == 0, child.stderr
