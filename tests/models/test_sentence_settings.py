@@ -213,6 +213,14 @@ def test_cross_encoders(base, make, tmp_path):
             np.testing.assert_allclose([o.outputs.score for o in outputs], expected, atol=EXACT)
 
 
+def test_a_cross_encoder_of_an_older_release_keeps_its_length(base):
+    stated = {"activation_fn": "torch.nn.modules.linear.Identity", "version": "4.1.0"}
+    folder = base("BertForSequenceClassification", num_labels=1, sentence_transformers=stated)
+    with LLM(folder, dtype="float32") as llm:
+        ours = [output.outputs.score for output in llm.score(QUERY, TEXTS, **OPTIONS)]
+    np.testing.assert_allclose(ours, CrossEncoder(folder, device="cpu").predict(PAIRS), atol=EXACT)
+
+
 def test_a_template_that_drops_a_pair_is_refused_and_inputs_open_no_turn(base, tmp_path):
     only_users = TEMPLATE.replace("in messages", "in messages if m.role == 'user'")
     model = CrossEncoder(base("Qwen3ForSequenceClassification", only_users, num_labels=1))

@@ -36,10 +36,14 @@ CASES = [
     ("pieces", "LlamaTokenizer", {"add_prefix_space": False}),
     ("pieces", "PreTrainedTokenizerFast", {"legacy": False}),
 ]
+ROLES = [f"{role}_token" for role in ("bos", "eos", "cls", "sep", "unk", "pad", "mask")]
 OLDER_CASES = [
     ("bert", "BertTokenizer", {"do_lower_case": False}),
     ("bytes", "GPT2Tokenizer", {"add_bos_token": True, "add_eos_token": True}),
     ("bytes", "Qwen2Tokenizer", {}),
+    ("bytes", "CodeGenTokenizer", {}),
+    ("bert", "LayoutLMTokenizer", {}),
+    ("bytes", "LongformerTokenizer", dict.fromkeys(ROLES, "<|im_end|>")),
 ]
 
 

@@ -16,6 +16,7 @@ from selfright.models.sentence_transformers import (
     Method,
     SentenceFiles,
     activation_named,
+    read_older_cross_encoder,
     read_sentence_files,
 )
 from selfright.models.settings import Settings, text_settings
@@ -67,6 +68,8 @@ def pooling_spec(checkpoint: Checkpoint, config: EngineConfig) -> PoolingSpec | 
     files = read_sentence_files(checkpoint.path, pooling_expected=asked or must_pool)
     if not (asked or must_pool or files.methods):
         return None
+    if classifier and files == SentenceFiles() and "sentence_transformers" in checkpoint.config:
+        files = read_older_cross_encoder(checkpoint.path)
     if config.convert == "classify" and not (classifier or files.gives_scores):
         raise ConfigError(f"--convert classify needs a classification head, and {name} has none.")
     if config.convert == "embed" and files.gives_scores:

@@ -126,6 +126,12 @@ def read_sentence_files(folder: Path, pooling_expected: bool) -> SentenceFiles:
     )
 
 
+def read_older_cross_encoder(folder: Path) -> SentenceFiles:
+    """One from before they had a modules.json, which keeps its length with its tokenizer."""
+    tokenizer = _optional(folder / "tokenizer_config.json")
+    return SentenceFiles(read_inputs(Settings({}), Settings({}), tokenizer))
+
+
 def activation_named(path: str) -> str | None:
     """From a class's full name, if it is one of torch's that Selfright has."""
     name = path.rpartition(".")[2]

@@ -9,7 +9,14 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 _GENERIC = "TokenizersBackend"
-_BERTS = ("Bert", "DistilBert", "Electra", "MobileBert", "MPNet", "ConvBert", "SqueezeBert")
+# Classes that tokenize as another does.
+_ALIASES: dict[str | None, str] = {
+    **dict.fromkeys(("DistilBert", "Electra", "MobileBert", "MPNet", "ConvBert"), "Bert"),
+    **dict.fromkeys(("SqueezeBert", "LayoutLM", "Lxmert"), "Bert"),
+    **dict.fromkeys(("Bart", "Longformer", "LED"), "Roberta"),
+    "CodeGen": "GPT2",
+    "PreTrained": _GENERIC,
+}
 # For these model types, transformers goes by the type and not by the class that the files name.
 _FIXED_CLASSES = {
     **dict.fromkeys(("mistral", "phi3"), _GENERIC),
@@ -46,7 +53,7 @@ def tokenizer_class(settings: Mapping[str, Any], model_config: Mapping[str, Any]
     named = settings.get("tokenizer_class") or model_config.get("tokenizer_class")
     stem = named and str(named).removesuffix("Fast").removesuffix("Tokenizer")
     kind = _FIXED_CLASSES.get(model_type) or stem or _USUAL_CLASSES.get(model_type)
-    return "Bert" if kind in _BERTS else _GENERIC if kind == "PreTrained" else kind
+    return _ALIASES.get(kind, kind)
 
 
 def usual_tokens(kind: str | None) -> dict[str, str]:
