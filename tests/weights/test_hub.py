@@ -194,14 +194,14 @@ def test_a_decoder_that_is_to_pool_needs_its_pooling_files(hub):
 def test_the_clients_own_file_list_counts_offline(monkeypatch, tmp_path):
     from huggingface_hub import snapshot_download
 
-    name, wanted = "cross-encoder/ms-marco-MiniLM-L6-v2", ["*.json", "*.txt", "model.safetensors"]
+    name, wanted = "cross-encoder/ms-marco-MiniLM-L6-v2", ["*.json", "model.safetensors"]
     blobs = resolve(name).parents[1] / "blobs"
     shutil.copytree(blobs, tmp_path / blobs.parent.name / "blobs")
     folder = Path(snapshot_download(name, cache_dir=tmp_path, allow_patterns=wanted))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert resolve(name, download_dir=tmp_path) == folder
-    (folder / "vocab.txt").unlink()
-    with pytest.raises(CheckpointError, match=r"lacks vocab\.txt"):
+    (folder / "tokenizer_config.json").unlink()
+    with pytest.raises(CheckpointError, match=r"lacks tokenizer_config\.json, and"):
         resolve(name, download_dir=tmp_path)
 
 

@@ -22,6 +22,7 @@ from selfright.weights.snapshots import (
     absent,
     clients_listing,
     doubtful_file,
+    lacking_files,
     read_listing,
     save_listing,
     small_files,
@@ -116,9 +117,13 @@ def _completed(remote: Remote, snapshot: Path, wanted: _Folder) -> Path:
             _require_online()
             remote.pinned(snapshot).fetch(missing)
     except (UnreachableError, CheckpointError) as error:
-        if listed is not None:
-            lack = f"lacks {', '.join(absent(snapshot, small_files(listed)))}"
-        elif wanted.weights and (doubtful := doubtful_file(snapshot, wanted.pools)):
+        if listed is not None and (lacking := lacking_files(snapshot, listed)):
+            lack = f"lacks {', '.join(lacking)}"
+        elif (
+            listed is None
+            and wanted.weights
+            and (doubtful := doubtful_file(snapshot, wanted.pools))
+        ):
             lack = f"was left by another program, and may lack {doubtful}"
         else:
             return snapshot

@@ -51,7 +51,7 @@ def _updated(config: Config, overrides: Config) -> Config:
         older = overrides.get("rope_scaling") and _LOCAL not in rope
         merged["rope_scaling" if older else "rope_parameters"] = rope  # as errors should name it
         if _ORIGINAL in config and _ORIGINAL not in overrides:  # this place is read first
-            given = (overrides.get(key) or {} for key in _ROPE_SPELLINGS)
+            given: list[Any] = [overrides.get(key) or {} for key in _ROPE_SPELLINGS]
             if any(_ORIGINAL in each.get(_GLOBAL, each) for each in given):
                 merged[_ORIGINAL] = rope.get(_GLOBAL, rope)[_ORIGINAL]
     return merged

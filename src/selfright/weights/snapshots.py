@@ -16,15 +16,14 @@ from selfright.weights.layout import TRANSFORMER_CONFIGS, read_json
 
 _LISTING_VERSION = 1
 _TOKENIZERS = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
+_BESIDE_TOKENIZERS = (
+    *("merges.txt", "added_tokens.json", "special_tokens_map.json", "tokenizer_config.json"),
+    *("chat_template.jinja", "chat_template.json"),
+)
 # config.json comes last: `_was_fetched_whole` relies on it.
 _SMALL_FILES = (
     *_TOKENIZERS,
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
+    *_BESIDE_TOKENIZERS,
     "preprocessor_config.json",
     "processor_config.json",
     "modules.json",
@@ -55,6 +54,16 @@ def small_files(listed: list[str]) -> list[str]:
 
 def absent(snapshot: Path, names: Iterable[str]) -> list[str]:
     return [name for name in names if not (snapshot / name).exists()]
+
+
+def lacking_files(snapshot: Path, listed: list[str]) -> list[str]:
+    """Of the listed files that are absent, those that would be read."""
+    unread: tuple[str, ...] = ()
+    if (snapshot / "tokenizer.json").exists():
+        unread = (*_TOKENIZERS, "merges.txt")
+    elif not _has_tokenizer(snapshot):  # the user names another, or is told to
+        unread = (*_TOKENIZERS, *_BESIDE_TOKENIZERS)
+    return [name for name in absent(snapshot, small_files(listed)) if name not in unread]
 
 
 def read_listing(file: Path) -> list[str] | None:
