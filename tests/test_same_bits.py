@@ -216,6 +216,17 @@ def test_with_suffix_drafts(setup):
     assert client.totals["accepted_tokens"]
 
 
+@pytest.mark.parametrize("setup", ["qwen3_5/default/grammar"], indirect=True)
+def test_when_a_grammar_proves_costly_and_moves_to_a_process(setup, monkeypatch):
+    client, cheap_masks = setup.client(speculative=SpeculativeConfig()), iter(range(12))
+    is_costly = property(lambda _: next(cheap_masks, None) is None)
+    monkeypatch.setattr("selfright.engine.grammar.Compiled.is_costly", is_costly)
+    for _ in range(2):  # in the middle of the replies; then from their start, with drafts to match
+        assert client.run(*setup.specs, *crowd(3))[:3] == setup.alone
+    assert client.loop.grammars.masks_made
+    client.loop.grammars._close_idle()
+
+
 @pytest.mark.parametrize("drafter", ["itself", "qwen2"])
 @pytest.mark.parametrize("setup", FEW[:2], indirect=True)
 def test_with_a_draft_model(setup, drafter, monkeypatch):

@@ -117,7 +117,9 @@ class GrammarCompiler:
         costly = self._costly.get(source)
         if costly is None:
             return False
-        held = bool(costly.waiting.pop(sequence.id, None) or costly.held.pop(sequence.id, None))
+        held = sequence.id in costly.waiting or sequence.id in costly.held
+        costly.waiting.pop(sequence.id, None)
+        costly.held.pop(sequence.id, None)
         is_busy = False
         if costly.active.pop(sequence.id, None):
             del costly.keys[sequence.id]

@@ -57,7 +57,7 @@ def _unwrapped(text: str) -> dict[str, str]:
     held = document.get("chat_template") if isinstance(document, dict) else document
     if isinstance(held, list) and all(isinstance(entry, dict) for entry in held):
         held = {entry.get("name"): entry.get("template") for entry in held}
-    templates = held if isinstance(held, dict) else {"default": held}
+    templates: dict[Any, Any] = held if isinstance(held, dict) else {"default": held}
     if not templates or not all(isinstance(t, str) for pair in templates.items() for t in pair):
         raise ConfigError("--chat-template is JSON that holds no chat_template.")
     return templates

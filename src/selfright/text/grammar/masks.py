@@ -81,7 +81,7 @@ def hold_grammar(source: str) -> None:
 def held_mask(key: int, output: Sequence[int], live_keys: Collection[int]) -> Mask:
     """The mask after `output`, which extends whatever was last given under the same key."""
     places = _held.places = {k: place for k, place in _held.places.items() if k in live_keys}
-    matcher, consumed = places.pop(key, None) or (_held.compiled.deep_copy(), 0)
+    matcher, consumed = places.pop(key) if key in places else (_held.compiled.deep_copy(), 0)
     mask = next_mask(matcher, output[consumed:])
     places[key] = matcher, len(output)
     return mask
