@@ -240,6 +240,18 @@ def test_in_a_browser_its_own_page_local_pages_and_allowed_ones_work(browser, la
         page.wait_for_selector(".content:text('Ahoy.')")
 
 
+@pytest.mark.parametrize("path", ["/docs", "/redoc"])
+def test_in_a_browser_the_reference_loads_nothing_from_elsewhere(browser, laptop, path):
+    with browser.new_page() as page:
+        asked = []
+        page.on("request", lambda request: asked.append(request.url))
+        page.goto(laptop.url + path)
+        link = page.locator("tr", has_text=f"POST {SCALE}").locator("a")
+        fields = page.locator(link.get_attribute("href")).inner_text()
+    assert re.search(r"new_data_parallel_size\s+integer\s+required", fields)
+    assert len(asked) > 1 and all(url.startswith(f"{laptop.url}/") for url in asked)
+
+
 def test_its_own_page_works_behind_a_proxy_that_rewrites_the_host(laptop):
     headers = {"origin": "https://llm.example", "sec-fetch-site": "same-origin"}
     assert laptop.http.post(COMPLETIONS, content=ASK, headers=headers).status_code == 200

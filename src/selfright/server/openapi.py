@@ -1,4 +1,4 @@
-"""/openapi.json, made at first use from the very types that check requests, and its two viewers."""
+"""/openapi.json, made at first use from the very types that check requests, and its page."""
 
 from __future__ import annotations
 
@@ -10,21 +10,12 @@ from typing import Any
 import msgspec
 from starlette.responses import HTMLResponse, Response
 
+from selfright.server.page import reference
+from selfright.server.page.routes import PAGE_HEADERS
 from selfright.server.replies import json_reply
 from selfright.server.routing import Call, Endpoint
 from selfright.version import __version__
 
-_PAGE = '<!DOCTYPE html><html lang="en"><meta charset="utf-8"><title>Selfright</title>{}</html>'
-_SWAGGER = """
-<link rel="stylesheet" href="https://cdn.jsdelivr.net/npm/swagger-ui-dist@5/swagger-ui.css">
-<div id="api"></div>
-<script src="https://cdn.jsdelivr.net/npm/swagger-ui-dist@5/swagger-ui-bundle.js"></script>
-<script>SwaggerUIBundle({url: "openapi.json", dom_id: "#api", validatorUrl: null})</script>
-"""
-_REDOC = """
-<redoc spec-url="openapi.json"></redoc>
-<script src="https://cdn.jsdelivr.net/npm/redoc@2/bundles/redoc.standalone.js"></script>
-"""
 _SECURITY = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
@@ -39,15 +30,16 @@ def routes_describing(endpoints: Sequence[Endpoint]) -> list[Endpoint]:
         servers = {"servers": [{"url": root}]} if root else {}
         return json_reply(await call.service.in_thread(described) | servers)
 
-    async def page(viewer: str, call: Call) -> Response:
-        return HTMLResponse(_PAGE.format(viewer))
+    async def page(call: Call) -> Response:
+        text = await call.service.in_thread(lambda: reference.render(described()))
+        return HTMLResponse(text, headers=PAGE_HEADERS)
 
     return [
         Endpoint("GET", path, handler, "The API's description", needs_model=False)
         for path, handler in (
             ("/openapi.json", document),
-            ("/docs", functools.partial(page, _SWAGGER)),
-            ("/redoc", functools.partial(page, _REDOC)),
+            ("/docs", page),
+            ("/redoc", page),
         )
     ]
 
@@ -57,7 +49,7 @@ def _describe(endpoints: Sequence[Endpoint]) -> dict[str, Any]:
     references, schemas = msgspec.json.schema_components(
         kinds, ref_template="#/components/schemas/{name}"
     )
-    reference = dict(zip(kinds, references, strict=True))
+    by_kind = dict(zip(kinds, references, strict=True))
     paths: dict[str, dict[str, Any]] = {}
     for endpoint in endpoints:
         path = endpoint.path.replace(":path}", "}")
@@ -73,7 +65,7 @@ def _describe(endpoints: Sequence[Endpoint]) -> dict[str, Any]:
                 "default": {"description": "A refusal, which says what to change"},
             },
         }
-        if forms := [reference[kind] for kind in endpoint.bodies]:
+        if forms := [by_kind[kind] for kind in endpoint.bodies]:
             schema = forms[0] if len(forms) == 1 else {"anyOf": forms}
             content = {"application/json": {"schema": schema}}
             operation["requestBody"] = {"required": True, "content": content}

@@ -26,7 +26,7 @@ _TYPES = {
     ".svg": "image/svg+xml",
 }
 # Were a model's text ever taken for markup, it could still run nothing and reach nobody.
-_HEADERS = {
+PAGE_HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
         "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
@@ -37,7 +37,7 @@ _HEADERS = {
 
 
 async def _file(content: bytes, media_type: str, call: Call) -> Response:
-    return Response(content, headers=_HEADERS, media_type=media_type)
+    return Response(content, headers=PAGE_HEADERS, media_type=media_type)
 
 
 async def _status(call: Call) -> Response:
