@@ -108,16 +108,17 @@ def _locate(given: str, folder: _Wanted, revision: str | None, download_dir: str
 def _completed(remote: Remote, snapshot: Path, wanted: _Folder) -> Path:
     """Fetches what the repository's file list has and the snapshot lacks, from the same commit."""
     listed = read_listing(remote.listing_file(snapshot)) or clients_listing(snapshot)
+    if listed is not None and not lacking_files(snapshot, listed, with_tokenizer=True):
+        return snapshot
     try:
-        if listed is None:
-            _require_online()
-            listed = remote.pinned(snapshot).list_files()
-            save_listing(remote.listing_file(snapshot), listed)
+        _require_online()
+        # Asked for even if it is known: this fails at once, where a download would keep trying.
+        listed = remote.pinned(snapshot).list_files()
+        save_listing(remote.listing_file(snapshot), listed)
         if missing := absent(snapshot, small_files(listed)):
-            _require_online()
             remote.pinned(snapshot).fetch(missing)
     except (UnreachableError, CheckpointError) as error:
-        if listed is not None and (lacking := lacking_files(snapshot, listed)):
+        if listed is not None and (lacking := lacking_files(snapshot, listed, False)):
             lack = f"lacks {', '.join(lacking)}"
         elif (
             listed is None

@@ -56,12 +56,12 @@ def absent(snapshot: Path, names: Iterable[str]) -> list[str]:
     return [name for name in names if not (snapshot / name).exists()]
 
 
-def lacking_files(snapshot: Path, listed: list[str]) -> list[str]:
-    """Of the listed files that are absent, those that would be read."""
+def lacking_files(snapshot: Path, listed: list[str], with_tokenizer: bool) -> list[str]:
+    """The absent files that would be read. `with_tokenizer` counts one that is wholly absent."""
     unread: tuple[str, ...] = ()
     if (snapshot / "tokenizer.json").exists():
         unread = (*_TOKENIZERS, "merges.txt")
-    elif not _has_tokenizer(snapshot):  # the user names another, or is told to
+    elif not (with_tokenizer or _has_tokenizer(snapshot)):  # the user names another, or is told to
         unread = (*_TOKENIZERS, *_BESIDE_TOKENIZERS)
     return [name for name in absent(snapshot, small_files(listed)) if name not in unread]
 
