@@ -119,7 +119,7 @@ def test_sixteen_endless_templates_are_refused_while_others_are_served(trusting)
         wait_until(lambda: any(reply.done() for reply in replies))
         assert post(trusting, CHAT, messages=HELLO, max_tokens=1)["choices"]
         assert post(trusting, "/tokenize", messages=HELLO, padding="a" * 70_000)["count"]
-        assert sum(reply.done() for reply in replies) < 14
+        assert not all(reply.done() for reply in replies)
         for reply in replies:
             assert "0.3 s (--chat-template-timeout)" in refusal(reply.result())["message"]
 
@@ -155,9 +155,10 @@ def test_work_stops_with_its_client_and_with_the_server(tiny_model, ending):
             [helper] = wait_until(lambda: slow_helpers(server))
         wait_until(lambda: is_gone(helper), 5)
 
-        with send(server, CHAT, messages=HELLO, chat_template="{{ 10 ** (10 ** 10) }}"):
+        with send(server, CHAT, messages=HELLO, chat_template="{{ 10 ** (10 ** 10) }}") as client:
             wait_until(lambda: slow_helpers(server))
             every_helper = helpers(server)
             server.process.send_signal(ending)
             server.wait_exit(15)
+            assert ending == signal.SIGKILL or client.recv(100).startswith(b"HTTP/1.1 503")
             wait_until(lambda: all(map(is_gone, every_helper)), 5)

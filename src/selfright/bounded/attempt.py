@@ -9,6 +9,8 @@ from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from selfright.errors import UnavailableError
+
 _T = TypeVar("_T")
 # Of CPU time in the children, for all of a request's jobs. A usual chat takes a millisecond.
 _QUICK_SECONDS = 0.25
@@ -39,17 +41,29 @@ def stop_if_abandoned() -> None:
 
 
 async def run_for_client(
-    quick: Executor, slow: Executor, work: Callable[..., _T], *arguments: Any
+    quick: Executor,
+    slow: Executor,
+    drained: asyncio.Future[None],
+    work: Callable[..., _T],
+    *arguments: Any,
 ) -> _T:
     """Runs `work` in a thread. Cancelling this stops any child that it is waiting for.
 
     Work whose children prove slow starts again in `slow`, so that it holds no thread that others
-    need. It must therefore change nothing before its last bounded job.
+    need. It must therefore change nothing before its last bounded job. Once the server has
+    `drained`, slow work is given up.
     """
     try:
         return await _run(quick, Attempt(_QUICK_SECONDS), work, arguments)
     except NotQuick:
-        return await _run(slow, Attempt(None), work, arguments)
+        again = asyncio.create_task(_run(slow, Attempt(None), work, arguments))
+    try:
+        await asyncio.wait((again, drained), return_when=asyncio.FIRST_COMPLETED)
+        if again.done():
+            return again.result()
+        raise UnavailableError("The server is shutting down. Send the request again.")
+    finally:
+        again.cancel()
 
 
 async def _run(threads: Executor, attempt: Attempt, work: Callable[..., _T], arguments: Any) -> _T:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import pickle
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -25,6 +28,11 @@ _T = TypeVar("_T")
 SLOW_LANE_WIDTH = 2
 _QUICK_WALL_SECONDS = 5.0
 _MOST_GROWTH = 64 << 20  # a child that a job has left larger by this much is not used again
+_STAYS_SLOW_SECONDS = 30.0
+_LEAST_PROOF_SECONDS = 0.1  # with less of its share left, a quick job may run out too
+
+# When a job last outran a first attempt, and its hash: its copies need not hold up the quick lane.
+_proved_slow: deque[tuple[float, int]] = deque(maxlen=64)
 
 
 def run_bounded(function: Callable[..., _T], *arguments: Any, seconds: float, memory: int) -> _T:
@@ -39,7 +47,7 @@ def run_bounded(function: Callable[..., _T], *arguments: Any, seconds: float, me
         raise NotQuick
     try:
         job = job._replace(seconds=min(seconds, share))
-        outcome = _lanes["quick"].run(job, _QUICK_WALL_SECONDS)
+        outcome = _lanes["quick"].run(job, is_first_attempt=True)
     except OutOfTime:
         raise NotQuick from None
     attempt.quick_seconds = share - outcome.seconds
@@ -52,6 +60,16 @@ def end_idle_children() -> None:
         lane.end_idle()
 
 
+def _is_known_slow(job: Job) -> bool:
+    since = time.monotonic() - _STAYS_SLOW_SECONDS
+    recent = {identity for when, identity in _proved_slow.copy() if when > since}
+    return bool(recent) and _identity(job) in recent
+
+
+def _identity(job: Job) -> int:
+    return hash(pickle.dumps((job.function, job.arguments)))
+
+
 class _Lane:
     """Up to `width` children. They start when first needed, and wait for the next job."""
 
@@ -60,16 +78,23 @@ class _Lane:
         self._niceness = niceness
         self._idle: list[BoundedProcess] = []
 
-    def run(self, job: Job, patience: float | None = None) -> Outcome:
+    def run(self, job: Job, is_first_attempt: bool = False) -> Outcome:
+        patience = _QUICK_WALL_SECONDS if is_first_attempt else None
         while not self._places.acquire(timeout=LOOK_SECONDS):  # each holder has a deadline
             stop_if_abandoned()
         try:
             stop_if_abandoned()
+            if is_first_attempt and _is_known_slow(job):
+                raise NotQuick
             try:
                 return self._run(job, patience)
             except Killed:
                 self.end_idle()  # whoever killed it may have killed them all
                 return self._run(job, patience)
+        except OutOfTime:
+            if is_first_attempt and job.seconds > _LEAST_PROOF_SECONDS:
+                _proved_slow.append((time.monotonic(), _identity(job)))
+            raise
         except Killed as death:
             reason = f"it ended twice, with status {death}"
         except OSError as error:

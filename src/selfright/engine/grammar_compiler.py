@@ -109,7 +109,8 @@ class GrammarCompiler:
         """Stops all work for the sequence. True if it was being held back here."""
         source = sequence.spec.sampling.grammar or ""
         job = self._jobs.get(source)
-        if job is not None and job.sequences.pop(sequence.id, None):
+        if job is not None and sequence.id in job.sequences:
+            del job.sequences[sequence.id]
             if not job.sequences:
                 job.future.cancel()
                 del self._jobs[source]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from selfright.bounded.attempt import run_for_client
@@ -147,6 +147,7 @@ class Service:
             raise UnavailableError("The server stopped before its model had loaded.")
 
     def close(self) -> None:
+        self._drained.cancel()  # or the engine's end would call into a closed loop
         for pool in (self._small_work, self._large_work, self._slow_work):
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -198,7 +199,11 @@ class Service:
     async def in_thread(self, work: Callable[..., _T], *arguments: Any) -> _T:
         """`work` starts again from the top if a template or grammar in it proves slow."""
         pool = self._large_work if large_request.get() else self._small_work
-        return await run_for_client(pool, self._slow_work, work, *arguments)
+        return await run_for_client(pool, self._slow_work, self._drained, work, *arguments)
+
+    @cached_property
+    def _drained(self) -> asyncio.Future[None]:
+        return asyncio.wrap_future(self.engine.supervisor.drained)
 
     def tokenize(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
         """For counting: the text need not fit the context. It blocks."""
