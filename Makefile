@@ -34,7 +34,7 @@ test-clients: $(VENV)/.test
 	tests/clients/run
 
 test-gpu-kernels: $(VENV)/.test
-	CAPABILITIES="$(CAPABILITIES)" $(BIN)/pytest -q tests/cuda/test_compiling.py
+	CAPABILITIES="$(CAPABILITIES)" $(BIN)/pytest -q tests/backends/cuda/test_compiling.py
 
 gpu-check: $(VENV)/.test
 	$(BIN)/python -m scripts.pack_gpu_check dist/gpu-check.pyz

@@ -79,7 +79,7 @@ def worker_of(server: Server) -> psutil.Process:
     while server.process.poll() is None and time.perf_counter() < deadline:
         with suppress(psutil.NoSuchProcess):
             for child in psutil.Process(server.process.pid).children():
-                if "selfright.engine.worker" in child.cmdline():
+                if "selfright.worker.main" in child.cmdline():
                     return child
         time.sleep(0.02)
     raise RuntimeError(f"The server has no worker. Its exit status is {server.process.poll()}.")

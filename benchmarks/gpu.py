@@ -21,9 +21,9 @@ import torch
 
 from selfright.backends import create_backend
 from selfright.backends.interface import BackendOptions, Batch, Draw
-from selfright.config import EngineConfig
 from selfright.models.interface import Model
 from selfright.models.registry import build_model
+from selfright.protocol.config import EngineConfig
 from selfright.weights.checkpoint import Checkpoint
 
 SHAPE: dict[str, Any] = {

@@ -9,9 +9,9 @@ import numpy as np
 from benchmarks.roofline import Cost
 from selfright.backends import create_backend
 from selfright.backends.interface import BackendOptions, Batch
-from selfright.config import EngineConfig
-from selfright.matrices import Floats
 from selfright.models.registry import build_model
+from selfright.ops.matrices import Floats
+from selfright.protocol.config import EngineConfig
 from selfright.weights.checkpoint import Checkpoint
 
 _PAGE = 16

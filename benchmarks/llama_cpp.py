@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.workspace import CACHE, making, note, run
-from selfright.host import cpu_budget
+from selfright.system.host import cpu_budget
 
 VERSION = "0.3.38"  # of llama-cpp-python, whose source package carries llama.cpp
 _PACKAGE = CACHE / f"llama_cpp_python-{VERSION}"

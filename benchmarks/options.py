@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.subjects import DEFAULT_MODEL, PEER_FORMATS, RANDOM_1B
-from selfright.host import cpu_budget
+from selfright.system.host import cpu_budget
 
 
 def common_parser(description: str | None, precisions: list[str]) -> argparse.ArgumentParser:

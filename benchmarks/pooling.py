@@ -18,8 +18,8 @@ from typing import Any
 from benchmarks.options import save
 from benchmarks.workspace import note, wikitext
 from selfright import LLM
-from selfright.host import cpu_budget
-from selfright.weights.hub import resolve
+from selfright.system.host import cpu_budget
+from selfright.weights.hub.resolution import resolve
 
 MODELS = (
     "sentence-transformers/all-MiniLM-L6-v2",

@@ -19,8 +19,8 @@ from benchmarks.in_process import RecordedModel
 from benchmarks.options import common_parser, save
 from benchmarks.subjects import PEER_FORMATS, Subject
 from benchmarks.workspace import CACHE, making, note, wikitext
-from selfright.matrices import Floats
-from selfright.text.tokenizer import Tokenizer
+from selfright.ops.matrices import Floats
+from selfright.text.tokenization.tokenizer import Tokenizer
 
 _CHUNK = 512
 _FIRST = _CHUNK // 2

@@ -24,11 +24,11 @@ from benchmarks.workspace import note, shared_file
 from selfright import LLM, SamplingParams
 from selfright.backends import create_backend
 from selfright.backends.interface import BackendOptions, Footprint
-from selfright.config import EngineConfig
-from selfright.host import cpu_budget, memory_limit
-from selfright.matrices import Linear, Matrix
 from selfright.models.registry import build_model
 from selfright.ops import Attention, DeltaRule, Expert, Forward, Ops, Router, Tensor
+from selfright.ops.matrices import Linear, Matrix
+from selfright.protocol.config import EngineConfig
+from selfright.system.host import cpu_budget, memory_limit
 from selfright.weights.checkpoint import Checkpoint
 
 MODELS = {

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import llama_cpp
 from benchmarks.workspace import CACHE, making, shared_file
 from selfright.weights.dummy import DummyWeights
-from selfright.weights.hub import resolve
+from selfright.weights.hub.resolution import resolve
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 RANDOM_1B = "llama-3.2-1b-random"

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.roofline import Cost, Roofline
 from benchmarks.servers import Server
 from benchmarks.workspace import wikitext
-from selfright.text.tokenizer import Tokenizer
+from selfright.text.tokenization.tokenizer import Tokenizer
 
 _RECOMPUTED = 16  # how much of a cached prompt an engine may compute again: one page
 

@@ -1,4 +1,4 @@
-// Each function checks one operation's shapes and appends it to a program. ops.py says what the
+// Each function checks one operation's shapes and appends it to a program. ops/ says what the
 // operations mean. `out` never overlaps an input, and a null vector is an absent one.
 #pragma once
 

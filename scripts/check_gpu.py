@@ -20,19 +20,19 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 GPU_TESTS = [
-    "tests/cuda",
+    "tests/backends/cuda",
     "tests/faults/test_recovery.py",
     "tests/test_same_bits.py",
     *(
-        f"tests/kernels/test_{name}.py"
+        f"tests/backends/cpu/test_{name}.py"
         for name in ("row_operations", "sequence_operations", "sampler", "adapters", "shards")
     ),
-    "--ignore=tests/cuda/test_compiling.py",  # it needs no GPU
+    "--ignore=tests/backends/cuda/test_compiling.py",  # it needs no GPU
     "--deselect=tests/faults/test_recovery.py::test_the_kernels_show_progress",  # the CPU's kernels
 ]
 # The interpreter takes seconds for a step, so it gets one test of each kind of engine test.
 INTERPRETER_TESTS = [
-    *(f"tests/cuda/test_{name}.py" for name in ("kernels", "fusion", "steps")),
+    *(f"tests/backends/cuda/test_{name}.py" for name in ("kernels", "fusion", "steps")),
     "tests/test_same_bits.py::test_resumed_by_a_new_worker[llama/default]",
     "tests/faults/test_recovery.py::test_pooling_is_done_again_by_the_next_worker",
 ]

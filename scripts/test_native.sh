@@ -44,14 +44,14 @@ sanitize() {
   # Python frees little at exit, so leaks are not reported. A report must not be captured.
   LD_PRELOAD="$("$compiler" -print-file-name=libasan.so) $("$compiler" -print-file-name=libstdc++.so)" \
     ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
-    "${fixed_addresses[@]}" "$python" -m pytest -q --capture=sys tests/kernels "$@"
+    "${fixed_addresses[@]}" "$python" -m pytest -q --capture=sys tests/backends/cpu "$@"
 }
 
 x86() {
   : "${ISAS:=avxvnni avx512 avx512vnni avx512bf16}"
   flags="-Og -I$PWD/tests/native/emulated"
   build -DSELFRIGHT_EMULATE=ON
-  "$python" -m pytest -q tests/kernels "$@"
+  "$python" -m pytest -q tests/backends/cpu "$@"
 }
 
 # Unpacks Debian's arm64 Python, and the wheels that the tests need. It installs nothing.
@@ -84,7 +84,7 @@ neon() {
     -DPython_INCLUDE_DIR="$root/usr/include/$(readlink "$root/usr/bin/python3")"
   KERNEL_TEST_ISAS=$tested KERNEL_TEST_REFERENCE=portable PYTHONPATH=$PYTHONPATH:$root/wheels \
     qemu-aarch64 -cpu neoverse-n1 -L "$root" "$root/usr/bin/python3" \
-    -m pytest -q --ignore tests/kernels/test_disk_cache.py tests/kernels "$@"
+    -m pytest -q --ignore tests/backends/cpu/test_disk_cache.py tests/backends/cpu "$@"
 }
 
 case $mode in

@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -31,6 +32,13 @@ def shared_data():
 @pytest.fixture(scope="session")
 def smollm():
     """The folder of the real SmolLM2-135M-Instruct."""
-    from selfright.weights.hub import resolve
+    from selfright.weights.hub.resolution import resolve
 
     return resolve("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture
+def logged(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("selfright"), "propagate", True)
+    caplog.set_level(logging.INFO, "selfright")
+    return caplog

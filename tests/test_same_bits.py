@@ -11,13 +11,13 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.lora import write_adapter
-from selfright.config import PoolerConfig, SpeculativeConfig
-from selfright.engine.loop import StepLoop
-from selfright.engine.overlap import OverlappedLoop
-from selfright.engine.speculation.draft_model import DraftModelProposer
-from selfright.messages import Image, Pooling, SequenceSpec, Sibling
+from selfright.protocol.config import PoolerConfig, SpeculativeConfig
+from selfright.protocol.messages import Image, Pooling, SequenceSpec, Sibling
 from selfright.sampling_params import StructuredOutputsParams
 from selfright.text.grammar import compile_grammar
+from selfright.worker.loop import StepLoop
+from selfright.worker.overlap import OverlappedLoop
+from selfright.worker.speculation.draft_model import DraftModelProposer
 from tests.support.checkpoint_recipes import IMAGE_TOKEN
 from tests.support.checkpoints import FAMILIES, random_checkpoint
 from tests.support.step_loop import Client, adapter_in, sequence, start_loop
@@ -220,7 +220,7 @@ def test_with_suffix_drafts(setup):
 def test_when_a_grammar_proves_costly_and_moves_to_a_process(setup, monkeypatch):
     client, cheap_masks = setup.client(speculative=SpeculativeConfig()), iter(range(12))
     is_costly = property(lambda _: next(cheap_masks, None) is None)
-    monkeypatch.setattr("selfright.engine.grammar.Compiled.is_costly", is_costly)
+    monkeypatch.setattr("selfright.worker.sampling.grammar.Compiled.is_costly", is_costly)
     for _ in range(2):  # in the middle of the replies; then from their start, with drafts to match
         assert client.run(*setup.specs, *crowd(3))[:3] == setup.alone
     assert client.loop.grammars.masks_made

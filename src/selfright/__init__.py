@@ -6,12 +6,12 @@ Each name is imported when first used, so that importing the package costs nothi
 from importlib import import_module
 from typing import Any
 
-from selfright.version import __version__
+__version__ = "0.1.0"
 
 _HOMES = {
-    "LLM": "llm",
-    "AsyncLLM": "frontend.async_llm",
-    "AsyncLLMEngine": "frontend.async_llm",
+    "LLM": "api.llm",
+    "AsyncLLM": "api.async_llm",
+    "AsyncLLMEngine": "api.async_llm",
     "EngineArgs": "arguments.engine_args",
     "AsyncEngineArgs": "arguments.engine_args",
     "SamplingParams": "sampling_params",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 if TYPE_CHECKING:
-    from selfright.matrices import Floats
+    from selfright.ops.matrices import Floats
 
 _Output = TypeVar("_Output")
 _Other = TypeVar("_Other")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from selfright import checks
+from selfright.protocol import checks
 
 PoolingTask = Literal["embed", "classify", "score", "token_embed", "token_classify"]
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any
 
-from selfright import checks
-from selfright.errors import RequestError
+from selfright.protocol import checks
+from selfright.protocol.errors import RequestError
 
 CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 _INT64 = 2**63

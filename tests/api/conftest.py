@@ -1,15 +1,6 @@
-import logging
-
 import pytest
 
 from tests.support.checkpoints import random_checkpoint
-
-
-@pytest.fixture
-def logged(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("selfright"), "propagate", True)
-    caplog.set_level(logging.INFO, "selfright")
-    return caplog
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,8 @@ import pytest
 
 from benchmarks.lora import write_adapter
 from selfright import LLM, AsyncEngineArgs, AsyncLLMEngine, PoolingParams, SamplingParams
-from selfright.errors import EngineDeadError, RequestError
 from selfright.lora.request import LoRARequest
+from selfright.protocol.errors import EngineDeadError, RequestError
 from selfright.sampling_params import BeamSearchParams
 from tests.support.checkpoints import random_checkpoint
 

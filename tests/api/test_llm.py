@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from selfright import LLM, SamplingParams, TextPrompt, TokensPrompt
-from selfright.errors import ConfigError, RequestError
+from selfright.protocol.errors import ConfigError, RequestError
 from selfright.sampling_params import BeamSearchParams
 from selfright.v1.metrics.reader import Counter
 from tests.support.checkpoints import edited_copy, random_checkpoint
@@ -293,7 +293,7 @@ def test_it_works_in_a_notebook(tiny, tmp_path, monkeypatch):
 def test_importing_the_package_costs_nothing_and_vllms_paths_exist():
     code = """
         import sys, selfright
-        assert not {"numpy", "msgspec", "tokenizers", "selfright.llm"} & set(sys.modules)
+        assert not {"numpy", "msgspec", "tokenizers", "selfright.api.llm"} & set(sys.modules)
         from selfright import *
         from selfright.engine.arg_utils import AsyncEngineArgs as Args
         from selfright.v1.engine.async_llm import AsyncLLM as Async

@@ -71,7 +71,7 @@ def test_a_scripts_requests_can_be_logged(logged, enabled):
 
 @pytest.mark.parametrize("disabled", [False, True])
 def test_the_status_line_can_be_disabled(logged, monkeypatch, disabled):
-    monkeypatch.setattr("selfright.frontend.status_log._INTERVAL", 1e-6)
+    monkeypatch.setattr("selfright.frontend.supervision.status_log._INTERVAL", 1e-6)
     with LLM(random_checkpoint("llama"), disable_log_stats=disabled, **OPTIONS) as llm:
         llm.generate([5], SamplingParams(max_tokens=200, ignore_eos=True))
     assert ("generation throughput" not in logged.text) == disabled

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from selfright import SamplingParams
-from selfright.errors import RequestError
+from selfright.protocol.errors import RequestError
 from selfright.sampling_params import BeamSearchParams, StructuredOutputsParams
 
 

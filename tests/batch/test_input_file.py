@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from selfright.batch.input_file import count_lines, read_lines
-from selfright.errors import ConfigError
+from selfright.protocol.errors import ConfigError
 
 ROWS = ['{"a": "é\u2028\x85☃"}', '{"b": "🚤"}', '{"c": 3}']
 CLEAN = "\n".join(ROWS) + "\n"

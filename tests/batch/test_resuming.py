@@ -10,7 +10,7 @@ from selfright.batch.input_file import Line
 from selfright.batch.job import answer_in_order
 from selfright.batch.output_file import OutputFile
 from selfright.batch.record import JobRecord
-from selfright.errors import ConfigError, EngineDeadError, SelfrightError
+from selfright.protocol.errors import ConfigError, EngineDeadError, SelfrightError
 
 LINES = [Line(index + 1, index, b"{}") for index in range(3)]
 

@@ -12,8 +12,8 @@ from unittest.mock import patch
 
 import psutil
 
-from selfright.config import EngineConfig
 from selfright.frontend.engine import Engine
+from selfright.protocol.config import EngineConfig
 from selfright.sampling_params import RequestOutputKind, SamplingParams
 from tests.faults.injected.sitecustomize import KINDS, MARK
 from tests.support.backend import on_the_backend

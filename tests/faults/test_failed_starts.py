@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from selfright import LLM
-from selfright.errors import ConfigError, EngineDeadError
+from selfright.protocol.errors import ConfigError, EngineDeadError
 from tests.faults.support import (
     DEADLINE,
     SHORT_FREEZE,

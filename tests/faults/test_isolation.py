@@ -9,9 +9,9 @@ import struct
 import pytest
 from msgspec.structs import replace
 
-from selfright.errors import EngineDeadError, RequestFailedError
-from selfright.frontend.async_llm import AsyncLLM
+from selfright.api.async_llm import AsyncLLM
 from selfright.pooling_params import PoolingParams
+from selfright.protocol.errors import EngineDeadError, RequestFailedError
 from selfright.sampling_params import RequestOutputKind, SamplingParams
 from tests.faults.support import (
     DEADLINE,

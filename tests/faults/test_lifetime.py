@@ -87,7 +87,7 @@ sys.stdin.read()
     ) as process:
         assert "after forking" in process.stdout.readline()
         children = psutil.Process(process.pid).children()
-        [worker] = [child for child in children if "selfright.engine.worker" in child.cmdline()]
+        [worker] = [child for child in children if "selfright.worker.main" in child.cmdline()]
         process.kill()
         assert_all_gone([worker])
 

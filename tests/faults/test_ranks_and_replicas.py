@@ -11,8 +11,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from selfright.errors import EngineDeadError, RequestError, UnavailableError
-from selfright.frontend.async_llm import AsyncLLM
+from selfright.api.async_llm import AsyncLLM
+from selfright.protocol.errors import EngineDeadError, RequestError, UnavailableError
 from selfright.sampling_params import SamplingParams
 from tests.faults.support import (
     DEADLINE,

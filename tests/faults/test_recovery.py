@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from benchmarks.lora import write_adapter
-from selfright.config import EngineConfig, SpeculativeConfig
 from selfright.lora.request import LoRARequest
 from selfright.pooling_params import PoolingParams
+from selfright.protocol.config import EngineConfig, SpeculativeConfig
 from selfright.sampling_params import SamplingParams, StructuredOutputsParams
 from selfright.weights.checkpoint import Checkpoint
 from tests.faults.support import (

@@ -5,11 +5,15 @@ import json
 import pytest
 
 from selfright import LLM, SamplingParams
-from selfright.config import EngineConfig
-from selfright.errors import ConfigError
-from selfright.frontend import generation_keys
-from selfright.frontend.generation_config import GenerationConfig, check_options, with_defaults
-from selfright.messages import Ready, Settled
+from selfright.frontend.requests import generation_keys
+from selfright.frontend.requests.generation_config import (
+    GenerationConfig,
+    check_options,
+    with_defaults,
+)
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import ConfigError
+from selfright.protocol.messages import Ready, Settled
 from tests.models.support import transformers_model
 from tests.support.checkpoints import edited_copy, random_checkpoint
 from tests.support.server import Server

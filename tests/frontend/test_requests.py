@@ -7,10 +7,10 @@ import time
 import numpy as np
 import pytest
 
-from selfright.config import EngineConfig
-from selfright.errors import ConfigError, RequestError, UnavailableError
-from selfright.frontend.async_llm import AsyncLLM
+from selfright.api.async_llm import AsyncLLM
 from selfright.frontend.metrics import Histogram
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import ConfigError, RequestError, UnavailableError
 from selfright.sampling_params import RequestOutputKind, SamplingParams
 from tests.faults.support import Faults, running_engine, stream_all, tiny_config
 from tests.support.checkpoints import edited_copy, random_checkpoint

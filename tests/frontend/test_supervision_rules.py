@@ -6,17 +6,17 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from selfright import log
-from selfright.config import EngineConfig
-from selfright.errors import ConfigError
-from selfright.frontend.journal import Journal
 from selfright.frontend.metrics import Metrics
-from selfright.frontend.preparation import Preparer
-from selfright.frontend.router import Share
-from selfright.frontend.status_log import StatusLog
-from selfright.frontend.watchdog import Watchdog
-from selfright.messages import Ready, Settled, Update, frame
+from selfright.frontend.requests.preparation import Preparer
+from selfright.frontend.supervision.journal import Journal
+from selfright.frontend.supervision.router import Share
+from selfright.frontend.supervision.status_log import StatusLog
+from selfright.frontend.supervision.watchdog import Watchdog
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import ConfigError
+from selfright.protocol.messages import Ready, Settled, Update, frame
 from selfright.sampling_params import SamplingParams
+from selfright.system import log
 
 CONFIG = EngineConfig(model="none")
 SETTLED = Settled(isa="portable", threads=1, max_model_len=8192, pages=512, states=0)
@@ -186,7 +186,7 @@ def test_the_watchdog_counts_only_watched_time_without_progress():
 def test_the_status_line_comes_every_ten_busy_seconds(monkeypatch):
     lines = []
     recorder = SimpleNamespace(info=lambda text, *values: lines.append(text % values))
-    monkeypatch.setattr("selfright.frontend.status_log.logger", recorder)
+    monkeypatch.setattr("selfright.frontend.supervision.status_log.logger", recorder)
     metrics = Metrics("m")
     status = StatusLog(metrics)
     status.tick(100, busy=False)

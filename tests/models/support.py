@@ -7,8 +7,8 @@ from safetensors.numpy import load_file, save_file
 
 from selfright.backends import create_backend
 from selfright.backends.interface import BackendOptions, Batch
-from selfright.config import EngineConfig
 from selfright.models.registry import build_model
+from selfright.protocol.config import EngineConfig
 from selfright.weights.checkpoint import Checkpoint
 
 BACKEND = os.environ.get("SELFRIGHT_BACKEND", "cpu")

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from selfright.errors import CheckpointError, ConfigError
 from selfright.models.registry import context_limit, default_context
+from selfright.protocol.errors import CheckpointError, ConfigError
 from selfright.weights.checkpoint import Checkpoint
 from tests.models.support import build, edit_tensors, logprobs
 from tests.support.checkpoint_recipes import RECIPES

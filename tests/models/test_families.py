@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from selfright import LLM, SamplingParams
-from selfright.config import EngineConfig
 from selfright.models.registry import build_model
+from selfright.protocol.config import EngineConfig
 from selfright.weights.checkpoint import Checkpoint
 from tests.models.support import (
     build,

@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from selfright.errors import ConfigError
+from selfright.protocol.errors import ConfigError
 from selfright.weights.checkpoint import Checkpoint
-from selfright.weights.hub import resolve
+from selfright.weights.hub.resolution import resolve
 from tests.models.support import build, logprobs, transformers_logprobs, transformers_model
 from tests.support.checkpoints import edited_copy, random_checkpoint, reference
 

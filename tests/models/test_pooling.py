@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from selfright import LLM, PoolingParams
-from selfright.config import EngineConfig
-from selfright.errors import CheckpointError, ConfigError
-from selfright.models.pooling import Pooling
-from selfright.models.pooling_spec import pooling_spec
+from selfright.models.pooling.pooler import Pooling
+from selfright.models.pooling.spec import pooling_spec
 from selfright.models.registry import context_limit, default_context
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import CheckpointError, ConfigError
 from selfright.weights.checkpoint import Checkpoint
-from selfright.weights.hub import resolve
+from selfright.weights.hub.resolution import resolve
 from tests.models.support import build
 from tests.support.checkpoints import edited_copy, random_checkpoint
 

@@ -5,7 +5,7 @@ import pytest
 
 from selfright import LLM, SamplingParams
 from selfright.backends.cpu.native import supported_isas
-from selfright.weights.hub import resolve
+from selfright.weights.hub.resolution import resolve
 from tests.models.support import of_next_tokens, reported, transformers_logprobs
 
 MEAN_ERROR = 0.02  # nats

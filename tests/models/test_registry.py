@@ -9,9 +9,9 @@ import pytest
 from msgspec.structs import replace
 
 from selfright import LLM, ModelRegistry, SamplingParams
-from selfright.config import EngineConfig
-from selfright.engine.plan import make_plan
-from selfright.errors import CheckpointError, ConfigError
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import CheckpointError, ConfigError
+from selfright.worker.start.plan import make_plan
 from tests.models.support import of_next_tokens, reported
 from tests.support.checkpoints import edited_copy, random_checkpoint, reference
 

@@ -12,15 +12,15 @@ from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer import modules
 
 from selfright import LLM, PoolingParams
-from selfright.errors import CheckpointError, RequestError
-from selfright.models.sentence_inputs import TRANSFORMER_KEYS
-from selfright.models.sentence_transformers import (
+from selfright.models.pooling.sentence_inputs import TRANSFORMER_KEYS
+from selfright.models.pooling.sentence_transformers import (
     ACTIVATIONS,
     MODEL_KEYS,
     MODULE_KEYS,
     read_sentence_files,
 )
-from selfright.weights.hub import resolve
+from selfright.protocol.errors import CheckpointError, RequestError
+from selfright.weights.hub.resolution import resolve
 from tests.models.test_pooling import EXACT, MINILM, randomised, tiny_encoder
 
 TEXTS = ["Cork floats.", "A Boat [SEP] rights itself, and sails on", "The sea is wide. " * 30]

@@ -9,10 +9,10 @@ import pytest
 
 from selfright.backends import create_backend
 from selfright.backends.interface import BackendOptions
-from selfright.config import EngineConfig
-from selfright.errors import ConfigError
 from selfright.models.shard import Shard
 from selfright.models.sharding import shard_model
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import ConfigError
 from tests.models.support import build, edit_tensors, logprobs
 from tests.support.checkpoint_recipes import RECIPES
 from tests.support.checkpoints import edited_copy, random_checkpoint, reference

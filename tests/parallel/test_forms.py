@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from selfright import LLM, SamplingParams
-from selfright.errors import ConfigError
+from selfright.protocol.errors import ConfigError
 from tests.models.support import of_next_tokens, reported
 from tests.parallel.quantized_checkpoints import write_quantized
 from tests.support.checkpoint_recipes import IMAGE_TOKEN

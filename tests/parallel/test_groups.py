@@ -12,13 +12,13 @@ import psutil
 import pytest
 
 from selfright.backends.interface import Batch
-from selfright.config import EngineConfig
-from selfright.errors import ConfigError, RankLostError
-from selfright.messages import Placement, frame
 from selfright.parallel import numa
 from selfright.parallel.orders import Run
 from selfright.parallel.rendezvous import join
-from selfright.progress import ProgressPage
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import ConfigError, RankLostError
+from selfright.protocol.messages import Placement, frame
+from selfright.protocol.progress import ProgressPage
 
 SHARED_MEMORY, GLOO = None, "127.0.0.1"
 

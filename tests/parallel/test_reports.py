@@ -87,7 +87,7 @@ def test_a_padded_awq_deepseek_on_eight_ranks(shared_data, smollm, tmp_path):
 
     with Server(folder, *COMMAND.split()) as server:
         children = psutil.Process(server.process.pid).children()
-        ranks = [child for child in children if "selfright.engine.worker" in child.cmdline()]
+        ranks = [child for child in children if "selfright.worker.main" in child.cmdline()]
         assert len(ranks) == 8
         assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 131072
         asked = {"n": 8, "max_tokens": 8, "seed": 0, "ignore_eos": True, "return_token_ids": True}

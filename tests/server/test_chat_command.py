@@ -9,8 +9,8 @@ import threading
 
 import pytest
 
+from selfright.bench.openai_client import OpenAIClient
 from selfright.cli.main import main
-from selfright.openai_client import OpenAIClient
 
 
 @pytest.fixture(autouse=True)

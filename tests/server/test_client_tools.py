@@ -10,10 +10,10 @@ from anthropic.types.beta import BetaMemoryTool20250818Command, BetaToolUnionPar
 from openai.types.responses import ResponseOutputItem, ToolParam
 from pydantic import TypeAdapter
 
-from selfright.errors import RequestError
+from selfright.protocol.errors import RequestError
 from selfright.server.anthropic.bodies import ToolDefinition
 from selfright.server.anthropic.tools import offered_tools
-from selfright.server.fields import to_body
+from selfright.server.http.fields import to_body
 from selfright.server.responses.bodies import ResponsesRequest
 from selfright.server.responses.tools import Toolbox
 from tests.server.test_anthropic import connect

@@ -16,9 +16,9 @@ from starlette.datastructures import Headers
 from selfright.arguments.parser import parse_command_line
 from selfright.arguments.secrets import clients_key
 from selfright.cli.serve import server_options
-from selfright.errors import ConfigError
-from selfright.server.access import BrowserGuard
+from selfright.protocol.errors import ConfigError
 from selfright.server.app import ROUTES
+from selfright.server.http.access import BrowserGuard
 from selfright.server.options import FLAGS
 from tests.support.container import image_variables
 from tests.support.server import Server

@@ -26,7 +26,7 @@ def helpers(server):
     found = []
     for child in psutil.Process(server.process.pid).children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            if "selfright.bounded.child" in child.cmdline():
+            if "selfright.system.bounded.child" in child.cmdline():
                 found.append(child)
     return found
 

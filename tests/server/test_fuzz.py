@@ -5,8 +5,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 
-from selfright.server import pooling, scoring
 from selfright.server.app import ROUTES
+from selfright.server.pooling import embeddings, scoring
 from tests.support.server import Server
 
 EXAMPLES = int(os.environ.get("SELFRIGHT_FUZZ_EXAMPLES", 15))
@@ -17,7 +17,7 @@ OPERATIONS = {
     for route in reversed(ROUTES)
     if (route.bodies or "{" in route.path) and route.path != "/scale_elastic_ep"
 }
-POOLING = {route.handler for route in pooling.ROUTES + scoring.ROUTES}
+POOLING = {route.handler for route in embeddings.ROUTES + scoring.ROUTES}
 
 
 @pytest.fixture(scope="module")

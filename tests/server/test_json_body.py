@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfright.errors import RequestError
-from selfright.server import json_body
+from selfright.protocol.errors import RequestError
+from selfright.server.http import json_body
 
 awkward_text = st.text('"\\[]{},é a', max_size=8)
 documents = st.recursive(

@@ -8,7 +8,7 @@ import numpy as np
 import openai
 import pytest
 
-from selfright.weights.hub import resolve
+from selfright.weights.hub.resolution import resolve
 from tests.support.server import Server
 from tests.support.traffic import CHAT, COMPLETIONS, HELLO, post, refusal
 

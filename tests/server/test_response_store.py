@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from selfright.errors import RequestError, UnavailableError
-from selfright.server.failures import HttpError
+from selfright.protocol.errors import RequestError, UnavailableError
+from selfright.server.http.failures import HttpError
 from selfright.server.responses import store as store_module
 from selfright.server.responses.event_log import EventLog
 from selfright.server.responses.store import ResponseStore, Stored

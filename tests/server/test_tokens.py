@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from selfright.version import __version__
+from selfright import __version__
 from tests.support.traffic import CHAT, COMPLETIONS, HELLO, post, refusal, streamed
 
 GENERATE = "/inference/v1/generate"

@@ -7,12 +7,12 @@ import pytest
 
 from selfright.server.anthropic import request as anthropic_request
 from selfright.server.anthropic.bodies import MessagesRequest
-from selfright.server.fields import to_body
+from selfright.server.http.fields import to_body
 from selfright.server.responses import request as responses_request
 from selfright.server.responses.bodies import ResponsesRequest
 from selfright.server.responses.tools import Toolbox
-from selfright.text.chat import render_chat
-from selfright.text.tokenizer import Tokenizer
+from selfright.text.chat.prompt import render_chat
+from selfright.text.tokenization.tokenizer import Tokenizer
 from tests.server.test_anthropic import connect
 from tests.support.traffic import CHAT, COMPLETIONS, HELLO, post, streamed
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 import transformers
 
-from selfright.weights.hub import resolve
+from selfright.weights.hub.resolution import resolve
 from tests.support.checkpoint_recipes import RECIPES
 
 # Of queries and keys each: their scores get a standard deviation of its square.

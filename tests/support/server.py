@@ -89,7 +89,7 @@ class Server:
             with suppress(psutil.NoSuchProcess):  # one that was just killed may be reaped meanwhile
                 children = psutil.Process(self.process.pid).children()
                 alive = (child for child in children if child.status() != psutil.STATUS_ZOMBIE)
-                return next((c for c in alive if "selfright.engine.worker" in c.cmdline()), None)
+                return next((c for c in alive if "selfright.worker.main" in c.cmdline()), None)
 
         return wait_until(found, what="a worker")
 

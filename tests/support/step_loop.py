@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from selfright.config import EngineConfig
-from selfright.engine.plan import make_plan
-from selfright.engine.startup import load
-from selfright.messages import Adapter, Fault, Pooled, Sampling, SequenceSpec
-from selfright.weights.lora import LoraAdapter
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.messages import Adapter, Fault, Pooled, Sampling, SequenceSpec
+from selfright.weights.lora.adapter import LoraAdapter
+from selfright.worker.start.plan import make_plan
+from selfright.worker.start.startup import load
 from tests.support.backend import on_the_backend
 
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer as Backend
 from selfright.text.grammar.masks import new_matcher
 from selfright.text.grammar.vocabulary import wrap_tokenizer
 from selfright.text.markers import MARKERS
-from selfright.text.tokenizer import Tokenizer
+from selfright.text.tokenization.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="session")

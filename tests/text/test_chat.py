@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from selfright.errors import RequestError
-from selfright.text.chat import render_chat
+from selfright.protocol.errors import RequestError
+from selfright.text.chat.prompt import render_chat
 
 QWEN25, QWEN3, QWEN35 = "Qwen-Qwen2.5-7B-Instruct", "Qwen-Qwen3-0.6B", "Qwen3.5-4B"
 R1, V31 = "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "deepseek-ai-DeepSeek-V3.1"

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfright.bounded.processes import end_idle_children
-from selfright.errors import RequestError
+from selfright.protocol.errors import RequestError
 from selfright.sampling_params import StructuredOutputsParams
+from selfright.system.bounded.processes import end_idle_children
 from selfright.text.grammar import check, compile_grammar
 from selfright.text.grammar.compiler import ConstraintCompiler
 from selfright.text.grammar.limits import SCHEMA_LIMITS

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from selfright.errors import CheckpointError, RequestError
-from selfright.text.tokenizer import Tokenizer
+from selfright.protocol.errors import CheckpointError, RequestError
+from selfright.text.tokenization.tokenizer import Tokenizer
 
 WORDS = ["the", "cat", "Sat", "naïve", "on", "a", "mat", "日本", "[SEP]", "</s>", "."]
 TEXTS = st.lists(st.sampled_from(WORDS), min_size=1, max_size=12).map(" ".join)

@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from selfright.errors import ConfigError
-from selfright.text.chat import render_chat
+from selfright.protocol.errors import ConfigError
+from selfright.text.chat.prompt import render_chat
+from selfright.text.chat.reply import ChatFormat
 from selfright.text.markers import MARKERS
 from selfright.text.parsers import registry
 from selfright.text.parsers.events import Content, Reasoning, ToolCall
 from selfright.text.parsers.reasoning import Thinking
 from selfright.text.parsers.reply_parser import Expectation, ReplyParser
 from selfright.text.parsers.tool_format import Call
-from selfright.text.reply import ChatFormat
 
 TOOLS = {
     "ping": {"type": "object", "properties": {}},

@@ -7,7 +7,7 @@ import re
 import pytest
 from llguidance import LLMatcher
 
-from selfright.errors import RequestError
+from selfright.protocol.errors import RequestError
 from selfright.sampling_params import StructuredOutputsParams
 from selfright.text.grammar import compile_grammar
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from selfright.errors import ConfigError
-from selfright.text.tokenizer import Tokenizer
+from selfright.protocol.errors import ConfigError
+from selfright.text.tokenization.tokenizer import Tokenizer
 
 TEMPLATE = '{% for m in messages %}"{{ m.content }}"\n{% endfor %}'
 NAMED = [{"name": "default", "template": TEMPLATE}, {"name": "rag", "template": "{{ documents }}"}]

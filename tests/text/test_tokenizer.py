@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfright.errors import CheckpointError, ConfigError, RequestError
-from selfright.text.tokenizer import Tokenizer
+from selfright.protocol.errors import CheckpointError, ConfigError, RequestError
+from selfright.text.tokenization.tokenizer import Tokenizer
 
 TEXTS = ["Hello, world!", "  two  blanks\n\n\ttab", "naïve 日本語 🙂", "", "a<|im_end|>b , c ."]
 CHAT = [{"role": "user", "content": "Hi"}]

@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 
-from selfright.errors import CheckpointError
-from selfright.text.chat import render_chat
-from selfright.text.tokenizer import Tokenizer
-from selfright.weights.hub import resolve
+from selfright.protocol.errors import CheckpointError
+from selfright.text.chat.prompt import render_chat
+from selfright.text.tokenization.tokenizer import Tokenizer
+from selfright.weights.hub.resolution import resolve
 
 TEXTS = [
     "Héllo the World, 12345 中文 I'M here",

@@ -6,8 +6,9 @@ import random
 import jsonschema
 import pytest
 
-from selfright.errors import RequestError
+from selfright.protocol.errors import RequestError
 from selfright.sampling_params import SamplingParams, StructuredOutputsParams
+from selfright.text.chat.reply import ChatFormat
 from selfright.text.detokenizer import Detokenizer
 from selfright.text.grammar import compile_grammar
 from selfright.text.grammar.masks import new_matcher
@@ -15,7 +16,6 @@ from selfright.text.parsers.events import ToolCall
 from selfright.text.parsers.reasoning import Thinking
 from selfright.text.parsers.registry import TOOL_FORMATS
 from selfright.text.parsers.tool_format import Call
-from selfright.text.reply import ChatFormat
 
 ASK = [{"role": "user", "content": "Go"}]
 BARE = "{% for m in messages %}{{ m.content }}{% endfor %}"

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from selfright.errors import CheckpointError
-from selfright.matrices import Affine, Dense, Fp8
+from selfright.ops.matrices import Affine, Dense, Fp8
+from selfright.protocol.errors import CheckpointError
 from selfright.weights.checkpoint import Checkpoint
 from tests.weights.support import decode_in_pieces, write_folder
 

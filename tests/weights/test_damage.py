@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from selfright.errors import CheckpointError
+from selfright.protocol.errors import CheckpointError
 from selfright.weights.checkpoint import Checkpoint
-from selfright.weights.gguf_tokenizer import load_tokenizer
-from selfright.weights.pickles import read_pickle
+from selfright.weights.files.pickles import read_pickle
+from selfright.weights.gguf.tokenizer import load_tokenizer
 from tests.weights.gguf_files import write_gguf
 from tests.weights.support import write_folder
 

@@ -9,9 +9,9 @@ import gguf
 import numpy as np
 import pytest
 
-from selfright.errors import CheckpointError
+from selfright.protocol.errors import CheckpointError
 from selfright.weights.checkpoint import Checkpoint
-from selfright.weights.hub import resolve
+from selfright.weights.hub.resolution import resolve
 from tests.models.support import build, logprobs
 from tests.support.checkpoints import random_checkpoint, reference
 from tests.weights.gguf_files import llama_cpp_source, write_gguf

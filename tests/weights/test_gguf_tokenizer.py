@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from selfright.errors import CheckpointError
-from selfright.text.tokenizer import Tokenizer
+from selfright.protocol.errors import CheckpointError
+from selfright.text.tokenization.tokenizer import Tokenizer
 from tests.weights.gguf_files import byte_level_metadata, llama_cpp_source, write_gguf
 
 

@@ -15,9 +15,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from selfright.config import EngineConfig
-from selfright.errors import CheckpointError
-from selfright.weights.hub import resolve, resolve_adapter, resolve_model
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import CheckpointError
+from selfright.weights.hub.resolution import resolve, resolve_adapter, resolve_model
 
 SMALL = {"config.json", "tokenizer.json", "generation_config.json", "1_Pooling/config.json"}
 SHARDS = {"one.safetensors", "two.safetensors"}
@@ -113,7 +113,7 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     hub.down = True
     assert resolve("team/model", revision=COMMIT) == folder
     script = (
-        "import sys; from selfright.weights.hub import resolve; "
+        "import sys; from selfright.weights.hub.resolution import resolve; "
         "print(resolve('team/model'), {'huggingface_hub', 'numpy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{folder} set()\n"

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from selfright.errors import CheckpointError
-from selfright.matrices import Affine, Dense, Fp8, Matrix, Rows
+from selfright.ops.matrices import Affine, Dense, Fp8, Matrix, Rows
+from selfright.protocol.errors import CheckpointError
 from selfright.weights.checkpoint import Checkpoint
-from selfright.weights.lora import LoraAdapter
+from selfright.weights.lora.adapter import LoraAdapter
 from tests.support.checkpoints import random_checkpoint
 from tests.weights.support import decode_in_pieces
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from selfright import LLM, SamplingParams
-from selfright.errors import RequestError
 from selfright.lora.request import LoRARequest
-from selfright.weights import lora_keys
+from selfright.protocol.errors import RequestError
+from selfright.weights.lora import keys
 from tests.models.support import of_next_tokens, reported, transformers_logprobs, transformers_model
 from tests.support.checkpoints import random_checkpoint, reference
 
@@ -113,7 +113,7 @@ def assert_matches_peft(llm, folder):
 
 
 def test_every_option_of_peft_is_classed_and_tried():
-    assert sorted([*lora_keys.HONOURED, *lora_keys.REFUSED, *lora_keys.HARMLESS]) == sorted(FIELDS)
+    assert sorted([*keys.HONOURED, *keys.REFUSED, *keys.HARMLESS]) == sorted(FIELDS)
     tried = {key for options in (SERVED | MAY_BE_REFUSED).values() for key in options}
     assert tried | WRITTEN_IN.keys() | NO_PART_IN_INFERENCE == FIELDS
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from selfright.errors import CheckpointError
-from selfright.matrices import Affine, Fp8
+from selfright.ops.matrices import Affine, Fp8
+from selfright.protocol.errors import CheckpointError
 from selfright.weights.checkpoint import Checkpoint
 from tests.models.support import build, logprobs
 from tests.weights import packed_layers

@@ -13,7 +13,7 @@ import yaml
 
 from selfright.arguments import values
 from selfright.arguments.flags import Flag, unknown_option
-from selfright.errors import ConfigError
+from selfright.protocol.errors import ConfigError
 
 _MAX_BYTES = 2**20
 _MAX_SIZE = 2 * _MAX_BYTES

@@ -5,20 +5,18 @@ from __future__ import annotations
 import math
 import os
 import re
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from selfright import host, log
 from selfright.arguments import values
+from selfright.arguments.engine_options import EngineOptions
 from selfright.arguments.flags import read_value, read_variable
-from selfright.arguments.pooling import pooling_options
+from selfright.arguments.pooler_config import pooling_options
 from selfright.arguments.speculation import speculative_config
 from selfright.arguments.values import Kind
 from selfright.backends.device import choose_backend
-from selfright.config import EngineConfig
-from selfright.errors import ConfigError
-
-if TYPE_CHECKING:
-    from selfright.arguments.engine_args import EngineArgs
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import ConfigError
+from selfright.system import host, log
 
 logger = log.get_logger(__name__)
 
@@ -27,10 +25,10 @@ _LOAD_FORMATS = values.choice("auto", "safetensors", "pt", "gguf", "dummy")
 _OTHER_LOADERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer", "npcache")
 
 
-def build_config(args: EngineArgs) -> EngineConfig:
+def build_config(args: EngineOptions, passed_over: list[str]) -> EngineConfig:
     if not args.model:
         raise ConfigError("No model was given. Name one: a hub name, a folder or a .gguf file.")
-    for line in args.passed_over:
+    for line in passed_over:
         logger.info("%s", line)
     # As in vLLM, true means the token that the hub's client has anyway. A file gives it as text.
     if isinstance(args.hf_token, str) and args.hf_token.lower() not in ("", "true", "false"):
@@ -133,7 +131,7 @@ def _cache_dtype(name: str) -> Literal["auto", "int8"]:
     return "auto"
 
 
-def _quantization(args: EngineArgs, model: str) -> Literal["int8", "int4"] | None:
+def _quantization(args: EngineOptions, model: str) -> Literal["int8", "int4"] | None:
     """Any other method only describes the checkpoint, so it is checked against it."""
     name = (args.quantization or "none").lower()
     if name in ("int8", "int4"):
@@ -155,9 +153,9 @@ def _quantization(args: EngineArgs, model: str) -> Literal["int8", "int4"] | Non
     )
 
 
-def _stored_quantization(args: EngineArgs, model: str) -> str | None:
+def _stored_quantization(args: EngineOptions, model: str) -> str | None:
     from selfright.weights.checkpoint import Checkpoint
-    from selfright.weights.hub import resolve
+    from selfright.weights.hub.resolution import resolve
 
     path = resolve(model, args.revision, args.download_dir, weights=False)
     if path.suffix == ".gguf":
@@ -167,7 +165,7 @@ def _stored_quantization(args: EngineArgs, model: str) -> str | None:
     return str(method).lower() if method else None
 
 
-def _threads(args: EngineArgs) -> dict[str, Any]:
+def _threads(args: EngineOptions) -> dict[str, Any]:
     """--threads, else one for each CPU that the worker is bound to, else OMP_NUM_THREADS."""
     ranks = args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size
     # After a bar come the CPUs of further ranks, and after a comma the counts of nested teams.
@@ -189,7 +187,7 @@ def _threads(args: EngineArgs) -> dict[str, Any]:
     return {"threads": threads, "threads_source": source, "cpu_affinity": cpus}
 
 
-def _cache_size(args: EngineArgs) -> dict[str, Any]:
+def _cache_size(args: EngineOptions) -> dict[str, Any]:
     size, pages = args.kv_cache_memory_bytes, args.num_gpu_blocks_override
     if gibibytes := read_variable("VLLM_CPU_KVCACHE_SPACE", values.number.between(0, 2**20)):
         if size or pages:
@@ -220,7 +218,7 @@ def _image_area(given: dict[str, Any]) -> dict[str, int]:
     return {key: read_value(f"{flag}'s {key}", pixels, value) for key, value in given.items()}
 
 
-def _image_limit(args: EngineArgs) -> dict[str, Any]:
+def _image_limit(args: EngineOptions) -> dict[str, Any]:
     flag, limits = "--limit-mm-per-prompt", args.limit_mm_per_prompt
     if isinstance(limits, str) and re.fullmatch(r"\w+=\d+(,\w+=\d+)*", limits):  # the older form
         limits = dict(pair.split("=") for pair in limits.split(","))

@@ -13,7 +13,7 @@ from typing import Any
 
 from selfright.arguments import llama_cpp
 from selfright.arguments.values import Kind
-from selfright.errors import ConfigError
+from selfright.protocol.errors import ConfigError
 
 
 @dataclass(frozen=True)

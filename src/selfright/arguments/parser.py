@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NoReturn
 
-from selfright.arguments import engine_args, llama_cpp, values, vllm_only
+from selfright.arguments import engine_options, llama_cpp, values, vllm_only
 from selfright.arguments.engine_args import EngineArgs
 from selfright.arguments.flags import Flag, spelled, unknown_option
-from selfright.errors import ConfigError
+from selfright.protocol.errors import ConfigError
 
 
 class ArgumentParser(argparse.ArgumentParser):
@@ -67,7 +67,7 @@ def parse_command_line(
     own = {flag.name: flag for flag in flags}
     for flag in (vllm_only.SERVER_FLAGS | own).values():
         flag.add_to(parser)
-    known = vllm_only.FLAGS | engine_args.FLAGS | own
+    known = vllm_only.FLAGS | engine_options.FLAGS | own
 
     words, nested = _take_dotted(argv, known)
     given = parser.parse(words)

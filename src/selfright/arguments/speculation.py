@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from selfright import log
 from selfright.arguments import values
 from selfright.arguments.flags import read_value
-from selfright.config import SpeculativeConfig
-from selfright.errors import ConfigError
+from selfright.protocol.config import SpeculativeConfig
+from selfright.protocol.errors import ConfigError
+from selfright.system import log
 
 logger = log.get_logger(__name__)
 

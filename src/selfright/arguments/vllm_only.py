@@ -11,7 +11,7 @@ from typing import Any
 
 from selfright.arguments import values
 from selfright.arguments.flags import Flag, spelled
-from selfright.errors import ConfigError
+from selfright.protocol.errors import ConfigError
 
 # In these lists, a trailing ? marks a switch and a trailing * a list. Short forms follow a comma.
 _ENGINE_NO_EFFECT = """

@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
-from selfright.errors import ConfigError
-from selfright.host import Limit, memory_limit
+from selfright.protocol.errors import ConfigError
+from selfright.system.host import Limit, memory_limit
 
 LEAST_CAPABILITY = 8  # Ampere: the kernels multiply bfloat16
 _TESTED_CAPABILITIES = {(9, 0)}

@@ -9,13 +9,13 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from selfright.matrices import Floats, Ints, Matrix
 from selfright.ops import Forward
-from selfright.progress import ProgressPage
+from selfright.ops.matrices import Floats, Ints, LowRank, Matrix
+from selfright.protocol.progress import ProgressPage
 
 
 class Group(Protocol):
-    """One rank's links to the others: see the operations of the same names in ops.py.
+    """One rank's links to the others: see the operations of the same names in `Ops`.
 
     Arguments are the back end's own [rows, width] arrays (NumPy or torch), whose rows may be
     strided, and may number zero. Every wait has a deadline.
@@ -28,13 +28,6 @@ class Group(Protocol):
     def send(self, x: Any) -> None: ...
 
     def receive(self, out: Any) -> None: ...
-
-
-class LowRank(NamedTuple):
-    """An adapter's addition to one matrix: up @ down, with the adapter's scale already in it."""
-
-    down: Floats  # [rank, inputs], with the inputs in their natural order
-    up: Floats  # [outputs, rank]
 
 
 @dataclass(frozen=True)

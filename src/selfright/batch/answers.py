@@ -10,12 +10,12 @@ from starlette.requests import Request
 
 from selfright.batch.input_file import Line
 from selfright.batch.output_file import OutputFile
-from selfright.checks import shown
-from selfright.errors import EngineDeadError, RequestError, UnavailableError
+from selfright.protocol.checks import shown
+from selfright.protocol.errors import EngineDeadError, RequestError, UnavailableError
 from selfright.server.app import ROUTES
-from selfright.server.failures import HttpError, openai_envelope
-from selfright.server.fields import to_body
-from selfright.server.json_body import parse_json
+from selfright.server.http.failures import HttpError, openai_envelope
+from selfright.server.http.fields import to_body
+from selfright.server.http.json_body import parse_json
 from selfright.server.routing import Call, Endpoint
 from selfright.server.service import Service
 

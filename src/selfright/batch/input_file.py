@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from selfright.errors import ConfigError
+from selfright.protocol.errors import ConfigError
 
 # What cannot be decoded becomes a lone surrogate, which then spoils only its own line.
 _MARK = "selfright-batch"

@@ -23,7 +23,7 @@ import msgspec
 from selfright.batch.input_file import Line
 from selfright.batch.record import JobRecord
 from selfright.batch.tally import Tally, is_answer
-from selfright.errors import ConfigError, SelfrightError
+from selfright.protocol.errors import ConfigError, SelfrightError
 
 _OPENING = b'{"id":"batch_req_%b'
 _RECORD_AT = len(_OPENING % bytes(32))

@@ -10,9 +10,9 @@ import msgspec
 
 from selfright.batch.output_file import OutputFile
 from selfright.batch.settings import weights_digest
-from selfright.config import EngineConfig
-from selfright.errors import CheckpointError
-from selfright.weights.hub import resolve
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import CheckpointError
+from selfright.weights.hub.resolution import resolve
 
 
 class _Body(msgspec.Struct):

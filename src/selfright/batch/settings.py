@@ -16,12 +16,12 @@ import msgspec
 import xxhash
 
 from selfright.batch.record import MEMORY
-from selfright.config import EngineConfig
 from selfright.frontend.engine import with_local_paths
+from selfright.protocol.config import EngineConfig
 from selfright.server.options import FLAGS, ServerOptions
-from selfright.weights.hub import gguf_shards, resolve_adapter
-from selfright.weights.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, unreadable, weight_files
-from selfright.weights.snapshots import small_files
+from selfright.weights.files.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, unreadable, weight_files
+from selfright.weights.hub.resolution import gguf_shards, resolve_adapter
+from selfright.weights.hub.snapshots import small_files
 
 HTTP_ONLY = ("host", "port", "api_key", "root_path", "allow", "ssl_", "uvicorn", "disable_uvicorn")
 _MEMORY_OPTIONS = ("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override")

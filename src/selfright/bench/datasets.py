@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 
 from selfright.arguments import values
 from selfright.arguments.flags import Flag
-from selfright.errors import ConfigError
+from selfright.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
-    from selfright.text.tokenizer import Tokenizer
+    from selfright.text.tokenization.tokenizer import Tokenizer
 
 POSITIVE = values.size.between(1, 10_000_000)
 COUNT = values.size.between(0, 10_000_000)

@@ -15,8 +15,8 @@ from typing import Any
 from tqdm import tqdm
 
 from selfright.bench.datasets import Sample
-from selfright.errors import RequestFailedError
-from selfright.openai_client import OpenAIClient
+from selfright.bench.openai_client import OpenAIClient
+from selfright.protocol.errors import RequestFailedError
 
 MAX_CONCURRENCY = 4096  # each open stream takes a thread
 

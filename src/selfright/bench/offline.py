@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from selfright.api.llm import LLM
 from selfright.arguments import values
-from selfright.arguments.engine_args import FLAGS as ENGINE_FLAGS
 from selfright.arguments.engine_args import EngineArgs
+from selfright.arguments.engine_options import FLAGS as ENGINE_FLAGS
 from selfright.arguments.flags import Flag
 from selfright.arguments.parser import parse_command_line
 from selfright.bench import datasets, report
 from selfright.bench.datasets import COUNT, POSITIVE
-from selfright.errors import ConfigError, RequestFailedError
-from selfright.llm import LLM
-from selfright.log import get_logger
 from selfright.outputs import RequestOutput
+from selfright.protocol.errors import ConfigError, RequestFailedError
 from selfright.sampling_params import SamplingParams
+from selfright.system.log import get_logger
 
 _RANKS = (90, 99)
 _SHARED_FLAGS = (

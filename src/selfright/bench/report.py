@@ -12,7 +12,7 @@ import numpy as np
 from selfright.arguments import values
 from selfright.arguments.flags import Flag
 from selfright.bench.plot import bar_chart
-from selfright.errors import ConfigError
+from selfright.protocol.errors import ConfigError
 
 FLAGS = (
     Flag("output_json", values.path, None, "write the results to this file"),

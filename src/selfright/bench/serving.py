@@ -16,11 +16,11 @@ from selfright.arguments.parser import ArgumentParser
 from selfright.arguments.values import Kind
 from selfright.bench import datasets, report
 from selfright.bench.load import MAX_CONCURRENCY, Timing, arrival_times, run_load, time_request
-from selfright.errors import CheckpointError, ConfigError, RequestFailedError
-from selfright.host import allow_open_files
-from selfright.openai_client import OpenAIClient, printable
-from selfright.text.tokenizer import Tokenizer
-from selfright.weights.hub import resolve
+from selfright.bench.openai_client import OpenAIClient, printable
+from selfright.protocol.errors import CheckpointError, ConfigError, RequestFailedError
+from selfright.system.host import allow_open_files
+from selfright.text.tokenization.tokenizer import Tokenizer
+from selfright.weights.hub.resolution import resolve
 
 
 def _listed(kind: Kind) -> Kind:

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Sequence
 from hashlib import blake2b
 
-from selfright.messages import Image
+from selfright.protocol.messages import Image
 
 
 class PageKeys:

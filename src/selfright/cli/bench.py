@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from importlib import import_module
 
-from selfright.errors import ConfigError
+from selfright.protocol.errors import ConfigError
 
 _MODULES = {"latency": "offline", "throughput": "offline", "serve": "serving"}
 _USAGE = """usage: selfright bench KIND [options]

@@ -10,8 +10,8 @@ import sys
 
 from selfright.arguments.parser import ArgumentParser
 from selfright.arguments.secrets import clients_key
-from selfright.errors import ConfigError, SelfrightError
-from selfright.openai_client import OpenAIClient, printable
+from selfright.bench.openai_client import OpenAIClient, printable
+from selfright.protocol.errors import ConfigError, SelfrightError
 
 _MAX_PIPED_BYTES = 32 * 2**20
 _READ_BYTES = 2**16

@@ -17,7 +17,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from selfright import host
+from selfright import __version__
 from selfright.arguments import values
 from selfright.arguments.flags import Flag
 from selfright.arguments.parser import parse_command_line
@@ -25,20 +25,20 @@ from selfright.backends import create_backend
 from selfright.backends.device import why_not_cuda
 from selfright.backends.interface import BackendOptions
 from selfright.cli.serve import server_options
-from selfright.config import EngineConfig
-from selfright.engine.plan import Plan, make_plan
-from selfright.errors import ConfigError, SelfrightError
-from selfright.frontend.generation_config import check_options
-from selfright.host import format_bytes
+from selfright.frontend.requests.generation_config import check_options
 from selfright.models.registry import check_architecture
-from selfright.server.listener import listen, tls_context
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import ConfigError, SelfrightError
+from selfright.server.http.listener import listen, tls_context
 from selfright.server.options import FLAGS, ServerOptions
-from selfright.text.reply import ChatFormat
-from selfright.text.tokenizer import Tokenizer
-from selfright.version import __version__
+from selfright.system import host
+from selfright.system.host import format_bytes
+from selfright.text.chat.reply import ChatFormat
+from selfright.text.tokenization.tokenizer import Tokenizer
 from selfright.weights.checkpoint import Checkpoint
-from selfright.weights.hub import resolve, resolve_model
-from selfright.weights.layout import weight_files
+from selfright.weights.files.layout import weight_files
+from selfright.weights.hub.resolution import resolve, resolve_model
+from selfright.worker.start.plan import Plan, make_plan
 
 _JSON = Flag("json", values.switch, False, "print the findings as JSON, for a bug report")
 

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
 
-from selfright import streams
+from selfright import __version__
 from selfright.arguments.secrets import hide_from_process_list
-from selfright.errors import SelfrightError
-from selfright.version import __version__
+from selfright.protocol.errors import SelfrightError
+from selfright.system import streams
 
 _COMMANDS = {
     "serve": "serve a model over the OpenAI and Anthropic APIs",
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     hide_from_process_list()
     status = _dispatch(sys.argv[1:])
     if serving:
-        from selfright.exiting import exit_within
+        from selfright.system.exiting import exit_within
 
         exit_within(_EXIT_SECONDS, status)  # Python would wait for threads that are still at work
     return status
@@ -61,7 +61,7 @@ def _dispatch(argv: Sequence[str]) -> int:
 
 def run(command: Callable[[list[str]], int | None], argv: Sequence[str]) -> int:
     """A command's exit status. A SelfrightError ends as its message, with no traceback."""
-    from selfright import log
+    from selfright.system import log
 
     try:
         log.configure()

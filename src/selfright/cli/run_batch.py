@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 
-from selfright import log
 from selfright.arguments import values
 from selfright.arguments.flags import Flag, spelled
 from selfright.arguments.parser import parse_command_line
@@ -21,9 +20,10 @@ from selfright.batch.output_file import OutputFile
 from selfright.batch.record import JobRecord
 from selfright.batch.resuming import check_context, check_settings
 from selfright.batch.settings import HTTP_ONLY, job_key, job_settings
-from selfright.errors import ConfigError, SelfrightError
 from selfright.frontend.engine import Engine
+from selfright.protocol.errors import ConfigError, SelfrightError
 from selfright.server.options import FLAGS, ServerOptions
+from selfright.system import log
 
 logger = log.get_logger(__name__)
 
@@ -106,8 +106,8 @@ async def _run(
     # Imported while the worker loads.
     from tqdm import tqdm
 
+    from selfright.api.async_llm import AsyncLLM
     from selfright.batch.answers import Answerer
-    from selfright.frontend.async_llm import AsyncLLM
     from selfright.server.service import Service
 
     with closing(Service(AsyncLLM(engine, log_requests), options)) as service:

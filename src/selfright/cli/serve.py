@@ -13,11 +13,11 @@ from selfright.arguments import secrets
 from selfright.arguments.engine_args import AsyncEngineArgs
 from selfright.arguments.flags import read_value
 from selfright.arguments.parser import parse_command_line
-from selfright.config import EngineConfig
-from selfright.errors import ConfigError
-from selfright.exiting import exit_within
-from selfright.server.listener import EVERY_ADDRESS, LOOPBACK, listen, tls_context
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import ConfigError
+from selfright.server.http.listener import EVERY_ADDRESS, LOOPBACK, listen, tls_context
 from selfright.server.options import FLAGS, ServerOptions
+from selfright.system.exiting import exit_within
 
 _STOP_SECONDS = 3.0
 

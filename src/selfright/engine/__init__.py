@@ -1,1 +1,1 @@
-"""The worker process: it schedules sequences, runs the model and samples. It is disposable."""
+"""Import paths that exist only because vLLM has them. Each module is an alias."""

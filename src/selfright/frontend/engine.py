@@ -17,30 +17,35 @@ from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import replace
 
-from selfright import log
-from selfright.config import EngineConfig
-from selfright.errors import EngineDeadError, RequestError, SelfrightError, UnavailableError
-from selfright.frontend.adapters import Adapters
-from selfright.frontend.launcher import LocalLauncher, worker_environment
-from selfright.frontend.rank_group import RankGroup
-from selfright.frontend.watchdog import Patience
-from selfright.messages import Adapter, Settled
+from selfright.frontend.processes.local import LocalLauncher, worker_environment
+from selfright.frontend.requests.adapters import Adapters
+from selfright.frontend.supervision.rank_group import RankGroup
+from selfright.frontend.supervision.watchdog import Patience
 from selfright.models.registry import ModelRegistry
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import (
+    EngineDeadError,
+    RequestError,
+    SelfrightError,
+    UnavailableError,
+)
+from selfright.protocol.messages import Adapter, Settled
+from selfright.system import log
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from selfright.frontend.metrics import Metrics
-    from selfright.frontend.pooling import PoolingPreparer
-    from selfright.frontend.preparation import CheckedParams, Preparer
-    from selfright.frontend.ranks import Launcher
-    from selfright.frontend.replica import Restart
-    from selfright.frontend.request import Request
+    from selfright.frontend.processes.interface import Launcher
+    from selfright.frontend.requests.pooling_request import PoolingPreparer
+    from selfright.frontend.requests.preparation import CheckedParams, Preparer
+    from selfright.frontend.requests.request import Request
+    from selfright.frontend.supervision.replica import Restart
     from selfright.inputs import PromptType
     from selfright.lora.request import LoRARequest
     from selfright.pooling_params import PoolingParams
     from selfright.sampling_params import RequestOutputKind, SamplingParams
-    from selfright.text.tokenizer import Tokenizer
+    from selfright.text.tokenization.tokenizer import Tokenizer
 
     Params = SamplingParams | PoolingParams | CheckedParams
 
@@ -70,8 +75,8 @@ class Engine:
             for group in groups:
                 group.start(self.config, None)
 
-            from selfright.frontend.generation_config import check_options
-            from selfright.frontend.supervisor import Supervisor
+            from selfright.frontend.requests.generation_config import check_options
+            from selfright.frontend.supervision.supervisor import Supervisor
 
             check_options(self.config)
             self.supervisor = Supervisor(launcher, groups, self.config, patience, log_stats)
@@ -92,7 +97,7 @@ class Engine:
         """None with skip_tokenizer_init. It is loaded at first use, and needs no worker."""
         with self._setup:
             if self._tokenizer is None and not self.config.skip_tokenizer_init:
-                from selfright.text.tokenizer import Tokenizer
+                from selfright.text.tokenization.tokenizer import Tokenizer
 
                 path = self.config.tokenizer or self.config.model
                 self._tokenizer = Tokenizer.load(path, self.config.chat_template)
@@ -287,8 +292,8 @@ class Engine:
     def _ready_preparer(self) -> Preparer | PoolingPreparer:
         if self._preparer is None:
             try:
-                from selfright.frontend.pooling import PoolingPreparer
-                from selfright.frontend.preparation import Preparer
+                from selfright.frontend.requests.pooling_request import PoolingPreparer
+                from selfright.frontend.requests.preparation import Preparer
 
                 tokenizer = self.tokenizer  # while the workers load
                 ready = self.supervisor.started.result()
@@ -303,7 +308,7 @@ class Engine:
 
 def _launcher(config: EngineConfig) -> Launcher:
     if config.distributed_executor_backend == "ray":
-        from selfright.frontend.ray_launcher import RayLauncher
+        from selfright.frontend.processes.ray_launcher import RayLauncher
 
         return RayLauncher(config, worker_environment())
     ranks = config.tensor_parallel_size * config.pipeline_parallel_size
@@ -311,7 +316,7 @@ def _launcher(config: EngineConfig) -> Launcher:
 
 
 def with_local_paths(config: EngineConfig) -> EngineConfig:
-    from selfright.weights.hub import resolve, resolve_model
+    from selfright.weights.hub.resolution import resolve, resolve_model
 
     def local(name: str, weights: bool = True) -> str:
         return str(resolve(name, None, config.download_dir, weights, config.load_format))

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 import prometheus_client as prometheus
 
-from selfright import streams
+from selfright.system import streams
 
 if TYPE_CHECKING:
-    from selfright.config import EngineConfig
-    from selfright.frontend.request import Choice, Request
-    from selfright.messages import Settled, Stats
+    from selfright.frontend.requests.request import Choice, Request
+    from selfright.protocol.config import EngineConfig
+    from selfright.protocol.messages import Settled, Stats
 
 _TOKEN_SECONDS = (
     *(0.001, 0.005, 0.01, 0.02, 0.025, 0.04, 0.05, 0.06, 0.075, 0.08, 0.1, 0.15, 0.2, 0.25, 0.3),

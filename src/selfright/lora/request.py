@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from selfright import checks
+from selfright.protocol import checks
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from selfright.models.blocks import MLP, Layer, LayerNorm, PostNormLayer, SelfAttention
-from selfright.models.encoder_inputs import EncoderInputs
-from selfright.models.pooling_head import Projection
+from selfright.models.pooling.encoder_inputs import EncoderInputs
+from selfright.models.pooling.head import Projection
 from selfright.models.settings import Settings
 from selfright.models.source import Scope, Source
 from selfright.models.transformer import Transformer, even_heads

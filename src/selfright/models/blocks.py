@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from selfright.matrices import Linear, Vector
 from selfright.models.shard import Shard
 from selfright.models.source import Bits, Scope, outputs_of, split_outputs, with_min_bits
 from selfright.ops import Activation, Attention, Ops, Rope, Tensor
+from selfright.ops.matrices import Linear, Vector
 
 Angles = Mapping[Rope, Tensor]
 Norm = Callable[[Ops, Tensor], Tensor]

@@ -8,7 +8,6 @@ from functools import cached_property
 
 import numpy as np
 
-from selfright.matrices import Dense, Matrix, Rows
 from selfright.models.blocks import Angles, FeedForward, GatedMLP, Mixer, RMSNorm
 from selfright.models.experts import MixtureOfExperts
 from selfright.models.llama import Llama
@@ -16,6 +15,7 @@ from selfright.models.rope import RopeSettings, yarn_gain
 from selfright.models.shard import Shard
 from selfright.models.source import Scope, Source, outputs_of, split_heads, split_outputs
 from selfright.ops import Ops, Rope, Router, Tensor
+from selfright.ops.matrices import Dense, Matrix, Rows
 
 _LATENT_EPS = 1e-6  # whatever rms_norm_eps says, as in the authors' code
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 from typing import Protocol
 
-from selfright.matrices import Linear
 from selfright.models.blocks import FeedForward, GatedMLP
 from selfright.models.settings import Settings
 from selfright.models.shard import Shard
 from selfright.models.source import Scope
 from selfright.ops import Activation, Expert, Ops, Router, Tensor
+from selfright.ops.matrices import Linear
 
 
 class SharedExpert(FeedForward, Protocol):

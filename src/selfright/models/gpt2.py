@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import ClassVar
 
-from selfright.matrices import Linear
 from selfright.models.blocks import MLP, Layer, LayerNorm, SelfAttention, split_qkv
 from selfright.models.settings import Settings
 from selfright.models.source import Scope, Source
 from selfright.models.transformer import Transformer, even_heads
 from selfright.ops import Ops, Tensor
+from selfright.ops.matrices import Linear
 
 
 class GPT2(Transformer):

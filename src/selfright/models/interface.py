@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from selfright.matrices import Floats, Ints
-from selfright.messages import Image
-from selfright.models.pooling import Pooler
+from selfright.models.pooling.pooler import Pooler
 from selfright.ops import Ops, Tensor
+from selfright.ops.matrices import Floats, Ints
+from selfright.protocol.messages import Image
 
 
 class Patches(NamedTuple):

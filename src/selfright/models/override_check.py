@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from selfright.errors import ConfigError
+from selfright.protocol.errors import ConfigError
 
 # Read outside the families, or by them only when some other setting asks for it.
 _READ_ELSEWHERE = (

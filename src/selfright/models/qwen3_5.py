@@ -9,8 +9,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from selfright.errors import CheckpointError
-from selfright.matrices import Linear
 from selfright.models.blocks import (
     Angles,
     FeedForward,
@@ -36,6 +34,8 @@ from selfright.models.source import (
     values_of,
 )
 from selfright.ops import DeltaRule, Ops, Rope, Router, Tensor
+from selfright.ops.matrices import Linear
+from selfright.protocol.errors import CheckpointError
 
 
 class _GatedDeltaNet:

@@ -8,8 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from selfright.matrices import Floats, Ints, Linear
-from selfright.messages import Image
+from selfright.media.image_geometry import ImageGeometry
 from selfright.models.blocks import MLP, Layer, LayerNorm, SelfAttention, run_layers, split_qkv
 from selfright.models.interface import Patches
 from selfright.models.rope import plain_frequencies
@@ -17,7 +16,8 @@ from selfright.models.settings import Settings
 from selfright.models.source import Scope, Source
 from selfright.models.transformer import even_heads
 from selfright.ops import Activation, Ops, Rope, Tensor
-from selfright.text.image_geometry import ImageGeometry
+from selfright.ops.matrices import Floats, Ints, Linear
+from selfright.protocol.messages import Image
 
 _EPS = 1e-6
 _CHANNELS = 3

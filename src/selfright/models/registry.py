@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgspec
 
-from selfright.config import EngineConfig
-from selfright.errors import CheckpointError, ConfigError
 from selfright.models.architectures import architecture_names, built_in_class, built_in_names
 from selfright.models.override_check import check_overrides
-from selfright.models.pooling_spec import pooling_spec
+from selfright.models.pooling.spec import pooling_spec
 from selfright.models.settings import Settings, noting_keys, text_settings
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import CheckpointError, ConfigError
 
 if TYPE_CHECKING:
     from selfright.models.interface import Model

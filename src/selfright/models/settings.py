@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
-from selfright.errors import CheckpointError
+from selfright.protocol.errors import CheckpointError
 
 if TYPE_CHECKING:
     from selfright.ops import Activation

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from selfright.config import EngineConfig
-from selfright.matrices import Linear
+from selfright.ops.matrices import Linear
+from selfright.protocol.config import EngineConfig
 
 
 class IndivisibleError(Exception):

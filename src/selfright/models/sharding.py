@@ -12,14 +12,14 @@ from functools import cache, partial
 from itertools import pairwise
 from typing import Any, cast
 
-from selfright.errors import ConfigError
-from selfright.matrices import Linear, Matrix
 from selfright.models.blocks import Layer, run_layers
 from selfright.models.interface import Model
 from selfright.models.shard import IndivisibleError, Shard
 from selfright.models.source import outputs_of
 from selfright.models.transformer import Transformer
 from selfright.ops import Ops, Rope, Tensor
+from selfright.ops.matrices import Linear, Matrix
+from selfright.protocol.errors import ConfigError
 
 _MOST_RANKS = 128  # the sizes that a refusal looks through
 

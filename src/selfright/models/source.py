@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from selfright.config import EngineConfig
-from selfright.matrices import Ints, Linear, Matrix, Vector
-from selfright.models.pooling_spec import PoolingSpec
+from selfright.models.pooling.spec import PoolingSpec
+from selfright.ops.matrices import Ints, Linear, Matrix, Vector
+from selfright.protocol.config import EngineConfig
 
 if TYPE_CHECKING:
     from selfright.weights.checkpoint import Checkpoint

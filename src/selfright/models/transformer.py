@@ -11,17 +11,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from selfright.errors import ConfigError
-from selfright.matrices import Dense, Linear, Matrix
 from selfright.models.blocks import Layer, run_layers
-from selfright.models.encoder_inputs import EncoderInputs
 from selfright.models.interface import VisionTower
-from selfright.models.pooling import Pooler
-from selfright.models.pooling_head import Projection, Step, load_steps, logit_difference
+from selfright.models.pooling.encoder_inputs import EncoderInputs
+from selfright.models.pooling.head import Projection, Step, load_steps, logit_difference
+from selfright.models.pooling.pooler import Pooler
 from selfright.models.rope import RopeSettings
 from selfright.models.settings import Settings, text_settings
 from selfright.models.source import Scope, Source
 from selfright.ops import Attention, Ops, Tensor
+from selfright.ops.matrices import Dense, Linear, Matrix
+from selfright.protocol.errors import ConfigError
 
 _COMPARED_ROWS = 1024  # at a time
 

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from selfright.backends.interface import Backend, LowRank, Program
-from selfright.matrices import Matrix
-from selfright.messages import Fault, Settled, frame
+from selfright.backends.interface import Backend, Program
+from selfright.ops.matrices import LowRank, Matrix
 from selfright.parallel.orders import Allocate, Build, Done, Load, Run, SetAdapter, Working
 from selfright.parallel.rendezvous import Member
-from selfright.progress import ProgressPage
+from selfright.protocol.messages import Fault, Settled, frame
+from selfright.protocol.progress import ProgressPage
 
 # How long phases that cannot advance the progress counter may take, on a cold, slow disk.
 _RECORD_SECONDS = 300.0

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from selfright.backends.interface import Backend, Batch, Draw, Drawn, Footprint, LowRank, Program
-from selfright.errors import CheckpointError
-from selfright.matrices import Floats, Matrix
-from selfright.messages import Settled, frame
+from selfright.backends.interface import Backend, Batch, Draw, Drawn, Footprint, Program
 from selfright.ops import Forward
+from selfright.ops.matrices import Floats, LowRank, Matrix
 from selfright.parallel.orders import Allocate, Build, Done, Load, Message, Run, SetAdapter
 from selfright.parallel.rendezvous import Member
+from selfright.protocol.errors import CheckpointError
+from selfright.protocol.messages import Settled, frame
 
 
 class Ranks:

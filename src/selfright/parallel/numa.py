@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from selfright.host import parse_cpu_list
-from selfright.messages import Placement
+from selfright.protocol.messages import Placement
+from selfright.system.host import parse_cpu_list
 
 NODES_FOLDER = Path("/sys/devices/system/node")
 

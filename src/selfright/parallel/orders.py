@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 
 from selfright.backends.interface import Batch
-from selfright.messages import Fault, FrameReader, Settled
 from selfright.parallel.waiting import Waiter
+from selfright.protocol.messages import Fault, FrameReader, Settled
 
 _READ_BYTES = 1 << 18
 _BATCH_FIELDS = [field.name for field in fields(Batch)]

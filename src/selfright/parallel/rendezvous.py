@@ -20,14 +20,14 @@ from hashlib import sha256
 from importlib.util import find_spec
 
 from selfright.backends.interface import Group
-from selfright.config import EngineConfig
-from selfright.errors import ConfigError
-from selfright.messages import Meet, Placement
 from selfright.parallel import shared_memory
 from selfright.parallel.layout import Layout
 from selfright.parallel.orders import Channel, listen_on
 from selfright.parallel.waiting import BEAT_SECONDS, Waiter, deadline_from_environment
-from selfright.progress import ProgressPage
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import ConfigError
+from selfright.protocol.messages import Meet, Placement
+from selfright.protocol.progress import ProgressPage
 
 _HELLO = struct.Struct("<32sI")  # the secret's digest, and the rank
 _WELCOME = b"!"  # any files of shared memory come with it

@@ -15,7 +15,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from selfright.matrices import Floats
+from selfright.ops.matrices import Floats
 from selfright.parallel.layout import Layout
 from selfright.parallel.waiting import Waiter
 

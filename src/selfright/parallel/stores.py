@@ -10,9 +10,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from selfright.errors import RankLostError
-from selfright.messages import frame
 from selfright.parallel.orders import Channel, Done, Entry, listen_on
+from selfright.protocol.errors import RankLostError
+from selfright.protocol.messages import frame
 
 
 class RelayedStore(dist.Store):  # type: ignore[misc]

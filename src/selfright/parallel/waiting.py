@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from selfright.errors import ConfigError, RankLostError
-from selfright.progress import ProgressPage
+from selfright.protocol.errors import ConfigError, RankLostError
+from selfright.protocol.progress import ProgressPage
 
 BEAT_SECONDS = 0.05
 # Only a backstop: the supervisor finds a dead or frozen rank within seconds.

@@ -12,29 +12,23 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from selfright.server import (
-    administration,
-    inference,
-    invocations,
-    openapi,
-    operations,
-    pooling,
-    scoring,
-    tokens,
-)
-from selfright.server.access import BrowserGuard
+from selfright.server import invocations
 from selfright.server.anthropic import routes as anthropic
-from selfright.server.failures import HttpError, openai_envelope
+from selfright.server.http.access import BrowserGuard
+from selfright.server.http.failures import HttpError, openai_envelope
+from selfright.server.http.replies import json_reply
 from selfright.server.openai import routes as openai
+from selfright.server.operations import administration, monitoring, openapi
 from selfright.server.page import routes as page
-from selfright.server.replies import json_reply
+from selfright.server.pooling import embeddings, scoring
 from selfright.server.responses import routes as responses
 from selfright.server.routing import EndpointApp
 from selfright.server.service import Service
+from selfright.server.tokens import inference, tokenizing
 
 _MODULES = (
-    *(openai, responses, anthropic, tokens, inference, pooling, scoring, invocations),
-    *(operations, administration),
+    *(openai, responses, anthropic, tokenizing, inference, embeddings, scoring, invocations),
+    *(monitoring, administration),
 )
 _API = [endpoint for module in _MODULES for endpoint in module.ROUTES]
 ROUTES = [*_API, *openapi.routes_describing(_API), *page.ROUTES]

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from selfright.errors import RequestError
-from selfright.server.json_body import shape_so_far
+from selfright.protocol.errors import RequestError
+from selfright.server.http.json_body import shape_so_far
 
 
 class ChatDataLimit:

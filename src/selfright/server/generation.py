@@ -11,18 +11,18 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from selfright.errors import RequestError
 from selfright.outputs import PromptLogprobs, SampleLogprobs
+from selfright.protocol.errors import RequestError
 from selfright.sampling_params import RequestOutputKind, SamplingParams
 from selfright.server.chat_data import ChatDataLimit
 from selfright.server.service import Service, check_count, new_id, prompt_field
 from selfright.server.submission import Submission
-from selfright.text.chat import template_variables
+from selfright.text.chat.prompt import template_variables
+from selfright.text.chat.reply import Turn
 from selfright.text.parsers.events import Content, Event, Reasoning, ToolCall
-from selfright.text.reply import Turn
 
 if TYPE_CHECKING:
-    from selfright.frontend.request import Request
+    from selfright.frontend.requests.request import Request
 
 
 @dataclass(kw_only=True)

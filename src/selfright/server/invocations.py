@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
-from selfright.server import pooling, scoring
 from selfright.server.openai.bodies import ChatCompletionRequest, CompletionRequest
 from selfright.server.openai.chat import chat
 from selfright.server.openai.completions import complete
+from selfright.server.pooling import embeddings, scoring
 from selfright.server.routing import Call, Endpoint
 from selfright.server.service import Service
 
@@ -20,8 +20,8 @@ _HANDLERS: dict[type[msgspec.Struct], Any] = {
     CompletionRequest: complete,
     scoring.RerankRequest: scoring.rerank,
     scoring.ScoreRequest: scoring.score,
-    pooling.ClassifyRequest: pooling.classify,
-    pooling.EmbeddingRequest: pooling.embed,
+    embeddings.ClassifyRequest: embeddings.classify,
+    embeddings.EmbeddingRequest: embeddings.embed,
 }
 
 
@@ -31,7 +31,7 @@ def _kinds(service: Service, fields: Container[str]) -> tuple[type[msgspec.Struc
     if "input" not in fields and "messages" not in fields:
         return scoring.RerankRequest, scoring.ScoreRequest
     embeds = "embed" in service.engine.pooling_tasks
-    return (pooling.EmbeddingRequest if embeds else pooling.ClassifyRequest,)
+    return (embeddings.EmbeddingRequest if embeds else embeddings.ClassifyRequest,)
 
 
 async def _invoke(call: Call, body: msgspec.Struct) -> Response:

@@ -15,17 +15,17 @@ from ssl import SSLContext
 import uvicorn
 import uvloop
 
-from selfright.exiting import exit_within
-from selfright.frontend.async_llm import AsyncLLM
+from selfright.api.async_llm import AsyncLLM
 from selfright.frontend.engine import Engine
-from selfright.log import get_logger
-from selfright.server.acceptor import Acceptor
 from selfright.server.app import build_app
-from selfright.server.connection import Connection
-from selfright.server.listener import Listener
+from selfright.server.http.acceptor import Acceptor
+from selfright.server.http.connection import Connection
+from selfright.server.http.listener import Listener
 from selfright.server.options import ServerOptions
 from selfright.server.page.routes import STATUS_PATH
 from selfright.server.service import Service
+from selfright.system.exiting import exit_within
+from selfright.system.log import get_logger
 
 logger = get_logger(__name__)
 

@@ -13,14 +13,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from selfright.deadlines import awake_waits
 from selfright.sampling_params import MOST_ENTRIES
-from selfright.server.access import Keys, caller
-from selfright.server.failures import HttpError, openai_envelope
-from selfright.server.fields import to_body
-from selfright.server.json_body import parse_json
-from selfright.server.replies import json_reply
+from selfright.server.http.access import Keys, caller
+from selfright.server.http.failures import HttpError, openai_envelope
+from selfright.server.http.fields import to_body
+from selfright.server.http.json_body import parse_json
+from selfright.server.http.replies import json_reply
 from selfright.server.service import Service, large_request
+from selfright.system.deadlines import awake_waits
 
 # Bodies up to this size are parsed on the event loop, and are let in even while large ones have
 # used up the bytes in flight: the queue's limit is what bounds them.

@@ -12,26 +12,26 @@ from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from selfright.bounded.attempt import run_for_client
-from selfright.bounded.processes import SLOW_LANE_WIDTH
-from selfright.deadlines import awake_waits
-from selfright.errors import ConfigError, RequestError, UnavailableError
-from selfright.frontend.async_llm import AsyncLLM
-from selfright.frontend.generation_config import with_defaults
-from selfright.log import get_logger
+from selfright.api.async_llm import AsyncLLM
+from selfright.frontend.requests.generation_config import with_defaults
+from selfright.protocol.errors import ConfigError, RequestError, UnavailableError
 from selfright.sampling_params import SamplingParams
-from selfright.server.access import callers_salt
-from selfright.server.failures import HttpError
+from selfright.server.http.access import callers_salt
+from selfright.server.http.failures import HttpError
 from selfright.server.options import ServerOptions
 from selfright.server.submission import Submission
+from selfright.system.bounded.attempt import run_for_client
+from selfright.system.bounded.processes import SLOW_LANE_WIDTH
+from selfright.system.deadlines import awake_waits
+from selfright.system.log import get_logger
+from selfright.text.chat.reply import ChatFormat
+from selfright.text.chat.template_traits import traits_of
 from selfright.text.grammar import set_limits
-from selfright.text.reply import ChatFormat
-from selfright.text.template import TEMPLATE_LIMITS
-from selfright.text.template_traits import traits_of
-from selfright.text.tokenizer import Tokenizer
+from selfright.text.templates.template import TEMPLATE_LIMITS
+from selfright.text.tokenization.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from selfright.frontend.request import Request
+    from selfright.frontend.requests.request import Request
     from selfright.lora.request import LoRARequest
     from selfright.pooling_params import PoolingParams
 

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from selfright.errors import RequestError
-from selfright.server.fields import Body
+from selfright.protocol.errors import RequestError
 from selfright.server.generation import ChatRequest
+from selfright.server.http.fields import Body
 from selfright.server.openai.bodies import CacheSalt, Generation, Object, Priority, Sampling
 
 _GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "response_format")

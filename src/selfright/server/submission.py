@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from selfright.outputs import CompletionOutput, RequestOutput
 
 if TYPE_CHECKING:
-    from selfright.frontend.async_llm import OutputStream
+    from selfright.api.async_llm import OutputStream
 
 _TURN_SECONDS = 0.005
 

@@ -10,7 +10,7 @@ from selfright.text.stop_strings import StopStrings
 
 if TYPE_CHECKING:
     from selfright.sampling_params import SamplingParams
-    from selfright.text.tokenizer import Tokenizer
+    from selfright.text.tokenization.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 

@@ -9,16 +9,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from selfright.errors import CheckpointError
-from selfright.matrices import Linear, Matrix, Vector
+from selfright.ops.matrices import Linear, Matrix, Vector
+from selfright.protocol.errors import CheckpointError
 from selfright.weights.dummy import DummyWeights
+from selfright.weights.files.layout import end_tokens, read_json
+from selfright.weights.files.stored import fingerprint
 from selfright.weights.folder import FolderWeights
-from selfright.weights.layout import end_tokens, read_json
 from selfright.weights.overrides import overridden
-from selfright.weights.stored import fingerprint
 
 if TYPE_CHECKING:
-    from selfright.weights.gguf_model import GgufWeights
+    from selfright.weights.gguf.model import GgufWeights
 
 
 class Weights(Protocol):
@@ -58,7 +58,7 @@ class Checkpoint:
         elif self.path.suffix == ".json":
             config = read_json(self.path)
         else:
-            from selfright.weights.gguf_model import GgufWeights
+            from selfright.weights.gguf.model import GgufWeights
 
             self._gguf = GgufWeights(self.path)
             config, self.generation_config = self._gguf.config, self._gguf.generation_config

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from selfright.matrices import Affine, Dense, Floats, Format, Fp8, Matrix, Rows, Vector
-from selfright.weights.quantization import parse_quantization
+from selfright.ops.matrices import Affine, Dense, Floats, Format, Fp8, Matrix, Rows, Vector
+from selfright.weights.quantized.config import parse_quantization
 
 _POOL = 524_287  # a prime above any vocabulary, so no two rows of a matrix are the same
 _DEVIATION = 0.02

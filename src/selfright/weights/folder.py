@@ -6,13 +6,13 @@ import math
 from pathlib import Path
 from typing import Any
 
-from selfright.errors import CheckpointError
-from selfright.matrices import Matrix, Rows, Vector
-from selfright.weights.layout import damaged, weight_files
-from selfright.weights.quantization import parse_quantization, quantization_options
-from selfright.weights.quantized import quantized_matrix
-from selfright.weights.safetensors import read_safetensors
-from selfright.weights.stored import DENSE, StoredTensor, TensorTable, Transposer
+from selfright.ops.matrices import Matrix, Rows, Vector
+from selfright.protocol.errors import CheckpointError
+from selfright.weights.files.layout import damaged, weight_files
+from selfright.weights.files.safetensors import read_safetensors
+from selfright.weights.files.stored import DENSE, StoredTensor, TensorTable, Transposer
+from selfright.weights.quantized.config import parse_quantization, quantization_options
+from selfright.weights.quantized.layers import quantized_matrix
 
 
 class FolderWeights:
@@ -80,6 +80,6 @@ class FolderWeights:
 def read_tensors(path: Path) -> list[StoredTensor]:
     if path.suffix == ".safetensors":
         return read_safetensors(path)
-    from selfright.weights.pickles import read_pickle
+    from selfright.weights.files.pickles import read_pickle
 
     return read_pickle(path)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from selfright.errors import ConfigError
+from selfright.protocol.errors import ConfigError
 
 _NESTED = ("text_config", "vision_config")
 # What a multimodal config states of the whole model, and not of its language model.

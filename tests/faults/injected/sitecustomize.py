@@ -148,7 +148,7 @@ def forbid(numbers):
 if "FORBID_CALLS" in os.environ:
     forbid(OPTIONAL_CALLS[platform.machine()])
 
-if "selfright.engine.worker" in sys.orig_argv:
+if "selfright.worker.main" in sys.orig_argv:
     from selfright import backends
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -164,6 +164,6 @@ if "selfright.engine.worker" in sys.orig_argv:
         use_gpu = device.use_gpu
         device.use_gpu = lambda *_: use_gpu()
     if setting("on_arrival"):
-        from selfright.engine.loop import StepLoop
+        from selfright.worker.loop import StepLoop
 
         misbehave_on_arrival(StepLoop)

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from selfright.backends.cpu import native
-from selfright.backends.interface import LowRank
-from selfright.matrices import Floats, Matrix
+from selfright.ops.matrices import Floats, LowRank, Matrix
 
 _RANK_STEP = 4  # the kernels read this many inputs at a time
 

@@ -10,9 +10,9 @@ from selfright.backends.cpu.activations import Tensor
 from selfright.backends.cpu.adapters import set_adapter
 from selfright.backends.cpu.recorder import Recorder
 from selfright.backends.cpu.weights import WeightStore
-from selfright.backends.interface import BackendOptions, Batch, Draw, Drawn, Footprint, LowRank
-from selfright.matrices import Floats, Matrix
+from selfright.backends.interface import BackendOptions, Batch, Draw, Drawn, Footprint
 from selfright.ops import Forward, Ops
+from selfright.ops.matrices import Floats, LowRank, Matrix
 
 
 class CpuProgram:

@@ -26,8 +26,8 @@ from typing import Any, BinaryIO
 import msgspec
 import xxhash
 
-from selfright.errors import ConfigError
-from selfright.version import __version__
+from selfright import __version__
+from selfright.protocol.errors import ConfigError
 
 Buffer = Any  # anything contiguous that memoryview accepts
 

@@ -6,7 +6,7 @@ import importlib
 import os
 from typing import Any
 
-from selfright.errors import ConfigError
+from selfright.protocol.errors import ConfigError
 
 module: Any = importlib.import_module("selfright.backends.cpu._native")
 

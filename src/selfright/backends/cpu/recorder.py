@@ -17,7 +17,7 @@ from selfright.backends.cpu import native
 from selfright.backends.cpu.activations import Buffer, Tensor, place
 from selfright.backends.cpu.weights import WeightStore
 from selfright.backends.interface import Group
-from selfright.matrices import Floats, Linear, Matrix, Vector
+from selfright.ops.matrices import Floats, Linear, Matrix, Vector
 
 
 @dataclass(frozen=True)

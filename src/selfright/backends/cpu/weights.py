@@ -11,8 +11,8 @@ from typing import Any
 from selfright.backends.cpu import native
 from selfright.backends.cpu.disk_cache import DiskCache
 from selfright.backends.interface import BackendOptions
-from selfright.errors import CheckpointError
-from selfright.matrices import Affine, Dense, Fp8, Matrix, Vector
+from selfright.ops.matrices import Affine, Dense, Fp8, Matrix, Vector
+from selfright.protocol.errors import CheckpointError
 
 _Format = native.module.Format
 _CHUNK_WEIGHTS = 1 << 18  # read at a time: few enough to be still in cache when they are packed

@@ -10,14 +10,14 @@ from selfright.backends.cuda.operations import Recorded
 from selfright.backends.cuda.program import CudaProgram
 from selfright.backends.cuda.store import Store
 from selfright.backends.device import require_cuda
-from selfright.backends.interface import BackendOptions, Footprint, LowRank
+from selfright.backends.interface import BackendOptions, Footprint
 from selfright.backends.torch.backend import refuse_quantization
 from selfright.backends.torch.cache import entry_bytes
 from selfright.backends.torch.step import Needs
 from selfright.backends.torch.survey import Survey
 from selfright.backends.torch.weights import Weights
-from selfright.matrices import Matrix
 from selfright.ops import Forward
+from selfright.ops.matrices import LowRank, Matrix
 
 
 class CudaBackend:

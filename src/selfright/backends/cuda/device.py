@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from selfright.progress import ProgressPage
+from selfright.protocol.progress import ProgressPage
 
 _COMPILE_SECONDS = 300
 

@@ -30,8 +30,8 @@ from selfright.backends.interface import BackendOptions, Batch
 from selfright.backends.torch.exchange import Exchanges
 from selfright.backends.torch.step import Needs
 from selfright.backends.torch.trace import OUTPUTS, TOKENS, Rows, Traced
-from selfright.matrices import Linear, Matrix, Vector
 from selfright.ops import Activation, Attention, DeltaRule, Expert, Rope, Router
+from selfright.ops.matrices import Linear, Matrix, Vector
 
 _COLUMNS = 1024  # of one row, for one program
 

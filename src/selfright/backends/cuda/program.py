@@ -17,8 +17,8 @@ from selfright.backends.interface import Batch, Draw, Drawn
 from selfright.backends.torch.backend import Stopwatch
 from selfright.backends.torch.step import Step
 from selfright.backends.torch.trace import OUTPUTS, TOKENS, trace
-from selfright.matrices import Floats
 from selfright.ops import Forward
+from selfright.ops.matrices import Floats
 
 _OPERATIONS_A_MARK = 32
 

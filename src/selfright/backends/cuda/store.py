@@ -10,8 +10,7 @@ import torch
 
 from selfright.backends.cuda.device import Device
 from selfright.backends.cuda.weights import Constant, Stack, stack_updates
-from selfright.backends.interface import LowRank
-from selfright.matrices import Matrix
+from selfright.ops.matrices import LowRank, Matrix
 
 Held = TypeVar("Held", Constant, Stack)
 

@@ -11,9 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from selfright.backends.cuda.device import Device
-from selfright.backends.interface import LowRank
-from selfright.errors import CheckpointError
-from selfright.matrices import Dense, Fp8, Matrix, Rows
+from selfright.ops.matrices import Dense, Fp8, LowRank, Matrix, Rows
+from selfright.protocol.errors import CheckpointError
 
 _VALUES_PER_READ = 1 << 24
 _RANK_STEP = 16  # keeps an adapter's rows aligned

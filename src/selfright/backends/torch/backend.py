@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from selfright.backends.interface import BackendOptions, Batch, Draw, Drawn, Footprint, LowRank
+from selfright.backends.interface import BackendOptions, Batch, Draw, Drawn, Footprint
 from selfright.backends.torch.cache import entry_bytes
 from selfright.backends.torch.operations import TorchOps
 from selfright.backends.torch.sampler import sample
@@ -19,9 +19,9 @@ from selfright.backends.torch.step import Needs, Step
 from selfright.backends.torch.survey import Survey
 from selfright.backends.torch.trace import trace
 from selfright.backends.torch.weights import Weights
-from selfright.errors import ConfigError
-from selfright.matrices import Floats, Matrix
 from selfright.ops import Forward
+from selfright.ops.matrices import Floats, LowRank, Matrix
+from selfright.protocol.errors import ConfigError
 
 
 def refuse_quantization(name: str, options: BackendOptions) -> None:

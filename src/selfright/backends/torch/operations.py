@@ -21,8 +21,8 @@ from selfright.backends.torch.formulas import ACTIVATIONS, attend, route, turn, 
 from selfright.backends.torch.step import Needs, Step, indices
 from selfright.backends.torch.trace import Traced
 from selfright.backends.torch.weights import Weights
-from selfright.matrices import Linear, Matrix, Vector
 from selfright.ops import Activation, Attention, DeltaRule, Expert, Rope, Router
+from selfright.ops.matrices import Linear, Matrix, Vector
 
 _Layer = TypeVar("_Layer", PagedRows, StateSlots)
 

@@ -7,9 +7,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from selfright.backends.interface import LowRank
-from selfright.matrices import Matrix, Vector
-from selfright.progress import ProgressPage
+from selfright.ops.matrices import LowRank, Matrix, Vector
+from selfright.protocol.progress import ProgressPage
 
 _VALUES_PER_READ = 1 << 22
 

@@ -8,8 +8,8 @@ from collections.abc import AsyncGenerator
 import msgspec
 
 from selfright.server.generation import ChatDelta, ChatGeneration
+from selfright.server.http.replies import event
 from selfright.server.openai.bodies import Object
-from selfright.server.replies import event
 from selfright.text.parsers.events import Content, Event, Reasoning, ToolCall
 
 # Nothing checks it, but some clients drop a thinking block whose signature is empty.

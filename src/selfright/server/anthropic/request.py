@@ -8,15 +8,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from selfright.errors import RequestError
+from selfright.protocol.errors import RequestError
 from selfright.server.anthropic.bodies import Block, BlockSource, MessagesRequest, ToolUseChoice
 from selfright.server.anthropic.tools import offered_tools
-from selfright.server.fields import note_once
 from selfright.server.generation import ChatRequest
+from selfright.server.http.fields import note_once
 from selfright.server.openai.bodies import Object
 from selfright.server.service import new_id
 from selfright.server.single_reply import json_text, refuse_misplaced, required
-from selfright.text.conversation import text_part
+from selfright.text.chat.conversation import text_part
 
 # Claude Code opens its system prompt with this line, and changes it on every call.
 _BILLING_HEADER = "x-anthropic-billing-header:"

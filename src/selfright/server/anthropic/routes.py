@@ -7,10 +7,10 @@ from starlette.responses import Response
 from selfright.server.anthropic.bodies import MessagesRequest
 from selfright.server.anthropic.reply import MessageReply
 from selfright.server.anthropic.request import to_chat_request
-from selfright.server.failures import HttpError
 from selfright.server.generation import ChatRequest, chat_token_ids, start_chat
+from selfright.server.http.failures import HttpError
+from selfright.server.http.replies import EventStream, event, json_reply
 from selfright.server.openai.bodies import Object
-from selfright.server.replies import EventStream, event, json_reply
 from selfright.server.routing import Call, Endpoint
 from selfright.server.service import Service, check_count
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from selfright.errors import RequestError
+from selfright.protocol.errors import RequestError
 from selfright.server.anthropic.bodies import ToolDefinition
-from selfright.server.fields import note_once
+from selfright.server.http.fields import note_once
 from selfright.server.openai.bodies import Object
 from selfright.server.single_reply import function_tool, json_text, required
 

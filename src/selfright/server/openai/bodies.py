@@ -7,11 +7,11 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from msgspec import Meta
 
-from selfright.errors import RequestError
+from selfright.protocol.errors import RequestError
 from selfright.sampling_params import StructuredOutputsParams
-from selfright.server import foreign_fields
-from selfright.server.fields import Body
-from selfright.server.prompts import Prompts
+from selfright.server.http import foreign_fields
+from selfright.server.http.fields import Body
+from selfright.server.openai.prompts import Prompts
 
 Object = dict[str, Any]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

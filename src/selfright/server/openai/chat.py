@@ -7,17 +7,17 @@ from typing import Any
 
 from starlette.responses import Response
 
-from selfright.errors import RequestError
+from selfright.protocol.errors import RequestError
 from selfright.server.generation import ChatDelta, ChatGeneration, ChatRequest, start_chat
+from selfright.server.http.replies import EventStream, encoded
 from selfright.server.openai.bodies import ChatCompletionRequest
 from selfright.server.openai.chunks import Framing, heading
 from selfright.server.openai.logprobs import TokenNames, chat_logprobs, prompt_logprobs
-from selfright.server.replies import EventStream, encoded
 from selfright.server.routing import Call
 from selfright.server.service import Service, check_count, new_id
-from selfright.text.conversation import read_messages
+from selfright.text.chat.conversation import read_messages
 from selfright.text.parsers.events import ToolCall
-from selfright.text.tokenizer import Tokenizer
+from selfright.text.tokenization.tokenizer import Tokenizer
 
 
 async def chat(call: Call, body: ChatCompletionRequest) -> Response:

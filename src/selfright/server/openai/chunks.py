@@ -7,8 +7,8 @@ from typing import Any
 
 from starlette.responses import Response
 
+from selfright.server.http.replies import DONE, event, json_reply
 from selfright.server.openai.bodies import StreamOptions
-from selfright.server.replies import DONE, event, json_reply
 from selfright.server.service import Service
 from selfright.server.submission import Usage
 

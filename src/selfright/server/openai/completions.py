@@ -7,15 +7,15 @@ from typing import Any
 
 from starlette.responses import Response
 
-from selfright.errors import RequestError
-from selfright.frontend.request import Request
+from selfright.frontend.requests.request import Request
 from selfright.outputs import CompletionOutput, PromptLogprobs
+from selfright.protocol.errors import RequestError
 from selfright.sampling_params import MOST_ENTRIES, RequestOutputKind, SamplingParams
+from selfright.server.http.replies import EventStream, collect
 from selfright.server.openai.bodies import CompletionRequest
 from selfright.server.openai.chunks import Framing, heading
 from selfright.server.openai.logprobs import CompletionLogprobs, TokenNames, prompt_logprobs
-from selfright.server.prompts import read_prompts
-from selfright.server.replies import EventStream, collect
+from selfright.server.openai.prompts import read_prompts
 from selfright.server.routing import Call
 from selfright.server.service import Service, check_count, new_id
 from selfright.server.submission import Submission

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from selfright.outputs import Logprob, PromptLogprobs
-from selfright.text.tokenizer import Tokenizer
+from selfright.text.tokenization.tokenizer import Tokenizer
 
 _FLOOR = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot spell
 

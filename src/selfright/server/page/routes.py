@@ -14,7 +14,7 @@ from statistics import fmean
 from starlette.responses import Response
 
 from selfright.frontend.metrics import Gauge, Histogram
-from selfright.server.replies import json_reply
+from selfright.server.http.replies import json_reply
 from selfright.server.routing import Call, Endpoint
 
 STATUS_PATH = "/page/status"

@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
-from selfright.server.fields import Body
-from selfright.server.foreign_fields import REFUSED_IN_A_TURN
+from selfright.server.http.fields import Body
+from selfright.server.http.foreign_fields import REFUSED_IN_A_TURN
 from selfright.server.openai.bodies import Effort, Object
 from selfright.server.single_reply import SingleReplyBody, required
 

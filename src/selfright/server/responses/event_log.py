@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 from itertools import takewhile
 
-from selfright.errors import RequestError
+from selfright.protocol.errors import RequestError
 
 _EVENT_OVERHEAD = 48
 _BATCH_EVENTS, _LARGE_EVENT = 256, 16 * 1024

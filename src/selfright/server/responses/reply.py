@@ -10,11 +10,11 @@ from collections.abc import AsyncGenerator
 
 import msgspec
 
-from selfright.server.failures import HttpError, openai_envelope
 from selfright.server.generation import ChatDelta, ChatGeneration
+from selfright.server.http.failures import HttpError, openai_envelope
+from selfright.server.http.replies import encoded, event
 from selfright.server.openai.bodies import Object
 from selfright.server.openai.logprobs import TokenNames, chat_logprobs
-from selfright.server.replies import encoded, event
 from selfright.server.responses.bodies import ResponsesRequest
 from selfright.server.responses.tools import Toolbox
 from selfright.text.parsers.events import Content, Reasoning, ToolCall

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from selfright.errors import RequestError
-from selfright.server.fields import note_once
+from selfright.protocol.errors import RequestError
 from selfright.server.generation import ChatRequest
+from selfright.server.http.fields import note_once
 from selfright.server.openai.bodies import Object
 from selfright.server.responses.bodies import Item, Part, ResponsesRequest
 from selfright.server.responses.client_tools import CLIENT_CALLS, client_arguments
 from selfright.server.responses.tools import Toolbox, function_name
 from selfright.server.single_reply import json_text, refuse_misplaced, required
-from selfright.text.conversation import text_part
+from selfright.text.chat.conversation import text_part
 
 _LOGPROBS = "message.output_text.logprobs"
 _CALLS = ("function_call", "custom_tool_call", "tool_search_call", *CLIENT_CALLS)

@@ -7,12 +7,12 @@ import asyncio
 import msgspec
 from starlette.responses import Response
 
-from selfright.errors import RequestError
-from selfright.server.access import caller
-from selfright.server.failures import HttpError
+from selfright.protocol.errors import RequestError
 from selfright.server.generation import ChatRequest, start_chat
+from selfright.server.http.access import caller
+from selfright.server.http.failures import HttpError
+from selfright.server.http.replies import EventStream, json_reply
 from selfright.server.openai.logprobs import TokenNames
-from selfright.server.replies import EventStream, json_reply
 from selfright.server.responses.bodies import Item, ResponsesRequest
 from selfright.server.responses.reply import ResponseReply, new_response, response_id_of
 from selfright.server.responses.request import input_items, is_reference, to_chat_request

@@ -8,8 +8,8 @@ from contextlib import aclosing
 
 import msgspec
 
-from selfright.server.failures import HttpError
 from selfright.server.generation import ChatGeneration
+from selfright.server.http.failures import HttpError
 from selfright.server.responses.event_log import EventLog
 from selfright.server.responses.reply import ResponseReply
 from selfright.server.responses.store import ResponseStore, Stored

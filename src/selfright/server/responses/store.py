@@ -12,9 +12,9 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from selfright.errors import UnavailableError
-from selfright.server.access import caller
-from selfright.server.failures import HttpError
+from selfright.protocol.errors import UnavailableError
+from selfright.server.http.access import caller
+from selfright.server.http.failures import HttpError
 from selfright.server.responses.event_log import EventLog
 
 _OVERHEAD = 512  # of an entry's objects, roughly

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from selfright import checks
-from selfright.errors import RequestError
-from selfright.server.fields import note_once
+from selfright.protocol import checks
+from selfright.protocol.errors import RequestError
+from selfright.server.http.fields import note_once
 from selfright.server.openai.bodies import Object
 from selfright.server.responses.bodies import ResponsesRequest, ResponseTool, ResponseToolChoice
 from selfright.server.responses.client_tools import client_call, client_function, client_tool_name

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from selfright.errors import RequestError
+from selfright.protocol.errors import RequestError
 from selfright.text.grammar.cycles import circular_reference
 from selfright.text.grammar.flatten import READABLE_DEPTH, flatten
 from selfright.text.grammar.limits import SCHEMA_LIMITS

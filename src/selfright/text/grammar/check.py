@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from selfright.bounded.process import OutOfMemory, OutOfTime
-from selfright.bounded.processes import run_bounded
+from selfright.system.bounded.process import OutOfMemory, OutOfTime
+from selfright.system.bounded.processes import run_bounded
 from selfright.text.grammar.limits import (
     SCHEMA_LIMITS,
     memory_for,

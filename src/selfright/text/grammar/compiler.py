@@ -15,7 +15,7 @@ from selfright.text.grammar.vocabulary import special_tokens
 
 if TYPE_CHECKING:
     from selfright.sampling_params import StructuredOutputsParams
-    from selfright.text.tokenizer import Tokenizer
+    from selfright.text.tokenization.tokenizer import Tokenizer
 
 _TOKEN_NAME = re.compile(r"<[^<>\s]+>")
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from selfright.errors import RequestError
+from selfright.protocol.errors import RequestError
 from selfright.text.grammar.check import LIMITS
 from selfright.text.grammar.vocabulary import VocabularySource
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
-from selfright.errors import RequestError
+from selfright.protocol.errors import RequestError
 from selfright.text.grammar.check import SpecialTokens
 from selfright.text.markers import MARKERS
-from selfright.text.tokenizer import Tokenizer
+from selfright.text.tokenization.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from selfright.config import EngineConfig
+    from selfright.protocol.config import EngineConfig
 
 # No merge reaches past it, so it takes the space that some tokenizers put before a text.
 _LEAD = "\x02"

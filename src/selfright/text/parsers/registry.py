@@ -6,7 +6,7 @@ import importlib
 import runpy
 from typing import TypeVar
 
-from selfright.errors import ConfigError
+from selfright.protocol.errors import ConfigError
 from selfright.text.parsers import deepseek, reasoning
 from selfright.text.parsers.hermes import Hermes
 from selfright.text.parsers.llama3_json import Llama3Json

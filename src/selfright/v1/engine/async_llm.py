@@ -1,5 +1,5 @@
 """vLLM's path to AsyncLLM."""
 
-from selfright.frontend.async_llm import AsyncLLM
+from selfright.api.async_llm import AsyncLLM
 
 __all__ = ["AsyncLLM"]

@@ -1,0 +1,1 @@
+"""What a Python program calls: LLM, AsyncLLM and beam search."""

@@ -1,0 +1,226 @@
+"""Generation and pooling from a script: vLLM's `LLM`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from selfright.api.beam_search import search_beams
+from selfright.api.offline import OfflineRunner, as_batch, one_each
+from selfright.api.progress_bar import UseTqdm, progress_bar
+from selfright.arguments.engine_args import EngineArgs
+from selfright.frontend.engine import Engine
+from selfright.inputs import PromptType
+from selfright.lora.request import LoRARequest
+from selfright.outputs import (
+    BeamSearchOutput,
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+)
+from selfright.pooling_params import PoolingParams, PoolingTask
+from selfright.protocol import checks
+from selfright.protocol.errors import RequestError
+from selfright.sampling_params import BeamSearchParams, SamplingParams
+from selfright.system import log
+
+if TYPE_CHECKING:
+    from selfright.frontend.metrics import Metric
+    from selfright.text.tokenization.tokenizer import Tokenizer
+
+Prompts = PromptType | Sequence[PromptType]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model, ready to run. It takes every engine flag as a keyword.
+
+    The model runs in a process of its own, which is replaced if it dies, and which ends when this
+    object is deleted or shut down. Several threads may use one LLM at once.
+
+    The methods that take `options` take `lora_request` and `priority`, each one for all prompts or
+    a list with one for each, and `tokenization_kwargs`. They return the outputs in the prompts'
+    order. An invalid prompt raises RequestError before anything runs.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        log.configure()
+        args = EngineArgs(model, **{"disable_log_stats": True, **options})
+        self._engine = Engine(args.create_engine_config(), log_stats=not args.disable_log_stats)
+        self._runner = OfflineRunner(self._engine, args.enable_log_requests)
+        self._engine.wait_ready()
+
+    def generate(
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: UseTqdm = True,
+        **options: Any,
+    ) -> list[RequestOutput]:
+        """A request that fails does so alone, with the finish_reason "error" and a stop_reason."""
+        if sampling_params is None:
+            sampling_params = self.get_default_sampling_params()
+        return self._runner.run(as_batch(prompts), sampling_params, use_tqdm, **options)
+
+    def chat(
+        self,
+        messages: Sequence[Any],
+        sampling_params: Params = None,
+        use_tqdm: UseTqdm = True,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> list[RequestOutput]:
+        """As `generate`, for one conversation of OpenAI-style messages or a list of them.
+
+        With no `sampling_params`, a reply runs to its end.
+        """
+        from selfright.frontend.requests.generation_config import with_defaults
+        from selfright.text.chat.prompt import render_chat
+
+        checks.not_a_table("messages", messages)
+        if sampling_params is None:
+            sampling_params = SamplingParams(**with_defaults(self._engine.default_sampling, {}))
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message
+        several = isinstance(messages, list | tuple) and all(
+            isinstance(entry, list | tuple) for entry in messages
+        )
+        prompts: list[Any] = []
+        for conversation in messages if several else [messages]:
+            rendered = render_chat(
+                self.get_tokenizer(),
+                conversation,
+                tools=tools,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                chat_template=chat_template,
+                chat_template_kwargs=chat_template_kwargs,
+                raw_text=self._engine.config.raw_chat_text,
+            )
+            images = {"multi_modal_data": {"image": rendered.images}} if rendered.images else {}
+            prompts.append({"prompt": rendered.text, **images})
+        options["tokenization_kwargs"] = {
+            "add_special_tokens": False,
+            **(tokenization_kwargs or {}),
+        }
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, **options)
+
+    def beam_search(
+        self,
+        prompts: Prompts,
+        params: BeamSearchParams,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        use_tqdm: UseTqdm = False,
+        concurrency_limit: int | None = None,
+    ) -> list[BeamSearchOutput]:
+        """The `beam_width` likeliest continuations that the search finds for each prompt."""
+        batch = as_batch(prompts)
+        entries = list(zip(batch, one_each("lora_request", lora_request, len(batch)), strict=True))
+        # More at once would only push each other's prefixes out of the cache.
+        group = max(self._engine.config.max_num_seqs // params.beam_width, 1)
+        if concurrency_limit is not None:
+            group = checks.integer("concurrency_limit", concurrency_limit, 1)
+        outputs: list[BeamSearchOutput] = []
+        with progress_bar(use_tqdm, len(entries)) as bar:
+            for start in range(0, len(entries), group):
+                found = search_beams(self._engine, entries[start : start + group], params)
+                outputs += found
+                bar.advance(len(found))
+        return outputs
+
+    def encode(
+        self,
+        prompts: Prompts,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        *,
+        pooling_task: PoolingTask | None = None,
+        truncate_prompt_tokens: int | None = None,
+        prompt_name: str | None = None,
+        input_type: str | None = None,
+        use_tqdm: UseTqdm = True,
+        **options: Any,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """The pooler's result for each prompt, as an array."""
+
+        def completed(params: object) -> PoolingParams:
+            if not isinstance(params, PoolingParams):
+                raise checks.invalid("pooling_params", "a PoolingParams", params)
+            if pooling_task and params.task not in (None, pooling_task):
+                raise checks.invalid("task", f"{pooling_task!r} here", params.task)
+            given = {
+                "task": pooling_task,
+                "truncate_prompt_tokens": truncate_prompt_tokens,
+                "prompt_name": prompt_name,
+                "input_type": input_type,
+            }
+            changes: dict[str, Any] = {k: v for k, v in given.items() if v is not None}
+            return replace(params, **changes)
+
+        if isinstance(pooling_params, Sequence):
+            params: Any = list(map(completed, pooling_params))
+        else:
+            params = completed(pooling_params or PoolingParams())
+        return self._runner.run(as_batch(prompts), params, use_tqdm, **options)
+
+    def embed(
+        self, prompts: Prompts, **options: Any
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Takes the keywords of `encode`, as `classify` and `score` do."""
+        outputs = self.encode(prompts, pooling_task="embed", **options)
+        return [o.with_outputs(EmbeddingOutput(o.outputs.data.tolist())) for o in outputs]
+
+    def classify(
+        self, prompts: Prompts, **options: Any
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        outputs = self.encode(prompts, pooling_task="classify", **options)
+        return [o.with_outputs(ClassificationOutput(o.outputs.data.tolist())) for o in outputs]
+
+    def score(
+        self, queries: Prompts, documents: Prompts, /, **options: Any
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """One score for each document: against the one query, or against its own."""
+        from selfright.api.scoring import Scoring
+
+        scoring = Scoring(self._engine, as_batch(queries), as_batch(documents))
+        return scoring.scores(self.encode(scoring.prompts, pooling_task=scoring.task, **options))
+
+    def get_tokenizer(self) -> Tokenizer:
+        if self._engine.tokenizer is None:
+            raise RequestError("This LLM has no tokenizer: skip_tokenizer_init is set.")
+        return self._engine.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What the checkpoint's generation config asks for. It applies when no others are given."""
+        from selfright.frontend.requests.generation_config import with_defaults
+
+        defaults = self._engine.default_sampling
+        return SamplingParams(**with_defaults(defaults, {}, SamplingParams.max_tokens))
+
+    def reset_prefix_cache(self) -> bool:
+        self._engine.reset_prefix_cache()
+        return True
+
+    def get_metrics(self) -> list[Metric]:
+        return self._engine.metrics.snapshot()
+
+    def shutdown(self) -> None:
+        """Ends the model's process now, rather than when this object is deleted."""
+        self._engine.shutdown()
+
+    def __enter__(self) -> LLM:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()

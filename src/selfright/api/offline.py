@@ -1,0 +1,135 @@
+"""Runs a list of prompts for LLM: checks them all, shows progress, and keeps their order."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from selfright.api.progress_bar import UseTqdm, progress_bar
+from selfright.outputs import RequestOutput
+from selfright.protocol import checks
+from selfright.protocol.errors import RequestError
+from selfright.sampling_params import RequestOutputKind
+from selfright.system import log
+
+if TYPE_CHECKING:
+    from selfright.frontend.engine import Engine
+
+logger = log.get_logger(__name__)
+
+_REFUSED = {
+    "chat_template_content_format": "The format is found from the template",
+}
+
+
+class OfflineRunner:
+    def __init__(self, engine: Engine, log_requests: bool) -> None:
+        self._engine = engine
+        self._log_requests = log_requests
+        self._request_ids = itertools.count()
+
+    def run(
+        self,
+        prompts: Sequence[Any],
+        params: Any,
+        use_tqdm: UseTqdm,
+        *,
+        lora_request: Any = None,
+        priority: Any = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        **unsupported: Any,
+    ) -> list[Any]:
+        """`params`, `lora_request` and `priority` are each one for all prompts, or one for each."""
+        for name, value in unsupported.items():  # accepted as long as they ask for nothing
+            if name not in _REFUSED:
+                raise TypeError(f"there is no keyword argument {name!r}")
+            if value and value != "auto":
+                raise RequestError(f"{name} is not supported. {_REFUSED[name]}.", name)
+        if mm_processor_kwargs:
+            shared = {"mm_processor_kwargs": mm_processor_kwargs}
+            prompts = [{**shared, **p} if isinstance(p, Mapping) else p for p in prompts]
+        entries = zip(
+            prompts,
+            one_each("the parameters", params, len(prompts)),
+            one_each("lora_request", lora_request, len(prompts)),
+            one_each("priority", 0 if priority is None else priority, len(prompts)),
+            strict=True,
+        )
+        requests = self._prepare(list(entries), tokenization_kwargs or {})
+        outputs = {}
+        # Closing the run aborts what is left of it, so Ctrl-C leaves the engine idle and usable.
+        with (
+            progress_bar(use_tqdm, len(requests)) as bar,
+            contextlib.closing(self._engine.run(requests)) as finished,
+        ):
+            for output in finished:
+                outputs[output.request_id] = output
+                choices = output.outputs if isinstance(output, RequestOutput) else []
+                generated = sum(len(choice.token_ids) for choice in choices)
+                bar.advance(1, len(output.prompt_token_ids), generated)
+        return [outputs[request.request_id] for request in requests]
+
+    def _prepare(
+        self, entries: list[tuple[Any, ...]], tokenization: Mapping[str, Any]
+    ) -> list[Any]:
+        if unknown := tokenization.keys() - {"add_special_tokens", "truncate_prompt_tokens"}:
+            raise RequestError(
+                f"tokenization_kwargs cannot set {', '.join(sorted(unknown))}; it takes "
+                "add_special_tokens and truncate_prompt_tokens.",
+                "tokenization_kwargs",
+            )
+        keep = tokenization.get("truncate_prompt_tokens")
+        checked = {}  # by identity: many prompts share one object
+        requests = []
+        for index, (prompt, params, adapter, priority) in enumerate(entries):
+            try:
+                if id(params) not in checked:
+                    meant = params if keep is None else replace(params, truncate_prompt_tokens=keep)
+                    checked[id(params)] = self._engine.check(meant, RequestOutputKind.FINAL_ONLY)
+                request = self._engine.prepare(
+                    prompt,
+                    checked[id(params)],
+                    str(next(self._request_ids)),
+                    priority=priority,
+                    add_special_tokens=tokenization.get("add_special_tokens", True),
+                    lora_request=adapter,
+                )
+            except RequestError as error:
+                where = f"Prompt {index} of {len(entries)}: " if len(entries) > 1 else ""
+                raise RequestError(f"{where}{error}", error.param, error.code) from None
+            if self._log_requests:
+                length = len(request.prompt_token_ids)
+                logger.info("Request %s: %d prompt tokens, %r", request.request_id, length, params)
+            requests.append(request)
+        return requests
+
+
+def as_batch(prompts: Any) -> list[Any]:
+    """One prompt, in any of its forms, or several."""
+    batch = _several("prompts", prompts)
+    if batch is None:
+        return [prompts]
+    return [batch] if batch and isinstance(batch[0], Integral) else batch
+
+
+def one_each(name: str, given: Any, count: int) -> list[Any]:
+    each = _several(name, given)
+    if each is None:
+        return [given] * count
+    if len(each) != count:
+        raise RequestError(f"There are {count} prompts, but {len(each)} entries in {name}.")
+    return each
+
+
+def _several(name: str, given: Any) -> list[Any] | None:
+    checks.not_a_table(name, given)
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        return None
+    if hasattr(given, "to_pylist"):  # a column of pyarrow's, whose entries are not Python's own
+        return list(given.to_pylist())
+    return list(given.tolist() if hasattr(given, "tolist") else given)

@@ -1,0 +1,225 @@
+"""Requests for an embedding, a class or a score: how they are checked, and their one output."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from selfright.frontend.requests.pooling_inputs import (
+    InputEncoder,
+    Purpose,
+    Tokens,
+    purpose_of,
+    tells_roles_apart,
+)
+from selfright.frontend.requests.prompts import (
+    as_sequence,
+    checked_tokens,
+    empty_prompt,
+    need_tokenizer,
+    prompt_parts,
+    salt_digest,
+)
+from selfright.frontend.requests.request import Choice, Request
+from selfright.inputs import PromptType
+from selfright.outputs import PoolingOutput, PoolingRequestOutput
+from selfright.pooling_params import PoolingParams
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import RequestError, RequestFailedError, SelfrightError
+from selfright.protocol.messages import Pooled, Pooling, Ready, SequenceSpec, Update
+from selfright.sampling_params import SamplingParams
+from selfright.system.log import get_logger
+from selfright.text.tokenization.files import has_token_types
+from selfright.text.tokenization.tokenizer import Tokenizer
+
+logger = get_logger(__name__)
+
+# A text is counted up to this many contexts, to say how long it is. Past that it is not read.
+_COUNTED_CONTEXTS = 8
+
+
+@dataclass(slots=True, eq=False, kw_only=True, repr=False)
+class PoolingRequest(Request):
+    pooling: Pooling
+    _pooled: Pooled | None = None
+
+    @property
+    def has_output(self) -> bool:
+        return self.finished
+
+    def spec(self, id_: int, choice: Choice) -> SequenceSpec:
+        return self._prompt_spec(id_, pooling=self.pooling)
+
+    def apply(self, choice: Choice, update: Update, now: float) -> int:
+        if update.pooled is not None:
+            choice.first_token_at = choice.last_token_at = now
+            self._pooled, choice.finish_reason, self._unfinished = update.pooled, "stop", 0
+        return 0
+
+    def end(self, error: SelfrightError | None) -> None:
+        self.choices[0].finish_reason = "error" if error else "abort"
+        self.error = error or RequestFailedError("The request was aborted before it had a result.")
+        self._unfinished = 0
+
+    def take(self, raise_error: bool = False) -> PoolingRequestOutput[PoolingOutput] | None:
+        if self.error:
+            raise self.error
+        if self._pooled is None:
+            return None
+        import numpy as np
+
+        data = np.frombuffer(self._pooled.values, np.float32).reshape(self._pooled.shape).copy()
+        self._pooled = None
+        return PoolingRequestOutput(
+            self.request_id, PoolingOutput(data), self.prompt_token_ids, self._cached_tokens or 0
+        )
+
+
+class PoolingPreparer:
+    def __init__(self, config: EngineConfig, ready: Ready, tokenizer: Tokenizer | None) -> None:
+        from selfright.models.pooling.spec import pooling_spec
+        from selfright.weights.checkpoint import Checkpoint
+
+        spec = pooling_spec(
+            Checkpoint(config.model, config.load_format, config.hf_overrides), config
+        )
+        assert spec is not None, "the worker has pooling tasks"
+        self.defaults: dict[str, Any] = {}
+        self.probe = PoolingParams()  # the least that can be asked
+        self.spec = spec
+        self.encoder = None
+        if tokenizer is not None:
+            self.encoder = InputEncoder(spec.inputs, tokenizer, config.raw_chat_text)
+        self._has_types = has_token_types(Path(config.tokenizer or config.model))
+        self._lengths = dict(spec.inputs.lengths)
+        if config.max_model_len:
+            self._lengths.pop(None, None)
+        for key in spec.ignored_keys:
+            logger.warning(
+                "%r in config_sentence_transformers.json is unknown, and has no effect.", key
+            )
+        self._tokenizer = tokenizer
+        self._context = ready.settled.max_model_len
+        self._vocab_size = ready.vocab_size
+
+    def check(self, params: object, output_kind: object = None) -> PoolingParams:
+        tasks = " and ".join(self.spec.tasks)
+        if isinstance(params, SamplingParams):
+            raise RequestError(f"This model cannot generate text. Its tasks are {tasks}.", "model")
+        if not isinstance(params, PoolingParams):
+            raise RequestError(f"Expected PoolingParams; got {reprlib.repr(params)}.")
+        params = params.clone()
+        if params.task not in (None, *self.spec.tasks):
+            raise RequestError(f"This model's tasks are {tasks}, not {params.task}.", "task")
+        self._check_dimensions(params.dimensions)
+        purpose_of(self.spec.inputs, params.prompt_name, params.input_type)
+        if (params.truncate_prompt_tokens or 0) > self._context:
+            raise RequestError(
+                f"truncate_prompt_tokens must be at most the context of {self._context} tokens, "
+                f"or -1 for that; got {params.truncate_prompt_tokens}.",
+                "truncate_prompt_tokens",
+            )
+        return params
+
+    def prepare(
+        self, prompt: PromptType, params: PoolingParams, add_special_tokens: bool, **common: Any
+    ) -> PoolingRequest:
+        """Beside the usual keys, a prompt may have `scored_as`, its role in a search, and
+        `rendered`, which says that it already holds the model's prompt and template.
+        """
+        given: Any = dict(prompt) if isinstance(prompt, Mapping) else prompt
+        own = {}
+        if isinstance(given, dict):
+            own = {key: given.pop(key, None) for key in ("scored_as", "rendered")}
+        parts, task = prompt_parts(given, "text_pair"), params.task or self.spec.tasks[0]
+        purpose = self._purpose(params, own.get("scored_as"))
+        limit = min(
+            self._lengths.get(purpose.role, self._lengths.get(None, self._context)), self._context
+        )
+        kept = limit if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
+        if parts.get("prompt_token_ids") is not None:
+            tokens = self._given_ids(parts, params, purpose, kept)
+        else:
+            most = kept or _COUNTED_CONTEXTS * limit
+            tokens = self._encoded(
+                parts, None if own.get("rendered") else purpose, most, add_special_tokens
+            )
+        if (length := len(tokens.ids)) > limit:
+            counted = length != _COUNTED_CONTEXTS * limit
+            raise RequestError(
+                f"This model's maximum context length is {limit} tokens, but the input has "
+                f"{'' if counted else 'at least '}{length}. Shorten it, or set "
+                "truncate_prompt_tokens to -1 to have it cut.",
+                "prompt",
+                "context_length_exceeded",
+            )
+        ids = checked_tokens(tokens.ids, self._vocab_size)
+        whole = params.dimensions == self.spec.width and not self.spec.dimensions
+        skips = not self.spec.pools_prompt and task != "token_embed"
+        pooling = Pooling(
+            task=task,
+            dimensions=None if whole else params.dimensions,
+            activation=params.use_activation,
+            token_types=tuple(tokens.types) if self._has_types and any(tokens.types) else None,
+            start=min(tokens.prompt_length, length - 1) if skips else 0,
+            stop=next((n for n in range(length, 0, -1) if ids[n - 1] != self.spec.padding), 1),
+        )
+        return PoolingRequest(
+            prompt_token_ids=ids,
+            params=params,
+            pooling=pooling,
+            cache_salt=salt_digest(parts.get("cache_salt")),
+            choices=[Choice(0)],
+            **common,
+        )
+
+    def encode(self, text: str, add_special_tokens: bool, truncate: int | None) -> list[int]:
+        most = self._context if truncate == -1 else truncate or _COUNTED_CONTEXTS * self._context
+        return self._encoded({"prompt": text}, None, most, add_special_tokens).ids
+
+    def _purpose(self, params: PoolingParams, scored_as: str | None) -> Purpose:
+        inputs, input_type = self.spec.inputs, params.input_type
+        if input_type is None and tells_roles_apart(inputs):
+            input_type = scored_as
+        return purpose_of(inputs, params.prompt_name, input_type)
+
+    def _given_ids(
+        self, parts: Mapping[str, Any], params: PoolingParams, purpose: Purpose, kept: int | None
+    ) -> Tokens:
+        if parts.get("text_pair") is not None:
+            raise _bad_pair()
+        if purpose.prompt and (params.prompt_name or params.input_type):
+            param = "prompt_name" if params.prompt_name else "input_type"
+            raise RequestError(f"{param} needs text: token ids are pooled as they are.", param)
+        return Tokens(list(as_sequence(parts["prompt_token_ids"])[:kept]), [])
+
+    def _encoded(
+        self, parts: Mapping[str, Any], purpose: Purpose | None, most: int, add_special_tokens: bool
+    ) -> Tokens:
+        """With no purpose, the text is taken as it is."""
+        first, second = parts["prompt"], parts.get("text_pair")
+        if not isinstance(second, str | None):
+            raise _bad_pair()
+        if not (first or second):
+            raise empty_prompt()
+        tokenizer = need_tokenizer(self._tokenizer, "prompt")
+        if purpose is None or self.encoder is None:
+            return Tokens(tokenizer.encode_within(first, most, add_special_tokens, "prompt"), [])
+        texts = [first] if second is None else [first, second]
+        return self.encoder.encode(texts, purpose, most, add_special_tokens)
+
+    def _check_dimensions(self, asked: int | None) -> None:
+        sizes, width = self.spec.dimensions, self.spec.width
+        if asked is None or asked in sizes or (asked == width and not sizes):
+            return
+        allowed = f"from 1 to {width}" if isinstance(sizes, range) else f"one of {list(sizes)}"
+        if not sizes:
+            allowed = f"{width}, because this model was not trained to be cut (matryoshka)"
+        raise RequestError(f"dimensions must be {allowed}; got {asked}.", "dimensions")
+
+
+def _bad_pair() -> RequestError:
+    return RequestError("text_pair must be a string, beside a text prompt.", "text_pair")

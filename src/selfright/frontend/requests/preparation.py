@@ -1,0 +1,229 @@
+"""Turns a prompt and its SamplingParams into a Request that no worker will refuse."""
+
+from __future__ import annotations
+
+import random
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from selfright.frontend.requests.generation import GenerationRequest
+from selfright.frontend.requests.generation_config import GenerationConfig
+from selfright.frontend.requests.prompts import (
+    as_sequence,
+    checked_tokens,
+    empty_prompt,
+    need_tokenizer,
+    prompt_parts,
+    salt_digest,
+)
+from selfright.frontend.requests.request import Choice
+from selfright.inputs import PromptType
+from selfright.media.image_request import read_processor_options
+from selfright.pooling_params import PoolingParams
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import RequestError
+from selfright.protocol.messages import Image, Ready, Sampling
+from selfright.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from selfright.text.stop_strings import StopStrings
+from selfright.text.tokenization.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from selfright.text.grammar.compiler import ConstraintCompiler
+
+
+@dataclass(frozen=True)
+class CheckedParams:
+    """The work that does not depend on the prompt, done once for any number of them."""
+
+    params: SamplingParams  # a private copy
+    sampling: Sampling  # but for the seed and the lengths
+    stops: StopStrings
+
+
+class Preparer:
+    """Safe to share between threads. Grammars, images and long texts make it block."""
+
+    def __init__(self, config: EngineConfig, ready: Ready, tokenizer: Tokenizer | None) -> None:
+        eos = tokenizer.eos_token_id if tokenizer is not None else None
+        self.generation = GenerationConfig.settle(config, ready, eos)
+        self.defaults = self.generation.defaults
+        self.probe = SamplingParams(max_tokens=1, temperature=0)  # the least that can be asked
+        self._config = config
+        self._model_config = ready.model_config
+        self._tokenizer = tokenizer
+        self._context = ready.settled.max_model_len
+        self._vocab_size = ready.vocab_size
+        self._seeds = random.Random(config.seed)
+
+    def check(self, params: object, output_kind: RequestOutputKind | None) -> CheckedParams:
+        if isinstance(params, CheckedParams):
+            return params
+        if isinstance(params, PoolingParams):
+            raise RequestError(
+                "This model generates text, so it cannot embed, classify or score. Start it with "
+                "--runner pooling to use it for embeddings.",
+                "model",
+            )
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"Expected SamplingParams; got {reprlib.repr(params)}.")
+        params = params.clone()
+        params.output_kind = output_kind or params.output_kind
+        params.check_for_model(self._vocab_size, self._config.max_logprobs)
+        if params.stop:
+            need_tokenizer(self._tokenizer, "stop")
+        decodable = self._vocab_size if self._tokenizer is None else self._tokenizer.vocab_limit
+        end_tokens = () if params.ignore_eos else self.generation.end_tokens
+        allowed = params.allowed_token_ids
+        if allowed and min(allowed) >= decodable:
+            raise RequestError(
+                "allowed_token_ids holds only padding ids, which are never sampled: the "
+                f"tokenizer's ids run from 0 to {decodable - 1}.",
+                "allowed_token_ids",
+            )
+        sampling = Sampling(
+            seed=0,
+            max_tokens=1,
+            vocab_limit=min(decodable, self._vocab_size),
+            temperature=params.temperature,
+            top_k=params.top_k if params.top_k < self._vocab_size else 0,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=params.repetition_penalty,
+            stop_token_ids=tuple(sorted({*end_tokens, *(params.stop_token_ids or ())})),
+            ignored_end_tokens=tuple(sorted(self.generation.end_tokens.difference(end_tokens))),
+            logprobs=self._listed(params.logprobs),
+            prompt_logprobs=self._listed(params.prompt_logprobs),
+            logit_bias=params.logit_bias or {},
+            allowed_token_ids=tuple(sorted(set(allowed))) if allowed else None,
+            bad_words=self._bad_words(params.bad_words or []) + self.generation.banned_for(params),
+        )
+        if params.structured_outputs is not None:
+            sampling = self._with_grammar(sampling, params.structured_outputs)
+        return CheckedParams(params, sampling, StopStrings(params.stop_strings))
+
+    def prepare(
+        self, prompt: PromptType, checked: CheckedParams, add_special_tokens: bool, **common: Any
+    ) -> GenerationRequest:
+        params = checked.params
+        parts = prompt_parts(prompt, "multi_modal_data", "mm_processor_kwargs")
+        text = parts.get("prompt")
+        ceilings = [n for n in (params.max_tokens, self.generation.max_tokens) if n is not None]
+        kept = self._kept(params.truncate_prompt_tokens, min(ceilings, default=self._context))
+        given: Sequence[Any]
+        if parts.get("prompt_token_ids") is None:
+            given = self._encode(parts["prompt"], add_special_tokens, kept)
+        else:
+            given = as_sequence(parts["prompt_token_ids"])
+            if kept:
+                given = given[-kept:]
+        self._check_length(len(given))
+        tokens = checked_tokens(given, self._vocab_size)
+        tokens, images = self._attach_images(tokens, parts)
+        self._check_length(len(tokens))
+
+        stated = self.generation.default_ceiling(params, len(tokens)) or self._context
+        max_tokens = min([*ceilings, stated, self._context - len(tokens)])
+        sampling = replace(
+            checked.sampling,
+            seed=self._seeds.getrandbits(63) if params.seed is None else params.seed % 2**64,
+            max_tokens=max_tokens,
+            min_tokens=min(params.min_tokens, max_tokens),
+        )
+        return GenerationRequest(
+            prompt=text and str(text),  # a chat's is a subclass, which holds the tokenizer
+            prompt_token_ids=tokens,
+            params=params,
+            sampling=sampling,
+            tokenizer=self._tokenizer if params.detokenize else None,
+            stops=checked.stops,
+            end_tokens=frozenset() if params.ignore_eos else self.generation.end_tokens,
+            images=images,
+            cache_salt=salt_digest(parts.get("cache_salt")),
+            choices=[Choice(index) for index in range(params.n)],
+            max_tokens=max_tokens,
+            **common,
+        )
+
+    def encode(self, text: str, add_special_tokens: bool, truncate: int | None) -> list[int]:
+        return self._encode(text, add_special_tokens, self._kept(truncate, max_tokens=1))
+
+    def _encode(self, text: str, add_special_tokens: bool, kept: int | None) -> list[int]:
+        if not text:  # checked here, because a start token would hide it
+            raise empty_prompt()
+        tokenizer = need_tokenizer(self._tokenizer, "prompt")
+        return tokenizer.encode_prompt(text, self._context, add_special_tokens, kept)
+
+    def _kept(self, truncate: int | None, max_tokens: int) -> int | None:
+        """Truncating to the whole context leaves room for the reply.
+
+        A ceiling that no prompt could leave room for says nothing of the reply's length.
+        """
+        if truncate not in (-1, self._context):
+            return truncate
+        room = max_tokens if max_tokens < self._context else max(self._context // 4, 1)
+        return self._context - room
+
+    def _check_length(self, length: int) -> None:
+        if length >= self._context:
+            raise RequestError(
+                f"This model's maximum context length is {self._context} tokens, but the prompt "
+                f"has {length} tokens, and the output needs at least one more. Shorten the "
+                "prompt, or raise --max-model-len.",
+                "prompt",
+                "context_length_exceeded",
+            )
+
+    def _attach_images(
+        self, tokens: list[int], parts: Mapping[str, Any]
+    ) -> tuple[list[int], list[Image]]:
+        data = parts.get("multi_modal_data")
+        max_pixels = read_processor_options(parts.get("mm_processor_kwargs"))
+        if data is not None and (not isinstance(data, Mapping) or data.keys() - {"image"}):
+            raise RequestError(
+                'multi_modal_data must be {"image": an image, or a list of images}; '
+                f"got {reprlib.repr(data)}.",
+                "multi_modal_data",
+            )
+        given = data.get("image") if data else None
+        sources = list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
+        if not sources:
+            return tokens, []
+        from selfright.media.images import ImageInputs
+
+        inputs = ImageInputs(self._config, self._model_config)
+        return inputs.attach(tokens, sources, self._context, max_pixels)
+
+    def _listed(self, count: int | None) -> int | None:
+        return self._vocab_size if count == -1 else count
+
+    def _bad_words(self, words: Iterable[str]) -> tuple[tuple[int, ...], ...]:
+        """Each word is banned as it would begin a text, and as it would follow a space."""
+        banned: dict[tuple[int, ...], None] = {}
+        for word in dict.fromkeys(word.lstrip() or word for word in words):
+            for spelling in (word, f" {word}"):
+                tokens = need_tokenizer(self._tokenizer, "bad_words").encode_prompt(
+                    spelling, self._context, add_special_tokens=False, param="bad_words"
+                )
+                if tokens and max(tokens) < self._vocab_size:
+                    banned[tuple(tokens)] = None
+        return tuple(banned)
+
+    def _with_grammar(self, sampling: Sampling, constraint: StructuredOutputsParams) -> Sampling:
+        from selfright.text.grammar.limits import SCHEMA_LIMITS
+
+        grammar = self._compiler.compile(constraint)
+        return replace(sampling, grammar=grammar, grammar_seconds=SCHEMA_LIMITS.seconds)
+
+    @cached_property
+    def _compiler(self) -> ConstraintCompiler:
+        from selfright.text.grammar.compiler import ConstraintCompiler
+
+        tokenizer = need_tokenizer(self._tokenizer, "structured_outputs")
+        return ConstraintCompiler(tokenizer, self.generation.end_tokens, self._vocab_size)

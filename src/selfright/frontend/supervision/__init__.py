@@ -1,0 +1,1 @@
+"""Keeps requests alive: the journal, replicas, routing, and the causes of workers' deaths."""

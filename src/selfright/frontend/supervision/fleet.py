@@ -1,0 +1,260 @@
+"""The replicas behind the journal: fed, watched, replaced when they die, added and retired."""
+
+from __future__ import annotations
+
+import select
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from selfright.frontend.metrics import Metrics
+from selfright.frontend.processes.interface import Launcher
+from selfright.frontend.supervision.deaths import Death
+from selfright.frontend.supervision.inquest import control_sequence
+from selfright.frontend.supervision.journal import Journal
+from selfright.frontend.supervision.rank_group import GroupLostError, RankGroup
+from selfright.frontend.supervision.replica import KEPT_RESTARTS, Replica, Restart
+from selfright.frontend.supervision.router import Share
+from selfright.frontend.supervision.watchdog import Patience
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import RequestFailedError, SelfrightError
+from selfright.protocol.messages import Abort, Loading, Ready, ResetPrefixCache, Step, Submit
+from selfright.system.log import get_logger
+
+logger = get_logger(__name__)
+
+
+@dataclass
+class _Scaling:
+    done: Future[None]
+    before: int  # replicas
+    drain_until: float
+    error: SelfrightError | None = None
+
+
+class Fleet:
+    """Driven by the supervisor's thread. A method that raises has given up for good."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        groups: list[RankGroup],
+        config: EngineConfig,
+        patience: Patience,
+        journal: Journal,
+        metrics: Metrics,
+        on_started: Callable[[Ready], None],
+    ) -> None:
+        # Other threads read these two, so the first is replaced whole and the second copied whole.
+        self.replicas = tuple(Replica(group) for group in groups)
+        self.restarts: deque[Restart] = deque(maxlen=KEPT_RESTARTS)
+        self._launcher = launcher
+        self._config = config
+        self._patience = patience
+        self._journal = journal
+        self._metrics = metrics
+        self._on_started: Callable[[Ready], None] | None = on_started  # None once it has started
+        self._first_ready: Ready | None = None
+        self._scaling: _Scaling | None = None
+        self._unsettled = False  # a death has left work for `tend`
+
+    @property
+    def ready(self) -> bool:
+        return any(replica.share and not replica.retiring for replica in self.replicas)
+
+    def watch(self, poller: select.poll, now: float) -> list[float | None]:
+        """Registers what to wait for, and returns when to be called in any case."""
+        return [
+            now if self._unsettled else None,
+            *(r.group.watch(poller, now) if r.group else r.restart_at for r in self.replicas),
+            *(self._scaling.drain_until for r in self.replicas if r.retiring and self._scaling),
+        ]
+
+    def listen(self, events: Mapping[int, int], now: float) -> None:
+        for replica in self.replicas:
+            try:
+                for message in replica.group.receive(events) if replica.group else ():
+                    if isinstance(message, Step):
+                        self._on_step(replica, message, now)
+                    elif isinstance(message, Loading):
+                        replica.note_loading(message, now)
+                    elif isinstance(message, Ready) and not self._on_ready(replica, message, now):
+                        break
+            except GroupLostError as lost:
+                self._bury(replica, lost.death)
+
+    def tend(self, now: float) -> None:
+        """Starts the workers that are due, gives out work, and checks that it is being done."""
+        self._unsettled = False
+        if self._scaling:
+            self._advance_scaling(self._scaling, now)
+        shares = [r.share for r in self.replicas if r.share and not r.retiring]
+        submits = self._journal.dispatch(shares)
+        for replica in self.replicas:
+            if replica.group is None and now >= replica.restart_at:
+                self._metrics.restarts.inc()
+                replica.group = self._launch(replica.number)
+            group, share = replica.group, replica.share
+            if group and share:
+                if share.aborted:
+                    group.send(Abort(share.aborted))
+                    share.aborted = []
+                if share in submits:
+                    group.send(submits[share])
+            try:
+                if group:
+                    group.check(now, replica.has_work)
+            except GroupLostError as lost:
+                self._bury(replica, lost.death)
+
+    def reset_prefix_cache(self) -> None:
+        for replica in self.replicas:
+            if replica.group and replica.share:  # a new worker's cache is empty anyway
+                replica.group.send(ResetPrefixCache())
+                replica.share.forget_prefixes()
+
+    def scale(self, size: int, drain_until: float, done: Future[None]) -> None:
+        logger.info("Scaling from %d replica(s) to %d.", len(self.replicas), size)
+        self._scaling = _Scaling(done, len(self.replicas), drain_until)
+        self._resize(size)
+
+    def close(self) -> None:
+        try:
+            for replica in self.replicas:
+                replica.close_group()
+            self._launcher.close()
+        except Exception:  # the callers must still be told that the engine has stopped
+            logger.exception("The workers could not all be closed.")
+
+    def _launch(self, number: int) -> RankGroup:
+        launching = self._launcher.launch(number, max(self._config.data_parallel_size, number + 1))
+        group = RankGroup(number, launching, self._patience.freeze_seconds)
+        group.start(self._config, self._first_ready.settled if self._first_ready else None)
+        return group
+
+    def _on_step(self, replica: Replica, step: Step, now: float) -> None:
+        if replica.share is None:  # all that it has been given is the control
+            if any(update.finish for update in step.updates):
+                self._admit(replica, now)
+            return
+        replica.stats = step.stats
+        self._metrics.count_step(step.stats)
+        for update in step.updates:
+            if self._journal.apply(replica.share, update, now - step.stats.step_seconds, now):
+                replica.deaths = 0
+
+    def _on_ready(self, replica: Replica, ready: Ready, now: float) -> bool:
+        """False if its group has had to be replaced."""
+        group, config = replica.group, self._config
+        assert group is not None
+        if self._first_ready is None:
+            self._first_ready = ready
+            self._metrics.describe_cache(config, ready.settled)
+            for note in ready.notes:
+                logger.info("%s", note)
+        elif group.settled is None and ready.settled != self._first_ready.settled:
+            # Streams can move between replicas only if they all compute the same bits.
+            logger.info("Replica %d starts again, with the first one's settings.", replica.number)
+            replica.close_group()
+            replica.group = self._launch(replica.number)
+            return False
+        if replica.in_doubt:
+            logger.info("Worker %d gets a test request before any other.", group.leader.pid)
+            group.send(Submit([control_sequence(ready)]))
+        else:
+            self._admit(replica, now)
+        return True
+
+    def _admit(self, replica: Replica, now: float) -> None:
+        """Lets its worker take requests."""
+        config, ready = self._config, self._first_ready
+        assert replica.group is not None and ready is not None
+        share = Share(config.max_num_seqs, ready.settled.pages * config.block_size)
+        replica.note_ready(replica.group, share, now)
+        if self._on_started and all(other.has_served for other in self.replicas):
+            self._on_started(ready)
+            self._on_started = None
+
+    def _bury(self, replica: Replica, death: Death) -> None:
+        self._unsettled = True
+        if self._on_started:
+            raise death.as_failed_start()
+        if self._scaling and not replica.has_served:  # all or nothing: back to the size before
+            self._scaling.error = self._scaling.error or death.as_failed_start()
+            self._resize(self._scaling.before)
+            self._remove(replica)
+            return
+        now = time.monotonic()
+        logger.error("A worker was lost.\n%s", death.report)
+        self.restarts.append(replica.note_death(death, now))
+        limit = self._patience.max_restarts
+        # Before it has a share, what it runs is its own warm-up, or the control.
+        if replica.share and self._judge(replica.share, death, now) and limit:
+            # The inquest bounds these deaths. Counting them would let requests stop the engine.
+            # If the fault is the worker's own, the next dies of the control, and that counts.
+            replica.deaths -= 1
+            replica.in_doubt = True
+        if replica.retiring:
+            self._remove(replica)
+            return
+        self._stop(replica)
+        # While any replica can serve, the others are retried for ever: their nodes may come back.
+        if all(other.deaths > limit and not other.share for other in self.replicas):
+            raise replica.give_up(death, limit)
+        delay = self._patience.backoff(replica.deaths)
+        replica.restart_at = now + delay
+        logger.info("Starting a new worker%s.", f" in {delay:g} s" if delay else "")
+
+    def _judge(self, share: Share, death: Death, now: float) -> bool:
+        """Whether a request may have caused the death, even one whose caller has since left."""
+        if death.suspects is None or not (death.suspects or share.sequences):
+            return False
+        if culprit := self._journal.inquest.note_crash(share, death.suspects):
+            verdict = "crashed the worker twice while running alone, so it was not run again"
+            logger.error("Request %r %s.", culprit.request_id, verdict)
+            self._metrics.blamed.inc()
+            error = RequestFailedError(f"This request {verdict}. {death.summary}")
+            self._journal.end(culprit, error, now)
+        return True
+
+    def _stop(self, replica: Replica) -> None:
+        if replica.share:
+            self._journal.take_back(replica.share)
+        replica.close_group()
+
+    def _remove(self, replica: Replica) -> None:
+        self._stop(replica)
+        self.replicas = tuple(other for other in self.replicas if other is not replica)
+
+    def _resize(self, size: int) -> None:
+        self._config = replace(self._config, data_parallel_size=size)
+        for replica in self.replicas:
+            replica.retiring = replica.number >= size
+
+    def _advance_scaling(self, scaling: _Scaling, now: float) -> None:
+        for replica in self.replicas:
+            # Streams that outlast the drain move to another replica, and lose nothing by it.
+            busy = replica.share and replica.share.sequences and now < scaling.drain_until
+            if replica.retiring and not busy:
+                self._remove(replica)
+        if any(replica.retiring or not replica.has_served for replica in self.replicas):
+            return
+        count, size = len(self.replicas), self._config.data_parallel_size
+        if count < size:
+            # One goes ahead, so that a size that cannot fit costs one process and not all of them.
+            numbers = range(count, count + 1 if count == scaling.before else size)
+            self.replicas += tuple(Replica(self._launch(number)) for number in numbers)
+            return
+        self._scaling = None
+        if scaling.error:
+            logger.error(
+                "Scaling failed, and %d replica(s) go on serving.\n%s", size, scaling.error
+            )
+            scaling.done.set_exception(scaling.error)
+        else:
+            logger.info("%d replica(s) are serving.", size)
+            scaling.done.set_result(None)

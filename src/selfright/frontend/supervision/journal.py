@@ -1,0 +1,194 @@
+"""The truth about every live sequence. All that a worker holds can be rebuilt from it.
+
+Only the supervisor's thread changes it. A sequence is either in one replica's share or in the
+backlog, so resuming it after a death and moving it to another replica are the same thing.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterable
+
+from selfright.frontend.metrics import Metrics
+from selfright.frontend.requests.request import Request
+from selfright.frontend.supervision.inquest import Inquest
+from selfright.frontend.supervision.router import Router, Sequence, Share
+from selfright.protocol.errors import RequestError, RequestFailedError, SelfrightError
+from selfright.protocol.messages import Fault, SequenceSpec, Sibling, Submit, Update
+from selfright.system.log import get_logger
+
+logger = get_logger(__name__)
+
+
+class WorkerError(Exception):
+    """Stands for an exception in the worker, so that its traceback is shown as a cause."""
+
+
+class Journal:
+    def __init__(self, by_priority: bool, metrics: Metrics) -> None:
+        self.retired = 0  # sequences that have ever left it
+        self.inquest = Inquest()
+        self._metrics = metrics
+        self._by_priority = by_priority
+        self._next_id = 1
+        self._first_ids: dict[Request, int] = {}  # a request's sequences have consecutive ids
+        self._by_name: dict[str, set[Request]] = {}
+        self._sequences: dict[int, Sequence] = {}
+        self._backlog: list[tuple[int, float, int]] = []  # a heap; some have ended, or been tried
+        self._news: dict[Request, None] = {}
+
+    def __len__(self) -> int:
+        return len(self._sequences)
+
+    @property
+    def request_count(self) -> int:
+        return len(self._first_ids)
+
+    def add(self, request: Request) -> None:
+        self._first_ids[request] = self._next_id
+        self._by_name.setdefault(request.request_id, set()).add(request)
+        rank = request.priority if self._by_priority else 0
+        for choice in request.choices:
+            self._sequences[self._next_id] = Sequence(self._next_id, request, choice, rank)
+            self._queue(self._sequences[self._next_id])
+            self._next_id += 1
+        if request.adapter:
+            self._metrics.count_adapter(request.adapter.name, waiting=len(request.choices))
+
+    def apply(self, share: Share, update: Update, began: float, now: float) -> bool:
+        """Whether the update delivered anything. Whatever goes wrong fails its request alone."""
+        sequence = share.sequences.get(update.id)
+        if sequence is None:  # it ended here first, by an abort or a stop string
+            return False
+        request, choice, sequence.heard_of = sequence.request, sequence.choice, True
+        if not choice.scheduled_at:
+            request.note_scheduled(choice, began, update.cached_tokens)
+            if request.adapter:
+                self._metrics.count_adapter(request.adapter.name, waiting=-1, running=1)
+        previous_at = choice.last_token_at
+        try:
+            added = request.apply(choice, update, now)
+        except BaseException as error:  # a panic in the tokenizer's Rust is not an Exception
+            self._fail(request, Fault.of(error), "its output was being decoded", error, now)
+            return False
+        if delivered := bool(added or update.pooled):
+            self._metrics.count_tokens(request, added, previous_at, now)
+            self._news[request] = None
+            share.note_prompt_done(sequence)
+        self.inquest.note_tokens(sequence)
+        if choice.finish_reason:
+            self._retire(sequence, now, tell_worker=update.finish is None)
+            if request.finished:
+                self._forget(request)
+        elif update.finish == "error":
+            fault = update.fault or Fault("RuntimeError", "the worker gave no reason")
+            self._fail(request, fault, "the worker ran it", WorkerError(fault.traceback), now)
+        return delivered
+
+    def end(self, request: Request, error: SelfrightError | None, now: float) -> None:
+        """Fails a request, or with no error aborts it. One that has ended is left as it is."""
+        first = self._first_ids.get(request)
+        if first is None:
+            return
+        request.end(error)
+        for id_ in range(first, first + len(request.choices)):
+            if id_ in self._sequences:
+                self._retire(self._sequences[id_], now, tell_worker=True)
+        self._forget(request)
+
+    def named(self, request_id: str) -> list[Request]:
+        return list(self._by_name.get(request_id, ()))
+
+    def requests(self) -> list[Request]:
+        return list(self._first_ids)
+
+    def take_news(self) -> list[Request]:
+        """The requests whose callers have something to take."""
+        news = [request for request in self._news if request.has_output]
+        self._news.clear()
+        return news
+
+    def dispatch(self, shares: list[Share]) -> dict[Share, Submit]:
+        """Hands out as much of the backlog as these shares have room for."""
+        router = Router(shares)
+        admitted: dict[Share, list[Sequence]] = {}
+
+        def place(sequence: Sequence) -> bool:
+            if share := router.place(sequence):
+                admitted.setdefault(share, []).append(sequence)
+            return share is not None
+
+        on_trial = self.inquest.on_trial()
+        for waiting in (sequence for sequence in on_trial if sequence.share is None):
+            place(waiting)
+        while self._backlog and not on_trial:
+            sequence = self._sequences.get(self._backlog[0][-1])
+            if sequence and sequence.share is None and not place(sequence):
+                break
+            heapq.heappop(self._backlog)
+        return {share: Submit(_specs(sequences)) for share, sequences in admitted.items()}
+
+    def take_back(self, share: Share) -> None:
+        """Its worker is gone, so what it held goes to the head of the backlog."""
+        self._metrics.resumed.inc(len(share.sequences))
+        for sequence in list(share.sequences.values()):
+            share.remove(sequence)
+            self._queue(sequence)
+
+    def _queue(self, sequence: Sequence) -> None:
+        """Those that had begun go first, the cheapest to recompute leading; the rest by arrival."""
+        cost = sequence.length if sequence.choice.scheduled_at else math.inf
+        heapq.heappush(self._backlog, (sequence.rank, cost, sequence.id))
+
+    def _fail(
+        self, request: Request, fault: Fault, when: str, cause: BaseException, now: float
+    ) -> None:
+        error: SelfrightError
+        if fault.type == RequestError.__name__:
+            error = RequestError(fault.message)
+        else:
+            error = RequestFailedError(
+                f"This request failed while {when}, and no other was affected. "
+                f"{fault.type}: {fault.message}"
+            )
+            error.__cause__ = cause
+            whole = fault.traceback.rstrip() or f"{fault.type}: {fault.message}"
+            logger.error("Request %r failed while %s:\n%s", request.request_id, when, whole)
+        self.end(request, error, now)
+
+    def _retire(self, sequence: Sequence, now: float, tell_worker: bool) -> None:
+        request, choice = sequence.request, sequence.choice
+        del self._sequences[sequence.id]
+        self.retired += 1
+        self._metrics.count_finish(request, choice, now)
+        self._news[request] = None
+        if request.adapter:
+            begun = bool(choice.scheduled_at)
+            self._metrics.count_adapter(request.adapter.name, waiting=begun - 1, running=-begun)
+        if share := sequence.share:
+            share.remove(sequence)
+            if tell_worker:
+                share.aborted.append(sequence.id)
+
+    def _forget(self, request: Request) -> None:
+        del self._first_ids[request]
+        self.inquest.forget(request)
+        self._by_name[request.request_id].remove(request)
+        if not self._by_name[request.request_id]:
+            del self._by_name[request.request_id]
+
+
+def _specs(sequences: Iterable[Sequence]) -> list[SequenceSpec]:
+    """Neighbours from one request become siblings, so that its prompt is sent once for them."""
+    specs = []
+    for (request, alone_until), run in itertools.groupby(
+        sequences, lambda sequence: (sequence.request, sequence.alone_until)
+    ):
+        first, *others = run
+        spec = request.spec(first.id, first.choice)
+        spec.alone_until = alone_until
+        spec.siblings = [Sibling(s.id, s.choice.index, s.choice.tokens) for s in others]
+        specs.append(spec)
+    return specs

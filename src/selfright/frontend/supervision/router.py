@@ -1,0 +1,124 @@
+"""Gives each sequence to the replica that will finish it soonest: by cached prefix, and by load."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from selfright.frontend.requests.request import Choice, Request
+
+_BLOCK = 32  # tokens; shorter common prefixes are not worth steering by
+_MOST_BLOCKS = 1 << 16
+# Costs are in tokens. Output has no known length, so a sequence counts for at most this many.
+_OUTPUT_COST = 128
+_LEAST_WINDOW = 32
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    id: int
+    request: Request
+    choice: Choice
+    rank: int  # its priority, if priorities count
+    alone_until: int = 0
+    share: Share | None = None
+    prompt_cost: int = 0  # what its replica has yet to compute before it can go on
+    heard_of: bool = False  # from the worker that holds it now
+
+    @property
+    def may_be_compiling(self) -> bool:
+        return self.request.has_grammar and not self.heard_of
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt_token_ids) + len(self.choice.tokens)
+
+    @property
+    def output_cost(self) -> int:
+        return min(self.request.max_tokens, _OUTPUT_COST)
+
+
+class Share:
+    """The sequences that one worker holds, and a guess at the prefixes that it has cached.
+
+    The window is bounded, so neither a worker's memory nor the cost of replacing it grows with the
+    queue, and what waits outside it can still go to whichever replica is free first.
+    """
+
+    def __init__(self, max_running: int, cache_tokens: int) -> None:
+        self.sequences: dict[int, Sequence] = {}
+        self.aborted: list[int] = []  # the worker has yet to be told
+        self.load = 0
+        self._window = max(2 * max_running, _LEAST_WINDOW)
+        self._ranks: Counter[int] = Counter()
+        self._most_blocks = min(cache_tokens // _BLOCK, _MOST_BLOCKS)
+        self._blocks: OrderedDict[int, None] = OrderedDict()  # the least recently used first
+
+    def has_room(self, rank: int) -> bool:
+        """Sequences of a worse priority take no room from this one."""
+        if len(self.sequences) < self._window:
+            return True
+        return sum(n for other, n in self._ranks.items() if other <= rank) < self._window
+
+    def cached_tokens(self, blocks: list[int]) -> int:
+        missing = (at for at, block in enumerate(blocks) if block not in self._blocks)
+        return next(missing, len(blocks)) * _BLOCK
+
+    def add(self, sequence: Sequence, blocks: list[int]) -> None:
+        sequence.share, sequence.heard_of = self, False
+        sequence.prompt_cost = sequence.length - self.cached_tokens(blocks)
+        self.sequences[sequence.id] = sequence
+        self._ranks[sequence.rank] += 1
+        self.load += sequence.prompt_cost + sequence.output_cost
+        for block in reversed(blocks):  # so that a prefix is forgotten from its far end
+            self._blocks[block] = None
+            self._blocks.move_to_end(block)
+        while len(self._blocks) > self._most_blocks:
+            self._blocks.popitem(last=False)
+
+    def note_prompt_done(self, sequence: Sequence) -> None:
+        self.load -= sequence.prompt_cost
+        sequence.prompt_cost = 0
+
+    def remove(self, sequence: Sequence) -> None:
+        sequence.share = None
+        del self.sequences[sequence.id]
+        self.load -= sequence.prompt_cost + sequence.output_cost
+        self._ranks[sequence.rank] -= 1
+        if not self._ranks[sequence.rank]:
+            del self._ranks[sequence.rank]
+
+    def forget_prefixes(self) -> None:
+        self._blocks.clear()
+
+
+class Router:
+    """For one round of dispatching, among the replicas that take work now."""
+
+    def __init__(self, shares: list[Share]) -> None:
+        self._shares = shares
+        self._request: Request | None = None
+        self._blocks: list[int] = []
+
+    def place(self, sequence: Sequence) -> Share | None:
+        """Adds it to the best share that has room, if any has."""
+        open_shares = [share for share in self._shares if share.has_room(sequence.rank)]
+        if not open_shares:
+            return None
+        if len(self._shares) > 1 and sequence.request is not self._request:
+            self._request, self._blocks = sequence.request, _prefix_blocks(sequence.request)
+        best = min(open_shares, key=lambda share: share.load - share.cached_tokens(self._blocks))
+        best.add(sequence, self._blocks)
+        return best
+
+
+def _prefix_blocks(request: Request) -> list[int]:
+    """Chained hashes of the prompt's whole blocks. A collision costs a cache miss and no more."""
+    tokens, blocks = request.prompt_token_ids, []
+    key = hash((request.cache_salt, request.adapter, *(image.digest for image in request.images)))
+    for start in range(0, len(tokens) - _BLOCK + 1, _BLOCK):
+        key = hash((key, *tokens[start : start + _BLOCK]))
+        blocks.append(key)
+    return blocks

@@ -1,0 +1,278 @@
+"""The background thread that owns the journal and the workers, and other threads' door to it.
+
+Nothing here refers to the Engine, so dropping an Engine is enough to stop all this.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import select
+import socket
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from selfright.frontend.metrics import Metrics
+from selfright.frontend.processes.interface import Launcher
+from selfright.frontend.requests.request import Request
+from selfright.frontend.supervision.fleet import Fleet
+from selfright.frontend.supervision.journal import Journal
+from selfright.frontend.supervision.rank_group import RankGroup
+from selfright.frontend.supervision.status_log import StatusLog
+from selfright.frontend.supervision.watchdog import Patience
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import EngineDeadError, SelfrightError, UnavailableError
+from selfright.protocol.messages import Ready
+from selfright.system.bounded.processes import end_idle_children
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+_JOIN_SECONDS = 10.0
+
+
+class Supervisor:
+    def __init__(
+        self,
+        launcher: Launcher,
+        groups: list[RankGroup],
+        config: EngineConfig,
+        patience: Patience,
+        log_stats: bool,
+    ) -> None:
+        max_loras = config.max_loras if config.enable_lora else None
+        self.metrics = Metrics(config.served_model_names[0], max_loras)
+        self.started: Future[Ready] = _promise()
+        self.drained: Future[None] = _promise()
+        self.stopped: Future[SelfrightError | None] = _promise()  # holds why, unless it was told to
+        self._max_running = config.max_num_seqs
+        self._journal = Journal(config.scheduling_policy == "priority", self.metrics)
+        self.fleet = Fleet(
+            launcher, groups, config, patience, self._journal, self.metrics, self.started.set_result
+        )
+        self._status_log = StatusLog(self.metrics) if log_stats else None
+        self._commands: deque[Callable[[float], None]] = deque()
+        self._bell, self._bell_rope = socket.socketpair()
+        self._bell_rope.setblocking(False)
+        self._door = threading.Lock()  # guards the next three
+        self._refusal: SelfrightError | None = None
+        self._admitted = 0  # sequences, ever
+        self._scaled: Future[None] | None = None
+        self._drain_until: float | None = None
+        self._stopping = False
+        self._process_id = os.getpid()
+        self._thread = threading.Thread(target=self._run, name="selfright-supervisor", daemon=True)
+        self._thread.start()
+
+    @property
+    def ready(self) -> bool:
+        return self.fleet.ready and self._refusal is None
+
+    @property
+    def live_requests(self) -> int:
+        return self._journal.request_count
+
+    @property
+    def is_scaling(self) -> bool:
+        return self._scaled is not None and not self._scaled.done()
+
+    def submit(self, requests: Sequence[Request], queue_limit: int | None = None) -> None:
+        """Admits all of the requests, or raises and admits none."""
+        if os.getpid() != self._process_id:
+            raise EngineDeadError(
+                "This engine belongs to the process that built it, and this is a fork of that "
+                "process. Build the engine after forking."
+            )
+        if any(request.timings.queued_ts for request in requests):
+            raise ValueError("A prepared request can be run only once.")
+        sequences = sum(len(request.choices) for request in requests)
+        with self._door:
+            self._check_open()
+            if queue_limit is not None:
+                self._check_queue(sequences, queue_limit)
+            self._admitted += sequences
+            now = time.monotonic()
+            for request in requests:
+                request.timings.queued_ts = now
+            self._command(lambda _: self._add(requests))
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        """Takes no lock, so that a finalizer may call it."""
+        self._command(lambda now: self._end(requests, None, now))
+
+    def abort_named(self, request_id: str) -> None:
+        self._command(lambda now: self._end(self._journal.named(request_id), None, now))
+
+    def reset_prefix_cache(self) -> None:
+        self._command(lambda _: self.fleet.reset_prefix_cache())
+
+    def scale(self, size: int, drain_seconds: float) -> Future[None]:
+        with self._door:
+            self._check_open()
+            if self.is_scaling:
+                raise UnavailableError("The engine is already scaling. Try again when it is done.")
+            self._scaled = scaled = _promise()
+            self._command(lambda now: self.fleet.scale(size, now + drain_seconds, scaled))
+        return scaled
+
+    def drain(self, seconds: float) -> None:
+        """Refuses new work, and fails what is still unfinished after `seconds`."""
+
+        def set_deadline(now: float) -> None:
+            self._drain_until = min(now + seconds, self._drain_until or math.inf)
+
+        with self._door:
+            self._refusal = self._refusal or UnavailableError(
+                "The engine is shutting down and takes no new work. Send the request again."
+            )
+            self._command(set_deadline)
+
+    def stop(self) -> None:
+        """Returns once the worker is gone. Takes no lock, so that a finalizer may call it."""
+        if os.getpid() != self._process_id:
+            return
+        self._stopping = True
+        self._command(lambda _: None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_JOIN_SECONDS)
+        end_idle_children()
+
+    def _check_open(self) -> None:
+        if self._refusal:
+            raise _copy(self._refusal)
+
+    def _check_queue(self, sequences: int, limit: int) -> None:
+        live = self._admitted - self._journal.retired
+        all_stats = [replica.stats for replica in self.fleet.replicas]
+        places = sum(stats.running if stats.waiting else self._max_running for stats in all_stats)
+        if live and live + sequences - places > limit:
+            raise UnavailableError(
+                f"The queue is full: {max(live - places, 0)} sequences are waiting, this request "
+                f"adds {sequences}, and the limit is {limit} (--max-num-queued-reqs). "
+                "Try again shortly."
+            )
+
+    def _command(self, command: Callable[[float], None]) -> None:
+        if not self.stopped.done():
+            self._commands.append(command)
+            with suppress(OSError):  # it is ringing already, or the thread has just ended
+                self._bell_rope.send(b"!")
+
+    # All that follows runs on the thread.
+
+    def _run(self) -> None:
+        failure: SelfrightError | None = None
+        try:
+            while not self._stopping:
+                self._turn()
+        except SelfrightError as error:
+            failure = error.with_traceback(None)
+        except BaseException as error:
+            failure = EngineDeadError(
+                f"{traceback.format_exc()}The engine has stopped, because its supervisor raised "
+                f"{type(error).__name__}: {error}\nThis is a fault in Selfright: please report it."
+            )
+        self._close(failure)
+
+    def _turn(self) -> None:
+        events = self._wait()
+        now = time.monotonic()
+        self.fleet.listen(events, now)
+        if self._bell.fileno() in events:
+            self._bell.recv(4096)
+        self._obey(now)
+        if self._drain_until is not None and now >= self._drain_until:
+            error = "The engine shut down before this request had finished. Send it again."
+            self._end(self._journal.requests(), UnavailableError(error), now)
+        self.fleet.tend(time.monotonic())
+        self._publish()
+        if self._status_log:
+            self._status_log.tick(now, busy=len(self._journal) > 0)
+        if self._drain_until is not None and not self._journal and not self.drained.done():
+            self.drained.set_result(None)
+
+    def _wait(self) -> dict[int, int]:
+        """With nothing to do there is no deadline, so an idle engine never wakes."""
+        now = time.monotonic()
+        poller = select.poll()
+        poller.register(self._bell, select.POLLIN)
+        deadlines = [
+            *self.fleet.watch(poller, now),
+            self._status_log.due_at if self._status_log else None,
+            self._drain_until if self._journal else None,
+        ]
+        due = min((deadline for deadline in deadlines if deadline is not None), default=None)
+        return dict(poller.poll(None if due is None else math.ceil(max(due - now, 0) * 1000)))
+
+    def _obey(self, now: float) -> None:
+        while self._commands:
+            self._commands.popleft()(now)
+
+    def _add(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            self._journal.add(request)
+
+    def _end(self, requests: Iterable[Request], error: SelfrightError | None, now: float) -> None:
+        for request in requests:
+            self._journal.end(request, error and _copy(error), now)
+
+    def _publish(self) -> None:
+        """Sets the gauges, then wakes the callers: each event loop once, whatever its streams."""
+        all_stats, live = [replica.stats for replica in self.fleet.replicas], len(self._journal)
+        running = min(sum(stats.running for stats in all_stats), live)
+        cache_usage = sum(stats.cache_usage for stats in all_stats) / len(all_stats)
+        self.metrics.set_levels(running, live - running, cache_usage)
+        calls: dict[AbstractEventLoop | None, list[Callable[[], object]]] = {}
+        for request in self._journal.take_news():
+            if request.notify:
+                calls.setdefault(request.loop, []).append(request.notify)
+        _call_all(calls.pop(None, []))
+        for loop, notifications in calls.items():
+            with suppress(RuntimeError):  # the loop has closed, so nobody is listening
+                assert loop is not None
+                loop.call_soon_threadsafe(_call_all, notifications)
+
+    def _close(self, failure: SelfrightError | None) -> None:
+        refusal = failure or UnavailableError("The engine has been shut down.")
+        with self._door:
+            self._refusal = refusal
+        try:
+            now = time.monotonic()
+            self._obey(now)
+            self._end(self._journal.requests(), refusal, now)
+        finally:
+            self.fleet.close()
+            if self._scaled and not self._scaled.done():
+                self._scaled.set_exception(_copy(refusal))
+            if not self.started.done():
+                self.started.set_exception(_copy(refusal))
+            # `stopped` is set first, so that a caller who gets an error finds the engine unhealthy.
+            self.stopped.set_result(failure)
+            self._publish()
+            if not self.drained.done():
+                self.drained.set_result(None)
+            self._bell.close()
+            self._bell_rope.close()
+
+
+def _promise() -> Future[Any]:
+    """A future that no waiter can cancel for the others."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+def _copy(error: SelfrightError) -> SelfrightError:
+    """Each caller gets its own, because raising an exception ties the caller's frames to it."""
+    return type(error)(*error.args)
+
+
+def _call_all(calls: Iterable[Callable[[], object]]) -> None:
+    for call in calls:
+        call()

@@ -1,0 +1,216 @@
+"""Lazy handles on a checkpoint's tensors.
+
+A handle knows its shape and format and reads nothing until a back end asks, so a model can be
+built and measured without its weights, and loaded a few rows at a time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Dense:
+    """Plain floats. bfloat16 values travel as uint16, since NumPy lacks the type."""
+
+    dtype: Literal["float32", "float16", "bfloat16"]
+
+
+@dataclass(frozen=True)
+class Fp8:
+    """weight = e4m3(value) * scale, with one scale per `group` inputs of each output."""
+
+    group: int
+
+
+@dataclass(frozen=True)
+class Affine:
+    """weight = value * scale + offset, with one pair per `group` inputs of each output.
+
+    Values are unsigned and below 2**bits. `group` is a multiple of 16, or all the inputs.
+    `compact` promises that each scale is a float16 and each offset is minus a whole number of
+    scales, which halves their storage.
+    """
+
+    bits: Literal[4, 8]
+    group: int
+    compact: bool = False
+
+
+Format = Dense | Fp8 | Affine
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Consecutive outputs of a matrix. Fp8 and Affine values take one uint8 each."""
+
+    values: NDArray[Any]  # [outputs, inputs]
+    scales: Floats | None = None  # [outputs, ceil(inputs / group)]
+    offsets: Floats | None = None  # as scales; Affine only
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Which of a checkpoint tensor's outputs and inputs a matrix holds."""
+
+    tensor: str
+    shape: tuple[int, int]  # the tensor's own
+    outputs: range | Ints
+    inputs: range
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """An [outputs, inputs] weight. A back end loads each handle once, however often it is used."""
+
+    name: str
+    outputs: int
+    inputs: int
+    format: Format
+    read: Callable[[int, int], Rows]  # outputs [start, stop); may be called from any thread
+    # Stored column j multiplies input input_order()[j]: GPTQ's act-order, sorted by group.
+    input_order: Callable[[], Ints] | None = None
+    # The fewest bits that --quantization may leave it; None keeps it as it is.
+    min_bits: Literal[4, 8] | None = 4
+    part: Part | None = None  # None: it is the whole of the tensor `name`
+
+    @property
+    def origin(self) -> Part:
+        shape = (self.outputs, self.inputs)
+        return self.part or Part(self.name, shape, range(self.outputs), range(self.inputs))
+
+    def slice(self, start: int, stop: int) -> Matrix:
+        """Outputs [start, stop), for checkpoints that fuse several projections."""
+        return replace(
+            self,
+            name=f"{self.name}[{start}:{stop}]",
+            outputs=stop - start,
+            read=lambda first, last: self.read(start + first, start + last),
+            part=replace(self.origin, outputs=self.origin.outputs[start:stop]),
+        )
+
+    def columns(self, start: int, stop: int) -> Matrix:
+        """Inputs [start, stop), with exactly the same weights and, where it can be, the same width.
+
+        Two cuts have no form at that width, and give float32: of an act-order matrix, whose groups
+        are scattered over the inputs, and one that leaves groups that are not multiples of 16.
+        """
+        if (start, stop) == (0, self.inputs):
+            return self
+        format = _cut_format(self.format, start, stop) if self.input_order is None else None
+
+        def read(first: int, last: int) -> Rows:
+            if format is None:
+                return Rows(self.decode(first, last)[:, start:stop].copy())
+            rows = self.read(first, last)
+            values = rows.values[:, start:stop].copy()
+            if isinstance(format, Dense) or isinstance(self.format, Dense):
+                return Rows(values)
+            groups = np.arange(start, stop, format.group) // self.format.group
+            return Rows(
+                values,
+                None if rows.scales is None else rows.scales.take(groups, axis=1),
+                None if rows.offsets is None else rows.offsets.take(groups, axis=1),
+            )
+
+        return replace(
+            self,
+            name=f"{self.name}[:, {start}:{stop}]",
+            inputs=stop - start,
+            format=format or Dense("float32"),
+            read=read,
+            input_order=None,
+            part=replace(self.origin, inputs=self.origin.inputs[start:stop]),
+        )
+
+    def take(self, outputs: Ints, label: str) -> Matrix:
+        """The given outputs, in the given order."""
+
+        def read(start: int, stop: int) -> Rows:
+            wanted = outputs[start:stop]
+            first = int(wanted.min())
+            rows = self.read(first, int(wanted.max()) + 1)
+            index = wanted - first
+            return Rows(
+                rows.values[index],
+                None if rows.scales is None else rows.scales[index],
+                None if rows.offsets is None else rows.offsets[index],
+            )
+
+        part = replace(self.origin, outputs=np.asarray(self.origin.outputs, np.int32)[outputs])
+        name = f"{self.name}[{label}]"
+        return replace(self, name=name, outputs=len(outputs), read=read, part=part)
+
+    def decode(self, start: int = 0, stop: int | None = None) -> Floats:
+        """Outputs [start, stop) as float32, with the inputs in their natural order."""
+        rows = self.read(start, self.outputs if stop is None else stop)
+        decoded = _decode(rows, self.format)
+        if self.input_order is not None:
+            decoded = decoded[:, np.argsort(self.input_order())]
+        return decoded
+
+
+@dataclass(frozen=True, eq=False)
+class Vector:
+    """A small tensor (a norm, a bias), flattened and read as float32."""
+
+    name: str
+    size: int
+    read: Callable[[], Floats]
+
+    def map(self, change: Callable[[Floats], Floats], size: int | None = None) -> Vector:
+        return Vector(self.name, size or self.size, lambda: change(self.read()))
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    matrix: Matrix
+    bias: Vector | None = None
+
+
+def widen_bfloat16(values: NDArray[np.uint16]) -> Floats:
+    return (values.astype(np.uint32) << 16).view(np.float32)
+
+
+def _cut_format(format: Format, start: int, stop: int) -> Format | None:
+    """The format of inputs [start, stop): its groups each lie within one of the whole's."""
+    if isinstance(format, Dense):
+        return format
+    if start // format.group == (stop - 1) // format.group:
+        return replace(format, group=stop - start)
+    group = math.gcd(format.group, start)
+    return None if group % 16 else replace(format, group=group)
+
+
+def _decode(rows: Rows, format: Format) -> Floats:
+    if isinstance(format, Dense):
+        if format.dtype == "bfloat16":
+            return widen_bfloat16(rows.values)
+        return rows.values.astype(np.float32, copy=False)
+
+    def spread(per_group: Floats | None) -> Floats:
+        assert per_group is not None
+        return np.repeat(per_group, format.group, axis=1)[:, : rows.values.shape[1]]
+
+    if isinstance(format, Fp8):
+        # An e4m3 byte, moved into a float16's place, reads as 1/256 of its value.
+        bits = rows.values.astype(np.uint16)
+        halves = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).astype(np.uint16).view(np.float16)
+        return halves.astype(np.float32) * np.float32(256) * spread(rows.scales)
+    return rows.values.astype(np.float32) * spread(rows.scales) + spread(rows.offsets)
+
+
+class LowRank(NamedTuple):
+    """An adapter's addition to one matrix: up @ down, with the adapter's scale already in it."""
+
+    down: Floats  # [rank, inputs], with the inputs in their natural order
+    up: Floats  # [outputs, rank]

@@ -1,0 +1,1 @@
+"""What the processes share: settings, messages, errors and the progress page."""

@@ -1,0 +1,254 @@
+"""What crosses the socket between the front end and a worker, and how it is framed."""
+
+from __future__ import annotations
+
+import struct
+import traceback
+from collections.abc import Iterator
+from typing import Any, Generic, Literal, TypeVar
+
+import msgspec
+
+from selfright.protocol.config import EngineConfig
+
+
+class Settled(msgspec.Struct, frozen=True, kw_only=True):
+    """All that can change a bit or a limit: chosen by the first worker, and given to the rest."""
+
+    isa: str
+    threads: int
+    max_model_len: int  # never more than the cache holds, so any admitted sequence fits alone
+    pages: int
+    states: int
+    fingerprint: str | None = None  # of the checkpoint: a replacement refuses changed files
+
+
+class Fault(msgspec.Struct, frozen=True):
+    """An exception, whole."""
+
+    type: str
+    message: str
+    traceback: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException) -> Fault:
+        return cls(type(error).__name__, str(error), "".join(traceback.format_exception(error)))
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The worker's share of SamplingParams, already checked. Stop strings are the front end's."""
+
+    seed: int
+    max_tokens: int  # already cut to the context
+    vocab_limit: int  # ids from here on cannot be decoded, so are never sampled
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    min_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()  # with the end tokens, unless ignore_eos is set
+    ignored_end_tokens: tuple[int, ...] = ()  # they stop nothing, but min_tokens holds them back
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logit_bias: dict[int, float] = {}
+    allowed_token_ids: tuple[int, ...] | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    grammar: str | None = None  # llguidance source, already checked
+    grammar_seconds: float = 10.0  # the longest that it may take to compile
+
+
+class Image(msgspec.Struct, frozen=True):
+    """A resized picture, which stands for prompt tokens [start, start + length)."""
+
+    start: int
+    length: int
+    height: int
+    width: int
+    pixels: bytes  # [height, width, 3] uint8
+    digest: bytes
+
+
+class Adapter(msgspec.Struct, frozen=True):
+    """A LoRA adapter. A worker reads it when a sequence first needs it, and again if evicted."""
+
+    name: str
+    path: str  # a local folder
+    fingerprint: str  # of its files: with the path, its identity in slots and in page hashes
+
+
+class Pooling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Asks for the prompt's pooled hidden states, in place of new tokens."""
+
+    task: str
+    dimensions: int | None = None
+    activation: bool | None = None  # normalising, or softmax or sigmoid; None as the model says
+    token_types: tuple[int, ...] | None = None  # None is all 0
+    start: int = 0  # the positions that are pooled
+    stop: int | None = None
+
+
+class Sibling(msgspec.Struct, omit_defaults=True):
+    """Another choice of the same request, so that a large prompt crosses the socket once."""
+
+    id: int
+    choice: int
+    output: list[int] = []
+
+
+class SequenceSpec(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """One choice of one request. With `output` filled in, it resumes where it stopped."""
+
+    id: int
+    prompt: list[int]
+    sampling: Sampling = Sampling(seed=0, max_tokens=1, vocab_limit=1)  # unused with `pooling`
+    pooling: Pooling | None = None
+    adapter: Adapter | None = None
+    choice: int = 0
+    output: list[int] = []
+    images: list[Image] = []
+    cache_salt: str | None = None
+    priority: int = 0  # lower goes first, under the priority policy
+    alone_until: int = 0  # a suspect of a crash shares no step while its output is shorter
+    siblings: list[Sibling] = []  # queued right after it, and like it in all else
+
+
+class Placement(msgspec.Struct, frozen=True, kw_only=True):
+    """Where a process stands among the engine's. rank = stage * tensor ranks + tensor rank."""
+
+    rank: int = 0
+    secret: str = ""  # shared by a group of ranks, and new for each of its starts
+    address: str | None = None  # of this rank's node; None if all share one host
+    slot: int = 0  # among all the engine's ranks on this host, every replica's included
+    slots: int = 1
+    own_gpu: bool = False  # it sees one GPU, its own, and not those of the other slots
+
+
+class Start(msgspec.Struct, tag=True):
+    config: EngineConfig
+    settled: Settled | None = None
+    placement: Placement = Placement()
+
+
+class Meet(msgspec.Struct, tag=True):
+    """Where a group's leader waits for the other ranks. The front end passes it on to them."""
+
+    address: str
+    port: int = 0
+
+
+class Submit(msgspec.Struct, tag=True):
+    sequences: list[SequenceSpec]  # queued in this order
+
+
+class Abort(msgspec.Struct, tag=True):
+    ids: list[int]  # unknown ids are ignored: the sequence may just have finished
+
+
+class ResetPrefixCache(msgspec.Struct, tag=True):
+    pass
+
+
+class Ready(msgspec.Struct, tag=True):
+    """Sent once a real request has run through prefill, decode and the cache."""
+
+    settled: Settled
+    vocab_size: int
+    notes: list[str] = []  # what was chosen and why, for the start-up log
+    model_config: dict[str, Any] = {}
+    generation_config: dict[str, Any] = {}
+    pooling_tasks: tuple[str, ...] = ()  # a model that has any generates no tokens
+
+
+class Loading(msgspec.Struct, tag=True):
+    done_bytes: int
+    total_bytes: int
+
+
+class Failed(msgspec.Struct, tag=True):
+    """A worker's last words. It exits after sending them."""
+
+    fault: Fault
+
+
+class TokenLogprobs(msgspec.Struct, array_like=True):
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Pooled(msgspec.Struct):
+    shape: tuple[int, ...]
+    values: bytes  # float32
+
+
+class Update(msgspec.Struct, omit_defaults=True):
+    """News of one sequence. The first comes with the step that first schedules it."""
+
+    id: int
+    position: int  # of tokens[0] in the output: a repeat is dropped, a gap is an error
+    tokens: list[int] = []
+    logprobs: list[TokenLogprobs] | None = None
+    # For prompt tokens 1 onwards, sent whole with the first output token of choice 0.
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    cached_tokens: int | None = None  # in the first update only
+    finish: Literal["stop", "length", "error"] | None = None  # a stop token is the last of tokens
+    fault: Fault | None = None
+    pooled: Pooled | None = None  # with finish "stop"
+
+
+class Stats(msgspec.Struct, omit_defaults=True):
+    """The first three are levels; the rest count what happened since the last Stats."""
+
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0  # the share held by live sequences
+    preemptions: int = 0
+    prefix_queries: int = 0  # tokens
+    prefix_hits: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    step_seconds: float = 0.0
+    kernel_seconds: float = 0.0
+
+
+class Step(msgspec.Struct, tag=True):
+    """Sent after every step, and after an abort that no step follows."""
+
+    updates: list[Update]
+    stats: Stats
+
+
+ToWorker = Start | Submit | Abort | ResetPrefixCache | Meet
+FromWorker = Ready | Loading | Failed | Step | Meet
+
+_LENGTH = struct.Struct("<Q")
+_encoder = msgspec.msgpack.Encoder()
+_Message = TypeVar("_Message")
+
+
+def frame(message: msgspec.Struct) -> bytes:
+    body = _encoder.encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+class FrameReader(Generic[_Message]):
+    """Turns a socket's bytes, cut anywhere, back into messages."""
+
+    def __init__(self, kinds: Any) -> None:
+        self._decoder: msgspec.msgpack.Decoder[_Message] = msgspec.msgpack.Decoder(kinds)
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[_Message]:
+        self._buffer += data
+        while len(self._buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
+                return
+            body = self._buffer[_LENGTH.size : end]
+            del self._buffer[:end]
+            yield self._decoder.decode(body)

@@ -1,0 +1,1 @@
+"""HTTP for every wire format: connections, access, JSON bodies, replies and errors."""

@@ -1,0 +1,104 @@
+"""The two forms of a reply: one JSON document, or a stream of server-sent events."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Mapping
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from selfright.protocol.errors import RequestError
+from selfright.server.http.failures import HttpError, openai_envelope
+
+DONE = b"data: [DONE]\n\n"
+_COMMENT_SECONDS = 5.0
+_encode = msgspec.json.Encoder().encode
+
+
+def json_reply(
+    content: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(_encode(content), status, headers, "application/json")
+
+
+def encoded(content: Any) -> msgspec.Raw:
+    """A part of a large reply, encoded ahead so that no one step holds up the event loop."""
+    return msgspec.Raw(_encode(content))
+
+
+async def collect(parts: AsyncIterable[dict[str, Any]], limit: int) -> list[msgspec.Raw]:
+    """The parts by their "index". A small request can ask for gigabytes of them at little cost."""
+    finished, size = {}, 0
+    async for part in parts:
+        finished[part["index"]] = data = encoded(part)
+        size += len(data)
+        if size > limit:
+            raise RequestError(
+                f"The reply would be over {limit} bytes (--max-reply-bytes). Ask for less at once."
+            )
+    return [finished[index] for index in range(len(finished))]
+
+
+def event(data: Any, name: str | None = None) -> bytes:
+    heading = f"event: {name}\n".encode() if name else b""
+    return heading + b"data: " + _encode(data) + b"\n\n"
+
+
+def _openai_error_event(error: HttpError) -> bytes:
+    return event(openai_envelope(error)) + DONE
+
+
+class EventStream(Response):
+    """Sends `events`. A failure becomes an error event, and a long wait is filled with comments.
+
+    `on_close` runs however the stream ends, even if the client left before it began.
+    """
+
+    def __init__(
+        self,
+        events: AsyncGenerator[bytes, None],
+        on_close: Callable[[], None],
+        error_event: Callable[[HttpError], bytes] = _openai_error_event,
+    ) -> None:
+        self.status_code = 200
+        self.raw_headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),  # nginx would otherwise hold events back
+        ]
+        self._events = events
+        self._on_close = on_close
+        self._error_event = error_event
+        self._last_sent = time.monotonic()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        comments = asyncio.create_task(self._comment_while_waiting(send))
+        ending = b""
+        try:
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            async with aclosing(self._events) as events:
+                async for data in events:
+                    await self._send(send, data)
+        except Exception as error:
+            ending = self._error_event(HttpError.of(error))
+        finally:
+            comments.cancel()
+            self._on_close()
+        await send({"type": "http.response.body", "body": ending})
+
+    async def _send(self, send: Send, data: bytes) -> None:
+        await send({"type": "http.response.body", "body": data, "more_body": True})
+        self._last_sent = time.monotonic()
+
+    async def _comment_while_waiting(self, send: Send) -> None:
+        while True:
+            remaining = self._last_sent + _COMMENT_SECONDS - time.monotonic()
+            if remaining > 0.01:
+                await asyncio.sleep(remaining)
+            else:
+                await self._send(send, b": waiting\n\n")

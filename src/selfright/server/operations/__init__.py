@@ -1,0 +1,1 @@
+"""Routes for those who run the server: probes, metrics, adapters, scaling and the schema."""

@@ -1,0 +1,73 @@
+"""Routes that change a running server: its adapters, and its number of replicas."""
+
+from __future__ import annotations
+
+import os
+from typing import Annotated
+
+from msgspec import Meta
+from starlette.responses import PlainTextResponse, Response
+
+from selfright.lora.request import LoRARequest
+from selfright.server.http.failures import HttpError
+from selfright.server.http.fields import Body
+from selfright.server.http.replies import json_reply
+from selfright.server.routing import Call, Endpoint
+
+_PERMISSION = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+_Name = Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+class LoadAdapterRequest(Body, kw_only=True):
+    lora_name: _Name
+    lora_path: Annotated[str, Meta(min_length=1, max_length=4096)]
+    load_inplace: bool | None = None
+
+
+class UnloadAdapterRequest(Body, kw_only=True):
+    lora_name: _Name
+
+
+class ScaleRequest(Body, kw_only=True):
+    new_data_parallel_size: Annotated[int, Meta(ge=1, le=2**31 - 1)]
+    drain_timeout: Annotated[float, Meta(ge=0, le=86400)] | None = None
+
+
+def _check_permission() -> None:
+    """Loading has the server read any folder or hub name that a client gives."""
+    if os.environ.get(_PERMISSION, "").strip().lower() not in ("1", "true"):
+        raise HttpError(404, f"This route needs the server to be started with {_PERMISSION}=1.")
+
+
+async def _load(call: Call, body: LoadAdapterRequest) -> Response:
+    _check_permission()
+    adapter = LoRARequest(body.lora_name, lora_path=body.lora_path)
+    await call.service.add_adapter(adapter, replace=bool(body.load_inplace))
+    return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
+
+
+async def _unload(call: Call, body: UnloadAdapterRequest) -> Response:
+    _check_permission()
+    if not call.service.engine.remove_lora(body.lora_name):
+        message = f"There is no adapter named {body.lora_name!r}."
+        raise HttpError(404, message, "lora_name", "model_not_found")
+    return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
+
+
+async def _scale(call: Call, body: ScaleRequest) -> Response:
+    seconds = {} if body.drain_timeout is None else {"drain_seconds": body.drain_timeout}
+    await call.service.llm.scale(body.new_data_parallel_size, **seconds)
+    return json_reply({"message": f"Scaled to {body.new_data_parallel_size} data parallel engines"})
+
+
+async def _is_scaling(call: Call) -> Response:
+    return json_reply({"is_scaling_elastic_ep": call.service.engine.is_scaling})
+
+
+ROUTES = [
+    Endpoint("POST", "/v1/load_lora_adapter", _load, "Add an adapter", (LoadAdapterRequest,)),
+    Endpoint("POST", "/v1/unload_lora_adapter", _unload, "Remove one", (UnloadAdapterRequest,)),
+    Endpoint("POST", "/scale_elastic_ep", _scale, "Add or drain replicas", (ScaleRequest,)),
+    Endpoint("POST", "/is_scaling_elastic_ep", _is_scaling, "Whether that is under way"),
+    Endpoint("GET", "/is_scaling_elastic_ep", _is_scaling, "Whether that is under way"),
+]

@@ -1,0 +1,1 @@
+"""Routes that give numbers for each input: embeddings, classes and scores."""

@@ -1,0 +1,103 @@
+"""Routes that say how well documents answer a query: /score and /rerank."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from msgspec import Meta
+from starlette.responses import Response
+
+from selfright.protocol.errors import RequestError
+from selfright.server.http.fields import Body
+from selfright.server.http.replies import json_reply
+from selfright.server.openai.bodies import Object
+from selfright.server.openai.chunks import heading
+from selfright.server.pooling.embeddings import PoolingBody, usage_of
+from selfright.server.routing import Call, Endpoint
+from selfright.server.service import Service, check_count, new_id, prompt_field
+
+Texts = str | list[str]
+
+
+class ScoreRequest(PoolingBody, kw_only=True):
+    """Takes queries and documents, under one of their names each."""
+
+    queries: Texts | None = None
+    text_1: Texts | None = None
+    data_1: Texts | None = None
+    documents: Texts | None = None
+    text_2: Texts | None = None
+    data_2: Texts | None = None
+    items: Texts | None = None
+
+    def texts(self, *names: str) -> list[str]:
+        given: list[Texts] = [getattr(self, n) for n in names if getattr(self, n) is not None]
+        if len(given) != 1:
+            raise RequestError(f"Give exactly one of {', '.join(names)}.", names[0])
+        return [given[0]] if isinstance(given[0], str) else given[0]
+
+
+class Document(Body):
+    text: str
+
+
+class RerankRequest(PoolingBody, kw_only=True):
+    query: str
+    documents: list[str | Document]
+    top_n: Annotated[int, Meta(ge=0)] | None = None  # 0 keeps all
+    return_documents: bool | None = None
+
+
+async def score(call: Call, body: ScoreRequest) -> Response:
+    top = heading(new_id("score-", body.request_id), "list", call.service.model_name(body.model))
+    queries = body.texts("queries", "text_1", "data_1")
+    documents = body.texts("documents", "text_2", "data_2", "items")
+    scores, usage = await _scores(call.service, body, top["id"], queries, documents)
+    data = [{"index": i, "object": "score", "score": value} for i, value in enumerate(scores)]
+    return json_reply({**top, "data": data, "usage": usage})
+
+
+async def rerank(call: Call, body: RerankRequest) -> Response:
+    top = {"id": new_id("rerank-", body.request_id), "model": call.service.model_name(body.model)}
+    documents = [given if isinstance(given, str) else given.text for given in body.documents]
+    scores, usage = await _scores(call.service, body, top["id"], [body.query], documents)
+    best_first = sorted(range(len(scores)), key=lambda index: -scores[index])
+    results = [
+        {"index": index, "relevance_score": scores[index]}
+        | ({} if body.return_documents is False else {"document": {"text": documents[index]}})
+        for index in best_first[: body.top_n or None]
+    ]
+    return json_reply({**top, "results": results, "usage": usage})
+
+
+async def _scores(
+    service: Service, body: PoolingBody, reply_id: str, queries: list[str], documents: list[str]
+) -> tuple[list[float], Object]:
+    from selfright.api.scoring import Scoring  # it needs numpy, which generation does not
+
+    limit = service.options.max_prompts
+    check_count("documents", len(documents), limit, "--max-prompts", "documents")
+    scoring = Scoring(service.engine, queries, documents)
+    prompts = scoring.prompts
+    with prompt_field("documents"):
+        params = body.params(scoring.task)
+        requests = await service.in_thread(service.prepare, prompts, params, reply_id, body)
+    submission = service.submit(requests)
+    try:
+        outputs = {index: output async for index, output in submission.outputs()}
+    finally:
+        submission.abort()
+    scored = scoring.scores([outputs[index] for index in range(len(prompts))])
+    return [output.outputs.score for output in scored], usage_of(submission)
+
+
+ROUTES = [
+    *(
+        Endpoint("POST", path, score, "A score for each query and document", (ScoreRequest,))
+        for path in ("/score", "/v1/score")
+    ),
+    *(
+        Endpoint("POST", path, rerank, "The documents, best first", (RerankRequest,))
+        for path in ("/rerank", "/v1/rerank", "/v2/rerank")
+    ),
+]

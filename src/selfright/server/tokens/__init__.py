@@ -1,0 +1,1 @@
+"""Routes that take or give token ids."""

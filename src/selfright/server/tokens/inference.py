@@ -1,0 +1,146 @@
+"""Token ids in and token ids out. What a /render route returns is a body for this one."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+from dataclasses import asdict
+from typing import Any, ClassVar
+
+from starlette.responses import Response
+
+from selfright.frontend.requests.request import Request
+from selfright.outputs import CompletionOutput, PromptLogprobs
+from selfright.protocol.errors import RequestError
+from selfright.sampling_params import RequestOutputKind
+from selfright.server.generation import prepare_chat
+from selfright.server.http.fields import Body
+from selfright.server.http.replies import EventStream, encoded, json_reply
+from selfright.server.openai import bodies
+from selfright.server.openai.chat import to_chat_request
+from selfright.server.openai.chunks import Framing
+from selfright.server.openai.completions import prepare_completions
+from selfright.server.openai.logprobs import TokenNames, chat_logprobs, prompt_logprobs
+from selfright.server.routing import Call, Endpoint
+from selfright.server.service import new_id, prompt_field
+
+
+class GenerateSampling(bodies.Sampling, kw_only=True):
+    max_tokens: int | None = 16  # null runs to the end of the context
+    logprobs: int | None = None
+
+
+class GenerateRequest(Body, kw_only=True):
+    token_ids: list[int]
+    sampling_params: GenerateSampling
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: bodies.StreamOptions | None = None
+    request_id: bodies.RequestId | None = None
+    cache_salt: bodies.CacheSalt | None = None
+    priority: bodies.Priority | None = None
+
+    REFUSED: ClassVar[dict[str, str]] = {
+        "features": "send images to /v1/chat/completions",
+        "kv_transfer_params": bodies.Generation.REFUSED["kv_transfer_params"],
+    }
+
+
+async def _generate(call: Call, body: GenerateRequest) -> Response:
+    service = call.service
+    top = {"request_id": new_id("", body.request_id), "model": service.model_name(body.model)}
+
+    def prepare() -> Request:
+        kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
+        given = body.sampling_params
+        params = service.sampling_params(
+            **given.sampling(), logprobs=given.logprobs, output_kind=kind
+        )
+        prompt = {"prompt_token_ids": body.token_ids}
+        with prompt_field("token_ids"):
+            return service.prepare([prompt], params, top["request_id"], body)[0]
+
+    request = await service.in_thread(prepare)
+    submission = service.submit([request])
+    framing = Framing(service, top, submission.usage, body.stream_options)
+    names, count = TokenNames(service.engine.tokenizer), request.params.logprobs
+
+    def listed(choice: CompletionOutput) -> dict[str, Any]:
+        logprobs = None
+        if count is not None:
+            logprobs = chat_logprobs(names, choice.token_ids, choice.logprobs or (), count)
+        return {
+            "index": choice.index,
+            "token_ids": choice.token_ids,
+            "logprobs": logprobs,
+            "finish_reason": choice.finish_reason,
+        }
+
+    async def stream() -> AsyncGenerator[bytes, None]:
+        async for _, output, choice in submission:
+            of_prompt = output.prompt_logprobs if choice is output.outputs[0] else None
+            yield framing.chunk(listed(choice), prompt_logprobs=prompt_logprobs(of_prompt))
+        yield framing.ending()
+
+    def whole(choices: list[CompletionOutput], of_prompt: PromptLogprobs | None) -> Response:
+        parts = [encoded(listed(choice)) for choice in choices]
+        return framing.whole(parts, prompt_logprobs=prompt_logprobs(of_prompt))
+
+    if body.stream:
+        return EventStream(stream(), submission.abort)
+    try:
+        output, *_ = [output async for _, output, _ in submission]
+    finally:
+        submission.abort()
+    return await service.in_thread(whole, output.outputs, output.prompt_logprobs)
+
+
+async def _render_completions(call: Call, body: bodies.CompletionRequest) -> Response:
+    call.service.model_name(body.model)
+
+    def render() -> Response:
+        requests = prepare_completions(call.service, body, new_id("cmpl-", body.request_id))
+        return json_reply([encoded(_as_generate_body(request, body)) for request in requests])
+
+    return await call.service.in_thread(render)
+
+
+async def _render_chat(call: Call, body: bodies.ChatCompletionRequest) -> Response:
+    call.service.model_name(body.model)
+
+    def render() -> Response:
+        request = prepare_chat(call.service, to_chat_request(call.service, body)).request
+        if request.images:
+            raise RequestError("A prompt with images cannot be given as token ids.", "messages")
+        return json_reply(_as_generate_body(request, body))
+
+    return await call.service.in_thread(render)
+
+
+def _as_generate_body(request: Request, body: bodies.Generation) -> dict[str, Any]:
+    params = request.params
+    sampling = {name: getattr(params, name) for name in GenerateSampling.__struct_fields__}
+    if wanted := params.structured_outputs:
+        # A chat's grammar is a subclass of str, which the encoder does not take.
+        grammar = wanted.grammar and str(wanted.grammar)
+        sampling["structured_outputs"] = asdict(wanted) | {"grammar": grammar}
+    return {
+        "request_id": request.request_id,
+        "token_ids": request.prompt_token_ids,
+        "sampling_params": sampling,
+        "model": body.model,
+        "stream": bool(body.stream),
+        "stream_options": body.stream_options,
+        "cache_salt": body.cache_salt,
+        "priority": body.priority or 0,
+    }
+
+
+_RENDERS = "The request, checked and tokenized but not run"
+_CHAT, _TEXT = (bodies.ChatCompletionRequest,), (bodies.CompletionRequest,)
+ROUTES = [
+    Endpoint("POST", "/inference/v1/generate", _generate, "Ids from ids", (GenerateRequest,)),
+    Endpoint("POST", "/v1/completions/render", _render_completions, _RENDERS, _TEXT),
+    Endpoint("POST", "/completions/render", _render_completions, _RENDERS, _TEXT),
+    Endpoint("POST", "/v1/chat/completions/render", _render_chat, _RENDERS, _CHAT),
+    Endpoint("POST", "/chat/completions/render", _render_chat, _RENDERS, _CHAT),
+]

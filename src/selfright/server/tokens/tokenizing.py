@@ -1,0 +1,96 @@
+"""Text to token ids and back, for clients that have no tokenizer of their own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from starlette.responses import Response
+
+from selfright.sampling_params import check_token_ids
+from selfright.server.generation import ChatRequest, chat_token_ids
+from selfright.server.http.failures import HttpError
+from selfright.server.http.fields import Body
+from selfright.server.http.replies import json_reply
+from selfright.server.openai.bodies import Message, Tool
+from selfright.server.routing import Call, Endpoint
+from selfright.server.service import check_count
+
+
+class TokenizeTextRequest(Body, kw_only=True):
+    prompt: str
+    model: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class TokenizeChatRequest(Body, kw_only=True):
+    messages: list[Message]
+    model: str | None = None
+    tools: list[Tool] | None = None
+    documents: list[str | dict[str, Any]] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class DetokenizeRequest(Body, kw_only=True):
+    tokens: list[int]
+    model: str | None = None
+
+
+async def _tokenize(call: Call, body: TokenizeTextRequest | TokenizeChatRequest) -> Response:
+    service = call.service
+    service.model_name(body.model)
+    if isinstance(body, TokenizeTextRequest):
+        with_special = body.add_special_tokens is not False
+        ids = await service.in_thread(service.tokenize, body.prompt, with_special, "prompt")
+    else:
+        chat = ChatRequest(
+            messages=body.messages,
+            tools=body.tools,
+            chat_template=body.chat_template,
+            chat_template_kwargs={"documents": body.documents, **(body.chat_template_kwargs or {})},
+            mm_processor_kwargs=body.mm_processor_kwargs,
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=bool(body.continue_final_message),
+            add_special_tokens=bool(body.add_special_tokens),
+        )
+        ids = await chat_token_ids(service, chat)
+    names = None
+    if body.return_token_strs:
+        names = await service.in_thread(service.tokenizer.convert_ids_to_tokens, ids)
+    context = service.engine.max_model_len
+    return json_reply(
+        {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names}
+    )
+
+
+async def _detokenize(call: Call, body: DetokenizeRequest) -> Response:
+    service = call.service
+    service.model_name(body.model)
+    limit = service.options.max_tokenize_tokens
+    check_count("tokens", len(body.tokens), limit, "--max-tokenize-tokens", "tokens")
+
+    def decode() -> str:
+        check_token_ids("tokens", body.tokens, service.tokenizer.vocab_limit)
+        return str(service.tokenizer.decode(body.tokens))
+
+    return json_reply({"prompt": await service.in_thread(decode)})
+
+
+async def _tokenizer_info(call: Call) -> Response:
+    if not call.service.options.enable_tokenizer_info_endpoint:
+        raise HttpError(404, "/tokenizer_info needs --enable-tokenizer-info-endpoint.")
+    return json_reply(call.service.tokenizer.info())
+
+
+_TOKENIZE = (TokenizeChatRequest, TokenizeTextRequest)
+ROUTES = [
+    Endpoint("POST", "/tokenize", _tokenize, "The ids of a text or a conversation", _TOKENIZE),
+    Endpoint("POST", "/detokenize", _detokenize, "The text of some ids", (DetokenizeRequest,)),
+    Endpoint("GET", "/tokenizer_info", _tokenizer_info, "Special tokens and the chat template"),
+]

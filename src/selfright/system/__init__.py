@@ -1,0 +1,1 @@
+"""What the host provides: its limits, child processes, logs and standard streams."""

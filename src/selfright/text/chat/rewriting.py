@@ -1,0 +1,226 @@
+"""Restates a conversation in the terms that a chat template knows."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from selfright.protocol.errors import RequestError
+from selfright.text.chat.conversation import text_part
+from selfright.text.chat.coverage import Piece
+from selfright.text.chat.template_traits import Traits
+from selfright.text.parsers.tool_format import Call, ToolFormat
+from selfright.text.templates.template import Message
+
+
+@dataclass(frozen=True)
+class Rewriting:
+    traits: Traits
+    tool_format: ToolFormat
+    calls: Literal["as given", "apart from text", "as text"] = "as given"
+    documents_as_text: bool = False
+    tools_as_text: bool = False
+    names_as_text: frozenset[int] = frozenset()  # the indices of their messages
+
+    def showing(self, missing: Sequence[Piece], turns: Sequence[Message]) -> Rewriting:
+        """The next step towards showing what is missing. It is this one if there is no other."""
+        kinds, calls = {piece.kind for piece in missing}, self.calls
+        if "text beside calls" in kinds and calls == "as given":
+            calls = "apart from text"
+        elif kinds & {"text beside calls", "call"}:
+            calls = "as text"
+        named = {piece.at for piece in missing if piece.kind == "name"}
+        # The one assistant's name tells the model nothing, and it would learn to sign its replies.
+        if len({str(turn.get("name")) for turn in turns if _is_named_assistant(turn)}) < 2:
+            named = {index for index in named if turns[index]["role"] != "assistant"}
+        return replace(
+            self,
+            calls=calls,
+            documents_as_text=self.documents_as_text or "document" in kinds,
+            tools_as_text=self.tools_as_text or "tool" in kinds,
+            names_as_text=self.names_as_text | named,
+        )
+
+    def apply(
+        self, turns: list[Message], tools: list[dict[str, Any]], documents: list[Any]
+    ) -> list[Message]:
+        traits = self.traits
+        turns = [_signed(t) if i in self.names_as_text else t for i, t in enumerate(turns)]
+        if not traits.developer:
+            turns = [t | {"role": "system"} if t["role"] == "developer" else t for t in turns]
+        if self.documents_as_text:
+            turns = _with_documents(turns, documents)
+        if tools and self.tools_as_text:
+            turns = _with_system_text(turns, _describe_tools(tools, self.tool_format))
+        if self.calls == "apart from text":
+            turns = _with_calls_apart(turns)
+        if not traits.calls or self.calls == "as text":
+            turns = _with_calls_as_text(turns, self.tool_format)
+        elif not traits.parallel_calls:
+            turns = _with_one_call_a_turn(turns)
+        if not traits.late_system:
+            turns = _with_one_system_turn(turns, traits)
+        return [_for_template(turn, traits) for turn in turns]
+
+
+def _is_named_assistant(turn: Message) -> bool:
+    return turn["role"] == "assistant" and bool(turn.get("name"))
+
+
+def _signed(turn: Message) -> Message:
+    parts = turn["content"]
+    if parts and "text" in parts[0]:
+        return turn | {"content": [text_part(f"{turn['name']}: {parts[0]['text']}"), *parts[1:]]}
+    return turn | {"content": [text_part(f"{turn['name']}:"), *parts]}
+
+
+def _with_documents(turns: list[Message], documents: list[Any]) -> list[Message]:
+    """They open the last user turn: a stranger's text must not speak as the system."""
+    listing = "\n".join(f"<document>\n{_as_lines(each)}\n</document>" for each in documents)
+    opening = {"role": "user", "content": [text_part(listing)]}
+    roles = [turn["role"] for turn in turns]
+    if "user" not in roles:
+        at = next((index for index, role in enumerate(roles) if role != "system"), len(turns))
+        return [*turns[:at], opening, *turns[at:]]
+    at = len(roles) - 1 - roles[::-1].index("user")
+    return [*turns[:at], _joined(turns[at] | opening, turns[at]["content"]), *turns[at + 1 :]]
+
+
+def _as_lines(document: str | dict[str, Any]) -> str:
+    def shown(value: Any) -> str:
+        is_text = isinstance(value, str)
+        return str(value) if is_text else json.dumps(value, ensure_ascii=False, default=str)
+
+    if isinstance(document, str):
+        return document
+    return "\n".join(f"{key}: {shown(value)}" for key, value in document.items())
+
+
+def _with_calls_apart(turns: list[Message]) -> list[Message]:
+    rewritten = []
+    for turn in turns:
+        if "tool_calls" in turn and turn["content"]:
+            rewritten.append({name: field for name, field in turn.items() if name != "tool_calls"})
+            turn = {"role": turn["role"], "content": [], "tool_calls": turn["tool_calls"]}
+        rewritten.append(turn)
+    return rewritten
+
+
+def _describe_tools(tools: list[dict[str, Any]], tool_format: ToolFormat) -> str:
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    example = tool_format.write([Call("tool_name", {"parameter": "value"})])
+    return f"You can call these tools:\n{listing}\n\nTo call one, write:\n{example}"
+
+
+def _joined(first: Message, parts: list[Any]) -> Message:
+    """`first` with more parts, as a new paragraph."""
+    before = first["content"]
+    if before and parts and "text" in before[-1] and "text" in parts[0]:
+        seam = text_part(f"{before[-1]['text']}\n\n{parts[0]['text']}")
+        return first | {"content": [*before[:-1], seam, *parts[1:]]}
+    return first | {"content": before + parts}
+
+
+def _merge_runs(turns: list[Message], absorbed: Sequence[bool]) -> list[Message]:
+    """Joins each flagged turn with its neighbours of the same role: roles often must alternate."""
+    runs: list[list[Message]] = []
+    for index, turn in enumerate(turns):
+        joins = index > 0 and (absorbed[index] or absorbed[index - 1])
+        if joins and runs[-1][0]["role"] == turn["role"]:
+            runs[-1].append(turn)
+        else:
+            runs.append([turn])
+    return [_merge(run) for run in runs]
+
+
+def _merge(run: list[Message]) -> Message:
+    if len(run) == 1:
+        return run[0]
+    middle = len(run) // 2  # by halves, or a run of thousands would be copied thousands of times
+    return _joined(_merge(run[:middle]), _merge(run[middle:])["content"])
+
+
+def _with_system_text(turns: list[Message], text: str) -> list[Message]:
+    if turns[0]["role"] == "system":
+        return [_joined(turns[0], [text_part(text)]), *turns[1:]]
+    return [{"role": "system", "content": [text_part(text)]}, *turns]
+
+
+def _with_calls_as_text(turns: list[Message], tool_format: ToolFormat) -> list[Message]:
+    rewritten = []
+    for turn in turns:
+        if "tool_calls" in turn:
+            calls = [Call(**call["function"]) for call in turn["tool_calls"]]
+            rest = {name: field for name, field in turn.items() if name != "tool_calls"}
+            turn = _joined(rest, [text_part(tool_format.write(calls))])
+        elif turn["role"] == "tool":
+            parts = [text_part("<tool_response>"), *turn["content"], text_part("</tool_response>")]
+            turn = {"role": "user", "content": parts}
+        rewritten.append(turn)
+    return _merge_runs(rewritten, [turn["role"] == "tool" for turn in turns])
+
+
+def _with_one_call_a_turn(turns: list[Message]) -> list[Message]:
+    """Each call becomes a turn of its own, followed by its result."""
+    results = {t.get("tool_call_id"): i for i, t in enumerate(turns) if t["role"] == "tool"}
+    moved = set()
+    rewritten = []
+    for index, turn in enumerate(turns):
+        calls = turn.get("tool_calls", ())
+        if len(calls) < 2 and index not in moved:
+            rewritten.append(turn)
+        for number, call in enumerate(calls if len(calls) > 1 else ()):
+            head = turn if number == 0 else {"role": "assistant", "content": []}
+            rewritten.append(head | {"tool_calls": [call]})
+            result = results.get(call.get("id"), -1)
+            if result > index and result not in moved:
+                moved.add(result)
+                rewritten.append(turns[result])
+    return rewritten
+
+
+def _with_one_system_turn(turns: list[Message], traits: Traits) -> list[Message]:
+    """Late system text becomes the user's, in its place: moving it up would spoil prefix hits."""
+    is_system = [turn["role"] == "system" for turn in turns]
+    leading = [*is_system, False].index(False) if traits.system else 0
+    recast = [
+        turn | {"role": "user"} if is_system[index] and index >= leading else turn
+        for index, turn in enumerate(turns)
+    ]
+    return _merge_runs(recast, is_system)
+
+
+def _for_template(turn: Message, traits: Traits) -> Message:
+    parts = turn["content"]
+    message = dict(turn)
+    if all("text" in part for part in parts):
+        if not (traits.parts and len(parts) > 1):
+            message["content"] = "\n".join(part["text"] for part in parts)
+    elif not traits.parts:
+        raise RequestError(
+            "The messages hold an image, but this model's chat template takes only text.",
+            "messages",
+        )
+    if "tool_calls" in turn:
+        message["tool_calls"] = [_call_for_template(call, traits) for call in turn["tool_calls"]]
+        if traits.null_content and not parts:
+            message["content"] = None
+    if traits.short_ids and turn["role"] == "tool":
+        message["tool_call_id"] = _short_id(str(turn.get("tool_call_id")))
+    return message
+
+
+def _call_for_template(call: dict[str, Any], traits: Traits) -> dict[str, Any]:
+    if traits.string_arguments:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        call = call | {"function": call["function"] | {"arguments": arguments}}
+    return call | {"id": _short_id(str(call.get("id")))} if traits.short_ids else call
+
+
+def _short_id(call_id: str) -> str:
+    if len(call_id) == 9 and call_id.isalnum():
+        return call_id
+    return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]

@@ -1,0 +1,1 @@
+"""Reads chat templates, and renders them in a sandbox."""

@@ -1,0 +1,1 @@
+"""Builds a tokenizer from a checkpoint's files, and encodes text with it."""

@@ -1,0 +1,151 @@
+"""Turns a GGUF file's metadata into the config.json and generation_config.json it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from selfright.protocol.errors import CheckpointError
+from selfright.weights.files.layout import damaged
+from selfright.weights.gguf.file import GgufFile, GgufTensor, Strings
+
+# GGUF's name for each family, and transformers' model_type. Mistral files call themselves llama.
+MODEL_TYPES = {
+    "llama": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen3moe": "qwen3_moe",
+    "gemma3": "gemma3_text",
+    "phi3": "phi3",
+}
+# Tensors that hold settings, which go into the config.
+ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+
+_SETTINGS = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "block_count": "num_hidden_layers",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.sliding_window": "sliding_window",
+    "rope.freq_base": "rope_theta",
+    "rope.freq_base_swa": "rope_local_base_freq",
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "final_logit_softcapping": "final_logit_softcapping",
+}
+_ROPE_SCALING = {
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+}
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+# A file names one end token, where a generation config lists several. These end a turn too.
+_TURN_ENDS = {
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
+    *("<|end|>", "<end_of_turn>"),
+}
+CONTROL_TOKEN = 3  # in tokenizer.ggml.token_type
+
+
+def model_config(file: GgufFile, tensors: Mapping[str, GgufTensor]) -> dict[str, Any]:
+    family = file.need("general.architecture", str)
+    config = _numbers(file, family, _SETTINGS)
+    if family not in MODEL_TYPES or (family == "llama" and "num_experts" in config):
+        raise CheckpointError(
+            f"{file.path} has the architecture {family!r}"
+            f"{' with experts' if family == 'llama' else ''}, and Selfright reads GGUF files of "
+            f"{', '.join(MODEL_TYPES)}. Use the model's safetensors checkpoint."
+        )
+    hidden = file.need(f"{family}.embedding_length", int)
+    heads = file.need(f"{family}.attention.head_count", int)
+    if not 0 < heads <= hidden or "token_embd.weight" not in tensors:
+        raise damaged(file.path, "it lacks attention heads, or the tensor token_embd.weight")
+    head_dim = config.setdefault("head_dim", hidden // heads)
+    turned = file.get(f"{family}.rope.dimension_count", int) or head_dim
+    config |= {
+        "model_type": MODEL_TYPES[family],
+        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "tie_word_embeddings": "output.weight" not in tensors,
+        "attention_bias": "blk.0.attn_output.bias" in tensors,
+        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
+        "rope_scaling": _rope_scaling(file, family, tensors),
+        "bos_token_id": file.get("tokenizer.ggml.bos_token_id", int),
+        "eos_token_id": file.get("tokenizer.ggml.eos_token_id", int),
+    }
+    if turned != head_dim:
+        config["partial_rotary_factor"] = turned / head_dim
+    # The rest is not in the file: llama.cpp knows it of each family.
+    if family == "qwen3moe":
+        config["norm_topk_prob"] = True
+    if family == "gemma3":
+        is_27b = config.get("num_hidden_layers") == 62
+        config["query_pre_attn_scalar"] = hidden // heads if is_27b else head_dim
+        config["sliding_window_pattern"] = 6 if "sliding_window" in config else 1
+    return config
+
+
+def generation_config(file: GgufFile) -> dict[str, Any]:
+    config = _numbers(file, "general.sampling", _SAMPLING)
+    if file.metadata.get("general.sampling.temp") == 0:  # here, a zero is a setting
+        config["temperature"] = 0.0
+    ends = [file.get(f"tokenizer.ggml.{end}_token_id", int) for end in ("eos", "eot", "eom")]
+    tokens = file.get("tokenizer.ggml.tokens", Strings)
+    kinds = file.get("tokenizer.ggml.token_type", np.ndarray)
+    if tokens is not None and kinds is not None:
+        controls = np.flatnonzero(kinds[: len(tokens)] == CONTROL_TOKEN).tolist()
+        ends += [token for token in controls if tokens[token] in _TURN_ENDS]
+    if ends := [token for token in dict.fromkeys(ends) if token is not None]:
+        config["eos_token_id"] = ends
+    return config
+
+
+def _rope_scaling(
+    file: GgufFile, family: str, tensors: Mapping[str, GgufTensor]
+) -> dict[str, Any] | None:
+    scaling = _numbers(file, family, _ROPE_SCALING)
+    always, short, long = (_floats(tensors[n]) if n in tensors else None for n in ROPE_TENSORS)
+    if always:
+        # Llama 3's scaling arrives as a divisor for each frequency, which long-rope can express.
+        return {
+            "rope_type": "longrope",
+            "short_factor": always,
+            "long_factor": always,
+            "attention_factor": 1.0,
+        }
+    if short or long:
+        scaling |= _numbers(file, family, {"rope.scaling.attn_factor": "attention_factor"})
+        return scaling | {"rope_type": "longrope", "short_factor": short, "long_factor": long}
+    kind = file.get(f"{family}.rope.scaling.type", str) or "linear"
+    return scaling | {"rope_type": kind} if kind != "none" and "factor" in scaling else None
+
+
+def _numbers(file: GgufFile, prefix: str, names: dict[str, str]) -> dict[str, Any]:
+    """The numbers under these keys, by their new names. A zero means that it is not set."""
+    numbers = {}
+    for key, name in names.items():
+        value = file.metadata.get(f"{prefix}.{key}", 0)
+        if not isinstance(value, int | float):
+            raise damaged(file.path, f"its {prefix}.{key} is not a number")
+        if value:
+            # The shortest decimal that has this float32's value: 0.95, not 0.949999988.
+            numbers[name] = float(f"{value:.7g}") if isinstance(value, float) else value
+    return numbers
+
+
+def _floats(tensor: GgufTensor) -> list[float]:
+    return [float(value) for value in tensor.matrix().decode(0, 1)[0]]

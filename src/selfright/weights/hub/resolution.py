@@ -1,0 +1,249 @@
+"""Turns what a user calls a model into a local path, downloading only if it must."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from selfright.protocol.errors import CheckpointError
+from selfright.weights.files.layout import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    entry_files,
+    not_an_adapter,
+    weight_files,
+)
+from selfright.weights.hub.downloads import HuggingFace, ModelScope, Remote, UnreachableError
+from selfright.weights.hub.snapshots import (
+    absent,
+    clients_listing,
+    doubtful_file,
+    lacking_files,
+    read_listing,
+    save_listing,
+    small_files,
+)
+
+if TYPE_CHECKING:
+    from selfright.protocol.config import EngineConfig
+
+# owner/name, owner/name:Q4_K_M or owner/name/file.gguf
+_HUB_NAME = re.compile(
+    r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)"
+    r"(?::(?P<quant>\w+)|/(?P<file>(?:\w[\w.-]*/)*\w[\w.-]*\.gguf))?",
+    re.ASCII,
+)
+
+
+def resolve(
+    model: str | os.PathLike[str],
+    revision: str | None = None,
+    download_dir: str | None = None,
+    weights: bool = True,
+    load_format: str = "auto",
+    pools: bool = False,
+) -> Path:
+    """A model's folder or .gguf file. Once it is cached, this needs no network and no import.
+
+    With `weights` false, only the config and tokenizer are fetched; a GGUF file holds both.
+    `pools` says that the model is to pool, whatever its architecture.
+    """
+    wanted = _Folder(weights and load_format != "dummy", load_format, pools)
+    return _only_gguf(_locate(os.fspath(model), wanted, revision, download_dir))
+
+
+def resolve_model(config: EngineConfig) -> Path:
+    """The model that an engine is to run."""
+    pools = config.runner == "pooling" or config.convert != "auto"
+    path = resolve(
+        config.model, config.revision, config.download_dir, True, config.load_format, pools
+    )
+    # transformers adds a local folder's adapter to the weights beside it, but not a repository's.
+    is_local = os.path.exists(os.path.expanduser(config.model)) and path.parent.name != "snapshots"
+    if is_local and not config.enable_lora and _AdapterFolder().find(path):
+        raise CheckpointError(
+            f"{path} holds a PEFT adapter, which would be left out. Serve its base with "
+            f"--enable-lora --lora-modules NAME={path}. If the adapter is already merged into "
+            f"weights in that folder, remove {ADAPTER_CONFIG}."
+        )
+    return path
+
+
+def resolve_adapter(adapter: str | os.PathLike[str], download_dir: str | None = None) -> Path:
+    """The folder of a PEFT adapter, given that folder or a hub name."""
+    return _locate(os.fspath(adapter), _AdapterFolder(), None, download_dir)
+
+
+def _locate(given: str, folder: _Wanted, revision: str | None, download_dir: str | None) -> Path:
+    local = Path(os.path.expanduser(given))
+    if given and os.path.exists(local):
+        return local.absolute()
+    name = _HUB_NAME.fullmatch(given)
+    if name is None or (given.endswith(".gguf") and not name["file"]):
+        raise CheckpointError(
+            f"{given!r} is not a file or folder, nor a hub name like owner/name. Check the path."
+        )
+    source = ModelScope if _is_set("VLLM_USE_MODELSCOPE") else HuggingFace
+    remote: Remote = source(name["repo"], revision, download_dir)
+    wanted = _GgufFile(name["quant"], name["file"]) if name["quant"] or name["file"] else folder
+
+    snapshot = remote.cached()
+    found = snapshot and wanted.find(snapshot)
+    if found:
+        return _completed(remote, found, wanted) if isinstance(wanted, _Folder) else found
+    try:
+        _require_online()
+        return wanted.download(remote)
+    except UnreachableError as error:
+        raise CheckpointError(
+            f"{given!r} is not a local folder and is not wholly in the cache, and {remote.title} "
+            f"cannot be reached: {error}. Go online once, or give a local folder."
+        ) from None
+
+
+def _completed(remote: Remote, snapshot: Path, wanted: _Folder) -> Path:
+    """Fetches what the repository's file list has and the snapshot lacks, from the same commit."""
+    listed = read_listing(remote.listing_file(snapshot)) or clients_listing(snapshot)
+    if listed is not None and not lacking_files(snapshot, listed, with_tokenizer=True):
+        return snapshot
+    try:
+        _require_online()
+        # Asked for even if it is known: this fails at once, where a download would keep trying.
+        listed = remote.pinned(snapshot).list_files()
+        save_listing(remote.listing_file(snapshot), listed)
+        if missing := absent(snapshot, small_files(listed)):
+            remote.pinned(snapshot).fetch(missing)
+    except (UnreachableError, CheckpointError) as error:
+        if listed is not None and (lacking := lacking_files(snapshot, listed, False)):
+            lack = f"lacks {', '.join(lacking)}"
+        elif (
+            listed is None
+            and wanted.weights
+            and (doubtful := doubtful_file(snapshot, wanted.pools))
+        ):
+            lack = f"was left by another program, and may lack {doubtful}"
+        else:
+            return snapshot
+        raise CheckpointError(
+            f"The cached copy of {remote.repo} {lack}, and {remote.title} cannot be asked: "
+            f"{str(error).rstrip('.')}. Go online once. To serve the copy as it is, give its "
+            f"folder as the model: {snapshot}"
+        ) from None
+    return snapshot
+
+
+def _require_online() -> None:
+    if _is_set("HF_HUB_OFFLINE") or _is_set("TRANSFORMERS_OFFLINE"):
+        raise UnreachableError("offline mode is on (HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE)")
+
+
+class _Wanted(Protocol):
+    """Some of a repository's files."""
+
+    def find(self, snapshot: Path) -> Path | None:
+        """Where they are, if they have all been downloaded."""
+
+    def download(self, remote: Remote) -> Path: ...
+
+
+class _AdapterFolder:
+    def find(self, snapshot: Path) -> Path | None:
+        has_weights = any((snapshot / name).exists() for name in ADAPTER_WEIGHTS)
+        return snapshot if has_weights and (snapshot / ADAPTER_CONFIG).exists() else None
+
+    def download(self, remote: Remote) -> Path:
+        listed = remote.list_files()
+        weights = [name for name in ADAPTER_WEIGHTS if name in listed]
+        if not weights or ADAPTER_CONFIG not in listed:
+            raise not_an_adapter(remote.repo)
+        return remote.fetch([weights[0], ADAPTER_CONFIG])
+
+
+@dataclass(frozen=True)
+class _Folder:
+    weights: bool
+    load_format: str
+    pools: bool
+
+    def find(self, snapshot: Path) -> Path | None:
+        if not (snapshot / "config.json").exists():
+            return None
+        if not self.weights:
+            return snapshot
+        files = weight_files(snapshot, self.load_format)
+        return snapshot if files and all(file.exists() for file in files) else None
+
+    def download(self, remote: Remote) -> Path:
+        listed = remote.list_files()
+        small = small_files(listed)
+        entries = entry_files([name for name in listed if "/" not in name], self.load_format)
+        if not small or (self.weights and not entries):
+            hint = "Check the name, and --load-format."
+            if ggufs := sorted(name for name in listed if name.endswith(".gguf")):
+                hint = f"Name one of its GGUF files, such as {remote.repo}/{ggufs[0]}."
+            raise CheckpointError(
+                f"{remote.repo} has no config.json with safetensors or pytorch_model.bin "
+                f"weights. {hint}"
+            )
+        snapshot = remote.fetch(small)
+        save_listing(remote.listing_file(snapshot), listed)
+        if self.weights:
+            remote.fetch(entries)
+            if entries[0].endswith(".json"):
+                remote.fetch([file.name for file in weight_files(snapshot, self.load_format)])
+        return snapshot
+
+
+@dataclass(frozen=True)
+class _GgufFile:
+    quant: str | None
+    file: str | None
+
+    def find(self, snapshot: Path) -> Path | None:
+        cached = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*.gguf")]
+        name = self._choose(cached)
+        if name and all(shard in cached for shard in gguf_shards(name)):
+            return snapshot / name
+        return None
+
+    def download(self, remote: Remote) -> Path:
+        listed = sorted(name for name in remote.list_files() if name.endswith(".gguf"))
+        name = self._choose(listed)
+        if name is None:
+            raise CheckpointError(
+                f"{remote.repo} has no GGUF file for {self.file or self.quant}. "
+                f"Choose from: {', '.join(listed) or 'none'}."
+            )
+        return remote.fetch(gguf_shards(name)) / name
+
+    def _choose(self, names: Collection[str]) -> str | None:
+        if self.file:
+            return self.file if self.file in names else None
+        ending = re.compile(rf"(?i)(^|[-./]){self.quant}(-00001-of-\d{{5}})?\.gguf$")
+        matches = [name for name in names if ending.search(name) and "mmproj" not in name]
+        return min(matches, default=None)
+
+
+def gguf_shards(name: str) -> list[str]:
+    """All parts of a file that llama.cpp has split, or else just the file."""
+    split = re.fullmatch(r"(.*)-\d{5}-of-(00\d{3})\.gguf", name)
+    if split is None or not int(split[2]):
+        return [name]
+    return [f"{split[1]}-{part:05}-of-{split[2]}.gguf" for part in range(1, int(split[2]) + 1)]
+
+
+def _only_gguf(path: Path) -> Path:
+    """A folder that holds one GGUF model and no config stands for that model."""
+    if path.is_dir() and not (path / "config.json").exists():
+        firsts = {gguf_shards(file.name)[0] for file in path.glob("*.gguf")}
+        if len(firsts) == 1:
+            return path / firsts.pop()
+    return path
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")

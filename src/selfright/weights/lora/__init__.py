@@ -1,0 +1,1 @@
+"""Reads PEFT's LoRA adapters."""

@@ -1,0 +1,206 @@
+"""The tensors of an FP8, AWQ, GPTQ or compressed-tensors layer, as one matrix of the same width."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from selfright.ops.matrices import Floats, Ints, Matrix, Rows
+from selfright.protocol.errors import CheckpointError
+from selfright.weights.files.stored import DENSE, StoredTensor, TensorTable, Transposer
+from selfright.weights.quantized.config import Quantization
+
+Bytes = NDArray[np.uint8]
+
+_AWQ_OUTPUTS = (0, 2, 4, 6, 1, 3, 5, 7)  # which of its eight outputs each nibble of a word holds
+
+
+def quantized_matrix(
+    tensors: TensorTable[StoredTensor], scheme: Quantization, name: str, outputs: int, inputs: int
+) -> Matrix:
+    layer = _Layer(tensors, scheme, name, outputs, inputs)
+    readers = {"fp8": _fp8, "awq": _awq, "gptq": _gptq, "int8": _int8, "packed": _packed}
+    return readers[scheme.layout](layer)
+
+
+class _Layer:
+    """One linear layer's tensors, each checked as it is asked for."""
+
+    def __init__(
+        self,
+        tensors: TensorTable[StoredTensor],
+        scheme: Quantization,
+        name: str,
+        outputs: int,
+        inputs: int,
+    ) -> None:
+        self._tensors, self._name, self._prefix = tensors, name, name.removesuffix("weight")
+        self.scheme, self.outputs, self.inputs = scheme, outputs, inputs
+        self.group = min(scheme.group or inputs, inputs)
+        self.groups = -(-inputs // self.group)
+
+    def has(self, part: str) -> bool:
+        return self._prefix + part in self._tensors
+
+    def part(self, part: str, dtypes: str, *shapes: tuple[int, ...]) -> StoredTensor:
+        tensor = self._tensors.use(self._prefix + part)
+        tensor.check_dtype(*dtypes.split())
+        if tensor.shape not in shapes:
+            raise tensor.misshapen(*shapes[0])
+        return tensor
+
+    def scales(self, part: str, *shapes: tuple[int, ...]) -> StoredTensor:
+        return self.part(part, " ".join(DENSE), *shapes)
+
+    def words(self, values: int) -> int:
+        return -(-values * self.scheme.bits // 32)
+
+    def per_group_shapes(self) -> list[tuple[int, ...]]:
+        """A value for each block or group; or one for each output, or for the whole tensor."""
+        shape = (-(-self.outputs // self.scheme.block_outputs), self.groups)
+        return [shape] if self.scheme.group else [shape, shape[:1], (), (1,), (1, 1)]
+
+    def per_group(self, tensor: StoredTensor, start: int, stop: int) -> Floats:
+        """Such a tensor, spread to [outputs, groups]."""
+        block = self.outputs if tensor.size == 1 else self.scheme.block_outputs
+        blocks = np.arange(start, stop) // block
+        first, last = start // block, -(-stop // block)
+        values = tensor.floats(first * self.groups, last * self.groups)
+        return values.reshape(-1, self.groups)[blocks - first]
+
+    def matrix(
+        self, read: Callable[[int, int], Rows], scales: StoredTensor, order_part: str = ""
+    ) -> Matrix:
+        format = self.scheme.format(self.inputs, compact=scales.dtype == "F16")
+        if not self.has(order_part):
+            return Matrix(self._name, self.outputs, self.inputs, format, read)
+        groups = self.part(order_part, "I32 I64", (self.inputs,))
+        act_order = self.scheme.act_order
+
+        def order() -> Ints:
+            found = groups.read()
+            inputs = np.argsort(found, kind="stable").astype(np.int32)
+            expected = np.arange(self.inputs) // self.group
+            if not np.array_equal(found[inputs] if act_order else found, expected):
+                raise CheckpointError(
+                    f"The tensor {groups.name} in {groups.path} does not put {self.group} "
+                    f"{'' if act_order else 'consecutive '}inputs in each group. Check group_size "
+                    "and desc_act in quantization_config."
+                )
+            return inputs
+
+        def read_in_order(start: int, stop: int) -> Rows:
+            inputs, rows = order(), read(start, stop)
+            return replace(rows, values=rows.values.take(inputs, axis=1)) if act_order else rows
+
+        input_order = order if act_order else None
+        return Matrix(self._name, self.outputs, self.inputs, format, read_in_order, input_order)
+
+
+def _fp8(layer: _Layer) -> Matrix:
+    values = layer.part("weight", "F8_E4M3", (layer.outputs, layer.inputs))
+    # Despite its name, weight_scale_inv multiplies too.
+    name = "weight_scale_inv" if layer.has("weight_scale_inv") else "weight_scale"
+    scales = layer.scales(name, *layer.per_group_shapes())
+
+    def read(start: int, stop: int) -> Rows:
+        return Rows(values.rows(start, stop, layer.inputs), layer.per_group(scales, start, stop))
+
+    return layer.matrix(read, scales)
+
+
+def _int8(layer: _Layer) -> Matrix:
+    values = layer.part("weight", "I8", (layer.outputs, layer.inputs))
+    scales = layer.scales("weight_scale", *layer.per_group_shapes())
+    zeros = None
+    if layer.has("weight_zero_point"):
+        zeros = layer.part("weight_zero_point", "I8", scales.shape)
+
+    def read(start: int, stop: int) -> Rows:
+        unsigned = values.rows(start, stop, layer.inputs).view(np.uint8)
+        unsigned ^= 0x80
+        zero = 128 + (layer.per_group(zeros, start, stop) if zeros else 0)
+        return _affine(unsigned, layer.per_group(scales, start, stop), zero)
+
+    return layer.matrix(read, scales, "weight_g_idx")
+
+
+def _packed(layer: _Layer) -> Matrix:
+    """Words run along the inputs for values, and along the outputs for zero points."""
+    bits, words = layer.scheme.bits, layer.words(layer.inputs)
+    values = layer.part("weight_packed", "I32", (layer.outputs, words))
+    layer.part("weight_shape", "I64 I32", (2,))
+    scales = layer.scales("weight_scale", *layer.per_group_shapes())
+    zeros = None
+    if layer.has("weight_zero_point"):
+        zeros = layer.part("weight_zero_point", "I32", (layer.words(layer.outputs), layer.groups))
+
+    def read(start: int, stop: int) -> Rows:
+        zero: Bytes | int = 1 << bits - 1
+        if zeros:
+            zero = _unpack(zeros.read().reshape(zeros.shape).T, bits)[:, start:stop].T
+        unsigned = _unpack(values.rows(start, stop, words), bits)[:, : layer.inputs]
+        return _affine(unsigned, layer.per_group(scales, start, stop), zero)
+
+    return layer.matrix(read, scales, "weight_g_idx")
+
+
+def _gptq(layer: _Layer) -> Matrix:
+    """Stored [inputs, outputs]. Words run along the inputs for values, and outputs for zeros."""
+    bits = layer.scheme.bits
+    values = Transposer(layer.part("qweight", "I32", (layer.words(layer.inputs), layer.outputs)))
+    zeros = layer.part("qzeros", "I32", (layer.groups, layer.words(layer.outputs)))
+    scales = layer.scales("scales", (layer.groups, layer.outputs))
+
+    def read(start: int, stop: int) -> Rows:
+        words = zeros.read().reshape(zeros.shape).view(np.uint32)
+        if layer.scheme.zeros_less_one:
+            # The ones were taken from whole words, so a zero of 0 borrowed from its neighbour.
+            words += np.uint32(0xFFFFFFFF // ((1 << bits) - 1))
+        unsigned = _unpack(values.rows(start, stop), bits)[:, : layer.inputs]
+        zero = _unpack(words, bits)[:, start:stop].T
+        return _affine(unsigned, scales.float_columns(start, stop), zero)
+
+    return layer.matrix(read, scales, "g_idx")
+
+
+def _awq(layer: _Layer) -> Matrix:
+    """Stored [inputs, outputs]. Words run along the outputs, which they interleave."""
+    words = layer.words(layer.outputs)
+    values = Transposer(layer.part("qweight", "I32", (layer.inputs, words)))
+    zeros = Transposer(layer.part("qzeros", "I32", (layer.groups, words)))
+    scales = layer.scales("scales", (layer.groups, layer.outputs))
+
+    def unpack(source: Transposer, start: int, stop: int) -> Bytes:
+        packed = source.rows(start // 8, -(-stop // 8))
+        unpacked = np.empty((len(packed), 8, packed.shape[1]), np.uint8)
+        for nibble, output in enumerate(_AWQ_OUTPUTS):
+            unpacked[:, output] = packed >> 4 * nibble
+        unpacked &= 15
+        return unpacked.reshape(-1, packed.shape[1])[start % 8 :][: stop - start]
+
+    def read(start: int, stop: int) -> Rows:
+        scale = scales.float_columns(start, stop)
+        return _affine(unpack(values, start, stop), scale, unpack(zeros, start, stop))
+
+    return layer.matrix(read, scales)
+
+
+def _unpack(words: NDArray[Any], bits: int) -> Bytes:
+    """Each row's values, from the lowest bits of its first word on."""
+    packed = np.ascontiguousarray(words).view(np.uint8)
+    if bits == 8:
+        return packed
+    pairs = packed.astype("<u2")
+    pairs |= pairs << 4
+    pairs &= 0x0F0F
+    return pairs.view(np.uint8)
+
+
+def _affine(values: Bytes, scales: Floats, zeros: NDArray[Any] | int) -> Rows:
+    offsets = np.ascontiguousarray(-scales * zeros, np.float32)
+    return Rows(np.ascontiguousarray(values), scales, offsets)

@@ -1,0 +1,1 @@
+"""The worker process: it schedules sequences, runs the model and samples. It is disposable."""

@@ -1,0 +1,58 @@
+"""Lays a step's chunks out as the arrays that a back end reads."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from selfright.backends.interface import Batch
+from selfright.cache.holding import NO_STATE, Holding
+from selfright.ops.matrices import Ints
+
+
+class BatchBuilder:
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self._row_starts = [0]
+        self._computed: list[int] = []
+        self._outputs: list[int] = []
+        self._holdings: list[Holding] = []
+
+    def add(
+        self, holding: Holding, start: int, tokens: list[int], first_output: int, outputs: int
+    ) -> None:
+        """`tokens` go at position `start`, and `outputs` from `first_output` on yield results."""
+        row = len(self.tokens) + first_output - start
+        self.tokens += tokens
+        self._row_starts.append(len(self.tokens))
+        self._computed.append(start)
+        self._outputs += range(row, row + outputs)
+        self._holdings.append(holding)
+
+    def build(self) -> Batch:
+        holdings = self._holdings
+        width = max([len(holding.pages) for holding in holdings])
+        pages = np.empty((len(holdings), width), np.int32)
+        for row, holding in enumerate(holdings):
+            pages[row, : len(holding.pages)] = holding.pages
+        batch = Batch(
+            np.array(self.tokens, np.int32),
+            np.array(self._row_starts, np.int32),
+            np.array(self._computed, np.int32),
+            pages,
+            np.array(self._outputs, np.int32),
+        )
+        if holdings[0].own_state != NO_STATE:
+            batch.state_in, batch.state_out = self._states()
+        return batch
+
+    def _states(self) -> tuple[Ints, Ints]:
+        state_in, state_out = [], [NO_STATE] * len(self.tokens)
+        for index, holding in enumerate(self._holdings):
+            start, first_row = self._computed[index], self._row_starts[index]
+            rows = self._row_starts[index + 1] - first_row
+            # A draft model runs one reservation in several steps, each going on from a save.
+            state_in.append(holding.saves.get(start, holding.state))
+            for position, slot in holding.saves.items():
+                if start < position <= start + rows:
+                    state_out[first_row + position - start - 1] = slot
+        return np.array(state_in, np.int32), np.array(state_out, np.int32)

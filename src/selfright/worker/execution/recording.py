@@ -1,0 +1,91 @@
+"""A model, or one shard of it, built and recorded on a back end. No weight has been read yet."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from selfright.backends import create_backend
+from selfright.backends.interface import Backend, BackendOptions, Footprint, Program
+from selfright.models.interface import Model
+from selfright.models.registry import build_model
+from selfright.models.shard import Shard
+from selfright.ops.matrices import Matrix
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.progress import MAX_RUNNING
+from selfright.weights.checkpoint import Checkpoint
+from selfright.worker.scheduling.scheduler import StepLimits
+
+_LEAST_OUTPUTS = 64  # room for drafts and prompt logprobs, however few sequences may run
+
+
+@dataclass(frozen=True)
+class Recording:
+    model: Model
+    context: int  # that the model was built for: its rope factors may depend on it
+    limits: StepLimits
+    backend: Backend
+    program: Program
+    vision_program: Program | None = None
+    adapter_bytes: int = 0  # with every slot at the highest rank
+
+    def footprint(self) -> Footprint:
+        bare = self.backend.footprint()
+        return replace(bare, weight_bytes=bare.weight_bytes + self.adapter_bytes)
+
+
+def backend_options(config: EngineConfig, threads: int, isa: str | None) -> BackendOptions:
+    exact = config.dtype == "float32"
+    return BackendOptions(
+        threads=threads,
+        isa=isa,
+        exact=exact,
+        cache_dtype="int8"
+        if config.kv_cache_dtype == "int8"
+        else "float32"
+        if exact
+        else "float16",
+        page_size=config.block_size,
+        quantization=config.quantization,
+        pack_weights=config.pack_weights,
+        graphs=not config.enforce_eager,
+    )
+
+
+def step_limits(config: EngineConfig, model: Model, context: int) -> StepLimits:
+    whole = bool(model.pooler and model.pooler.spec.encoder)
+    rows = max(config.max_num_batched_tokens, context) if whole else config.max_num_batched_tokens
+    sequences = min(config.max_num_seqs, rows, MAX_RUNNING)
+    # Logits are wide, and hidden states are not.
+    outputs = rows if model.pooler else min(max(sequences, _LEAST_OUTPUTS), rows)
+    return StepLimits(sequences, outputs, rows, config.max_loras, whole)
+
+
+def record(
+    checkpoint: Checkpoint,
+    config: EngineConfig,
+    options: BackendOptions,
+    context: int,
+    rank: int | None = None,
+) -> Recording:
+    """That rank's shard, or with None the whole model."""
+    shard = Shard() if rank is None else Shard.of(config, rank)
+    model = build_model(checkpoint, config, context, shard)
+    fingerprint = checkpoint.local_fingerprint
+    if fingerprint and not shard.is_whole:
+        fingerprint = f"{fingerprint}-{shard.label}"
+    backend = create_backend(config.backend, replace(options, fingerprint=fingerprint))
+    limits = step_limits(config, model, context)
+    program = backend.record(model.forward, limits.rows, limits.outputs)
+    adapter_bytes = _adapter_bytes(backend, config) if config.enable_lora else 0
+    vision_program = None
+    if tower := model.vision:
+        vision_program = backend.record(tower.forward, tower.max_rows, tower.max_rows)
+    return Recording(model, context, limits, backend, program, vision_program, adapter_bytes)
+
+
+def _adapter_bytes(backend: Backend, config: EngineConfig) -> int:
+    """Setting an adapter that changes nothing shows which matrices a real one could change."""
+    adaptable: list[Matrix] = []
+    backend.set_adapter(0, adaptable.append)
+    numbers = sum(matrix.inputs + matrix.outputs for matrix in adaptable) * config.max_lora_rank
+    return 4 * numbers * config.max_loras

@@ -1,0 +1,95 @@
+"""Runs one step's chunks through the model, and reads the results."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from selfright.protocol.errors import RankLostError
+from selfright.protocol.messages import Update
+from selfright.worker.execution.batch import BatchBuilder
+from selfright.worker.execution.images import ImageEncoder, Span
+from selfright.worker.execution.pooled_results import PoolReader
+from selfright.worker.execution.recording import Recording
+from selfright.worker.execution.sampler import Sampler, fail
+from selfright.worker.scheduling.adapters import AdapterLoader
+from selfright.worker.scheduling.sequence import Chunk
+
+Outcome = tuple[Chunk, Update]
+
+
+class KernelTime(NamedTuple):
+    total: float = 0.0
+    attention: float = 0.0
+
+
+class Runner:
+    def __init__(
+        self, recording: Recording, adapters: AdapterLoader | None = None, on_gpu: bool = False
+    ) -> None:
+        model, program = recording.model, recording.program
+        self._program = program
+        self._spent = KernelTime()
+        # An error of the device is the worker's fault, not that of the sequence that met it.
+        self._fatal = (RankLostError, RuntimeError) if on_gpu else (RankLostError,)
+        self.adapters = adapters
+        self.sampler = Sampler(program, model.vocab_size, self._fatal)
+        self.pooling = PoolReader(model.pooler, program) if model.pooler else None
+        self.images: ImageEncoder | None = None
+        if model.vision and recording.vision_program:
+            self.images = ImageEncoder(model.vision, recording.vision_program)
+
+    def run(self, chunks: list[Chunk]) -> list[Outcome]:
+        """It raises only for what no one sequence can be blamed for."""
+        launched, failures = self.launch(chunks)
+        return failures + self.read(launched)
+
+    def launch(self, chunks: list[Chunk]) -> tuple[list[Chunk], list[Outcome]]:
+        """The chunks that went into the model, and those that failed before it."""
+        launched: list[Chunk] = []
+        failures: list[Outcome] = []
+        spans: dict[Chunk, list[Span]] = {}
+        builder, adapted = BatchBuilder(), False
+        for chunk in chunks:
+            sequence, spec = chunk.sequence, chunk.sequence.spec
+            try:
+                if spec.adapter and self.adapters:
+                    self.adapters.ensure(sequence.adapter_slot, spec.adapter)
+                    adapted = True
+                if spec.images and self.images:
+                    spans[chunk] = self.images.spans(chunk)
+            except self._fatal:
+                raise
+            except Exception as error:
+                failures.append((chunk, fail(Update(sequence.id, sequence.output_length), error)))
+                continue
+            tokens = sequence.tokens[chunk.start : chunk.stop] + chunk.drafts
+            builder.add(sequence.holding, chunk.start, tokens, chunk.first_output, chunk.outputs)
+            launched.append(chunk)
+        if launched:
+            batch = builder.build()
+            if adapted:
+                batch.adapters = np.array([c.sequence.adapter_slot for c in launched], np.int32)
+            if spans and self.images:
+                self.images.place(batch, launched, spans)
+            if self.pooling:
+                self.pooling.add_inputs(batch, launched)
+            self._program.run(batch)
+        return launched, failures
+
+    def read(self, launched: list[Chunk]) -> list[Outcome]:
+        if not launched:
+            return []
+        updates = self.pooling.read(launched) if self.pooling else self.sampler.sample(launched)
+        return list(zip(launched, updates, strict=True))
+
+    def kernel_time(self) -> KernelTime:
+        """Spent in the language model since the last call."""
+        total = attention = 0.0
+        for operation, seconds in self._program.timings().items():
+            total += seconds
+            if "attention" in operation:
+                attention += seconds
+        before, self._spent = self._spent, KernelTime(total, attention)
+        return KernelTime(total - before.total, attention - before.attention)

@@ -1,0 +1,229 @@
+"""The step loop: schedule, draft, run, apply. It knows no socket, so tests drive it directly."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from itertools import count
+
+from selfright.protocol.errors import RequestError
+from selfright.protocol.messages import SequenceSpec, Sibling, Stats, Step, Update
+from selfright.protocol.progress import ProgressPage
+from selfright.worker.execution.runner import Outcome, Runner
+from selfright.worker.execution.sampler import fail
+from selfright.worker.scheduling.grammar_compiler import GrammarCompiler
+from selfright.worker.scheduling.pace import Pace
+from selfright.worker.scheduling.scheduler import Scheduler
+from selfright.worker.scheduling.sequence import Chunk, Sequence
+from selfright.worker.speculation.proposer import Proposer
+
+
+class StepLoop:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        pace: Pace,
+        grammars: GrammarCompiler,
+        proposer: Proposer | None,
+        progress: ProgressPage | None,
+        vocab_size: int,
+        context: int,
+    ) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        self.pace = pace
+        self.proposer = proposer
+        self.vocab_size = vocab_size
+        self.context = context
+        self.grammars = grammars
+        self._progress = progress
+        self._live: dict[int, Sequence] = {}
+        self._arrivals = count()
+        self._refusals: list[Update] = []
+        self._stalled_at: int | None = None  # the count of masks made, when nothing could run
+
+    @property
+    def busy(self) -> bool:
+        """Some sequence has yet to be reported as finished."""
+        return bool(self._live or self._refusals)
+
+    @property
+    def runnable(self) -> bool:
+        """False while all that is left waits for a grammar."""
+        if self._refusals:
+            return True
+        is_stalled = self._stalled_at == self.grammars.masks_made
+        return bool(self.scheduler.running or self.scheduler.waiting) and not is_stalled
+
+    @property
+    def pooling_tasks(self) -> tuple[str, ...]:
+        return self.runner.pooling.pooler.spec.tasks if self.runner.pooling else ()
+
+    def submit(self, specs: Iterable[SequenceSpec]) -> None:
+        for spec in specs:
+            problem = self._problem(spec)
+            for choice in (Sibling(spec.id, spec.choice, spec.output), *spec.siblings):
+                self.abort([choice.id])  # a sequence that is sent again starts afresh
+                update = Update(choice.id, len(choice.output))
+                if problem:
+                    self._refusals.append(fail(update, RequestError(problem)))
+                elif len(choice.output) >= max(spec.sampling.max_tokens, 1):
+                    update.finish = "length"
+                    self._refusals.append(update)
+                else:
+                    self._enter(Sequence(spec, choice, next(self._arrivals)), update)
+
+    def abort(self, ids: Iterable[int]) -> None:
+        for sequence in filter(None, map(self._live.get, ids)):
+            self._retire(sequence)
+
+    def reset_prefix_cache(self) -> None:
+        self.scheduler.cache.forget_prefixes()
+        for keeper in (self.proposer, self.runner.images):
+            if keeper:
+                keeper.forget()
+
+    def collect_grammars(self) -> None:
+        """Queues the sequences whose grammars have been compiled. Call it between steps."""
+        for sequence, error in self.grammars.finished():
+            if error is None:
+                self._queue(sequence)
+            else:
+                del self._live[sequence.id]
+                update = Update(sequence.id, len(sequence.resumed_output))
+                self._refusals.append(fail(update, error))
+
+    def step(self) -> Step:
+        started = time.perf_counter()
+        scheduler, stats = self.scheduler, self.scheduler.stats
+        updates, self._refusals = self._refusals, []
+        masks_made = self.grammars.masks_made
+        if outcomes := self._advance():
+            updates += [update for chunk, update in outcomes if self._report(chunk, update)]
+            if self._progress:
+                self._progress.running = []
+                self._progress.advance()
+        elif self.grammars.masks_are_pending:
+            self._stalled_at = masks_made
+        stats.running = len(scheduler.running)
+        stats.waiting = len(self._live) - stats.running
+        stats.cache_usage = scheduler.cache.usage
+        stats.step_seconds = time.perf_counter() - started
+        scheduler.stats = Stats()
+        return Step(updates, stats)
+
+    def _enter(self, sequence: Sequence, update: Update) -> None:
+        if self.runner.pooling:
+            try:
+                self.runner.pooling.begin(sequence)
+            except Exception as error:
+                self._refusals.append(fail(update, error))
+                return
+        self._live[sequence.id] = sequence
+        if self.grammars.prepare(sequence):
+            self._queue(sequence)
+
+    def _queue(self, sequence: Sequence) -> None:
+        self._stalled_at = None
+        self.scheduler.add(sequence)
+
+    def _problem(self, spec: SequenceSpec) -> str | None:
+        """The front end checks all this too. Here it keeps a slip there from stopping the rest."""
+        if not spec.prompt:
+            return "The prompt is empty."
+        if len(spec.prompt) + max(spec.sampling.max_tokens - 1, 0) > self.context:
+            return (
+                f"A prompt of {len(spec.prompt)} tokens and max_tokens {spec.sampling.max_tokens} "
+                f"do not fit the context of {self.context} tokens."
+            )
+        for tokens in (spec.prompt, spec.output, *(sibling.output for sibling in spec.siblings)):
+            if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocab_size:
+                return f"A token id is outside the range 0 to {self.vocab_size - 1}."
+        if spec.images and not self.runner.images:
+            return "This model takes no images, or was started with --language-model-only."
+        if spec.adapter and not self.runner.adapters:
+            return "Adapters are off. Start the engine with --enable-lora."
+        if spec.pooling is None:
+            return (
+                "This model pools its input, and generates no text." if self.pooling_tasks else None
+            )
+        if spec.pooling.task not in self.pooling_tasks:
+            return f"This model does not do the task {spec.pooling.task!r}."
+        if (types := spec.pooling.token_types) and len(types) != len(spec.prompt):
+            return f"There are {len(types)} token types for {len(spec.prompt)} tokens."
+        return None
+
+    def _advance(self) -> list[Outcome]:
+        if not (chunks := self._next_chunks()):
+            return []
+        outcomes = self.runner.run(chunks)
+        self._measure(chunks)
+        return self._commit(outcomes)
+
+    def _next_chunks(self) -> list[Chunk]:
+        chunks, stats = self.scheduler.schedule(), self.scheduler.stats
+        self._name_suspects(chunks)
+        for chunk, drafts in self._proposals(chunks):
+            self.scheduler.add_drafts(chunk, drafts)
+            stats.drafts += bool(chunk.drafts)
+            stats.draft_tokens += len(chunk.drafts)
+        return chunks
+
+    def _name_suspects(self, chunks: list[Chunk]) -> None:
+        if self._progress:
+            ids = {chunk.sequence.id: None for chunk in chunks if not chunk.sequence.retired}
+            self._progress.running = list(ids)
+
+    def _proposals(self, chunks: list[Chunk]) -> list[tuple[Chunk, list[int]]]:
+        if not (self.proposer and chunks):
+            return []
+        # While a prompt is being read, a guessed row would displace a certain one.
+        if any(chunk.stop - chunk.start > 1 or not chunk.samples for chunk in chunks):
+            return []
+        return self.proposer.propose(chunks, self.scheduler.limits.outputs - len(chunks))
+
+    def _measure(self, chunks: list[Chunk]) -> None:
+        kernels = self.runner.kernel_time()
+        self.scheduler.stats.kernel_seconds = kernels.total
+        if kernels.total:
+            self.pace.observe(chunks, kernels.total, kernels.attention)
+
+    def _commit(self, outcomes: list[Outcome]) -> list[Outcome]:
+        for chunk, update in outcomes:
+            if update.fault is None:
+                accepted = max(len(update.tokens) - 1, 0)
+                self.scheduler.commit(chunk, accepted)
+                self.scheduler.stats.accepted_tokens += accepted
+        return outcomes
+
+    def _report(self, chunk: Chunk, update: Update) -> bool:
+        """Retires the sequence if it has ended, and says whether the update holds any news."""
+        sequence = chunk.sequence
+        if sequence.retired:
+            return False
+        if update.finish:
+            # Constraints that cannot be met cast no doubt on the pages, which others may share.
+            failed = update.fault is not None and update.fault.type != RequestError.__name__
+            self._retire(sequence, failed)
+        elif sequence.grammar and chunk.samples and not update.tokens:
+            # Its mask was not to be had. It comes back as a preempted sequence does.
+            self._withdraw(sequence)
+            self.grammars.hold(sequence)
+        if not sequence.announced:
+            sequence.announced = True
+            update.cached_tokens = sequence.cached_tokens
+            return True
+        return bool(update.tokens or update.finish)
+
+    def _retire(self, sequence: Sequence, failed: bool = False) -> None:
+        sequence.retired = True
+        del self._live[sequence.id]
+        if not self.grammars.release(sequence):
+            self._withdraw(sequence, failed)
+
+    def _withdraw(self, sequence: Sequence, failed: bool = False) -> None:
+        self._stalled_at = None
+        self.scheduler.remove(sequence, failed)
+        if self.proposer:
+            self.proposer.release(sequence)

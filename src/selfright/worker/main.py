@@ -1,0 +1,205 @@
+"""The worker process: `python -m selfright.worker.main SOCKET_FD PROGRESS_FD`.
+
+It lives exactly as long as its socket. NumPy and the model code are imported only once a thread
+is watching that socket, and while the front end is still working out what to send.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, NoReturn
+
+from selfright.protocol.messages import (
+    Abort,
+    Failed,
+    Fault,
+    FrameReader,
+    FromWorker,
+    Loading,
+    Meet,
+    Ready,
+    ResetPrefixCache,
+    Start,
+    Submit,
+    ToWorker,
+    frame,
+)
+from selfright.protocol.progress import ProgressPage
+
+if TYPE_CHECKING:
+    from selfright.worker.loop import StepLoop
+
+# How long phases that cannot advance the progress counter may take, on a cold, slow disk.
+_IMPORT_SECONDS = 120.0
+_PLAN_SECONDS = 300.0
+_READ_SECONDS = 60.0  # between two reports of bytes loaded
+_VOCABULARY_SECONDS = 60.0  # before the first grammar
+_GRAMMAR_POLL_SECONDS = 0.002
+_REPORT_SECONDS = 0.1
+
+
+def _exit(status: int) -> NoReturn:
+    """At once, from any thread: there is nothing to save, and a step may be under way."""
+    os._exit(status)
+
+
+class Link:
+    """The socket. A thread reads it, so that its end is noticed whatever the worker is doing."""
+
+    def __init__(self, fd: int) -> None:
+        self._socket = socket.socket(fileno=fd)
+        self._socket.setblocking(True)
+        self._inbox: SimpleQueue[ToWorker | Exception] = SimpleQueue()
+        threading.Thread(target=self._read, name="link", daemon=True).start()
+
+    def send(self, message: FromWorker) -> None:
+        try:
+            self._socket.sendall(frame(message))
+        except OSError:
+            _exit(0)
+
+    def fail(self, fault: Fault) -> NoReturn:
+        self.send(Failed(fault))
+        _exit(1)
+
+    def receive(self, timeout: float | None) -> list[ToWorker]:
+        """All that has arrived. Waits up to `timeout` for the first."""
+        received: list[ToWorker | Exception] = []
+        if timeout != 0:
+            with contextlib.suppress(Empty):
+                received.append(self._inbox.get(timeout=timeout))
+        while not self._inbox.empty():
+            received.append(self._inbox.get())
+        messages = []
+        for message in received:
+            if isinstance(message, Exception):
+                raise message
+            messages.append(message)
+        return messages
+
+    def _read(self) -> None:
+        reader: FrameReader[ToWorker] = FrameReader(ToWorker)
+        with contextlib.suppress(OSError):
+            while data := self._socket.recv(1 << 18):
+                try:
+                    for message in reader.feed(data):
+                        self._inbox.put(message)
+                except Exception as error:
+                    self._inbox.put(error)
+        _exit(0)
+
+
+def _start(link: Link, progress: ProgressPage) -> tuple[StepLoop, list[ToWorker]]:
+    progress.enter("importing its modules", _IMPORT_SECONDS)
+    from selfright.backends.cpu import native
+    from selfright.worker.start import ranks, startup
+    from selfright.worker.start.plan import make_plan
+
+    native.module.note_signal_senders(progress.fd)  # whichever back end runs
+    progress.enter("waiting for its options", _IMPORT_SECONDS)
+    start, *early = link.receive(None)
+    if not isinstance(start, Start):
+        raise TypeError(f"The first message to a worker must be Start, not {type(start).__name__}.")
+    progress.enter("choosing its CPUs and device", _IMPORT_SECONDS)
+    site, notes = ranks.take_place(start, progress)
+
+    def hear(seconds: float) -> Meet | None:
+        heard = [*early, *link.receive(0 if early else seconds)]
+        early.clear()  # only a follower listens, and nothing else is ever sent to it
+        return next((message for message in heard if isinstance(message, Meet)), None)
+
+    site, member = ranks.join(start, site, link.send, hear)
+    progress.enter("checking the model and memory", _PLAN_SECONDS)
+    plan = make_plan(start.config, start.settled, site)
+    last_report = 0.0
+
+    def report(done: int, total: int) -> None:
+        nonlocal last_report
+        progress.advance()
+        if done == total or time.monotonic() - last_report > _REPORT_SECONDS:
+            last_report = time.monotonic()
+            link.send(Loading(done, total))
+
+    if plan.settled:
+        progress.enter("loading weights", _READ_SECONDS)
+    loop = startup.load(plan, report, member)
+    assert plan.settled is not None
+    progress.enter("warming up")
+    if fault := startup.warm_up(loop):
+        link.fail(fault)
+    configs = plan.checkpoint.config, plan.checkpoint.generation_config
+    link.send(
+        Ready(plan.settled, loop.vocab_size, plan.notes + notes, *configs, loop.pooling_tasks)
+    )
+    return loop, early
+
+
+def _serve(
+    loop: StepLoop, link: Link, progress: ProgressPage, messages: list[ToWorker]
+) -> NoReturn:
+    phase = "", 0.0
+
+    def enter(name: str, allowance: float = 0.0) -> None:
+        nonlocal phase
+        if (name, allowance) != phase:
+            phase = name, allowance
+            progress.enter(name, allowance)
+
+    while True:
+        aborted = False
+        for message in messages:
+            if isinstance(message, Submit):
+                loop.submit(message.sequences)
+            elif isinstance(message, Abort):
+                loop.abort(message.ids)
+                aborted = True
+            elif isinstance(message, ResetPrefixCache):
+                loop.reset_prefix_cache()
+        loop.collect_grammars()
+        if loop.runnable or aborted:
+            enter("running a step")
+            link.send(loop.step())
+        if loop.runnable:
+            messages = link.receive(0)
+        elif loop.busy:
+            enter("compiling a grammar", _VOCABULARY_SECONDS + loop.grammars.longest_wait)
+            messages = link.receive(_GRAMMAR_POLL_SECONDS)
+        else:
+            enter("idle")
+            messages = link.receive(None)
+
+
+def _print_log() -> None:
+    """Bare messages: the front end logs each line that a worker prints."""
+    logger = logging.getLogger("selfright")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def main(socket_fd: int, progress_fd: int) -> NoReturn:
+    faulthandler.enable()
+    _print_log()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the front end's to handle
+    sys.setswitchinterval(0.0005)  # a step that returns from the kernels must not queue for the GIL
+    link, progress = Link(socket_fd), ProgressPage(progress_fd)
+    try:
+        loop, early = _start(link, progress)
+        gc.freeze()  # what start-up made lives on, and no collection need walk it again
+        _serve(loop, link, progress, early)
+    except BaseException as error:
+        link.fail(Fault.of(error))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]))

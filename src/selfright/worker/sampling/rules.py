@@ -1,0 +1,147 @@
+"""One sequence's sampling parameters, as the next `Draw` and the reason to stop.
+
+All of it follows from the spec and the tokens so far, so a resumed sequence draws the same.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable
+from hashlib import blake2b
+from typing import Literal
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from selfright.backends.interface import Draw
+from selfright.ops.matrices import Ints
+from selfright.protocol.messages import Sampling, SequenceSpec
+from selfright.worker.sampling.grammar import Grammar
+
+_pack_draw = struct.Struct("<3Q").pack
+
+
+def uniform(seed: int, choice: int, position: int) -> float:
+    """The random number in [0, 1) that picks output token `position`."""
+    digest = blake2b(_pack_draw(seed % 2**64, choice, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def _bitmask(ids: Iterable[int], vocab_size: int) -> Ints:
+    bits = np.zeros(-(-vocab_size // 32) * 32, np.uint8)
+    bits[list(ids)] = 1
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+class _Lists:
+    """A request's lists, ready to look up. They may be long, so its choices share one copy."""
+
+    def __init__(self, sampling: Sampling, vocab_size: int) -> None:
+        self.sampling = sampling  # held, so that no other object takes its id
+        self.stop_ids = frozenset(sampling.stop_token_ids)
+        endings = self.stop_ids.union(sampling.ignored_end_tokens) if sampling.min_tokens else ()
+        limit = min(sampling.vocab_limit, vocab_size)
+        self.endings = np.array([token for token in endings if token < limit], np.int32)
+        self.bias_ids = np.array(list(sampling.logit_bias), np.int32)
+        self.bias_values = np.array(list(sampling.logit_bias.values()), np.float32)
+        allowed = sampling.allowed_token_ids
+        self.allowed = None if allowed is None else _bitmask(allowed, vocab_size)
+        by_opening: dict[tuple[int, ...], list[int]] = {}
+        for word in filter(None, sampling.bad_words):
+            by_opening.setdefault(word[:-1], []).append(word[-1])
+        self.word_endings = {start: np.array(ends, np.int32) for start, ends in by_opening.items()}
+        self.opening_lengths = {len(opening) for opening in by_opening}
+
+
+_LISTS: WeakValueDictionary[tuple[int, int], _Lists] = WeakValueDictionary()
+
+
+def _lists_of(sampling: Sampling, vocab_size: int) -> _Lists:
+    key = (id(sampling), vocab_size)
+    if (lists := _LISTS.get(key)) is None:
+        lists = _LISTS[key] = _Lists(sampling, vocab_size)
+    return lists
+
+
+class Rules:
+    def __init__(
+        self,
+        spec: SequenceSpec,
+        choice: int,
+        tokens: list[int],
+        grammar: Grammar | None,
+        vocab_size: int,
+    ) -> None:
+        self._tokens = tokens  # the sequence's own list, which `accept` extends
+        self._prompt_length = len(spec.prompt)
+        self._choice = choice
+        self._sampling = sampling = spec.sampling
+        self._lists = lists = _lists_of(sampling, vocab_size)
+        self._draw = Draw(
+            row=0,
+            vocab_limit=min(sampling.vocab_limit, vocab_size),
+            temperature=sampling.temperature,
+            top_k=sampling.top_k if 0 < sampling.top_k < vocab_size else 0,
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            logprobs=-1 if sampling.logprobs is None else sampling.logprobs,
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            repetition_penalty=sampling.repetition_penalty,
+            prompt_length=self._prompt_length,
+        )
+        self._draw.allowed = lists.allowed
+        if sampling.logit_bias:
+            self._draw.bias_ids, self._draw.bias_values = lists.bias_ids, lists.bias_values
+
+        self._history: Ints | None = None
+        if (
+            sampling.presence_penalty
+            or sampling.frequency_penalty
+            or sampling.repetition_penalty != 1
+        ):
+            self._history = np.empty(self._prompt_length + sampling.max_tokens + 1, np.int32)
+            self._history[: len(self._tokens)] = self._tokens
+
+        self._mask_words = -(-vocab_size // 32)
+        self._grammar = grammar
+
+    def draw(self, row: int) -> Draw:
+        """For the next token. It is valid until the next call."""
+        draw, length = self._draw, len(self._tokens)
+        position = length - self._prompt_length
+        draw.row = row
+        if draw.temperature:
+            draw.uniform = uniform(self._sampling.seed, self._choice, position)
+        if self._history is not None:
+            draw.history = self._history[:length]
+        if self._grammar:
+            mask = self._grammar.mask()[: self._mask_words]  # llguidance may add a spare word
+            draw.allowed = mask if self._lists.allowed is None else mask & self._lists.allowed
+        if self._lists.word_endings or position <= self._sampling.min_tokens:
+            draw.banned = self._banned(position)
+        return draw
+
+    def accept(self, token: int) -> Literal["stop", "length"] | None:
+        """Appends the token, and says why the sequence ends with it, if it does."""
+        if self._history is not None:
+            self._history[len(self._tokens)] = token
+        self._tokens.append(token)
+        if token in self._lists.stop_ids or (self._grammar and self._grammar.advance(token)):
+            return "stop"
+        if len(self._tokens) - self._prompt_length >= self._sampling.max_tokens:
+            return "length"
+        return None
+
+    def _banned(self, position: int) -> Ints | None:
+        lists = self._lists
+        banned: list[Ints] = []
+        # A grammar that is complete leaves nothing but the end, whatever min_tokens asks.
+        if position < self._sampling.min_tokens and not (self._grammar and self._grammar.complete):
+            banned.append(lists.endings)
+        for length in lists.opening_lengths:
+            if length <= position:
+                opening = tuple(self._tokens[len(self._tokens) - length :])
+                if opening in lists.word_endings:
+                    banned.append(lists.word_endings[opening])
+        return np.concatenate(banned) if any(map(len, banned)) else None

@@ -1,0 +1,92 @@
+"""A sequence as the worker knows it, and its share of one step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from selfright.cache.holding import Holding
+from selfright.cache.keys import PageKeys
+from selfright.protocol.messages import SequenceSpec, Sibling, TokenLogprobs
+
+if TYPE_CHECKING:
+    from selfright.models.pooling.pooler import Pooling
+    from selfright.worker.sampling.grammar import Grammar
+    from selfright.worker.sampling.rules import Rules
+
+
+class Sequence:
+    """There is no prefill or decode phase: only `tokens` against `holding.computed`."""
+
+    # Only while it is running:
+    holding: Holding
+    adapter_slot: int
+
+    def __init__(self, spec: SequenceSpec, choice: Sibling, arrival: int) -> None:
+        self.id = choice.id
+        self.choice = choice.choice
+        self.spec = spec
+        self.arrival = arrival
+        self.prompt_length = len(spec.prompt)
+        self.max_length = self.prompt_length + spec.sampling.max_tokens
+        self.resumed_output = choice.output
+        self.alone = len(choice.output) < spec.alone_until
+        self.keys: PageKeys | None = None
+        self.cached_tokens: int | None = None  # set when it is first admitted
+        self.announced = False
+        self.retired = False
+        self.pool: Pooling | None = None  # in place of sampling
+        self.pooled_until = 0  # the first position that the pool has yet to get
+        self.grammar: Grammar | None = None
+        self.rules: Rules | None = None
+        # Entry i scores prompt token i + 1. None if they are not wanted, or already sent.
+        scores = spec.sampling.prompt_logprobs is not None and not (self.choice or choice.output)
+        self.prompt_logprobs: list[TokenLogprobs] | None = [] if scores else None
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        """Prompt, then output. Made at first use, so that queued choices share one prompt."""
+        return self.spec.prompt + self.resumed_output
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def awaits_mask(self) -> bool:
+        """Another process is working out which tokens may come next, or has yet to be asked."""
+        if self.grammar is None or self.grammar.asked is None:
+            return False
+        return self.tokens[-1] < 0 or not self.grammar.asked.done()
+
+    @property
+    def first_output_row(self) -> int:
+        """The first position whose result is still needed: no prefix hit may pass it."""
+        if self.pool and self.pooled_until < self.pool.positions.stop:
+            return self.pooled_until
+        if self.prompt_logprobs is None:
+            return len(self.tokens) - 1
+        return len(self.prompt_logprobs)
+
+
+@dataclass(slots=True, eq=False)
+class Chunk:
+    """Known tokens [start, stop) of a sequence, then its drafts."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+    first_output: int  # results are wanted from this position on
+    samples: bool  # it reaches the last known token, so it yields a new one, or a pooled result
+    drafts: list[int] = field(default_factory=list)
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start + len(self.drafts)
+
+    @property
+    def outputs(self) -> int:
+        if pool := self.sequence.pool:
+            return max(min(self.stop, pool.positions.stop) - self.first_output, 0)
+        return self.stop - self.first_output + len(self.drafts)

@@ -1,0 +1,110 @@
+"""From a plan to a step loop that has served a real request."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from selfright.cache.manager import Cache
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import ConfigError
+from selfright.protocol.messages import Fault, Pooling, Sampling, SequenceSpec, Settled
+from selfright.worker.execution.recording import Recording
+from selfright.worker.execution.runner import Runner
+from selfright.worker.loop import StepLoop
+from selfright.worker.overlap import OverlappedLoop
+from selfright.worker.scheduling.adapters import AdapterLoader
+from selfright.worker.scheduling.grammar_compiler import GrammarCompiler
+from selfright.worker.scheduling.pace import Pace
+from selfright.worker.scheduling.scheduler import Scheduler
+from selfright.worker.speculation.draft_model import DraftModelProposer
+from selfright.worker.speculation.lookup import LookupProposer
+from selfright.worker.speculation.proposer import Proposer
+from selfright.worker.start.plan import Plan
+
+if TYPE_CHECKING:
+    from selfright.parallel.rendezvous import Member
+
+_WARM_UP_PROMPT = 17  # one past the usual page
+
+
+def load(
+    plan: Plan, on_progress: Callable[[int, int], None] | None = None, member: Member | None = None
+) -> StepLoop:
+    """Reads the weights and reserves the cache. Raises ConfigError if the plan does not fit.
+
+    With a `member`, this process leads a group of ranks, and all of them do the same.
+    """
+    config, settled, target, draft = plan.config, plan.settled, plan.target, plan.replica.draft
+    if settled is None:
+        raise ConfigError(plan.refusal)
+    share_adapter = None
+    if member:
+        from selfright.parallel.leader import Ranks
+
+        ranks = Ranks(member, settled, target.backend, target.program)
+        target = replace(target, backend=ranks, program=ranks.program)
+        share_adapter = ranks.share_adapter
+    for recording in filter(None, (target, draft)):
+        recording.backend.load(on_progress)
+
+    pace, progress, model = Pace(), plan.site.progress, target.model
+    proposer: Proposer | None = None
+    if config.speculative and draft:
+        cache = _cache(config, settled, draft, bool(draft.footprint().state_bytes))
+        most = config.speculative.num_speculative_tokens
+        proposer = DraftModelProposer(draft, cache, target, pace, most)
+    elif config.speculative and not model.pooler:
+        proposer = LookupProposer(config.speculative, pace, config.enable_prefix_caching)
+    adapters = None
+    if config.enable_lora:
+        rank = config.max_lora_rank
+        adapters = AdapterLoader(target.backend, plan.checkpoint, rank, progress, share_adapter)
+
+    cache = _cache(config, settled, target, plan.replica.keeps_state)
+    overlaps = hasattr(target.program, "start_sample") and not (draft or model.pooler)
+    return (OverlappedLoop if overlaps else StepLoop)(
+        Scheduler(cache, target.limits, pace, by_priority=config.scheduling_policy == "priority"),
+        Runner(target, adapters, on_gpu=config.backend == "cuda"),
+        pace,
+        GrammarCompiler(config, plan.checkpoint, model.vocab_size),
+        proposer,
+        progress,
+        model.vocab_size,
+        settled.max_model_len,
+    )
+
+
+def _cache(config: EngineConfig, settled: Settled, of: Recording, keeps_state: bool) -> Cache:
+    states = settled.states if keeps_state else 0
+    of.backend.allocate_cache(settled.pages, states)
+    # In an encoder each token sees those after it, so equal prefixes have nothing in common.
+    sharing = config.enable_prefix_caching and not of.limits.whole
+    return Cache(settled.pages, states, config.block_size, sharing)
+
+
+def warm_up(loop: StepLoop) -> Fault | None:
+    """Runs a request through prefill, decode and the cache. All that stays is the measured pace."""
+    length = min(_WARM_UP_PROMPT, max(loop.context - 2, 1))
+    spec = SequenceSpec(id=0, prompt=[token % loop.vocab_size for token in range(1, length + 1)])
+    if loop.pooling_tasks:
+        spec.pooling = Pooling(task=loop.pooling_tasks[0])
+    else:
+        spec.sampling = Sampling(
+            seed=0,
+            max_tokens=2,
+            vocab_limit=loop.vocab_size,
+            top_p=0.9,
+            repetition_penalty=1.1,
+            logprobs=1,
+        )
+    loop.submit([spec])
+    while loop.busy:
+        for update in loop.step().updates:
+            if update.fault:
+                return update.fault
+    if loop.runner.images:
+        loop.runner.images.warm_up()
+    loop.reset_prefix_cache()
+    return None

@@ -1,0 +1,219 @@
+"""Attention and the recurrent operations, with their caches, against the reference."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from selfright.backends.interface import Batch
+from selfright.ops import Attention, DeltaRule
+from tests.backends.cpu.support import (
+    ISAS,
+    Case,
+    assert_batching_changes_no_bit,
+    assert_close,
+    assert_same_bits,
+    ints,
+    normal,
+    one_sequence,
+    ready,
+    vector,
+)
+
+pytestmark = pytest.mark.parametrize("isa", ISAS)
+
+CACHE_DTYPES = ["float32", "float16", "int8"]
+LENGTHS = (1, 16, 17, 50)
+LONG = (3, 1100)  # several of the spans that threads may share
+
+
+def attention(heads, kv_heads, dim, window=None, lengths=LENGTHS, kind="paged", **more):
+    # Twice the usual scale makes attention peaked, so that a wrong token shows.
+    spec = Attention(heads, kv_heads, dim, 2 * dim**-0.5, window)
+
+    def operate(ops, fused):
+        _, q, k, v = ops.split(fused, [1, heads * dim, kv_heads * dim, kv_heads * dim])
+        return getattr(ops, f"{kind}_attention")(q, k, v, spec)
+
+    return Case(
+        operate, (1 + (heads + 2 * kv_heads) * dim,), lengths, whole=kind == "dense", **more
+    )
+
+
+def latent(heads, width, rope, lengths=LENGTHS):
+    widths = [1, heads * width, heads * rope, width, rope]
+
+    def operate(ops, fused):
+        return ops.latent_attention(*ops.split(fused, widths)[1:], 2 * (width + rope) ** -0.5)
+
+    return Case(operate, (sum(widths),), lengths)
+
+
+def convolution(width, taps):
+    def operate(ops, x):
+        return ops.causal_conv(ops.split(x, [1, width])[1], vector(width * taps))
+
+    return Case(operate, (1 + width,), (1, 2, 3, 21))
+
+
+def delta(key_heads, heads, key_dim, dim, **more):
+    spec = DeltaRule(key_heads, heads, key_dim, dim, vector(heads), vector(heads, 1))
+    widths = [key_heads * key_dim, key_heads * key_dim, heads * dim, heads, heads]
+    return Case(lambda ops, x: ops.gated_delta(*ops.split(x, widths), spec), (sum(widths),), **more)
+
+
+def stretch_the_gates(x):
+    x[::2, -4:] *= 200  # softplus and sigmoid far past where exp overflows
+
+
+def zero_some_tokens(x):
+    x[::5] = 0
+
+
+PAGED = {
+    "one-head": attention(1, 1, 16),
+    "grouped": attention(9, 3, 64),
+    "many-to-one": attention(17, 1, 8),
+    "odd-head": attention(4, 2, 21),
+    "head-of-80": attention(7, 1, 80),
+    "head-of-256": attention(2, 1, 256, lengths=(33,)),
+    "zeros": attention(2, 1, 16, edit=zero_some_tokens),
+    "page-of-48": attention(2, 1, 16, lengths=(47, 48, 330), options={"page_size": 48}),
+    **{f"window-{n}": attention(2, 1, 16, n) for n in (1, 5, 16, 33)},
+    "long": attention(2, 1, 16, lengths=LONG),
+    "long-window": attention(2, 1, 16, 300, LONG),
+    "latent": latent(5, 24, 6),
+    "latent-wide": latent(2, 512, 64, (18,)),
+    "latent-long": latent(2, 13, 4, (600,)),
+}
+STATEFUL = {
+    **{f"conv-{n}-{taps}": convolution(n, taps) for n, taps in [(1, 2), (37, 4), (530, 7)]},
+    "delta": delta(2, 4, 16, 16),
+    "delta-odd": delta(1, 3, 7, 37),
+    "delta-128": delta(1, 1, 128, 128, lengths=(5,)),
+    "delta-zeros": delta(1, 2, 8, 8, edit=zero_some_tokens),
+    "delta-extreme-gates": delta(1, 2, 8, 8, edit=stretch_the_gates),
+}
+CASES = {
+    **{
+        f"{name}-{dtype}": replace(case, options={**case.options, "cache_dtype": dtype})
+        for name, case in PAGED.items()
+        for dtype in CACHE_DTYPES
+    },
+    "dense": attention(3, 3, 72, kind="dense"),
+    "dense-odd": attention(4, 2, 5, kind="dense"),
+    "dense-long": attention(1, 1, 16, lengths=(3, 600), kind="dense"),
+    **STATEFUL,
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_reference(isa, name):
+    assert_close(CASES[name].run(isa), CASES[name].expected, 2e-5)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_batching_changes_no_bit(isa, name):
+    assert_batching_changes_no_bit(CASES[name], isa, (1, 2, 1, 5, 1, 16, 3, 33, 1, 200))
+
+
+def test_the_page_size_changes_no_bit(isa):
+    case = CASES["long-window-float16"]
+    assert_same_bits(case.run(isa, page_size=48), case.run(isa))
+
+
+def test_a_float16_cache_clamps_what_it_cannot_hold(isa):
+    def enlarge_the_values(x):
+        x[:, -16:] *= 1e5
+
+    case = attention(1, 1, 16, edit=enlarge_the_values, options={"cache_dtype": "float16"})
+    assert np.abs(case.run(isa)[0]).max() == 65504
+    assert_close(case.run(isa), case.expected)
+
+
+@pytest.mark.parametrize("dtype", CACHE_DTYPES)
+@pytest.mark.parametrize("name", ["odd-head", "window-5", "latent"])
+def test_nans_left_in_a_reused_page_reach_nobody(isa, name, dtype):
+    case = PAGED[name]
+    x = normal(32, *case.widths)
+    program = ready(isa, case.forward, 32, pages=2, cache_dtype=dtype)
+    program.run(one_sequence(x[:19]))
+    healthy = program.result().copy()
+
+    program.run(one_sequence(x * np.nan))
+    program.run(one_sequence(x[:19]))
+    assert_same_bits(program.result(), healthy)
+
+
+@pytest.mark.parametrize("dtype", CACHE_DTYPES)
+@pytest.mark.parametrize("column", [16, 32, 48], ids=["query", "key", "value"])
+def test_attention_does_not_hide_a_nan(isa, column, dtype):
+    x = normal(20, 49)
+    x[19, column] = np.nan
+    program = ready(isa, PAGED["one-head"].forward, 20, pages=2, cache_dtype=dtype)
+    program.run(one_sequence(x))
+    assert not np.isfinite(program.result()[19]).all()
+
+
+@pytest.mark.parametrize("dtype", CACHE_DTYPES)
+@pytest.mark.parametrize("name", ["one-head", "grouped", "window-5", "latent"])
+def test_a_nan_reaches_no_earlier_row(isa, name, dtype, rows=(259, 257, 256, 255, 19, 1)):
+    """The later row may be a draft, which is then rejected."""
+    x = normal(rows[0] + 1, *PAGED[name].widths)
+    program = ready(isa, PAGED[name].forward, len(x), pages=17, cache_dtype=dtype)
+    program.run(one_sequence(x))
+    healthy = program.result().copy()
+    for row in rows:
+        x[row] = np.nan
+        program.run(one_sequence(x))
+        assert_same_bits(program.result()[:row], healthy[:row])
+        assert not np.isfinite(program.result()[row]).any()
+
+
+def test_two_sequences_may_share_their_first_pages(isa):
+    case = PAGED["odd-head"]
+    x = normal(21, *case.widths)
+    program = ready(isa, case.forward, 21, pages=4)
+    program.run(one_sequence(x))
+    tail = program.result()[16:].copy()
+    batch = one_sequence(np.concatenate([x[16:], x[16:]]))
+    batch.row_starts, batch.computed = ints(0, 5, 10), ints(16, 16)
+    batch.pages = ints([0, 2], [0, 3])
+    program.run(batch)
+    assert_same_bits(program.result(), np.concatenate([tail, tail]))
+
+
+@pytest.mark.parametrize("name", ["conv-37-4", "delta-odd"])
+def test_a_sequence_goes_on_from_the_state_saved_after_any_row(isa, name):
+    case = STATEFUL[name]
+    x = normal(9, *case.widths)
+    program = ready(isa, case.forward, 9, states=6)
+
+    def run(first, slot, saves):
+        rows = len(saves)
+        batch = Batch(ints(*[0] * rows), ints(0, rows), ints(first), ints([0]), ints())
+        batch.inputs, batch.state_in, batch.state_out = [x[first:]], ints(slot), ints(*saves)
+        program.run(batch)
+        return program.result().copy()
+
+    whole = run(0, -1, [3, 0, -1, -1, 2, -1, -1, 1, -1])
+    for first, slot in [(1, 3), (2, 0), (5, 2), (8, 1), (2, 0)]:
+        assert_same_bits(run(first, slot, [-1] * (9 - first)), whole[first:])
+    # The slot that is read is overwritten by the first row, while the next rows still need it.
+    assert_same_bits(run(5, 2, [2, 4, 5, -1]), whole[5:])
+    for first, slot in [(6, 2), (7, 4), (8, 5)]:
+        assert_same_bits(run(first, slot, [-1] * (9 - first)), whole[first:])
+
+
+def test_each_layer_has_its_own_cache(isa):
+    spec, rule = Attention(2, 2, 8, 1.0), DeltaRule(2, 2, 8, 8, vector(2), vector(2, 1))
+
+    def operate(ops, x, gates):
+        for seed in range(2):
+            x = ops.add(x, ops.paged_attention(x, x, x, spec))
+            x = ops.causal_conv(x, vector(48, seed))
+            x = ops.add(x, ops.gated_delta(x, x, x, gates, gates, rule))
+        return x
+
+    case = Case(operate, (16, 2), spread=0.3)
+    assert_close(case.run(isa, chunks=(3,)), case.expected, 1e-4)

@@ -1,0 +1,54 @@
+"""Whole steps: padded for graphs, and overlapped with the sampler."""
+
+import pytest
+
+from selfright.backends.interface import NOTHING_ALLOWED, Draw
+from tests.backends.cpu.support import assert_close, assert_same_bits, backend_for, ints
+from tests.backends.cuda.model import VOCABULARY, Everything, batch_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+MODEL = Everything(16, 16)
+PROMPTS = (0, 0, [3, 4]), (1, 0, [5]), (2, 0, [6, 7])
+
+
+def decode(program, overlapped, steps=3):
+    """The last step's logits, and every token drawn on the way."""
+    draws = [Draw(row, VOCABULARY, 0.3 * row, 1.0) for row in range(3)]
+    program.run(batch_of(*PROMPTS))
+    waits = []
+    for step in range(steps - 1):
+        waits.append(program.start_sample(draws))
+        tokens = [-1, -2, -3] if overlapped else [drawn.token for drawn in waits[-1]()]
+        program.run(batch_of(*((s, len(PROMPTS[s][2]) + step, [tokens[s]]) for s in range(3))))
+    return program.result().copy(), [wait() for wait in waits]
+
+
+def test_padded_and_overlapped_steps_match_plain_ones(monkeypatch):
+    expected, tokens = decode(MODEL.start(backend_for("torch")), overlapped=False)
+    assert decode(MODEL.start(backend_for("torch")), overlapped=True)[1] == tokens
+    padded, drawn = decode(MODEL.start(backend_for("cuda")), overlapped=True)
+    assert drawn == tokens
+    assert_close(padded, expected, 1e-4)
+    monkeypatch.delattr("selfright.backends.cuda.graphs.Graphs.run")
+    eager = MODEL.start(backend_for("cuda", graphs=False))
+    assert_same_bits(decode(eager, overlapped=False)[0], padded)
+
+
+@pytest.mark.parametrize("name", ["torch", "cuda"])
+def test_a_token_that_was_never_drawn_is_refused(name):
+    with pytest.raises(ValueError, match="tokens holds -1"):
+        MODEL.start(backend_for(name)).run(batch_of((0, 0, [-1])))
+
+
+def test_a_row_that_failed_changes_no_other_in_the_step_that_overlaps_it():
+    def next_logits(first_draw):
+        program = MODEL.start(backend_for("cuda"))
+        program.run(batch_of(*PROMPTS[:2]))
+        wait = program.start_sample([first_draw, Draw(1, VOCABULARY)])
+        program.run(batch_of((0, 2, [-1]), (1, 1, [-2])))
+        return wait()[0].token, program.result()[1].copy()
+
+    token, beside_a_failure = next_logits(Draw(0, VOCABULARY, allowed=ints()))
+    assert token == NOTHING_ALLOWED
+    assert_same_bits(beside_a_failure, next_logits(Draw(0, VOCABULARY))[1])
