@@ -67,9 +67,9 @@ class Soak:
         except (OSError, http.client.HTTPException):
             self.bad_statuses.append(0)
 
-    def kill(self, patience: float) -> None:
-        """Waits up to `patience` seconds for a stream to interrupt."""
-        deadline = time.perf_counter() + patience
+    def kill(self, timeout: float) -> None:
+        """Waits up to `timeout` seconds for a stream to interrupt."""
+        deadline = time.perf_counter() + timeout
         while time.perf_counter() < deadline and not any(s.under_way for s in self.streams):
             time.sleep(0.05)
         self.kills.append(kill_worker(self.server))

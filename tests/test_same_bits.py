@@ -113,7 +113,7 @@ class Setup:
     def client(self, **options):
         options = {"num_gpu_blocks_override": 256, "states": 64, **self.options, **options}
         client = Client(start_loop(self.folder, **options))
-        client.loop.pace.observe = lambda *_: None  # so that the clock decides nothing here
+        client.loop.cost_model.observe = lambda *_: None  # so that the clock decides nothing here
         if grammar := self.specs[0].sampling.grammar:  # nor how soon a grammar is compiled
             client.run(sequence(99, [1], 1, grammar=grammar))
         return client

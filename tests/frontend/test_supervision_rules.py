@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from selfright.frontend.metrics import Metrics
 from selfright.frontend.requests.preparation import Preparer
 from selfright.frontend.supervision.journal import Journal
-from selfright.frontend.supervision.router import Share
+from selfright.frontend.supervision.router import Assignment
 from selfright.frontend.supervision.status_log import StatusLog
 from selfright.frontend.supervision.watchdog import Watchdog
 from selfright.protocol.config import EngineConfig
@@ -23,7 +23,7 @@ SETTLED = Settled(isa="portable", threads=1, max_model_len=8192, pages=512, stat
 
 
 def new_share():
-    return Share(max_running=64, cache_tokens=8192)
+    return Assignment(max_running=64, cache_tokens=8192)
 
 
 def add(journal, *prompts, **fields):
@@ -42,107 +42,107 @@ def journal():
 
 
 @pytest.fixture
-def share():
+def assignment():
     return new_share()
 
 
-def test_a_repeated_token_is_dropped_and_a_gap_fails_its_request(journal, share):
+def test_a_repeated_token_is_dropped_and_a_gap_fails_its_request(journal, assignment):
     request, other = add(journal, [1], [2])
-    journal.dispatch([share])
-    assert journal.apply(share, Update(1, 0, [10, 11]), 1, 2)
-    assert not journal.apply(share, Update(1, 1, [11]), 1, 2)
-    assert journal.apply(share, Update(1, 1, [11, 12]), 1, 2)
+    journal.dispatch([assignment])
+    assert journal.apply(assignment, Update(1, 0, [10, 11]), 1, 2)
+    assert not journal.apply(assignment, Update(1, 1, [11]), 1, 2)
+    assert journal.apply(assignment, Update(1, 1, [11, 12]), 1, 2)
     assert request.take().outputs[0].token_ids == [10, 11, 12]
-    assert not journal.apply(share, Update(1, 4, [14]), 1, 2)
+    assert not journal.apply(assignment, Update(1, 4, [14]), 1, 2)
     assert "token 4 arrived while token 3 was due" in str(request.error)
-    assert (journal.requests(), share.aborted) == ([other], [1])
+    assert (journal.requests(), assignment.aborted) == ([other], [1])
 
 
-def test_many_choices_cross_a_window_at_a_time_with_one_copy_of_the_prompt(journal, share):
+def test_many_choices_cross_a_window_at_a_time_with_one_copy_of_the_prompt(journal, assignment):
     add(journal, [7] * 8000, n=16384)
-    submit = journal.dispatch([share])[share]
+    submit = journal.dispatch([assignment])[assignment]
     assert 1 + len(submit.sequences[0].siblings) == 128
     assert len(frame(submit)) < 2 * 8000
-    assert journal.dispatch([share]) == {}
-    journal.apply(share, Update(1, 0, [3], finish="length"), 1, 2)
-    assert [spec.choice for spec in journal.dispatch([share])[share].sequences] == [128]
+    assert journal.dispatch([assignment]) == {}
+    journal.apply(assignment, Update(1, 0, [3], finish="length"), 1, 2)
+    assert [spec.choice for spec in journal.dispatch([assignment])[assignment].sequences] == [128]
 
 
-def resumed(journal, share):
-    journal.take_back(share)
-    assert share.load == 0
-    return journal.dispatch([share])[share].sequences
+def resumed(journal, assignment):
+    journal.take_back(assignment)
+    assert assignment.load == 0
+    return journal.dispatch([assignment])[assignment].sequences
 
 
-def test_those_that_had_begun_resume_cheapest_first_and_before_the_rest(journal, share):
+def test_those_that_had_begun_resume_cheapest_first_and_before_the_rest(journal, assignment):
     add(journal, [1] * 50, [1] * 5, [1] * 10, [1] * 2, [1])
-    journal.dispatch([share])
+    journal.dispatch([assignment])
     for id_, tokens in ((1, [4]), (2, [4] * 9), (3, [])):
-        journal.apply(share, Update(id_, 0, tokens), 1, 2)
-    specs = resumed(journal, share)
+        journal.apply(assignment, Update(id_, 0, tokens), 1, 2)
+    specs = resumed(journal, assignment)
     assert [spec.id for spec in specs] == [3, 2, 1, 4, 5]
     assert [len(spec.output) for spec in specs] == [0, 9, 1, 0, 0]
 
 
-def test_blame_takes_two_crashes_alone_and_a_cleared_suspect_starts_afresh(journal, share):
+def test_blame_takes_two_crashes_alone_and_a_cleared_suspect_starts_afresh(journal, assignment):
     first, _ = add(journal, [1], [2])
-    journal.dispatch([share])
+    journal.dispatch([assignment])
     for running in ((1, 2), (1, 2), (1, 99), (1,)):  # 99 has been aborted since
-        assert journal.inquest.note_crash(share, running) is None
-    assert [spec.alone_until for spec in resumed(journal, share)] == [4, 4]
-    journal.apply(share, Update(1, 0, [5] * 4), 1, 2)
-    assert journal.inquest.note_crash(share, (1,)) is None
-    assert journal.inquest.note_crash(share, (1,)) is first
+        assert journal.isolator.note_crash(assignment, running) is None
+    assert [spec.alone_until for spec in resumed(journal, assignment)] == [4, 4]
+    journal.apply(assignment, Update(1, 0, [5] * 4), 1, 2)
+    assert journal.isolator.note_crash(assignment, (1,)) is None
+    assert journal.isolator.note_crash(assignment, (1,)) is first
 
 
-def held_by(journal, share):
-    journal.dispatch([share])
-    return [sequence.request for sequence in share.sequences.values()]
+def held_by(journal, assignment):
+    journal.dispatch([assignment])
+    return [sequence.request for sequence in assignment.sequences.values()]
 
 
-def crash(journal, share, *ids):
-    culprit = journal.inquest.note_crash(share, ids)
-    journal.take_back(share)
+def crash(journal, assignment, *ids):
+    culprit = journal.isolator.note_crash(assignment, ids)
+    journal.take_back(assignment)
     return culprit
 
 
-def test_after_a_crash_between_steps_requests_start_one_at_a_time(journal, share):
-    first, guilty, last = add(journal, [1], [2], [3])
-    journal.dispatch([share])
-    assert crash(journal, share) is None
+def test_after_a_crash_between_steps_requests_start_one_at_a_time(journal, assignment):
+    first, faulty, last = add(journal, [1], [2], [3])
+    journal.dispatch([assignment])
+    assert crash(journal, assignment) is None
     [newcomer] = add(journal, [4])
-    assert held_by(journal, share) == [last]
-    journal.apply(share, Update(3, 0, [5] * 4), 1, 2)
-    assert held_by(journal, share) == [last, guilty]
-    for verdict in (None, None, guilty):  # once beside a cleared request, and then twice alone
-        assert crash(journal, share) is verdict
-        assert held_by(journal, share) == [guilty]
-    journal.end(guilty, None, 1)
-    assert held_by(journal, share) == [last]
-    journal.apply(share, Update(3, 4, [5] * 4), 1, 2)
-    assert held_by(journal, share) == [last, first]
-    journal.apply(share, Update(1, 0, [5], finish="stop"), 1, 2)
-    assert held_by(journal, share) == [last, newcomer]
+    assert held_by(journal, assignment) == [last]
+    journal.apply(assignment, Update(3, 0, [5] * 4), 1, 2)
+    assert held_by(journal, assignment) == [last, faulty]
+    for reason in (None, None, faulty):  # once beside a cleared request, and then twice alone
+        assert crash(journal, assignment) is reason
+        assert held_by(journal, assignment) == [faulty]
+    journal.end(faulty, None, 1)
+    assert held_by(journal, assignment) == [last]
+    journal.apply(assignment, Update(3, 4, [5] * 4), 1, 2)
+    assert held_by(journal, assignment) == [last, first]
+    journal.apply(assignment, Update(1, 0, [5], finish="stop"), 1, 2)
+    assert held_by(journal, assignment) == [last, newcomer]
 
 
-def test_a_step_is_not_blamed_for_a_crash_while_anothers_grammar_compiles(journal, share):
-    _, guilty = add(journal, [1], [2])
-    guilty.sampling = replace(guilty.sampling, grammar="start: /a+/")
-    journal.dispatch([share])
-    assert crash(journal, share, 1) is None
-    for verdict in (None, guilty):
-        assert held_by(journal, share) == [guilty]
-        assert crash(journal, share) is verdict
+def test_a_step_is_not_blamed_for_a_crash_while_anothers_grammar_compiles(journal, assignment):
+    _, faulty = add(journal, [1], [2])
+    faulty.sampling = replace(faulty.sampling, grammar="start: /a+/")
+    journal.dispatch([assignment])
+    assert crash(journal, assignment, 1) is None
+    for reason in (None, faulty):
+        assert held_by(journal, assignment) == [faulty]
+        assert crash(journal, assignment) is reason
 
 
 def test_the_router_follows_a_cached_prefix_until_the_load_outweighs_it(journal):
-    shares = [new_share(), new_share()]
+    assignments = [new_share(), new_share()]
 
     def place(prompt, max_tokens=100):
         add(journal, prompt, max_tokens=max_tokens)
-        [(chosen, submit)] = journal.dispatch(shares).items()
+        [(chosen, submit)] = journal.dispatch(assignments).items()
         journal.apply(chosen, Update(submit.sequences[0].id, 0, [9]), 1, 2)
-        return shares.index(chosen)
+        return assignments.index(chosen)
 
     assert [place([n] * 40) for n in range(4)] == [0, 1, 0, 1]
     system = list(range(320))
@@ -169,18 +169,18 @@ def test_the_adapters_in_use_are_a_metric():
 def test_the_watchdog_counts_only_watched_time_without_progress():
     watchdog = Watchdog(8)
     for now in range(15):
-        watchdog.look(now / 2, counter=5)
-    watchdog.look(7.5, counter=6)
-    watchdog.look(3600, counter=6)  # the host slept
-    assert not watchdog.overdue
+        watchdog.observe(now / 2, counter=5)
+    watchdog.observe(7.5, counter=6)
+    watchdog.observe(3600, counter=6)  # the host slept
+    assert not watchdog.timed_out
     for now in range(14):
-        watchdog.look(3600.5 + now / 2, counter=6)
-    assert watchdog.overdue
-    assert watchdog.excused(allowance=30)
-    assert not watchdog.excused(allowance=0)
-    watchdog.rest()
-    watchdog.look(3608, counter=6)
-    assert not watchdog.overdue
+        watchdog.observe(3600.5 + now / 2, counter=6)
+    assert watchdog.timed_out
+    assert watchdog.within_allowance(allowance=30)
+    assert not watchdog.within_allowance(allowance=0)
+    watchdog.reset()
+    watchdog.observe(3608, counter=6)
+    assert not watchdog.timed_out
 
 
 def test_the_status_line_comes_every_ten_busy_seconds(monkeypatch):

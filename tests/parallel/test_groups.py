@@ -13,7 +13,7 @@ import pytest
 
 from selfright.backends.interface import Batch
 from selfright.parallel import numa
-from selfright.parallel.orders import Run
+from selfright.parallel.commands import Run
 from selfright.parallel.rendezvous import join
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import ConfigError, RankLostError
@@ -36,17 +36,17 @@ def form(tensor_size, stages=1, address=SHARED_MEMORY, absent=(), before_meeting
     ranks = [rank for rank in range(tensor_size * stages) if rank not in absent]
     pages, meeting = {rank: ProgressPage.create() for rank in ranks}, Future()
 
-    def announce(meet):
+    def announce(leader_address):
         if before_meeting:
-            before_meeting(meet)
-        meeting.set_result(meet)
+            before_meeting(leader_address)
+        meeting.set_result(leader_address)
 
-    def hear(seconds):
+    def await_leader(seconds):
         return meeting.result() if wait([meeting], seconds).done else None
 
     def member(rank):
         placement = Placement(rank=rank, secret="ours", address=address)
-        return join(config, placement, pages[rank], announce, hear)
+        return join(config, placement, pages[rank], announce, await_leader)
 
     return on_each(member, ranks), pages
 
@@ -137,11 +137,11 @@ def test_ranks_on_one_host_listen_only_on_loopback(members):
 def test_waiting_beats_sleeps_shows_no_progress_and_ends(address, monkeypatch):
     monkeypatch.setenv("SELFRIGHT_RANK_TIMEOUT", "2")
     (waiting, _absent), pages = form(2, address=address)
-    counter, beats, cpu = pages[0].counter, pages[0].heartbeat, time.thread_time()
+    counter, heartbeats, cpu = pages[0].counter, pages[0].heartbeat, time.thread_time()
     with pytest.raises(RankLostError, match=r"waited 2 s for (rank 1|the other ranks)"):
         waiting.group.all_reduce(values(0, 1, 4), blank(1, 4))
     assert pages[0].counter == counter
-    assert pages[0].heartbeat > beats + 3
+    assert pages[0].heartbeat > heartbeats + 3
     assert time.thread_time() - cpu < 0.2
 
 
@@ -155,18 +155,18 @@ def test_a_lost_peer_is_reported_only_after_a_silence(monkeypatch):
     monkeypatch.setenv("SELFRIGHT_RANK_TIMEOUT", "1")
     (leader, follower), pages = form(2)
     leader.channels.pop()._socket.close()
-    started, beats = time.monotonic(), pages[1].heartbeat
+    started, heartbeats = time.monotonic(), pages[1].heartbeat
     with pytest.raises(RankLostError, match="lost its link to rank 0"):
         follower.channels[0].receive(None)
     assert time.monotonic() - started >= 1
-    assert pages[1].heartbeat > beats
+    assert pages[1].heartbeat > heartbeats
 
 
 def test_a_caller_without_the_secret_is_turned_away():
     stranger = socket.socket(socket.AF_UNIX)
 
-    def call_first(meet):
-        stranger.connect(meet.address)
+    def call_first(leader_address):
+        stranger.connect(leader_address.address)
         stranger.sendall(bytes(32) + (1).to_bytes(4, "little"))
 
     with stranger:

@@ -103,7 +103,7 @@ def play(seed, hybrid, method, overlap):
 
 def step_and_check_progress(client, model):
     busy, runs = client.loop.busy, len(model.batches)
-    in_flight = getattr(client.loop, "_flight", None)
+    in_flight = getattr(client.loop, "_in_flight", None)
     step = client.step()
     assert len(model.batches) > runs or step.updates or in_flight or not busy, "nothing ran"
     limits = client.loop.scheduler.limits

@@ -7,17 +7,17 @@ import pytest
 
 from selfright.protocol.config import SpeculativeConfig
 from selfright.protocol.messages import Sibling
-from selfright.worker.scheduling.pace import Pace
+from selfright.worker.scheduling.cost_model import CostModel
 from selfright.worker.scheduling.sequence import Chunk, Sequence
 from selfright.worker.speculation.lookup import LookupProposer
-from selfright.worker.speculation.matches import Follower, OutputMemory
+from selfright.worker.speculation.matches import MatchTracker, OutputHistory
 from tests.support.step_loop import sequence
 
 
 def guesses(tokens, most=4, shortest=2):
-    follower = Follower(tokens, shortest, 32)
-    follower.catch_up()
-    return [token for token, _ in follower.guesses(most)]
+    tracker = MatchTracker(tokens, shortest, 32)
+    tracker.catch_up()
+    return [token for token, _ in tracker.guesses(most)]
 
 
 def test_the_longest_match_wins_and_then_the_latest():
@@ -33,12 +33,12 @@ def test_a_repetition_runs_on_past_the_end():
 
 
 def test_a_good_match_survives_one_replaced_token_but_not_two():
-    follower = Follower(tokens := [*range(20), *range(10)], 2, 32)
-    follower.catch_up()
+    tracker = MatchTracker(tokens := [*range(20), *range(10)], 2, 32)
+    tracker.catch_up()
     for token, expected in ((99, [11]), (98, [])):
         tokens.append(token)
-        follower.catch_up()
-        assert [guess for guess, _ in follower.guesses(1)] == expected
+        tracker.catch_up()
+        assert [guess for guess, _ in tracker.guesses(1)] == expected
 
 
 def test_any_token_id_can_be_matched():
@@ -47,15 +47,15 @@ def test_any_token_id_can_be_matched():
 
 def speed_up(prompt, output, proposer=None, salt=None, batch=1):
     """Over plain decoding, by the cost model, if the model were to write `output`."""
-    pace = Pace()
-    proposer = proposer or LookupProposer(SpeculativeConfig(), pace, True)
+    cost_model = CostModel()
+    proposer = proposer or LookupProposer(SpeculativeConfig(), cost_model, True)
     spec = sequence(0, prompt, len(output), spec={"cache_salt": salt})
     sequences = [Sequence(spec, Sibling(id, 0), id) for id in range(batch)]
     first, cost = sequences[0], 0.0
     while first.output_length < len(output):
         chunks = [Chunk(each, 0, 1, 0, True) for each in sequences]
         proposed = dict(proposer.propose(chunks, 64))
-        cost += pace.relative_cost(batch + sum(map(len, proposed.values())))
+        cost += cost_model.relative_cost(batch + sum(map(len, proposed.values())))
         drafts = proposed.get(chunks[0], [])
         assert first.output_length + len(drafts) < len(output)
         for draft in [*drafts, None]:
@@ -65,7 +65,7 @@ def speed_up(prompt, output, proposer=None, salt=None, batch=1):
             if token != draft:
                 break
     proposer.release(first)
-    return len(output) * pace.relative_cost(batch) / cost
+    return len(output) * cost_model.relative_cost(batch) / cost
 
 
 def words(seed, length):
@@ -86,23 +86,23 @@ def test_fresh_text_costs_almost_nothing():
 
 @pytest.mark.parametrize(("repeats", "low", "high"), [(True, 0.8, 1), (False, 0, 0.1)])
 def test_it_learns_whether_matches_go_on_without_running_them(repeats, low, high):
-    follower = Follower(tokens := [], 2, 32)
+    tracker = MatchTracker(tokens := [], 2, 32)
     for index in range(40):
         for token in (100 + index, 1, 2, 3 if repeats else 200 + index):
-            follower.catch_up()
-            chances = [chance for _, chance in follower.guesses(1)]
+            tracker.catch_up()
+            chances = [chance for _, chance in tracker.guesses(1)]
             tokens.append(token)
     assert low < chances[0] < high
 
 
 def test_a_long_context_makes_a_draft_dearer():
-    pace = Pace()
-    pace.floor_seconds, pace.free_rows, pace.pair_seconds = 0.01, 16, 4e-7
+    cost_model = CostModel()
+    cost_model.floor_seconds, cost_model.free_rows, cost_model.pair_seconds = 0.01, 16, 4e-7
 
     def drafts(context):
         spec = sequence(0, [*range(30), *range(3)], 100)
         chunk = Chunk(Sequence(spec, Sibling(0, 0), 0), context, context + 1, 0, True)
-        return LookupProposer(SpeculativeConfig(), pace, True).propose([chunk], 64)[0][1]
+        return LookupProposer(SpeculativeConfig(), cost_model, True).propose([chunk], 64)[0][1]
 
     assert len(drafts(100)) > len(drafts(100_000)) > 0
 
@@ -110,17 +110,17 @@ def test_a_long_context_makes_a_draft_dearer():
 @pytest.mark.parametrize("reading", [1.5, 8])
 def test_it_learns_how_much_of_attention_is_reading(reading):
     """Where arithmetic is slow beside memory, a draft's attention is not free."""
-    pace, context = Pace(), 3000
-    pace.pair_seconds = 1e-6
+    cost_model, context = CostModel(), 3000
+    cost_model.pair_seconds = 1e-6
 
     def attention(rows):
-        return context * pace.pair_seconds * math.hypot(reading, rows)
+        return context * cost_model.pair_seconds * math.hypot(reading, rows)
 
     chunk = Chunk(None, context, context + 1, context, True)
     for _ in range(30):
-        pace.observe([chunk], 0.01 + attention(1), attention(1))
-    predicted = pace.relative_cost(3, 1, context) - pace.relative_cost(3)
-    assert predicted * pace.floor_seconds == pytest.approx(attention(3), rel=0.01)
+        cost_model.observe([chunk], 0.01 + attention(1), attention(1))
+    predicted = cost_model.relative_cost(3, 1, context) - cost_model.relative_cost(3)
+    assert predicted * cost_model.floor_seconds == pytest.approx(attention(3), rel=0.01)
 
 
 def test_a_full_batch_gets_no_drafts():
@@ -138,7 +138,7 @@ def test_a_full_batch_gets_no_drafts():
     ],
 )
 def test_past_outputs_help_only_where_prefixes_may_be_shared(method, sharing, salt, helps):
-    proposer = LookupProposer(SpeculativeConfig(method=method), Pace(), sharing)
+    proposer = LookupProposer(SpeculativeConfig(method=method), CostModel(), sharing)
     output = list(range(100, 300))
     speed_up([1], output, proposer)
     assert (speed_up([2], output, proposer, salt) > 2) == helps
@@ -147,8 +147,8 @@ def test_past_outputs_help_only_where_prefixes_may_be_shared(method, sharing, sa
 
 
 def test_the_memory_of_outputs_is_bounded():
-    memory = OutputMemory()
+    history = OutputHistory()
     for start in range(0, 100_000, 1000):
-        memory.add(list(range(start, start + 1000)), None)
-    assert memory.find([0, 1, 2, 3], None) is None
-    assert memory.find([99_000, 99_001, 99_002, 99_003], None)[1] == 4
+        history.add(list(range(start, start + 1000)), None)
+    assert history.find([0, 1, 2, 3], None) is None
+    assert history.find([99_000, 99_001, 99_002, 99_003], None)[1] == 4

@@ -31,14 +31,14 @@ class EngineArgs(EngineOptions):
             setattr(self, flag.name, flag.read(options.pop(flag.name, None)))
         if unseeded:
             self.seed = None
-        self.passed_over: list[str] = []  # the log's lines about vLLM's own options
+        self.ignored: list[str] = []  # the log's lines about vLLM's own options
         for name, value in options.items():
             if name not in vllm_only.FLAGS:
                 raise unknown_option(name, [*FLAGS, *vllm_only.ENGINE_FLAGS])
             if name == "tokenizer_revision" and value == self._tokenizers_revision():
                 continue
             if value is not None:
-                self.passed_over.append(vllm_only.dismiss(name, value))
+                self.ignored.append(vllm_only.ignore_or_refuse(name, value))
 
     def _tokenizers_revision(self) -> str:
         return (self.revision if self.tokenizer in (None, self.model) else None) or "main"
@@ -66,7 +66,7 @@ class EngineArgs(EngineOptions):
         for name, flag in FLAGS.items():
             if name != "seed" or self.seed is not None:
                 setattr(checked, name, flag.read(getattr(self, name)))
-        return build_config(checked, self.passed_over)
+        return build_config(checked, self.ignored)
 
 
 class AsyncEngineArgs(EngineArgs):

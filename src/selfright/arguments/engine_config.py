@@ -25,10 +25,10 @@ _LOAD_FORMATS = values.choice("auto", "safetensors", "pt", "gguf", "dummy")
 _OTHER_LOADERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer", "npcache")
 
 
-def build_config(args: EngineOptions, passed_over: list[str]) -> EngineConfig:
+def build_config(args: EngineOptions, ignored: list[str]) -> EngineConfig:
     if not args.model:
         raise ConfigError("No model was given. Name one: a hub name, a folder or a .gguf file.")
-    for line in passed_over:
+    for line in ignored:
         logger.info("%s", line)
     # As in vLLM, true means the token that the hub's client has anyway. A file gives it as text.
     if isinstance(args.hf_token, str) and args.hf_token.lower() not in ("", "true", "false"):

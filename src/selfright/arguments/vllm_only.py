@@ -177,7 +177,7 @@ SERVER_FLAGS = _flags([_SERVER_NO_EFFECT, *_SERVER_REFUSED.values()])
 FLAGS = ENGINE_FLAGS | SERVER_FLAGS
 
 
-def dismiss(name: str, value: Any) -> str:
+def ignore_or_refuse(name: str, value: Any) -> str:
     """The log's line about one of FLAGS. Raises ConfigError if it cannot be passed over."""
     value = FLAGS[name].read(value)
     for advice, entries in (_ENGINE_REFUSED | _SERVER_REFUSED).items():

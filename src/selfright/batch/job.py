@@ -15,8 +15,8 @@ from selfright.batch.input_file import Line
 _LOOKAHEAD = 16
 
 
-class _Room:
-    """What the job has in hand. The reader waits on it, and the event loop frees it."""
+class _Backpressure:
+    """Counts the work in progress. The reader waits on it, and the event loop frees it."""
 
     def __init__(self, width: int, max_bytes: int) -> None:
         self._width, self._max_bytes = width, max_bytes
@@ -58,7 +58,7 @@ async def answer_in_order(
     max_bytes: int,
 ) -> None:
     """At most `width` lines run at once. None starts while lines and rows hold `max_bytes`."""
-    loop, room = asyncio.get_running_loop(), _Room(width, max_bytes)
+    loop, backpressure = asyncio.get_running_loop(), _Backpressure(width, max_bytes)
     unwritten: deque[asyncio.Task[bytes]] = deque()
     changed = asyncio.Event()
     reading = True
@@ -67,7 +67,7 @@ async def answer_in_order(
     async def run(line: Line) -> bytes:
         try:
             row = await answer(line)
-            room.add(running=-1, held=len(row) - len(line.data))
+            backpressure.add(running=-1, held=len(row) - len(line.data))
             return row
         finally:
             changed.set()
@@ -84,8 +84,8 @@ async def answer_in_order(
     def read() -> None:
         failure = None
         try:
-            while room.wait() and (line := next(lines, None)):
-                room.add(running=1, unwritten=1, held=len(line.data))
+            while backpressure.wait() and (line := next(lines, None)):
+                backpressure.add(running=1, unwritten=1, held=len(line.data))
                 loop.call_soon_threadsafe(start, line)
         except Exception as error:
             failure = error
@@ -101,12 +101,12 @@ async def answer_in_order(
             while unwritten and unwritten[0].done():
                 row = unwritten.popleft().result()
                 write(row)
-                room.add(unwritten=-1, held=-len(row))
+                backpressure.add(unwritten=-1, held=-len(row))
         if unreadable:
             raise unreadable
     finally:
         reading = False
-        room.close()
+        backpressure.close()
         for task in unwritten:
             task.cancel()
         await asyncio.gather(*unwritten, return_exceptions=True)

@@ -170,5 +170,5 @@ class OutputFile:
         rows = self.tally.rows
         if line is None:
             return f"it has more rows than the input's {rows}"
-        doubt = "" if rows or record else " with this model and these options"
-        return f"its row {rows + 1} does not answer line {line.number} of this input{doubt}"
+        condition = "" if rows or record else " with this model and these options"
+        return f"its row {rows + 1} does not answer line {line.number} of this input{condition}"

@@ -53,7 +53,7 @@ class JobRecord:
         names = [name for name in {**now, **then} if then.get(name) != now.get(name)]
         return [_difference(n, then.get(n), now.get(n)) for n in names if n != MEMORY]
 
-    def leaves_context_in_doubt(self, settings: Mapping[str, str]) -> bool:
+    def context_may_differ(self, settings: Mapping[str, str]) -> bool:
         return self.settings.get(MEMORY) != settings.get(MEMORY)
 
 

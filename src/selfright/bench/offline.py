@@ -96,7 +96,7 @@ def _parse(
 
 
 def _start(args: EngineArgs) -> LLM:
-    for line in args.passed_over:
+    for line in args.ignored:
         get_logger(__name__).info("%s", line)
     options: dict[str, Any] = {name: getattr(args, name) for name in ENGINE_FLAGS}
     options["disable_log_stats"] = True

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Collection
 from typing import NamedTuple
 
-from selfright.cache.holding import NO_STATE, Holding
+from selfright.cache.allocation import NO_STATE, Allocation
 from selfright.cache.keys import PageKeys
 from selfright.cache.pool import Pool
 from selfright.cache.states import States
@@ -23,7 +23,7 @@ class Match(NamedTuple):
     tokens: int
     snapshot: int
     shared_tokens: int  # more than `tokens` if a hybrid model has pages there but no snapshot
-    growing: bool  # a live sequence is about to publish the next page
+    next_is_pending: bool  # a live sequence is about to publish the next page
 
 
 class Cache:
@@ -32,7 +32,7 @@ class Cache:
         self.shares_prefixes = share_prefixes
         self._pages = Pool(pages)
         self._states = States(states, page_size, share_prefixes) if states else None
-        self._promised: set[bytes] = set()
+        self._pending: set[bytes] = set()
 
     @property
     def usage(self) -> float:
@@ -47,11 +47,11 @@ class Cache:
         """
         reach = limit if self._states else limit + 1
         pages: list[int] = []
-        growing = False
+        next_is_pending = False
         for index in range(reach // self.page_size if self.shares_prefixes else 0):
             page = self._pages.find(keys[index])
             if page is None:
-                growing = keys[index] in self._promised
+                next_is_pending = keys[index] in self._pending
                 break
             pages.append(page)
         shared_tokens = len(pages) * self.page_size
@@ -62,9 +62,11 @@ class Cache:
                 break
             pages.pop()
         tokens = min(len(pages) * self.page_size, limit)
-        return Match(pages, tokens, snapshot, shared_tokens, growing)
+        return Match(pages, tokens, snapshot, shared_tokens, next_is_pending)
 
-    def acquire(self, keys: PageKeys, match: Match, length: int, spare: int = 0) -> Holding | None:
+    def acquire(
+        self, keys: PageKeys, match: Match, length: int, spare: int = 0
+    ) -> Allocation | None:
         """Room for `length` tokens, if `spare` pages would remain. Otherwise nothing changes."""
         needed = -(-length // self.page_size)
         in_use = sum(map(self._pages.is_held, match.pages))
@@ -74,81 +76,86 @@ class Cache:
             return None
         for page in match.pages:
             self._pages.hold(page)
-        holding = Holding(keys, array("i", match.pages), match.tokens)
-        self._grow(holding, length)
+        allocation = Allocation(keys, array("i", match.pages), match.tokens)
+        self._grow(allocation, length)
         if self.shares_prefixes:
             unpublished = range(match.shared_tokens // self.page_size, length // self.page_size)
-            holding.promised = {keys[index] for index in unpublished} - self._promised
-            self._promised |= holding.promised
+            allocation.pending = {keys[index] for index in unpublished} - self._pending
+            self._pending |= allocation.pending
         if self._states:
             end_of_turn = max(length - _REPLY_OPENING_TOKENS, 0)
-            holding.landmarks = (end_of_turn - end_of_turn % self.page_size, match.shared_tokens)
-            self._states.start(holding, match.snapshot)
-        return holding
+            allocation.snapshot_positions = (
+                end_of_turn - end_of_turn % self.page_size,
+                match.shared_tokens,
+            )
+            self._states.start(allocation, match.snapshot)
+        return allocation
 
-    def reserve(self, holding: Holding, stop: int) -> bool:
+    def reserve(self, allocation: Allocation, stop: int) -> bool:
         """Prepares a step that computes tokens up to `stop`. False if the pages have run out."""
-        missing = stop - len(holding.pages) * self.page_size
+        missing = stop - len(allocation.pages) * self.page_size
         if missing > 0:
             if missing > self._pages.available * self.page_size:
                 return False
-            self._grow(holding, stop)
+            self._grow(allocation, stop)
         if self._states:
-            self._states.reserve(holding, stop)
+            self._states.reserve(allocation, stop)
         return True
 
-    def reserve_drafts(self, holding: Holding, stop: int, count: int) -> int:
+    def reserve_drafts(self, allocation: Allocation, stop: int, count: int) -> int:
         """Adds up to `count` tokens, which may be rejected, to a reserved step. Says how many."""
-        count = min(count, (len(holding.pages) + self._pages.available) * self.page_size - stop)
+        count = min(count, (len(allocation.pages) + self._pages.available) * self.page_size - stop)
         if self._states:
             count = min(count, self._states.available)
-            self._states.reserve_drafts(holding, stop, count)
-        self._grow(holding, stop + count)
+            self._states.reserve_drafts(allocation, stop, count)
+        self._grow(allocation, stop + count)
         return count
 
-    def commit(self, holding: Holding, computed: int) -> None:
+    def commit(self, allocation: Allocation, computed: int) -> None:
         """After a step that succeeded: `computed` is its stop, plus the drafts accepted."""
-        filled = range(holding.computed // self.page_size, computed // self.page_size)
-        holding.computed = computed
+        filled = range(allocation.computed // self.page_size, computed // self.page_size)
+        allocation.computed = computed
         if filled and self.shares_prefixes:
             for index in filled:
-                key = holding.keys[index]
-                self._pages.publish(holding.pages[index], key)
-                if key in holding.promised:
-                    holding.promised.remove(key)
-                    self._promised.remove(key)
+                key = allocation.keys[index]
+                self._pages.publish(allocation.pages[index], key)
+                if key in allocation.pending:
+                    allocation.pending.remove(key)
+                    self._pending.remove(key)
         if self._states:
-            self._states.commit(holding)
+            self._states.commit(allocation)
 
-    def release(self, holding: Holding, failed: bool = False) -> None:
-        """What a failed sequence computed or read is suspect, so it is withdrawn."""
-        self._promised -= holding.promised
+    def release(self, allocation: Allocation, failed: bool = False) -> None:
+        """What a failed sequence computed or read is suspect, so it is unpublished."""
+        self._pending -= allocation.pending
         if failed and self.shares_prefixes:
-            for index in range(holding.computed // self.page_size):
+            for index in range(allocation.computed // self.page_size):
                 for pool in self._pools():
-                    pool.withdraw_key(holding.keys[index])
+                    pool.unpublish_key(allocation.keys[index])
         # The last pages go idle first, so a prefix is evicted from its end.
-        for page in reversed(holding.pages):
+        for page in reversed(allocation.pages):
             self._pages.drop(page)
         if self._states:
-            for slot in holding.held_states():
+            for slot in allocation.held_states():
                 self._states.drop(slot)
 
     def forget_prefixes(self) -> None:
         for pool in self._pools():
-            pool.withdraw_all()
+            pool.unpublish_all()
 
-    def audit(self, holdings: Collection[Holding]) -> None:
-        """Raises AssertionError unless `holdings` account for exactly all that is in use."""
-        self._pages.audit(page for holding in holdings for page in holding.pages)
+    def audit(self, allocations: Collection[Allocation]) -> None:
+        """Raises AssertionError unless `allocations` account for exactly all that is in use."""
+        self._pages.audit(page for allocation in allocations for page in allocation.pages)
         if self._states:
-            self._states.audit(slot for holding in holdings for slot in holding.held_states())
-        promised = {key for holding in holdings for key in holding.promised}
-        assert promised == self._promised, "a page is awaited that nobody will compute"
+            self._states.audit(
+                slot for allocation in allocations for slot in allocation.held_states()
+            )
+        pending = {key for allocation in allocations for key in allocation.pending}
+        assert pending == self._pending, "a page is awaited that nobody will compute"
 
     def _pools(self) -> list[Pool]:
         return [self._pages, self._states] if self._states else [self._pages]
 
-    def _grow(self, holding: Holding, tokens: int) -> None:
-        while len(holding.pages) * self.page_size < tokens:
-            holding.pages.append(self._pages.take())
+    def _grow(self, allocation: Allocation, tokens: int) -> None:
+        while len(allocation.pages) * self.page_size < tokens:
+            allocation.pages.append(self._pages.take())

@@ -28,7 +28,7 @@ class Pool:
     def take(self) -> int:
         """A slot to write to. Free ones come before fresh ones, which would grow the process."""
         if not self._free and self._first_fresh == self.size:
-            self.withdraw(next(iter(self._idle)))
+            self.unpublish(next(iter(self._idle)))
         if self._free:
             slot = self._free.pop()
         else:
@@ -65,21 +65,21 @@ class Pool:
         self._key_of[slot] = key
         return True
 
-    def withdraw(self, slot: int) -> None:
-        """Nobody finds the slot again, but its holders keep it."""
+    def unpublish(self, slot: int) -> None:
+        """The slot cannot be found again, but its holders keep it."""
         if slot in self._key_of:
             del self._slot_of[self._key_of.pop(slot)]
         if slot in self._idle:
             del self._idle[slot]
             self._free.append(slot)
 
-    def withdraw_key(self, key: bytes) -> None:
+    def unpublish_key(self, key: bytes) -> None:
         if key in self._slot_of:
-            self.withdraw(self._slot_of[key])
+            self.unpublish(self._slot_of[key])
 
-    def withdraw_all(self) -> None:
+    def unpublish_all(self) -> None:
         for slot in list(self._key_of):
-            self.withdraw(slot)
+            self.unpublish(slot)
 
     def audit(self, held: Iterable[int]) -> None:
         """`held` lists each slot once for each of its holders."""

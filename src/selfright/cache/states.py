@@ -6,7 +6,7 @@ hits, a slot per draft token) is taken only while slots are to spare.
 
 from __future__ import annotations
 
-from selfright.cache.holding import NO_STATE, Holding
+from selfright.cache.allocation import NO_STATE, Allocation
 from selfright.cache.pool import Pool
 
 
@@ -16,51 +16,51 @@ class States(Pool):
         self._page_size = page_size
         self._snapshots = snapshots
 
-    def start(self, holding: Holding, snapshot: int) -> None:
+    def start(self, allocation: Allocation, snapshot: int) -> None:
         """Needs one available slot, which may be the snapshot itself."""
-        holding.state = snapshot
+        allocation.state = snapshot
         if snapshot != NO_STATE:
             self.hold(snapshot)
         if self.available:
-            holding.own_state = self.take()
+            allocation.own_state = self.take()
         else:
-            self.withdraw(snapshot)
-            holding.own_state = snapshot
+            self.unpublish(snapshot)
+            allocation.own_state = snapshot
 
-    def reserve(self, holding: Holding, stop: int) -> None:
-        holding.saves = {stop: holding.own_state}
-        if self._snapshots and stop - holding.computed > 1:
-            for position in (*holding.landmarks, stop - stop % self._page_size):
-                wanted = holding.computed < position < stop and position not in holding.saves
+    def reserve(self, allocation: Allocation, stop: int) -> None:
+        allocation.saves = {stop: allocation.own_state}
+        if self._snapshots and stop - allocation.computed > 1:
+            for position in (*allocation.snapshot_positions, stop - stop % self._page_size):
+                wanted = allocation.computed < position < stop and position not in allocation.saves
                 if wanted and self.available:
-                    holding.saves[position] = self.take()
+                    allocation.saves[position] = self.take()
 
-    def reserve_drafts(self, holding: Holding, stop: int, count: int) -> None:
+    def reserve_drafts(self, allocation: Allocation, stop: int, count: int) -> None:
         """Any draft may be the last one accepted. The slot being read is overwritten last."""
         for position in range(stop, stop + count):
-            holding.saves[position] = self.take()
-        holding.saves[stop + count] = holding.own_state
+            allocation.saves[position] = self.take()
+        allocation.saves[stop + count] = allocation.own_state
 
-    def commit(self, holding: Holding) -> None:
-        if holding.state not in (NO_STATE, holding.own_state):
-            self.drop(holding.state)
-        saves, holding.saves = holding.saves, {}
-        holding.state = holding.own_state = saves.pop(holding.computed)
+    def commit(self, allocation: Allocation) -> None:
+        if allocation.state not in (NO_STATE, allocation.own_state):
+            self.drop(allocation.state)
+        saves, allocation.saves = allocation.saves, {}
+        allocation.state = allocation.own_state = saves.pop(allocation.computed)
         for position, slot in sorted(saves.items()):
-            if position < holding.computed:
-                self._snapshot(holding, position, slot)
+            if position < allocation.computed:
+                self._snapshot(allocation, position, slot)
             self.drop(slot)
         # The state is frozen where it lies, and the next step writes to another slot.
-        if self.available and self._snapshot(holding, holding.computed, holding.state):
-            holding.own_state = self.take()
+        if self.available and self._snapshot(allocation, allocation.computed, allocation.state):
+            allocation.own_state = self.take()
 
-    def _snapshot(self, holding: Holding, position: int, slot: int) -> bool:
+    def _snapshot(self, allocation: Allocation, position: int, slot: int) -> bool:
         if not self._snapshots or position % self._page_size:
             return False
-        key = holding.keys[position // self._page_size - 1]
+        key = allocation.keys[position // self._page_size - 1]
         if not self.publish(slot, key):
             return False
-        if holding.rolling is not None:
-            self.withdraw_key(holding.rolling)
-        holding.rolling = None if position in holding.landmarks else key
+        if allocation.rolling is not None:
+            self.unpublish_key(allocation.rolling)
+        allocation.rolling = None if position in allocation.snapshot_positions else key
         return True

@@ -70,7 +70,7 @@ def main(argv: list[str]) -> int:
         first = list(itertools.islice(lines, 1))
         if first and done:
             logger.info("Resuming at line %d: %d rows are done.", first[0].number, done)
-        if first or (output.record and output.record.leaves_context_in_doubt(settings)):
+        if first or (output.record and output.record.context_may_differ(settings)):
             engine = Engine(config)
             try:
                 settings = settings or job_settings(config, options)  # while the worker loads

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from selfright.frontend.processes.local import LocalLauncher, worker_environment
 from selfright.frontend.requests.adapters import Adapters
 from selfright.frontend.supervision.rank_group import RankGroup
-from selfright.frontend.supervision.watchdog import Patience
+from selfright.frontend.supervision.watchdog import RecoveryLimits
 from selfright.models.registry import ModelRegistry
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import (
@@ -61,7 +61,7 @@ class Engine:
     def __init__(self, config: EngineConfig, log_stats: bool = False) -> None:
         """Fetches the model if need be, and returns while the workers are still loading it."""
         log.configure()
-        patience, replicas = Patience.from_environment(), config.data_parallel_size
+        limits, replicas = RecoveryLimits.from_environment(), config.data_parallel_size
         if config.distributed_executor_backend == "ray":  # its nodes are checked for the files
             config = with_local_paths(config)
         with ExitStack() as undo:
@@ -69,7 +69,7 @@ class Engine:
             undo.callback(launcher.close)
             for number in range(replicas):
                 launching = launcher.launch(number, replicas)
-                groups.append(RankGroup(number, launching, patience.freeze_seconds))
+                groups.append(RankGroup(number, launching, limits.freeze_seconds))
                 undo.callback(groups[-1].close)
             self.config = ModelRegistry.attach(with_local_paths(config))
             for group in groups:
@@ -79,7 +79,7 @@ class Engine:
             from selfright.frontend.supervision.supervisor import Supervisor
 
             check_options(self.config)
-            self.supervisor = Supervisor(launcher, groups, self.config, patience, log_stats)
+            self.supervisor = Supervisor(launcher, groups, self.config, limits, log_stats)
             undo.pop_all()
         weakref.finalize(self, self.supervisor.stop)
         self._setup = threading.Lock()
@@ -161,17 +161,17 @@ class Engine:
     @property
     def worker_pids(self) -> list[list[int]]:
         """Each replica's processes, by rank. It has none between one worker and the next."""
-        groups = [replica.group for replica in self.supervisor.fleet.replicas]
+        groups = [replica.group for replica in self.supervisor.replica_set.replicas]
         return [group.pids if group else [] for group in groups]
 
     @property
     def restarts(self) -> list[Restart]:
         """The latest deaths, oldest first."""
-        return list(self.supervisor.fleet.restarts)
+        return list(self.supervisor.replica_set.restarts)
 
     @property
     def replicas(self) -> int:
-        return len(self.supervisor.fleet.replicas)
+        return len(self.supervisor.replica_set.replicas)
 
     @property
     def is_scaling(self) -> bool:

@@ -18,9 +18,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from selfright.parallel.commands import Channel
 from selfright.parallel.layout import Layout
-from selfright.parallel.orders import Channel
-from selfright.parallel.stores import RelayedStore, lasting_store
+from selfright.parallel.stores import RelayedStore, tcp_store
 from selfright.parallel.waiting import Waiter
 
 _SHARED_SUM_VALUES = 1 << 16  # from here on, sharing out a sum saves more than a round costs
@@ -39,11 +39,11 @@ class DistributedGroup:
         self._layout = layout
         self._waiter = waiter
         self._timeout = timedelta(seconds=waiter.deadline)
-        self._mates = f"the other ranks of stage {layout.stage}"
+        self._peers = f"the other ranks of stage {layout.stage}"
         leads = layout.rank == layout.leader
         with self._waiting_for("the other ranks"):
             self._store = (
-                lasting_store(channels, leads, address, waiter.deadline)
+                tcp_store(channels, leads, address, waiter.deadline)
                 if on_gpu
                 else RelayedStore(channels, leads, waiter.deadline)
             )
@@ -66,7 +66,7 @@ class DistributedGroup:
         else:
             padded = torch.nn.functional.pad(values, (0, -len(values) % size))
             shares = torch.empty_like(padded)
-            with self._waiting_for(self._mates):
+            with self._waiting_for(self._peers):
                 self._stage.alltoall_base(shares, padded, [], [], dist.AllToAllOptions()).wait()
             total = torch.cat(self._gather(_add_in_order(shares.view(size, -1).unbind())))
         torch.as_tensor(out).copy_(total[: len(values)].view(x.shape))
@@ -96,7 +96,7 @@ class DistributedGroup:
         if self._stage is None:
             return [values]
         parts = [torch.empty_like(values) for _ in self._layout.stage_ranks]
-        with self._waiting_for(self._mates):
+        with self._waiting_for(self._peers):
             self._stage.allgather([parts], [values]).wait()
         return parts
 
@@ -126,7 +126,7 @@ class DistributedGroup:
             raise
         except RuntimeError as error:
             if time.monotonic() - started >= self._waiter.deadline:
-                raise self._waiter.overdue(peer) from error
+                raise self._waiter.timeout_error(peer) from error
             self._waiter.lose(peer, str(error).partition("\n")[0].rstrip("."))
 
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from selfright.backends.interface import Backend, Program
 from selfright.ops.matrices import LowRank, Matrix
-from selfright.parallel.orders import Allocate, Build, Done, Load, Run, SetAdapter, Working
+from selfright.parallel.commands import Allocate, Build, Done, Load, Run, SetAdapter, Working
 from selfright.parallel.rendezvous import Member
 from selfright.protocol.messages import Fault, Settled, frame
 from selfright.protocol.progress import ProgressPage
@@ -42,22 +42,22 @@ def follow(
 
     while True:
         progress.enter("waiting for its leader")
-        order, refusal = leader.receive(None), None
-        if isinstance(order, Run):
+        command, refusal = leader.receive(None), None
+        if isinstance(command, Run):
             progress.enter("running a step")
-            program.run(order.batch())
+            program.run(command.batch())
             continue
-        if isinstance(order, Load):
+        if isinstance(command, Load):
             progress.enter("loading weights", _READ_SECONDS)
             backend.load(on_progress)
-        elif isinstance(order, Allocate):
+        elif isinstance(command, Allocate):
             progress.enter("reserving its cache", _READ_SECONDS)
-            backend.allocate_cache(order.pages, order.states)
+            backend.allocate_cache(command.pages, command.states)
             gc.freeze()  # what start-up made lives on, and no collection need walk it again
-        elif isinstance(order, SetAdapter):
+        elif isinstance(command, SetAdapter):
             progress.enter("loading an adapter", _READ_SECONDS)
             try:
-                backend.set_adapter(order.slot, open_adapter(order.source))
+                backend.set_adapter(command.slot, open_adapter(command.source))
             except Exception as error:  # it fails only the requests that use it
                 refusal = Fault.of(error)
         leader.send(frame(Done(refusal)))

@@ -8,7 +8,7 @@ from typing import Any
 from selfright.backends.interface import Backend, Batch, Draw, Drawn, Footprint, Program
 from selfright.ops import Forward
 from selfright.ops.matrices import Floats, LowRank, Matrix
-from selfright.parallel.orders import Allocate, Build, Done, Load, Message, Run, SetAdapter
+from selfright.parallel.commands import Allocate, Build, Done, Load, Message, Run, SetAdapter
 from selfright.parallel.rendezvous import Member
 from selfright.protocol.errors import CheckpointError
 from selfright.protocol.messages import Settled, frame
@@ -22,8 +22,8 @@ class Ranks:
     ) -> None:
         self._channels = member.channels
         self._backend = backend
-        self.program = _GroupProgram(program, self._tell)
-        self._tell(Build(settled))
+        self.program = _GroupProgram(program, self._broadcast)
+        self._broadcast(Build(settled))
 
     @property
     def isa(self) -> str:
@@ -37,12 +37,12 @@ class Ranks:
         return self._backend.footprint()
 
     def load(self, on_progress: Callable[[int, int], None] | None = None) -> None:
-        self._tell(Load())
+        self._broadcast(Load())
         self._backend.load(on_progress)
         self._await_all("load its weights")
 
     def allocate_cache(self, pages: int, states: int) -> None:
-        self._tell(Allocate(pages, states))
+        self._broadcast(Allocate(pages, states))
         self._backend.allocate_cache(pages, states)
         self._await_all("reserve its cache")
 
@@ -52,11 +52,11 @@ class Ranks:
 
     def share_adapter(self, slot: int, source: Any) -> None:
         """Has each follower read its part. If this raises, the slot holds nothing usable."""
-        self._tell(SetAdapter(slot, source))
+        self._broadcast(SetAdapter(slot, source))
         self._await_all("load an adapter")
 
-    def _tell(self, order: Message) -> None:
-        framed = frame(order)
+    def _broadcast(self, command: Message) -> None:
+        framed = frame(command)
         for channel in self._channels:
             channel.send(framed)
 
@@ -75,13 +75,13 @@ class Ranks:
 class _GroupProgram:
     """It cannot run a step ahead, since a token still on the leader's device is on no other."""
 
-    def __init__(self, program: Program, tell: Callable[[Message], None]) -> None:
+    def __init__(self, program: Program, broadcast: Callable[[Message], None]) -> None:
         self._program = program
-        self._tell = tell
+        self._broadcast = broadcast
 
     def run(self, batch: Batch) -> None:
         """If it raises, the ranks are out of step, and the group must be replaced."""
-        self._tell(Run.of(batch))
+        self._broadcast(Run.of(batch))
         self._program.run(batch)
 
     def result(self) -> Floats:

@@ -21,17 +21,17 @@ from importlib.util import find_spec
 
 from selfright.backends.interface import Group
 from selfright.parallel import shared_memory
+from selfright.parallel.commands import Channel, listen_on
 from selfright.parallel.layout import Layout
-from selfright.parallel.orders import Channel, listen_on
-from selfright.parallel.waiting import BEAT_SECONDS, Waiter, deadline_from_environment
+from selfright.parallel.waiting import HEARTBEAT_SECONDS, Waiter, deadline_from_environment
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import ConfigError
-from selfright.protocol.messages import Meet, Placement
+from selfright.protocol.messages import LeaderAddress, Placement
 from selfright.protocol.progress import ProgressPage
 
 _HELLO = struct.Struct("<32sI")  # the secret's digest, and the rank
 _WELCOME = b"!"  # any files of shared memory come with it
-_HELLO_SECONDS = 10.0  # the longest that a stranger can hold up the meeting
+_HELLO_SECONDS = 10.0  # the longest that an unauthenticated caller can delay the group
 _IMPORT_SECONDS = 120.0  # for torch, from a cold disk
 _LOOPBACK = "127.0.0.1"
 
@@ -52,10 +52,10 @@ def join(
     config: EngineConfig,
     placement: Placement,
     progress: ProgressPage,
-    announce: Callable[[Meet], None],
-    hear: Callable[[float], Meet | None],
+    announce: Callable[[LeaderAddress], None],
+    await_leader: Callable[[float], LeaderAddress | None],
 ) -> Member:
-    """`announce` and `hear` reach the front end; `hear` waits for up to the seconds given."""
+    """`announce` and `await_leader` reach the front end. The second takes a timeout."""
     layout = Layout(placement.rank, config.tensor_parallel_size, config.pipeline_parallel_size)
     waiter = Waiter(progress, deadline_from_environment())
     progress.enter("meeting its other ranks", _IMPORT_SECONDS)
@@ -64,10 +64,15 @@ def join(
     digest = sha256(placement.secret.encode()).digest()
     if layout.rank == layout.leader:
         peers = _gather_followers(layout, placement.address, digest, announce, waiter)
-        files = _welcome(layout, peers, shares_memory, waiter)
+        files = _send_files(layout, peers, shares_memory, waiter)
     else:
-        meet = next(filter(None, (hear(BEAT_SECONDS) for _ in waiter.beats("its leader to start"))))
-        connection, files = _visit(layout, meet, digest, waiter)
+        leader_address = next(
+            filter(
+                None,
+                (await_leader(HEARTBEAT_SECONDS) for _ in waiter.heartbeats("its leader to start")),
+            )
+        )
+        connection, files = _connect_to_leader(layout, leader_address, digest, waiter)
         peers = {layout.leader: connection}
     channels = [Channel(peers[rank], rank, waiter) for rank in sorted(peers)]
     group: Group
@@ -98,7 +103,7 @@ def _gather_followers(
     layout: Layout,
     address: str | None,
     digest: bytes,
-    announce: Callable[[Meet], None],
+    announce: Callable[[LeaderAddress], None],
     waiter: Waiter,
 ) -> dict[int, socket.socket]:
     with ExitStack() as cleanup:
@@ -110,10 +115,10 @@ def _gather_followers(
             listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
             listener.bind(name)
             listener.listen(socket.SOMAXCONN)
-            announce(Meet(name))
+            announce(LeaderAddress(name))
         else:
             listener = cleanup.enter_context(listen_on(address))
-            announce(Meet(address, listener.getsockname()[1]))
+            announce(LeaderAddress(address, listener.getsockname()[1]))
         peers: dict[int, socket.socket] = {}
         while missing := [rank for rank in layout.followers if rank not in peers]:
             names = f"rank{'s' * (len(missing) > 1)} {', '.join(map(str, missing))}"
@@ -129,7 +134,7 @@ def _gather_followers(
 
 
 def _read_hello(connection: socket.socket, digest: bytes) -> int:
-    """The caller's rank, or -1 for a stranger."""
+    """The caller's rank, or -1 if it lacks the secret."""
     connection.settimeout(_HELLO_SECONDS)
     with suppress(OSError, struct.error), connection.makefile("rb") as stream:
         offered, rank = _HELLO.unpack(stream.read(_HELLO.size))
@@ -138,7 +143,7 @@ def _read_hello(connection: socket.socket, digest: bytes) -> int:
     return -1
 
 
-def _welcome(
+def _send_files(
     layout: Layout, peers: dict[int, socket.socket], shares_memory: bool, waiter: Waiter
 ) -> list[int]:
     """Hands each follower its files, if it is to have any. Returns the leader's own."""
@@ -156,26 +161,28 @@ def _welcome(
     return files[layout.rank]
 
 
-def _visit(
-    layout: Layout, meet: Meet, digest: bytes, waiter: Waiter
+def _connect_to_leader(
+    layout: Layout, leader_address: LeaderAddress, digest: bytes, waiter: Waiter
 ) -> tuple[socket.socket, list[int]]:
     leader = f"rank {layout.leader}"
     try:
-        if meet.port:
-            leader += f" at {meet.address} port {meet.port}"
+        if leader_address.port:
+            leader += f" at {leader_address.address} port {leader_address.port}"
             with waiter.in_library():
-                connection = socket.create_connection((meet.address, meet.port), waiter.deadline)
+                connection = socket.create_connection(
+                    (leader_address.address, leader_address.port), waiter.deadline
+                )
         else:
             connection = socket.socket(socket.AF_UNIX)
             connection.settimeout(waiter.deadline)
-            connection.connect(meet.address)
+            connection.connect(leader_address.address)
         connection.sendall(_HELLO.pack(digest, layout.rank))
         waiter.until_ready(connection.fileno(), f"{leader} to gather the group")
         welcome, files, _, _ = socket.recv_fds(connection, len(_WELCOME), layout.world + 2)
     except OSError as error:
         waiter.lose(leader, error)
     if not welcome:
-        waiter.lose(leader, "it hung up")
+        waiter.lose(leader, "it closed the connection")
     return _without_delay(connection), files
 
 

@@ -40,16 +40,16 @@ def create_files(world: int) -> list[list[int]]:
 
 class SharedMemoryGroup:
     def __init__(self, layout: Layout, files: Sequence[int], waiter: Waiter) -> None:
-        memory, self._inbox, *self._bells = files
+        memory, self._inbox, *self._pipes = files
         self._layout = layout
         self._waiter = waiter
         slots = np.frombuffer(mmap.mmap(memory, 0), np.float32)
         self._slots = slots.reshape(layout.world, 2, 2, _SLOT_FLOATS)
         self._name = bytes([layout.rank])
-        self._mates = [rank for rank in layout.stage_ranks if rank != layout.rank]
-        # Rings so far from each rank. A mate's counts its rounds, the upstream rank's the pieces
-        # that it has sent, and the downstream rank's those that it has finished with.
-        self._heard = [0] * layout.world
+        self._peers = [rank for rank in layout.stage_ranks if rank != layout.rank]
+        # Notifications so far from each rank. A peer's count its rounds, the upstream rank's the
+        # pieces that it has sent, and the downstream rank's those that it has finished with.
+        self._notifications = [0] * layout.world
         self._rounds = self._sent = self._received = 0
 
     def all_reduce(self, x: Floats, out: Floats) -> None:
@@ -81,7 +81,7 @@ class SharedMemoryGroup:
             self._await(layout.downstream, self._sent - 1, "take its activations")
             self._slot(layout.rank, _PIPELINE, self._sent, x[rows].shape)[...] = x[rows]
             self._sent += 1
-            self._ring(layout.downstream)
+            self._notify(layout.downstream)
 
     def receive(self, out: Floats) -> None:
         upstream = self._layout.upstream
@@ -89,7 +89,7 @@ class SharedMemoryGroup:
             self._await(upstream, self._received + 1, "send its activations")
             out[rows] = self._slot(upstream, _PIPELINE, self._received, out[rows].shape)
             self._received += 1
-            self._ring(upstream)
+            self._notify(upstream)
 
     def _exchange(self, own: Floats, shapes: Sequence[tuple[int, ...]]) -> list[Floats]:
         """Every rank's part, in rank order, valid until the next exchange."""
@@ -97,28 +97,28 @@ class SharedMemoryGroup:
         parts = [self._slot(rank, _STAGE, self._rounds, shape) for rank, shape in ranks]
         parts[self._layout.tensor_rank][...] = own
         self._rounds += 1
-        for mate in self._mates:
-            self._ring(mate)
-        for mate in self._mates:
-            self._await(mate, self._rounds, "join a collective")
+        for peer in self._peers:
+            self._notify(peer)
+        for peer in self._peers:
+            self._await(peer, self._rounds, "join a collective")
         return parts
 
     def _slot(self, rank: int, pair: int, turn: int, shape: tuple[int, ...]) -> Floats:
         slot: Floats = self._slots[rank, pair, turn % 2, : shape[0] * shape[1]]
         return slot.reshape(shape)
 
-    def _ring(self, rank: int) -> None:
-        """Never blocks: no rank gets more than two rings ahead of another."""
+    def _notify(self, rank: int) -> None:
+        """Never blocks: no rank gets more than two notifications ahead of another."""
         try:
-            os.write(self._bells[rank], self._name)
+            os.write(self._pipes[rank], self._name)
         except OSError as error:
             self._waiter.lose(f"rank {rank}", error)
 
-    def _await(self, rank: int, rings: int, purpose: str) -> None:
-        while self._heard[rank] < rings:
+    def _await(self, rank: int, count: int, purpose: str) -> None:
+        while self._notifications[rank] < count:
             self._waiter.until_ready(self._inbox, f"rank {rank} to {purpose}")
             for sender in os.read(self._inbox, 4096):
-                self._heard[sender] += 1
+                self._notifications[sender] += 1
 
 
 def _pieces(rows: int, width: int) -> Iterator[slice]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from selfright.parallel.orders import Channel, Done, Entry, listen_on
+from selfright.parallel.commands import Channel, Done, Entry, listen_on
 from selfright.protocol.errors import RankLostError
 from selfright.protocol.messages import frame
 
@@ -72,7 +72,7 @@ class RelayedStore(dist.Store):  # type: ignore[misc]
                     channel.send(frame(entry))
 
 
-def lasting_store(channels: Sequence[Channel], leads: bool, address: str, seconds: float) -> Any:
+def tcp_store(channels: Sequence[Channel], leads: bool, address: str, seconds: float) -> Any:
     """For NCCL, which uses its store at any time. The leader serves it, on its own `address`."""
     timeout = timedelta(seconds=seconds)
     if not leads:

@@ -1,6 +1,6 @@
 """How a rank waits for another: asleep, with a deadline, and visibly.
 
-A waiting rank beats on its progress page but never advances the counter. So the supervisor can
+A waiting rank advances its heartbeat, but never its progress counter. So the supervisor can
 tell the rank that has frozen from those that it holds up.
 """
 
@@ -18,7 +18,7 @@ from typing import NoReturn
 from selfright.protocol.errors import ConfigError, RankLostError
 from selfright.protocol.progress import ProgressPage
 
-BEAT_SECONDS = 0.05
+HEARTBEAT_SECONDS = 0.05
 # Only a backstop: the supervisor finds a dead or frozen rank within seconds.
 _DEFAULT_DEADLINE = 600.0
 # Ranks in step arrive this close together, and waking from sleep would take as long again.
@@ -44,10 +44,10 @@ class Waiter:
         self.deadline = deadline  # seconds, for each wait
         self._progress = progress
         self._in_library = False
-        self._pulse: threading.Thread | None = None
+        self._heartbeat_thread: threading.Thread | None = None
 
-    def beats(self, awaited: str | None) -> Iterator[None]:
-        """Yields until the deadline; the caller sleeps for up to BEAT_SECONDS each time.
+    def heartbeats(self, awaited: str | None) -> Iterator[None]:
+        """Yields until the deadline; the caller sleeps for up to HEARTBEAT_SECONDS each time.
 
         With nothing `awaited` the rank is idle, which it may be for ever. Time for which the
         whole host was paused is not counted, since the others had no chance to run either.
@@ -55,10 +55,10 @@ class Waiter:
         waited, before = 0.0, time.monotonic()
         while awaited is None or waited < self.deadline:
             yield
-            self._progress.beat()
+            self._progress.advance_heartbeat()
             now = time.monotonic()
-            waited, before = waited + min(now - before, 4 * BEAT_SECONDS), now
-        raise self.overdue(awaited)
+            waited, before = waited + min(now - before, 4 * HEARTBEAT_SECONDS), now
+        raise self.timeout_error(awaited)
 
     def until_ready(self, fd: int, awaited: str | None, events: int = select.POLLIN) -> None:
         poller = select.poll()
@@ -67,38 +67,40 @@ class Waiter:
         while time.perf_counter() < spin_until:
             if poller.poll(0):
                 return
-        for _ in self.beats(awaited):
-            if poller.poll(BEAT_SECONDS * 1000):
+        for _ in self.heartbeats(awaited):
+            if poller.poll(HEARTBEAT_SECONDS * 1000):
                 return
 
     @contextmanager
     def in_library(self) -> Iterator[None]:
-        """Beats from a thread, around a call that blocks and keeps the deadline itself."""
-        if self._pulse is None:
-            self._pulse = threading.Thread(target=self._beat_for_ever, name="pulse", daemon=True)
-            self._pulse.start()
+        """A thread keeps the heartbeat, around a call that blocks and has its own deadline."""
+        if self._heartbeat_thread is None:
+            self._heartbeat_thread = threading.Thread(
+                target=self._send_heartbeats, name="heartbeat", daemon=True
+            )
+            self._heartbeat_thread.start()
         self._in_library = True
         try:
             yield
         finally:
             self._in_library = False
 
-    def overdue(self, awaited: str) -> RankLostError:
+    def timeout_error(self, awaited: str) -> RankLostError:
         return RankLostError(
             f"It waited {self.deadline:g} s for {awaited}. Check the network between the ranks, "
             "or raise SELFRIGHT_RANK_TIMEOUT if one step can take that long."
         )
 
     def lose(self, peer: str, cause: object) -> NoReturn:
-        """Keeps quiet for a while, so that the peer's own failure is the one reported."""
+        """Waits for a while, so that the peer's own failure is the one reported."""
         until = time.monotonic() + min(_SILENCE_SECONDS, self.deadline)
         while time.monotonic() < until:
-            time.sleep(BEAT_SECONDS)
-            self._progress.beat()
+            time.sleep(HEARTBEAT_SECONDS)
+            self._progress.advance_heartbeat()
         raise RankLostError(f"It lost its link to {peer}: {cause}.")
 
-    def _beat_for_ever(self) -> NoReturn:
+    def _send_heartbeats(self) -> NoReturn:
         while True:
-            time.sleep(BEAT_SECONDS)
+            time.sleep(HEARTBEAT_SECONDS)
             if self._in_library:
-                self._progress.beat()
+                self._progress.advance_heartbeat()

@@ -132,7 +132,7 @@ class Start(msgspec.Struct, tag=True):
     placement: Placement = Placement()
 
 
-class Meet(msgspec.Struct, tag=True):
+class LeaderAddress(msgspec.Struct, tag=True):
     """Where a group's leader waits for the other ranks. The front end passes it on to them."""
 
     address: str
@@ -168,7 +168,7 @@ class Loading(msgspec.Struct, tag=True):
 
 
 class Failed(msgspec.Struct, tag=True):
-    """A worker's last words. It exits after sending them."""
+    """A worker's final message. It exits after sending it."""
 
     fault: Fault
 
@@ -186,7 +186,7 @@ class Pooled(msgspec.Struct):
 
 
 class Update(msgspec.Struct, omit_defaults=True):
-    """News of one sequence. The first comes with the step that first schedules it."""
+    """What a step added to one sequence. The first comes with the step that first schedules it."""
 
     id: int
     position: int  # of tokens[0] in the output: a repeat is dropped, a gap is an error
@@ -223,8 +223,8 @@ class Step(msgspec.Struct, tag=True):
     stats: Stats
 
 
-ToWorker = Start | Submit | Abort | ResetPrefixCache | Meet
-FromWorker = Ready | Loading | Failed | Step | Meet
+ToWorker = Start | Submit | Abort | ResetPrefixCache | LeaderAddress
+FromWorker = Ready | Loading | Failed | Step | LeaderAddress
 
 _LENGTH = struct.Struct("<Q")
 _encoder = msgspec.msgpack.Encoder()

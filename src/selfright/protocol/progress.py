@@ -50,7 +50,7 @@ class ProgressPage:
     def heartbeat(self) -> int:
         return int(struct.unpack_from("Q", self.memory, _HEARTBEAT)[0])
 
-    def beat(self) -> None:
+    def advance_heartbeat(self) -> None:
         """Shows that a rank is alive while it waits for a peer, so that it is not blamed."""
         struct.pack_into("Q", self.memory, _HEARTBEAT, self.heartbeat + 1)
 

@@ -21,7 +21,7 @@ from selfright.server.http.failures import HttpError
 from selfright.server.options import ServerOptions
 from selfright.server.submission import Submission
 from selfright.system.bounded.attempt import run_for_client
-from selfright.system.bounded.processes import SLOW_LANE_WIDTH
+from selfright.system.bounded.processes import SLOW_POOL_SIZE
 from selfright.system.deadlines import awake_waits
 from selfright.system.log import get_logger
 from selfright.text.chat.reply import ChatFormat
@@ -87,7 +87,7 @@ class Service:
         # waiting nor crowd the event loop out of the interpreter.
         self._small_work = ThreadPoolExecutor(16, "selfright-request")
         self._large_work = ThreadPoolExecutor(2, "selfright-large-request")
-        self._slow_work = ThreadPoolExecutor(SLOW_LANE_WIDTH, "selfright-slow-request")
+        self._slow_work = ThreadPoolExecutor(SLOW_POOL_SIZE, "selfright-slow-request")
 
     async def load(self) -> None:
         options = self.options

@@ -22,7 +22,7 @@ _due = math.inf
 def exit_within(seconds: float, status: int | None = None) -> None:
     """The earliest such deadline holds. With no status, to reach it is a failure, and is logged.
 
-    A worker needs no telling: it is killed when its front end is gone.
+    A worker needs no signal: it is killed when its front end is gone.
     """
     global _due
     if time.monotonic() + seconds >= _due:

@@ -11,8 +11,8 @@ from selfright.protocol.messages import SequenceSpec, Sibling, Stats, Step, Upda
 from selfright.protocol.progress import ProgressPage
 from selfright.worker.execution.runner import Outcome, Runner
 from selfright.worker.execution.sampler import fail
+from selfright.worker.scheduling.cost_model import CostModel
 from selfright.worker.scheduling.grammar_compiler import GrammarCompiler
-from selfright.worker.scheduling.pace import Pace
 from selfright.worker.scheduling.scheduler import Scheduler
 from selfright.worker.scheduling.sequence import Chunk, Sequence
 from selfright.worker.speculation.proposer import Proposer
@@ -23,7 +23,7 @@ class StepLoop:
         self,
         scheduler: Scheduler,
         runner: Runner,
-        pace: Pace,
+        cost_model: CostModel,
         grammars: GrammarCompiler,
         proposer: Proposer | None,
         progress: ProgressPage | None,
@@ -32,7 +32,7 @@ class StepLoop:
     ) -> None:
         self.scheduler = scheduler
         self.runner = runner
-        self.pace = pace
+        self.cost_model = cost_model
         self.proposer = proposer
         self.vocab_size = vocab_size
         self.context = context
@@ -80,9 +80,9 @@ class StepLoop:
 
     def reset_prefix_cache(self) -> None:
         self.scheduler.cache.forget_prefixes()
-        for keeper in (self.proposer, self.runner.images):
-            if keeper:
-                keeper.forget()
+        for part in (self.proposer, self.runner.images):
+            if part:
+                part.forget()
 
     def collect_grammars(self) -> None:
         """Queues the sequences whose grammars have been compiled. Call it between steps."""
@@ -129,7 +129,7 @@ class StepLoop:
         self.scheduler.add(sequence)
 
     def _problem(self, spec: SequenceSpec) -> str | None:
-        """The front end checks all this too. Here it keeps a slip there from stopping the rest."""
+        """The front end checks all this too. Here it keeps a bug there from stopping the rest."""
         if not spec.prompt:
             return "The prompt is empty."
         if len(spec.prompt) + max(spec.sampling.max_tokens - 1, 0) > self.context:
@@ -187,7 +187,7 @@ class StepLoop:
         kernels = self.runner.kernel_time()
         self.scheduler.stats.kernel_seconds = kernels.total
         if kernels.total:
-            self.pace.observe(chunks, kernels.total, kernels.attention)
+            self.cost_model.observe(chunks, kernels.total, kernels.attention)
 
     def _commit(self, outcomes: list[Outcome]) -> list[Outcome]:
         for chunk, update in outcomes:
@@ -198,16 +198,16 @@ class StepLoop:
         return outcomes
 
     def _report(self, chunk: Chunk, update: Update) -> bool:
-        """Retires the sequence if it has ended, and says whether the update holds any news."""
+        """Retires the sequence if it has ended, and says whether the update is worth sending."""
         sequence = chunk.sequence
         if sequence.retired:
             return False
         if update.finish:
-            # Constraints that cannot be met cast no doubt on the pages, which others may share.
+            # Unsatisfiable constraints leave the pages valid, and others may share them.
             failed = update.fault is not None and update.fault.type != RequestError.__name__
             self._retire(sequence, failed)
         elif sequence.grammar and chunk.samples and not update.tokens:
-            # Its mask was not to be had. It comes back as a preempted sequence does.
+            # Its mask was not ready. It comes back as a preempted sequence does.
             self._withdraw(sequence)
             self.grammars.hold(sequence)
         if not sequence.announced:

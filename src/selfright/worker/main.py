@@ -25,8 +25,8 @@ from selfright.protocol.messages import (
     Fault,
     FrameReader,
     FromWorker,
+    LeaderAddress,
     Loading,
-    Meet,
     Ready,
     ResetPrefixCache,
     Start,
@@ -111,14 +111,14 @@ def _start(link: Link, progress: ProgressPage) -> tuple[StepLoop, list[ToWorker]
     if not isinstance(start, Start):
         raise TypeError(f"The first message to a worker must be Start, not {type(start).__name__}.")
     progress.enter("choosing its CPUs and device", _IMPORT_SECONDS)
-    site, notes = ranks.take_place(start, progress)
+    site, notes = ranks.bind_resources(start, progress)
 
-    def hear(seconds: float) -> Meet | None:
-        heard = [*early, *link.receive(0 if early else seconds)]
+    def await_leader(seconds: float) -> LeaderAddress | None:
+        received = [*early, *link.receive(0 if early else seconds)]
         early.clear()  # only a follower listens, and nothing else is ever sent to it
-        return next((message for message in heard if isinstance(message, Meet)), None)
+        return next((message for message in received if isinstance(message, LeaderAddress)), None)
 
-    site, member = ranks.join(start, site, link.send, hear)
+    site, member = ranks.join(start, site, link.send, await_leader)
     progress.enter("checking the model and memory", _PLAN_SECONDS)
     plan = make_plan(start.config, start.settled, site)
     last_report = 0.0

@@ -13,23 +13,25 @@ from selfright.worker.scheduling.sequence import Chunk
 
 
 class OverlappedLoop(StepLoop):
-    _flight: list[Chunk] | None = None  # launched, and not yet sampled
+    _in_flight: list[Chunk] | None = None  # launched, and not yet sampled
 
     def _advance(self) -> list[Outcome]:
-        flight, self._flight = self._flight, None
+        in_flight, self._in_flight = self._in_flight, None
         failures: list[Outcome] = []
-        if flight is None or all(chunk.sequence.retired for chunk in flight):
-            flight, failures = self.runner.launch(self._next_chunks())
+        if in_flight is None or all(chunk.sequence.retired for chunk in in_flight):
+            in_flight, failures = self.runner.launch(self._next_chunks())
         else:
-            self._name_suspects(flight)
-        if failures or not self._may_run_ahead(flight):
-            outcomes = [each for each in self.runner.read(flight) if not each[0].sequence.retired]
-            self._measure(flight)
+            self._name_suspects(in_flight)
+        if failures or not self._may_run_ahead(in_flight):
+            outcomes = [
+                each for each in self.runner.read(in_flight) if not each[0].sequence.retired
+            ]
+            self._measure(in_flight)
             return self._commit(failures + outcomes)
 
-        waiting, finish = self.runner.sampler.start(flight)
-        # Optimistic: if a sequence proves to have failed, its pages are withdrawn again.
-        for chunk in flight:
+        waiting, finish = self.runner.sampler.start(in_flight)
+        # Optimistic: if a sequence proves to have failed, its pages are unpublished again.
+        for chunk in in_flight:
             if not chunk.sequence.retired:
                 self.scheduler.commit(chunk, 0)
         waiting_for = [
@@ -40,20 +42,20 @@ class OverlappedLoop(StepLoop):
         for sequence, placeholder in waiting_for:
             sequence.tokens.append(placeholder)
         following = self.scheduler.schedule()
-        self._name_suspects(flight + following)
-        self._flight, failures = self.runner.launch(following)
+        self._name_suspects(in_flight + following)
+        self._in_flight, failures = self.runner.launch(following)
         for sequence, _ in waiting_for:
             sequence.tokens.pop()
-        outcomes = list(zip(flight, finish(), strict=True))
-        self._measure(flight)
+        outcomes = list(zip(in_flight, finish(), strict=True))
+        self._measure(in_flight)
         return outcomes + failures
 
-    def _may_run_ahead(self, flight: list[Chunk]) -> bool:
+    def _may_run_ahead(self, in_flight: list[Chunk]) -> bool:
         """Not where the next step's rows depend on this step's results."""
-        if not flight or any(sequence.alone for sequence in self.scheduler.running):
+        if not in_flight or any(sequence.alone for sequence in self.scheduler.running):
             return False
-        if any(chunk.drafts or chunk.sequence.prompt_logprobs is not None for chunk in flight):
+        if any(chunk.drafts or chunk.sequence.prompt_logprobs is not None for chunk in in_flight):
             return False
         # A draft goes on from the newest token, so where drafts look likely to pay, wait for it.
-        live = [chunk for chunk in flight if not chunk.sequence.retired]
+        live = [chunk for chunk in in_flight if not chunk.sequence.retired]
         return not self._proposals(live)

@@ -19,7 +19,7 @@ from selfright.frontend.processes.ray_launcher import RayLauncher
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import ConfigError
 from selfright.protocol.messages import Placement, Start
-from selfright.worker.start.ranks import take_place
+from selfright.worker.start.ranks import bind_resources
 from tests.support.checkpoints import random_checkpoint
 from tests.support.server import Server, wait_until
 
@@ -128,7 +128,7 @@ def test_a_closed_replica_gives_its_room_back_and_a_changed_or_missing_model_is_
     environment = worker_environment() | private_ray | cluster[0]
     with closing(RayLauncher(EngineConfig(model=str(folder), threads=2), environment)) as launcher:
         (first,), (second,) = [f.result() for f in [launcher.launch(n, 2) for n in range(2)]]
-        assert first.seat == second.seat == (None, 0, 1, False)  # each fills a node
+        assert first.location == second.location == (None, 0, 1, False)  # each fills a node
         assert {first.pid, second.pid} == {worker.pid for worker in workers(cluster[1])}
         psutil.Process(first.pid).kill()
         assert first.end(grace=60).status == -9
@@ -150,7 +150,7 @@ def test_two_gpu_ranks_on_one_node_each_use_the_gpu_that_ray_gave_them(
     config = EngineConfig(model=str(tmp_path), backend="cuda", tensor_parallel_size=2, threads=1)
     with closing(RayLauncher(config, environment)) as launcher:
         ranks = launcher.launch(0, 1).result()
-        assert [rank.seat[:3] for rank in ranks] == [(None, 0, 2), (None, 1, 2)]
+        assert [rank.location[:3] for rank in ranks] == [(None, 0, 2), (None, 1, 2)]
         seen = [psutil.Process(rank.pid).environ()["CUDA_VISIBLE_DEVICES"] for rank in ranks]
         assert sorted(seen) == ["0", "1"]
 
@@ -159,7 +159,7 @@ def test_two_gpu_ranks_on_one_node_each_use_the_gpu_that_ray_gave_them(
     monkeypatch.setattr("selfright.parallel.numa.pin", lambda _: [])
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     for rank in ranks:
-        take_place(Start(config, placement=Placement(**rank.seat._asdict())), None)
+        bind_resources(Start(config, placement=Placement(**rank.location._asdict())), None)
     assert cuda.set_device.call_args_list == [call(0), call(0)]
     wait_until(lambda: not workers(cluster[1]), what="the end of the ranks")
 

@@ -1,7 +1,7 @@
 """What the supervisor asks of a launcher: worker processes, wherever they run.
 
 But for `Rank.end` and `close`, which take a few seconds at most, nothing here may block: one thread
-tends every replica.
+supervises every replica.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 from selfright.protocol.messages import FromWorker, ToWorker
 
 
-class Seat(NamedTuple):
+class Location(NamedTuple):
     """Where a rank runs."""
 
     address: str | None  # its node's IP; None if all of the engine's ranks are on this host
@@ -23,7 +23,7 @@ class Seat(NamedTuple):
     own_gpu: bool = False  # Ray has given it a GPU, and it sees no other
 
 
-class Pulse(NamedTuple):
+class ProgressSnapshot(NamedTuple):
     """A reading of a rank's progress page."""
 
     counter: int = 0
@@ -32,7 +32,7 @@ class Pulse(NamedTuple):
     stopped: bool = False  # by a signal such as SIGSTOP
 
 
-class Remains(NamedTuple):
+class ExitReport(NamedTuple):
     """What is known of a rank that has ended."""
 
     status: int | None = None  # as subprocess gives it; None if it had to be killed
@@ -41,7 +41,7 @@ class Remains(NamedTuple):
     running: tuple[int, ...] = ()
     signal_sender: int = 0
     last_output: tuple[str, ...] = ()
-    memory_limit: str | None = None  # if the OOM killer struck: "2.0 GiB, set by ..."
+    memory_limit: str | None = None  # after an OOM kill: "2.0 GiB, set by ..."
     lost: str | None = None  # if it could not be examined, why: "its node is gone"
 
 
@@ -50,7 +50,7 @@ class Rank(Protocol):
     def pid(self) -> int: ...
 
     @property
-    def seat(self) -> Seat: ...
+    def location(self) -> Location: ...
 
     @property
     def has_unsent(self) -> bool: ...
@@ -59,7 +59,7 @@ class Rank(Protocol):
         """Registers the files whose events mean that `receive` has something to do."""
 
     def receive(self, events: Mapping[int, int]) -> list[FromWorker] | None:
-        """The messages that have come, or None once it has hung up and all have been given.
+        """The messages that have come, or None once it has disconnected and all have been given.
 
         `events` is the poll's result by file descriptor, and may hold none of this rank's.
         """
@@ -67,10 +67,10 @@ class Rank(Protocol):
     def send(self, message: ToWorker) -> None:
         """Keeps what cannot be sent yet. Sending to a dead rank is no error."""
 
-    def pulse(self) -> Pulse:
+    def read_progress(self) -> ProgressSnapshot:
         """Cheap, and at most a quarter of a second old while the rank's node is alive."""
 
-    def end(self, grace: float) -> Remains:
+    def end(self, grace: float) -> ExitReport:
         """Gives it `grace` seconds to exit by itself, and then kills it."""
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from selfright.frontend.processes.interface import Pulse, Rank, Remains, Seat
+from selfright.frontend.processes.interface import ExitReport, Location, ProgressSnapshot, Rank
 from selfright.protocol.messages import FrameReader, FromWorker, ToWorker, frame
 from selfright.protocol.progress import ProgressPage
 from selfright.system import host
@@ -53,8 +53,8 @@ def worker_environment() -> dict[str, str]:
 class WorkerProcess:
     """A Rank on this host."""
 
-    def __init__(self, environment: dict[str, str], seat: Seat) -> None:
-        self.seat = seat
+    def __init__(self, environment: dict[str, str], location: Location) -> None:
+        self.location = location
         self._oom_kills = deque([host.oom_kills() or 0], maxlen=2)
         self._oom_kills_read_at = time.monotonic()
         self._last_output: deque[str] = deque(maxlen=_KEPT_LINES)
@@ -67,20 +67,20 @@ class WorkerProcess:
             ours.callback(self._progress.close)
             self._socket, their_socket = _pair(ours, theirs)
             self._socket.setblocking(False)
-            their_lifeline, self._lifeline = _pipe(theirs, ours)
+            their_parent_pipe, self._parent_pipe = _pipe(theirs, ours)
             self._output, their_output = _pipe(ours, theirs)
             os.set_blocking(self._output.fileno(), False)
             inherited = (their_socket.fileno(), self._progress.fd)
             self._process = subprocess.Popen(
                 module_command("selfright.worker.main", *inherited),
-                stdin=their_lifeline,
+                stdin=their_parent_pipe,
                 stdout=their_output,
                 stderr=their_output,
                 pass_fds=inherited,
                 env=environment,
                 **_own_process_group(),
             )
-            _kill_on_hangup(their_lifeline.fileno(), self.pid)
+            _kill_on_hangup(their_parent_pipe.fileno(), self.pid)
             self._resources = ours.pop_all()
         _workers.add(self)
 
@@ -116,15 +116,15 @@ class WorkerProcess:
             return None
         return list(self._reader.feed(data)) if data else None
 
-    def pulse(self) -> Pulse:
+    def read_progress(self) -> ProgressSnapshot:
         now, page = time.monotonic(), self._progress
         # OOM kills that it has outlived were of others. The newest reading may count its own.
         if now - self._oom_kills_read_at >= _OOM_MEMORY_SECONDS:
             self._oom_kills.append(host.oom_kills() or 0)
             self._oom_kills_read_at = now
-        return Pulse(page.counter, page.heartbeat, page.allowance, self._is_stopped())
+        return ProgressSnapshot(page.counter, page.heartbeat, page.allowance, self._is_stopped())
 
-    def end(self, grace: float) -> Remains:
+    def end(self, grace: float) -> ExitReport:
         status = self._wait(grace)
         for _ in range(16):  # more than a pipe holds; a descendant might write for ever
             if not self._read_output():
@@ -133,7 +133,7 @@ class WorkerProcess:
         if status == -signal.SIGKILL and (host.oom_kills() or 0) > self._oom_kills[0]:
             limit = host.memory_limit()
             memory_limit = f"{host.format_bytes(limit.value)}, set by {limit.source}"
-        return Remains(
+        return ExitReport(
             status,
             page.phase,
             page.operation,
@@ -214,8 +214,8 @@ class LocalLauncher:
         try:
             with ExitStack() as undo:
                 for slot in range(replica * self._ranks, (replica + 1) * self._ranks):
-                    seat = Seat(None, slot, replicas * self._ranks)
-                    ranks.append(WorkerProcess(self._environment, seat))
+                    location = Location(None, slot, replicas * self._ranks)
+                    ranks.append(WorkerProcess(self._environment, location))
                     undo.callback(ranks[-1].close)
                 undo.pop_all()
         except OSError as error:
@@ -256,10 +256,10 @@ def _kill_on_hangup(pipe: int, group: int) -> None:
         fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def _let_go_after_fork() -> None:
+def _close_pipes_after_fork() -> None:
     """A fork of the user's script must not keep our workers alive once we are gone."""
     for worker in _workers:
-        worker._lifeline.close()
+        worker._parent_pipe.close()
 
 
-os.register_at_fork(after_in_child=_let_go_after_fork)
+os.register_at_fork(after_in_child=_close_pipes_after_fork)

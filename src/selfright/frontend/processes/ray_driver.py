@@ -21,9 +21,9 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from selfright.frontend.processes.interface import Seat
+from selfright.frontend.processes.interface import Location
 from selfright.frontend.processes.ray_relay import RankHost
-from selfright.frontend.processes.ray_wire import Connection, Place, Placed, Refused, Site
+from selfright.frontend.processes.ray_wire import Connection, Endpoint, Place, Placed, Refused
 from selfright.protocol.errors import ConfigError
 
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's least; nothing is put in it
@@ -64,7 +64,7 @@ def connect(cleanup: ExitStack) -> None:
     ray.init(log_to_driver=False, **options)
 
 
-class Seats:
+class SlotAllocator:
     """Numbers the ranks on each node, over all replicas."""
 
     def __init__(self) -> None:
@@ -83,14 +83,14 @@ class Seats:
         return list(zip(slots, counts, strict=True))
 
 
-def lease(channel: socket.socket, seats: Seats, failure: str | None) -> None:
+def lease(channel: socket.socket, allocator: SlotAllocator, failure: str | None) -> None:
     front = Connection(channel, Place)
     with channel, ExitStack() as held:
         for request in front.receive(_ACTOR_SECONDS):
             try:
                 if failure:
                     raise ConfigError(failure)
-                front.send(Placed(place(request, seats, held)))
+                front.send(Placed(place(request, allocator, held)))
             except ConfigError as error:
                 front.send(Refused(str(error)))
             except Exception as error:
@@ -99,23 +99,25 @@ def lease(channel: socket.socket, seats: Seats, failure: str | None) -> None:
             front.receive(3600)
 
 
-def place(request: Place, seats: Seats, held: ExitStack) -> list[Site]:
+def place(request: Place, allocator: SlotAllocator, held: ExitStack) -> list[Endpoint]:
     """A node that dies meanwhile costs one try, since Ray is slow to notice."""
     deadline = time.monotonic() + request.seconds
     while True:
         with ExitStack() as attempt:
             try:
-                sites = _place_once(request, seats, attempt, deadline)
+                endpoints = _place_once(request, allocator, attempt, deadline)
             except ray.exceptions.RayActorError:
                 if time.monotonic() >= deadline:
                     raise
                 time.sleep(1)
                 continue
             held.enter_context(attempt.pop_all())
-            return sites
+            return endpoints
 
 
-def _place_once(request: Place, seats: Seats, held: ExitStack, deadline: float) -> list[Site]:
+def _place_once(
+    request: Place, allocator: SlotAllocator, held: ExitStack, deadline: float
+) -> list[Endpoint]:
     # GPUs want fast links between them; on CPUs, each further node adds memory bandwidth.
     on_gpus = "GPU" in request.resources
     group = ray.util.placement_group(
@@ -142,14 +144,14 @@ def _place_once(request: Place, seats: Seats, held: ExitStack, deadline: float) 
 
     nodes = [node_of[bundle] for bundle in bundles]
     expected = 0 if on_gpus else -(-request.ranks * request.replicas // len(_alive_nodes()))
-    sites = []
-    numbers = seats.take(nodes, expected, held)
+    endpoints = []
+    numbers = allocator.take(nodes, expected, held)
     for host, (address, port, secret, copies), slot in zip(hosts, found, numbers, strict=True):
         _check_copies(address, copies, request.copies)
-        seat = Seat(address if len(set(nodes)) > 1 else None, *slot, own_gpu=on_gpus)
-        host.serve.remote(seat, request.environment)
-        sites.append(Site(address, port, secret, seat))
-    return sites
+        location = Location(address if len(set(nodes)) > 1 else None, *slot, own_gpu=on_gpus)
+        host.serve.remote(location, request.environment)
+        endpoints.append(Endpoint(address, port, secret, location))
+    return endpoints
 
 
 def _check_copies(node: str, found: dict[str, str | None], wanted: dict[str, str | None]) -> None:
@@ -191,7 +193,7 @@ def _last_line(error: Exception) -> str:
 
 
 def main() -> None:
-    control, seats, failure = socket.socket(fileno=int(sys.argv[1])), Seats(), None
+    control, allocator, failure = socket.socket(fileno=int(sys.argv[1])), SlotAllocator(), None
     control.set_inheritable(False)
     with ExitStack() as cleanup:
         try:
@@ -202,7 +204,7 @@ def main() -> None:
             )
         with suppress(OSError):
             while files := socket.recv_fds(control, 1, 1)[1]:
-                arguments = (socket.socket(fileno=files[0]), seats, failure)
+                arguments = (socket.socket(fileno=files[0]), allocator, failure)
                 threading.Thread(target=lease, args=arguments, daemon=True).start()
 
 

@@ -72,7 +72,7 @@ class RayLauncher:
                 lease = Connection(on_failure.enter_context(driver.lease()), Placed | Refused)
             lease.send(self._request(replicas))
             match lease.receive(self._seconds + _DRIVER_SECONDS):
-                case [Placed(sites)]:
+                case [Placed(endpoints)]:
                     pass
                 case [Refused(reason)]:
                     raise ConfigError(reason)
@@ -81,16 +81,16 @@ class RayLauncher:
             closed = itertools.count(1)
 
             def release() -> None:
-                if next(closed) == len(sites):
+                if next(closed) == len(endpoints):
                     lease.socket.close()
 
             ranks: list[Rank] = []
-            for site in sites:
+            for endpoint in endpoints:
                 try:
-                    ranks.append(RemoteRank(site, release))
+                    ranks.append(RemoteRank(endpoint, release))
                 except OSError as error:
                     raise ConfigError(
-                        f"The rank on {site.address}, port {site.port}, cannot be reached "
+                        f"The rank on {endpoint.address}, port {endpoint.port}, cannot be reached "
                         f"({error}). Nodes must accept connections from this host on any port."
                     ) from None
                 on_failure.callback(ranks[-1].close)

@@ -1,4 +1,4 @@
-"""A rank on another node: the host that runs its worker there, and its stand-in here.
+"""A rank on another node: the host that runs its worker there, and its proxy here.
 
 Ray only places the host. Messages go over one direct connection, so a step costs no Ray call, and
 a lost node shows as a closed socket long before Ray gives up on it.
@@ -15,16 +15,16 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 
-from selfright.frontend.processes.interface import Pulse, Rank, Remains, Seat
+from selfright.frontend.processes.interface import ExitReport, Location, ProgressSnapshot, Rank
 from selfright.frontend.processes.local import WorkerProcess, worker_environment
 from selfright.frontend.processes.ray_wire import (
-    Beat,
     Connection,
+    Disconnected,
     End,
     Ended,
-    HungUp,
+    Endpoint,
     Output,
-    Site,
+    ProgressUpdate,
     Started,
 )
 from selfright.protocol.messages import FromWorker, ToWorker
@@ -33,9 +33,9 @@ from selfright.weights.files.copies import sampled_digest
 
 logger = get_logger(__name__)
 
-_PULSE_SECONDS = 0.2
+_PROGRESS_SECONDS = 0.2
 _CONNECT_SECONDS = 60.0
-_SECRET_SECONDS = 5.0  # the longest that a stranger can hold a host up
+_SECRET_SECONDS = 5.0  # the longest that an unauthenticated caller can delay a host
 _END_SECONDS = 6.0  # beyond the grace; a host waits five for a killed worker
 
 
@@ -53,7 +53,7 @@ class RankHost:
         copies = {path: sampled_digest(path) for path in paths}
         return self._address, self._listener.getsockname()[1], self._secret, copies
 
-    def serve(self, seat: Seat, settings: dict[str, str]) -> None:
+    def serve(self, location: Location, settings: dict[str, str]) -> None:
         with self._listener, self._accept() as channel:
             front = Connection(channel, ToWorker | End)
             worker_log = logging.getLogger(WorkerProcess.__module__)
@@ -61,9 +61,11 @@ class RankHost:
             worker_log.addHandler(_Forwarder(front))
             environment = worker_environment() | settings
             environment.pop("OMP_NUM_THREADS", None)  # Ray's, not the user's
-            if seat.own_gpu:  # whatever the front end sees, and even if Ray was told not to set it
+            if (
+                location.own_gpu
+            ):  # whatever the front end sees, and even if Ray was told not to set it
                 environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, self._gpus))
-            with closing(WorkerProcess(environment, seat)) as worker:
+            with closing(WorkerProcess(environment, location)) as worker:
                 front.send(Started(worker.pid))
                 _relay(worker, front)
 
@@ -90,48 +92,54 @@ class _Forwarder(logging.Handler):
 
 
 def _relay(worker: Rank, front: Connection) -> None:
-    """Until the front end hangs up."""
-    talking, last, next_pulse = True, Pulse(), 0.0
+    """Until the front end disconnects."""
+    connected, last, next_update = True, ProgressSnapshot(), 0.0
     while front.open:
         poller = select.poll()
         front.watch(poller)
-        if talking:
+        if connected:
             worker.watch(poller)
-        events = dict(poller.poll(1000 * _PULSE_SECONDS))
-        if talking:
+        events = dict(poller.poll(1000 * _PROGRESS_SECONDS))
+        if connected:
             messages = worker.receive(events)
-            talking = messages is not None
-            for message in [HungUp()] if messages is None else messages:
+            connected = messages is not None
+            for message in [Disconnected()] if messages is None else messages:
                 front.send(message)
-        for order in front.receive():
-            if isinstance(order, End):
-                talking = False
-                front.send(Ended(worker.end(order.grace)))
+        for command in front.receive():
+            if isinstance(command, End):
+                connected = False
+                front.send(Ended(worker.end(command.grace)))
             else:
-                worker.send(order)
-        if talking and time.monotonic() >= next_pulse and (pulse := worker.pulse()) != last:
-            last, next_pulse = pulse, time.monotonic() + _PULSE_SECONDS
-            front.send(Beat(pulse))
+                worker.send(command)
+        if (
+            connected
+            and time.monotonic() >= next_update
+            and (snapshot := worker.read_progress()) != last
+        ):
+            last, next_update = snapshot, time.monotonic() + _PROGRESS_SECONDS
+            front.send(ProgressUpdate(snapshot))
 
 
 class RemoteRank:
     """A `Rank` whose worker a RankHost runs. Making one raises OSError if the host is gone."""
 
-    def __init__(self, site: Site, on_close: Callable[[], None]) -> None:
-        self.seat = site.seat
+    def __init__(self, endpoint: Endpoint, on_close: Callable[[], None]) -> None:
+        self.location = endpoint.location
         self.pid = 0
-        self._node, self._on_close = site.address, on_close
+        self._node, self._on_close = endpoint.address, on_close
         self._messages: list[FromWorker] = []
-        self._pulse = Pulse()
-        self._hung_up = False
-        self._remains: Remains | None = None
-        channel = socket.create_connection((site.address, site.port), _CONNECT_SECONDS)
+        self._snapshot = ProgressSnapshot()
+        self._disconnected = False
+        self._exit_report: ExitReport | None = None
+        channel = socket.create_connection((endpoint.address, endpoint.port), _CONNECT_SECONDS)
         with suppress(OSError):
-            channel.sendall(site.secret)
-        self._host = Connection(channel, FromWorker | Started | Beat | Output | HungUp | Ended)
+            channel.sendall(endpoint.secret)
+        self._host = Connection(
+            channel, FromWorker | Started | ProgressUpdate | Output | Disconnected | Ended
+        )
         if not self._wait(lambda: self.pid > 0, _CONNECT_SECONDS):
             channel.close()
-            raise ConnectionError(f"the Ray actor on {site.address} started no worker")
+            raise ConnectionError(f"the Ray actor on {endpoint.address} started no worker")
 
     @property
     def has_unsent(self) -> bool:
@@ -139,27 +147,27 @@ class RemoteRank:
 
     def watch(self, poller: select.poll) -> None:
         self._host.watch(poller)
-        if self._hung_up or self._messages:  # news that has been read already: wake at once
+        if self._disconnected or self._messages:  # already read, so wake at once
             poller.register(self._host.socket, select.POLLIN | select.POLLOUT)
 
     def receive(self, events: Mapping[int, int]) -> list[FromWorker] | None:
         if self._host.socket.fileno() in events:
             self._read()
         messages, self._messages = self._messages, []
-        return None if self._hung_up and not messages else messages
+        return None if self._disconnected and not messages else messages
 
     def send(self, message: ToWorker) -> None:
         self._host.send(message)
 
-    def pulse(self) -> Pulse:
-        return self._pulse
+    def read_progress(self) -> ProgressSnapshot:
+        return self._snapshot
 
-    def end(self, grace: float) -> Remains:
-        if self._remains is None:
+    def end(self, grace: float) -> ExitReport:
+        if self._exit_report is None:
             self._host.send(End(grace))
-            self._wait(lambda: self._remains is not None, grace + _END_SECONDS)
-        fate = "does not answer" if self._host.open else "is gone, or its Ray actor is"
-        return self._remains or Remains(lost=f"its node {self._node} {fate}")
+            self._wait(lambda: self._exit_report is not None, grace + _END_SECONDS)
+        state = "does not answer" if self._host.open else "is gone, or its Ray actor is"
+        return self._exit_report or ExitReport(lost=f"its node {self._node} {state}")
 
     def close(self) -> None:
         if self._host.socket.fileno() >= 0:
@@ -178,14 +186,14 @@ class RemoteRank:
             match message:
                 case Started(pid):
                     self.pid = pid
-                case Beat(pulse):
-                    self._pulse = pulse
+                case ProgressUpdate(snapshot):
+                    self._snapshot = snapshot
                 case Output(line):
                     logger.info("On %s: %s", self._node, line)
-                case HungUp():
-                    self._hung_up = True
-                case Ended(remains):
-                    self._remains = remains
+                case Disconnected():
+                    self._disconnected = True
+                case Ended(exit_report):
+                    self._exit_report = exit_report
                 case _:
                     self._messages.append(message)
-        self._hung_up |= not self._host.open
+        self._disconnected |= not self._host.open

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from selfright.frontend.processes.interface import Pulse, Remains, Seat
+from selfright.frontend.processes.interface import ExitReport, Location, ProgressSnapshot
 from selfright.protocol.messages import FrameReader, frame
 
 _READ_BYTES = 1 << 16
@@ -28,17 +28,17 @@ class Place(msgspec.Struct, tag=True):
     seconds: float
 
 
-class Site(msgspec.Struct):
+class Endpoint(msgspec.Struct):
     """Where an actor listens. It starts its worker for the first caller that knows the secret."""
 
     address: str
     port: int
     secret: bytes
-    seat: Seat
+    location: Location
 
 
 class Placed(msgspec.Struct, tag=True):
-    sites: list[Site]
+    endpoints: list[Endpoint]
 
 
 class Refused(msgspec.Struct, tag=True):
@@ -49,15 +49,15 @@ class Started(msgspec.Struct, tag=True):
     pid: int
 
 
-class Beat(msgspec.Struct, tag=True):
-    pulse: Pulse
+class ProgressUpdate(msgspec.Struct, tag=True):
+    snapshot: ProgressSnapshot
 
 
 class Output(msgspec.Struct, tag=True):
     line: str
 
 
-class HungUp(msgspec.Struct, tag=True):
+class Disconnected(msgspec.Struct, tag=True):
     pass
 
 
@@ -66,7 +66,7 @@ class End(msgspec.Struct, tag=True):
 
 
 class Ended(msgspec.Struct, tag=True):
-    remains: Remains
+    exit_report: ExitReport
 
 
 class Connection:

@@ -6,7 +6,7 @@ import signal
 import textwrap
 from dataclasses import dataclass
 
-from selfright.frontend.processes.interface import Remains
+from selfright.frontend.processes.interface import ExitReport
 from selfright.protocol.errors import (
     CheckpointError,
     ConfigError,
@@ -16,7 +16,7 @@ from selfright.protocol.errors import (
 )
 from selfright.protocol.messages import Fault
 
-# What a process brings upon itself. Any other signal was sent to it.
+# The signals that a process's own faults raise. Any other was sent to it.
 _CRASH_SIGNALS = frozenset(
     {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP}
 )
@@ -75,39 +75,39 @@ class Death:
         return f"{self.evidence}{self.summary}\n{self.advice}"
 
     def as_failed_start(self) -> SelfrightError:
-        if self.fault and self.fault.type in _REFUSALS:  # its message is already the whole story
+        if self.fault and self.fault.type in _REFUSALS:  # its message needs no more context
             return _REFUSALS[self.fault.type](self.fault.message)
         return EngineDeadError(f"The engine could not start.\n{self.report}")
 
 
-def exited(who: str, remains: Remains, fault: Fault | None) -> Death:
-    """For a worker that has hung up, or has sent `fault` as its last words."""
+def exited(who: str, exit_report: ExitReport, fault: Fault | None) -> Death:
+    """For a worker that has disconnected, or has sent `fault` before exiting."""
     if fault:
         detail = f": {textwrap.shorten(fault.message, 600)}" if fault.message.strip() else ""
         advice = _EXCEPTION_ADVICE.get(fault.type, _BUG)
         from_outside = fault.type == RankLostError.__name__
-        return _death(who, remains, f"raised {fault.type}", advice, detail, fault, from_outside)
-    if remains.lost:
-        return Death(f"{who} was lost: {remains.lost.rstrip('.')}.", _CHECK_THE_NODES)
-    if remains.status is None:
-        return _death(who, remains, "closed its socket", _BUG)
-    if remains.status >= 0:
-        return _death(who, remains, f"exited with status {remains.status}", _BUG)
-    return _signalled(who, remains, -remains.status)
+        return _death(who, exit_report, f"raised {fault.type}", advice, detail, fault, from_outside)
+    if exit_report.lost:
+        return Death(f"{who} was lost: {exit_report.lost.rstrip('.')}.", _CHECK_THE_NODES)
+    if exit_report.status is None:
+        return _death(who, exit_report, "closed its socket", _BUG)
+    if exit_report.status >= 0:
+        return _death(who, exit_report, f"exited with status {exit_report.status}", _BUG)
+    return _signalled(who, exit_report, -exit_report.status)
 
 
-def froze(who: str, remains: Remains, stopped: bool, still_seconds: float) -> Death:
-    if remains.lost:
-        return exited(who, remains, None)
+def froze(who: str, exit_report: ExitReport, stopped: bool, still_seconds: float) -> Death:
+    if exit_report.lost:
+        return exited(who, exit_report, None)
     detail = f": it made no progress for {still_seconds:.1f} s"
     if stopped:
         how = "was frozen by a stop signal (SIGSTOP)"
-        return _death(who, remains, how, _FIND_THE_SENDER, detail, from_outside=True)
+        return _death(who, exit_report, how, _FIND_THE_SENDER, detail, from_outside=True)
     advice = (
         "If this host swaps or its disk stalls, raise SELFRIGHT_FREEZE_TIMEOUT. "
         f"Otherwise {_REPORT}"
     )
-    return _death(who, remains, "froze", advice, detail)
+    return _death(who, exit_report, "froze", advice, detail)
 
 
 def not_launched(who: str, error: BaseException) -> Death:
@@ -118,32 +118,38 @@ def not_launched(who: str, error: BaseException) -> Death:
     return Death(summary, advice if isinstance(error, OSError) else _CHECK_THE_NODES, fault)
 
 
-def _signalled(who: str, remains: Remains, number: int) -> Death:
-    if remains.memory_limit:
+def _signalled(who: str, exit_report: ExitReport, number: int) -> Death:
+    if exit_report.memory_limit:
         how = "ran out of memory and was killed by the kernel's OOM killer (SIGKILL)"
-        return _death(who, remains, how, _USE_LESS_MEMORY, f": the limit is {remains.memory_limit}")
+        return _death(
+            who, exit_report, how, _USE_LESS_MEMORY, f": the limit is {exit_report.memory_limit}"
+        )
     name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
-    if sender := remains.signal_sender:
+    if sender := exit_report.signal_sender:
         how = f"was killed by {name} from " + (f"pid {sender}" if sender > 0 else "another process")
-        return _death(who, remains, how, _FIND_THE_SENDER, from_outside=True)
+        return _death(who, exit_report, how, _FIND_THE_SENDER, from_outside=True)
     from_outside = number not in _CRASH_SIGNALS
     advice = _SIGNAL_ADVICE.get(number, _FIND_THE_SENDER if from_outside else _BUG)
-    return _death(who, remains, f"was killed by {name}", advice, from_outside=from_outside)
+    return _death(who, exit_report, f"was killed by {name}", advice, from_outside=from_outside)
 
 
 def _death(
     who: str,
-    remains: Remains,
+    exit_report: ExitReport,
     how: str,
     advice: str,
     detail: str = "",
     fault: Fault | None = None,
     from_outside: bool = False,
 ) -> Death:
-    place = f"while {remains.phase or 'starting'}"
-    if remains.operation:
-        place += f", in operation {remains.operation}"
+    place = f"while {exit_report.phase or 'starting'}"
+    if exit_report.operation:
+        place += f", in operation {exit_report.operation}"
     summary = f"{who} {how} {place}{detail}".rstrip(".") + "."
     return Death(
-        summary, advice, fault, remains.last_output, None if from_outside else remains.running
+        summary,
+        advice,
+        fault,
+        exit_report.last_output,
+        None if from_outside else exit_report.running,
     )

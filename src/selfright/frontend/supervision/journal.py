@@ -1,6 +1,6 @@
-"""The truth about every live sequence. All that a worker holds can be rebuilt from it.
+"""The record of every live sequence. All that a worker holds can be rebuilt from it.
 
-Only the supervisor's thread changes it. A sequence is either in one replica's share or in the
+Only the supervisor's thread changes it. A sequence is either assigned to one replica or in the
 backlog, so resuming it after a death and moving it to another replica are the same thing.
 """
 
@@ -13,8 +13,8 @@ from collections.abc import Iterable
 
 from selfright.frontend.metrics import Metrics
 from selfright.frontend.requests.request import Request
-from selfright.frontend.supervision.inquest import Inquest
-from selfright.frontend.supervision.router import Router, Sequence, Share
+from selfright.frontend.supervision.crash_isolation import CrashIsolator
+from selfright.frontend.supervision.router import Assignment, Router, Sequence
 from selfright.protocol.errors import RequestError, RequestFailedError, SelfrightError
 from selfright.protocol.messages import Fault, SequenceSpec, Sibling, Submit, Update
 from selfright.system.log import get_logger
@@ -29,15 +29,15 @@ class WorkerError(Exception):
 class Journal:
     def __init__(self, by_priority: bool, metrics: Metrics) -> None:
         self.retired = 0  # sequences that have ever left it
-        self.inquest = Inquest()
+        self.isolator = CrashIsolator()
         self._metrics = metrics
         self._by_priority = by_priority
         self._next_id = 1
         self._first_ids: dict[Request, int] = {}  # a request's sequences have consecutive ids
         self._by_name: dict[str, set[Request]] = {}
         self._sequences: dict[int, Sequence] = {}
-        self._backlog: list[tuple[int, float, int]] = []  # a heap; some have ended, or been tried
-        self._news: dict[Request, None] = {}
+        self._backlog: list[tuple[int, float, int]] = []  # a heap, with stale entries
+        self._updated: dict[Request, None] = {}
 
     def __len__(self) -> int:
         return len(self._sequences)
@@ -49,20 +49,20 @@ class Journal:
     def add(self, request: Request) -> None:
         self._first_ids[request] = self._next_id
         self._by_name.setdefault(request.request_id, set()).add(request)
-        rank = request.priority if self._by_priority else 0
+        priority = request.priority if self._by_priority else 0
         for choice in request.choices:
-            self._sequences[self._next_id] = Sequence(self._next_id, request, choice, rank)
+            self._sequences[self._next_id] = Sequence(self._next_id, request, choice, priority)
             self._queue(self._sequences[self._next_id])
             self._next_id += 1
         if request.adapter:
             self._metrics.count_adapter(request.adapter.name, waiting=len(request.choices))
 
-    def apply(self, share: Share, update: Update, began: float, now: float) -> bool:
+    def apply(self, assignment: Assignment, update: Update, began: float, now: float) -> bool:
         """Whether the update delivered anything. Whatever goes wrong fails its request alone."""
-        sequence = share.sequences.get(update.id)
+        sequence = assignment.sequences.get(update.id)
         if sequence is None:  # it ended here first, by an abort or a stop string
             return False
-        request, choice, sequence.heard_of = sequence.request, sequence.choice, True
+        request, choice, sequence.acknowledged = sequence.request, sequence.choice, True
         if not choice.scheduled_at:
             request.note_scheduled(choice, began, update.cached_tokens)
             if request.adapter:
@@ -75,9 +75,9 @@ class Journal:
             return False
         if delivered := bool(added or update.pooled):
             self._metrics.count_tokens(request, added, previous_at, now)
-            self._news[request] = None
-            share.note_prompt_done(sequence)
-        self.inquest.note_tokens(sequence)
+            self._updated[request] = None
+            assignment.note_prompt_done(sequence)
+        self.isolator.note_tokens(sequence)
         if choice.finish_reason:
             self._retire(sequence, now, tell_worker=update.finish is None)
             if request.finished:
@@ -104,43 +104,43 @@ class Journal:
     def requests(self) -> list[Request]:
         return list(self._first_ids)
 
-    def take_news(self) -> list[Request]:
+    def take_updated(self) -> list[Request]:
         """The requests whose callers have something to take."""
-        news = [request for request in self._news if request.has_output]
-        self._news.clear()
-        return news
+        updated = [request for request in self._updated if request.has_output]
+        self._updated.clear()
+        return updated
 
-    def dispatch(self, shares: list[Share]) -> dict[Share, Submit]:
-        """Hands out as much of the backlog as these shares have room for."""
-        router = Router(shares)
-        admitted: dict[Share, list[Sequence]] = {}
+    def dispatch(self, assignments: list[Assignment]) -> dict[Assignment, Submit]:
+        """Hands out as much of the backlog as these workers have room for."""
+        router = Router(assignments)
+        admitted: dict[Assignment, list[Sequence]] = {}
 
         def place(sequence: Sequence) -> bool:
-            if share := router.place(sequence):
-                admitted.setdefault(share, []).append(sequence)
-            return share is not None
+            if assignment := router.place(sequence):
+                admitted.setdefault(assignment, []).append(sequence)
+            return assignment is not None
 
-        on_trial = self.inquest.on_trial()
-        for waiting in (sequence for sequence in on_trial if sequence.share is None):
+        isolated = self.isolator.isolated()
+        for waiting in (sequence for sequence in isolated if sequence.assignment is None):
             place(waiting)
-        while self._backlog and not on_trial:
+        while self._backlog and not isolated:
             sequence = self._sequences.get(self._backlog[0][-1])
-            if sequence and sequence.share is None and not place(sequence):
+            if sequence and sequence.assignment is None and not place(sequence):
                 break
             heapq.heappop(self._backlog)
-        return {share: Submit(_specs(sequences)) for share, sequences in admitted.items()}
+        return {assignment: Submit(_specs(sequences)) for assignment, sequences in admitted.items()}
 
-    def take_back(self, share: Share) -> None:
+    def take_back(self, assignment: Assignment) -> None:
         """Its worker is gone, so what it held goes to the head of the backlog."""
-        self._metrics.resumed.inc(len(share.sequences))
-        for sequence in list(share.sequences.values()):
-            share.remove(sequence)
+        self._metrics.resumed.inc(len(assignment.sequences))
+        for sequence in list(assignment.sequences.values()):
+            assignment.remove(sequence)
             self._queue(sequence)
 
     def _queue(self, sequence: Sequence) -> None:
         """Those that had begun go first, the cheapest to recompute leading; the rest by arrival."""
         cost = sequence.length if sequence.choice.scheduled_at else math.inf
-        heapq.heappush(self._backlog, (sequence.rank, cost, sequence.id))
+        heapq.heappush(self._backlog, (sequence.priority, cost, sequence.id))
 
     def _fail(
         self, request: Request, fault: Fault, when: str, cause: BaseException, now: float
@@ -163,18 +163,18 @@ class Journal:
         del self._sequences[sequence.id]
         self.retired += 1
         self._metrics.count_finish(request, choice, now)
-        self._news[request] = None
+        self._updated[request] = None
         if request.adapter:
             begun = bool(choice.scheduled_at)
             self._metrics.count_adapter(request.adapter.name, waiting=begun - 1, running=-begun)
-        if share := sequence.share:
-            share.remove(sequence)
+        if assignment := sequence.assignment:
+            assignment.remove(sequence)
             if tell_worker:
-                share.aborted.append(sequence.id)
+                assignment.aborted.append(sequence.id)
 
     def _forget(self, request: Request) -> None:
         del self._first_ids[request]
-        self.inquest.forget(request)
+        self.isolator.forget(request)
         self._by_name[request.request_id].remove(request)
         if not self._by_name[request.request_id]:
             del self._by_name[request.request_id]

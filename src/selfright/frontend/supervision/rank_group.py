@@ -1,6 +1,6 @@
 """The processes that hold one copy of the model. They start together, and end if one of them does.
 
-Usually that is one worker. With several ranks, the leader schedules and speaks for them all.
+Usually that is one worker. With several ranks, the leader schedules and reports for them all.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 
-from selfright.frontend.processes.interface import Rank, Remains
+from selfright.frontend.processes.interface import ExitReport, Rank
 from selfright.frontend.supervision import deaths
 from selfright.frontend.supervision.deaths import Death
 from selfright.frontend.supervision.watchdog import Watchdog
@@ -21,14 +21,14 @@ from selfright.protocol.messages import (
     Failed,
     Fault,
     FromWorker,
-    Meet,
+    LeaderAddress,
     Placement,
     Settled,
     Start,
     ToWorker,
 )
 
-_EXIT_SECONDS = 2.0  # from a rank's hanging up, or its last words, to its exit
+_EXIT_SECONDS = 2.0  # from a rank's disconnecting, or reporting a failure, to its exit
 _LAUNCH_POLL_SECONDS = 0.05
 
 
@@ -43,15 +43,15 @@ class RankGroup:
         self.replica = replica
         self._launching = launching
         self._freeze_seconds = freeze_seconds
-        self._ranks: list[Rank] = []  # once they have been launched and told what to do
+        self._ranks: list[Rank] = []  # once they have been launched and sent their Start
         self._watchdogs: list[Watchdog] = []
-        self._look_at: float | None = None
+        self._check_at: float | None = None
 
     def start(self, config: EngineConfig, settled: Settled | None) -> None:
         self.settled = settled
         self._config = config
         if self._launching.done() and not self._launching.exception():
-            self._brief()
+            self._send_start()
 
     @property
     def pids(self) -> list[int]:
@@ -65,7 +65,7 @@ class RankGroup:
         """Registers what to wait for, and returns when `check` is due in any case."""
         for rank in self._ranks:
             rank.watch(poller)
-        return self._look_at if self._ranks else now + _LAUNCH_POLL_SECONDS
+        return self._check_at if self._ranks else now + _LAUNCH_POLL_SECONDS
 
     def send(self, message: ToWorker) -> None:
         self.leader.send(message)
@@ -80,15 +80,15 @@ class RankGroup:
             for message in messages or ():
                 if isinstance(message, Failed):
                     ended.append((rank, message.fault))
-                elif isinstance(message, Meet):
-                    self._tell_followers(message)
+                elif isinstance(message, LeaderAddress):
+                    self._send_to_followers(message)
                 else:
                     yield message
         if ended:
             # A rank that only missed its peer is not the cause, if the peer's end is known.
             rank, fault = min(ended, key=lambda end: _missed_a_peer(end[1]))
-            remains = self._examine(rank, _EXIT_SECONDS)
-            raise GroupLostError(deaths.exited(self._describe(rank), remains, fault))
+            exit_report = self._collect_exit(rank, _EXIT_SECONDS)
+            raise GroupLostError(deaths.exited(self._describe(rank), exit_report, fault))
 
     def check(self, now: float, has_work: bool) -> None:
         """Raises GroupLostError if the launch has failed, or a rank has frozen."""
@@ -97,51 +97,53 @@ class RankGroup:
                 return
             if error := self._launching.exception():
                 raise GroupLostError(deaths.not_launched(self._name(None), error))
-            self._brief()
+            self._send_start()
         if not (has_work or self.leader.has_unsent):
-            self._look_at = None
+            self._check_at = None
             for watchdog in self._watchdogs:
-                watchdog.rest()
-        elif self._look_at is None or now >= self._look_at:
-            self._look_at = now + self._watchdogs[0].interval
-            self._look(now)
+                watchdog.reset()
+        elif self._check_at is None or now >= self._check_at:
+            self._check_at = now + self._watchdogs[0].interval
+            self._check_progress(now)
 
     def close(self) -> None:
         self._launching.add_done_callback(_close_ranks)
 
-    def _brief(self) -> None:
+    def _send_start(self) -> None:
         self._ranks = self._launching.result()
         self._watchdogs = [Watchdog(self._freeze_seconds) for _ in self._ranks]
-        self._look_at = time.monotonic()
+        self._check_at = time.monotonic()
         secret = os.urandom(16).hex()
         for number, rank in enumerate(self._ranks):
-            placement = Placement(rank=number, secret=secret, **rank.seat._asdict())
+            placement = Placement(rank=number, secret=secret, **rank.location._asdict())
             rank.send(Start(self._config, self.settled, placement))
 
-    def _tell_followers(self, message: ToWorker) -> None:
+    def _send_to_followers(self, message: ToWorker) -> None:
         for rank in self._ranks:
             if rank is not self.leader:
                 rank.send(message)
 
-    def _look(self, now: float) -> None:
+    def _check_progress(self, now: float) -> None:
         """A rank that waits for a peer keeps its heartbeat going, so only the peer stands still."""
         frozen = []
         for rank, watchdog in zip(self._ranks, self._watchdogs, strict=True):
-            pulse = rank.pulse()
-            watchdog.look(now, pulse.counter + pulse.heartbeat)
-            if watchdog.overdue and (pulse.stopped or not watchdog.excused(pulse.allowance)):
-                frozen.append((pulse.stopped, watchdog.still_seconds, rank))
+            snapshot = rank.read_progress()
+            watchdog.observe(now, snapshot.counter + snapshot.heartbeat)
+            if watchdog.timed_out and (
+                snapshot.stopped or not watchdog.within_allowance(snapshot.allowance)
+            ):
+                frozen.append((snapshot.stopped, watchdog.still_seconds, rank))
         if frozen:
             stopped, seconds, rank = max(frozen, key=lambda found: found[:2])
-            remains = self._examine(rank, 0)
-            raise GroupLostError(deaths.froze(self._describe(rank), remains, stopped, seconds))
+            exit_report = self._collect_exit(rank, 0)
+            raise GroupLostError(deaths.froze(self._describe(rank), exit_report, stopped, seconds))
 
-    def _examine(self, rank: Rank, grace: float) -> Remains:
+    def _collect_exit(self, rank: Rank, grace: float) -> ExitReport:
         """Only the leader knows which sequences were in the step."""
-        remains = rank.end(grace)
-        if rank is self.leader or remains.lost:
-            return remains
-        return remains._replace(running=self.leader.end(0).running)
+        exit_report = rank.end(grace)
+        if rank is self.leader or exit_report.lost:
+            return exit_report
+        return exit_report._replace(running=self.leader.end(0).running)
 
     def _name(self, rank: Rank | None) -> str:
         name = "The worker"
@@ -151,7 +153,7 @@ class RankGroup:
         return f"{name} of replica {self.replica}" if several else name
 
     def _describe(self, rank: Rank) -> str:
-        node = f" on {rank.seat.address}" if rank.seat.address else ""
+        node = f" on {rank.location.address}" if rank.location.address else ""
         age = time.monotonic() - self.started_at
         return f"{self._name(rank)} (pid {rank.pid}{node}, {age:.1f} s old)"
 

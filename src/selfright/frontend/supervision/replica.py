@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from selfright.frontend.supervision.deaths import Death
 from selfright.frontend.supervision.rank_group import RankGroup
-from selfright.frontend.supervision.router import Share
+from selfright.frontend.supervision.router import Assignment
 from selfright.protocol.errors import EngineDeadError
 from selfright.protocol.messages import Loading, Stats
 from selfright.system import host
@@ -18,7 +18,7 @@ logger = get_logger(__name__)
 KEPT_RESTARTS = 100
 _LOADING_LOG_SECONDS = 3.0
 # A worker that has served this long ends a run of deaths, even if nobody asked it for a token.
-_SOUND_SECONDS = 60.0
+_STABLE_SECONDS = 60.0
 
 
 @dataclass
@@ -33,13 +33,13 @@ class Replica:
     def __init__(self, group: RankGroup) -> None:
         self.number = group.replica
         self.group: RankGroup | None = group
-        self.share: Share | None = None  # only while its group is ready
+        self.assignment: Assignment | None = None  # only while its group is ready
         self.stats = Stats()
         self.has_served = False
         self.retiring = False
         self.restart_at = 0.0
         self.deaths = 0  # in a row
-        self.in_doubt = False  # since a crash that had suspects, no worker has passed the control
+        self.needs_probe = False  # since a crash that had suspects, no worker has passed the probe
         self._first_death: Death | None = None
         self._ready_at = 0.0
         self._loading_logged_at: float | None = None
@@ -47,9 +47,11 @@ class Replica:
 
     @property
     def has_work(self) -> bool:
-        # Sequences that we have aborted count until the worker says that it has let them go.
+        # Sequences that we have aborted count until the worker says that it has dropped them.
         stats = self.stats
-        return bool(self.share is None or self.share.sequences or stats.running or stats.waiting)
+        return bool(
+            self.assignment is None or self.assignment.sequences or stats.running or stats.waiting
+        )
 
     def note_loading(self, loading: Loading, now: float) -> None:
         self._loading_logged_at = self._loading_logged_at or now
@@ -58,8 +60,13 @@ class Replica:
             done, total = map(host.format_bytes, (loading.done_bytes, loading.total_bytes))
             logger.info("Loading weights: %s of %s.", done, total)
 
-    def note_ready(self, group: RankGroup, share: Share, now: float) -> None:
-        self.share, self.has_served, self.in_doubt, self._ready_at = share, True, False, now
+    def note_ready(self, group: RankGroup, assignment: Assignment, now: float) -> None:
+        self.assignment, self.has_served, self.needs_probe, self._ready_at = (
+            assignment,
+            True,
+            False,
+            now,
+        )
         for restart in self._outage:
             restart.recovered_after = time.time() - restart.time
         if self._outage:
@@ -72,7 +79,7 @@ class Replica:
         self._outage = []
 
     def note_death(self, death: Death, now: float) -> Restart:
-        if self.share is not None and now - self._ready_at >= _SOUND_SECONDS:
+        if self.assignment is not None and now - self._ready_at >= _STABLE_SECONDS:
             self.deaths = 0
         if not self.deaths:
             self._first_death = death
@@ -93,7 +100,7 @@ class Replica:
         return EngineDeadError(first.evidence + "\n".join(lines))
 
     def close_group(self) -> None:
-        group, self.group, self.share = self.group, None, None
+        group, self.group, self.assignment = self.group, None, None
         self.stats, self._loading_logged_at = Stats(), None
         if group:
             group.close()

@@ -21,15 +21,15 @@ class Sequence:
     id: int
     request: Request
     choice: Choice
-    rank: int  # its priority, if priorities count
+    priority: int  # 0 unless priorities count
     alone_until: int = 0
-    share: Share | None = None
+    assignment: Assignment | None = None
     prompt_cost: int = 0  # what its replica has yet to compute before it can go on
-    heard_of: bool = False  # from the worker that holds it now
+    acknowledged: bool = False  # the worker that holds it now has sent an update
 
     @property
     def may_be_compiling(self) -> bool:
-        return self.request.has_grammar and not self.heard_of
+        return self.request.has_grammar and not self.acknowledged
 
     @property
     def length(self) -> int:
@@ -40,7 +40,7 @@ class Sequence:
         return min(self.request.max_tokens, _OUTPUT_COST)
 
 
-class Share:
+class Assignment:
     """The sequences that one worker holds, and a guess at the prefixes that it has cached.
 
     The window is bounded, so neither a worker's memory nor the cost of replacing it grows with the
@@ -52,25 +52,25 @@ class Share:
         self.aborted: list[int] = []  # the worker has yet to be told
         self.load = 0
         self._window = max(2 * max_running, _LEAST_WINDOW)
-        self._ranks: Counter[int] = Counter()
+        self._priorities: Counter[int] = Counter()
         self._most_blocks = min(cache_tokens // _BLOCK, _MOST_BLOCKS)
         self._blocks: OrderedDict[int, None] = OrderedDict()  # the least recently used first
 
-    def has_room(self, rank: int) -> bool:
+    def has_room(self, priority: int) -> bool:
         """Sequences of a worse priority take no room from this one."""
         if len(self.sequences) < self._window:
             return True
-        return sum(n for other, n in self._ranks.items() if other <= rank) < self._window
+        return sum(n for other, n in self._priorities.items() if other <= priority) < self._window
 
     def cached_tokens(self, blocks: list[int]) -> int:
         missing = (at for at, block in enumerate(blocks) if block not in self._blocks)
         return next(missing, len(blocks)) * _BLOCK
 
     def add(self, sequence: Sequence, blocks: list[int]) -> None:
-        sequence.share, sequence.heard_of = self, False
+        sequence.assignment, sequence.acknowledged = self, False
         sequence.prompt_cost = sequence.length - self.cached_tokens(blocks)
         self.sequences[sequence.id] = sequence
-        self._ranks[sequence.rank] += 1
+        self._priorities[sequence.priority] += 1
         self.load += sequence.prompt_cost + sequence.output_cost
         for block in reversed(blocks):  # so that a prefix is forgotten from its far end
             self._blocks[block] = None
@@ -83,12 +83,12 @@ class Share:
         sequence.prompt_cost = 0
 
     def remove(self, sequence: Sequence) -> None:
-        sequence.share = None
+        sequence.assignment = None
         del self.sequences[sequence.id]
         self.load -= sequence.prompt_cost + sequence.output_cost
-        self._ranks[sequence.rank] -= 1
-        if not self._ranks[sequence.rank]:
-            del self._ranks[sequence.rank]
+        self._priorities[sequence.priority] -= 1
+        if not self._priorities[sequence.priority]:
+            del self._priorities[sequence.priority]
 
     def forget_prefixes(self) -> None:
         self._blocks.clear()
@@ -97,19 +97,19 @@ class Share:
 class Router:
     """For one round of dispatching, among the replicas that take work now."""
 
-    def __init__(self, shares: list[Share]) -> None:
-        self._shares = shares
+    def __init__(self, assignments: list[Assignment]) -> None:
+        self._assignments = assignments
         self._request: Request | None = None
         self._blocks: list[int] = []
 
-    def place(self, sequence: Sequence) -> Share | None:
-        """Adds it to the best share that has room, if any has."""
-        open_shares = [share for share in self._shares if share.has_room(sequence.rank)]
-        if not open_shares:
+    def place(self, sequence: Sequence) -> Assignment | None:
+        """Adds it to the best worker that has room, if any has."""
+        with_room = [each for each in self._assignments if each.has_room(sequence.priority)]
+        if not with_room:
             return None
-        if len(self._shares) > 1 and sequence.request is not self._request:
+        if len(self._assignments) > 1 and sequence.request is not self._request:
             self._request, self._blocks = sequence.request, _prefix_blocks(sequence.request)
-        best = min(open_shares, key=lambda share: share.load - share.cached_tokens(self._blocks))
+        best = min(with_room, key=lambda each: each.load - each.cached_tokens(self._blocks))
         best.add(sequence, self._blocks)
         return best
 

@@ -1,4 +1,4 @@
-"""The background thread that owns the journal and the workers, and other threads' door to it.
+"""The background thread that owns the journal and the workers, and other threads' interface to it.
 
 Nothing here refers to the Engine, so dropping an Engine is enough to stop all this.
 """
@@ -21,11 +21,11 @@ from typing import TYPE_CHECKING, Any
 from selfright.frontend.metrics import Metrics
 from selfright.frontend.processes.interface import Launcher
 from selfright.frontend.requests.request import Request
-from selfright.frontend.supervision.fleet import Fleet
 from selfright.frontend.supervision.journal import Journal
 from selfright.frontend.supervision.rank_group import RankGroup
+from selfright.frontend.supervision.replica_set import ReplicaSet
 from selfright.frontend.supervision.status_log import StatusLog
-from selfright.frontend.supervision.watchdog import Patience
+from selfright.frontend.supervision.watchdog import RecoveryLimits
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import EngineDeadError, SelfrightError, UnavailableError
 from selfright.protocol.messages import Ready
@@ -43,24 +43,26 @@ class Supervisor:
         launcher: Launcher,
         groups: list[RankGroup],
         config: EngineConfig,
-        patience: Patience,
+        limits: RecoveryLimits,
         log_stats: bool,
     ) -> None:
         max_loras = config.max_loras if config.enable_lora else None
         self.metrics = Metrics(config.served_model_names[0], max_loras)
-        self.started: Future[Ready] = _promise()
-        self.drained: Future[None] = _promise()
-        self.stopped: Future[SelfrightError | None] = _promise()  # holds why, unless it was told to
+        self.started: Future[Ready] = _uncancellable_future()
+        self.drained: Future[None] = _uncancellable_future()
+        self.stopped: Future[SelfrightError | None] = (
+            _uncancellable_future()
+        )  # holds why, unless it was told to
         self._max_running = config.max_num_seqs
         self._journal = Journal(config.scheduling_policy == "priority", self.metrics)
-        self.fleet = Fleet(
-            launcher, groups, config, patience, self._journal, self.metrics, self.started.set_result
+        self.replica_set = ReplicaSet(
+            launcher, groups, config, limits, self._journal, self.metrics, self.started.set_result
         )
         self._status_log = StatusLog(self.metrics) if log_stats else None
         self._commands: deque[Callable[[float], None]] = deque()
-        self._bell, self._bell_rope = socket.socketpair()
-        self._bell_rope.setblocking(False)
-        self._door = threading.Lock()  # guards the next three
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_writer.setblocking(False)
+        self._lock = threading.Lock()  # guards the next three
         self._refusal: SelfrightError | None = None
         self._admitted = 0  # sequences, ever
         self._scaled: Future[None] | None = None
@@ -72,7 +74,7 @@ class Supervisor:
 
     @property
     def ready(self) -> bool:
-        return self.fleet.ready and self._refusal is None
+        return self.replica_set.ready and self._refusal is None
 
     @property
     def live_requests(self) -> int:
@@ -92,7 +94,7 @@ class Supervisor:
         if any(request.timings.queued_ts for request in requests):
             raise ValueError("A prepared request can be run only once.")
         sequences = sum(len(request.choices) for request in requests)
-        with self._door:
+        with self._lock:
             self._check_open()
             if queue_limit is not None:
                 self._check_queue(sequences, queue_limit)
@@ -110,15 +112,15 @@ class Supervisor:
         self._command(lambda now: self._end(self._journal.named(request_id), None, now))
 
     def reset_prefix_cache(self) -> None:
-        self._command(lambda _: self.fleet.reset_prefix_cache())
+        self._command(lambda _: self.replica_set.reset_prefix_cache())
 
     def scale(self, size: int, drain_seconds: float) -> Future[None]:
-        with self._door:
+        with self._lock:
             self._check_open()
             if self.is_scaling:
                 raise UnavailableError("The engine is already scaling. Try again when it is done.")
-            self._scaled = scaled = _promise()
-            self._command(lambda now: self.fleet.scale(size, now + drain_seconds, scaled))
+            self._scaled = scaled = _uncancellable_future()
+            self._command(lambda now: self.replica_set.scale(size, now + drain_seconds, scaled))
         return scaled
 
     def drain(self, seconds: float) -> None:
@@ -127,7 +129,7 @@ class Supervisor:
         def set_deadline(now: float) -> None:
             self._drain_until = min(now + seconds, self._drain_until or math.inf)
 
-        with self._door:
+        with self._lock:
             self._refusal = self._refusal or UnavailableError(
                 "The engine is shutting down and takes no new work. Send the request again."
             )
@@ -149,7 +151,7 @@ class Supervisor:
 
     def _check_queue(self, sequences: int, limit: int) -> None:
         live = self._admitted - self._journal.retired
-        all_stats = [replica.stats for replica in self.fleet.replicas]
+        all_stats = [replica.stats for replica in self.replica_set.replicas]
         places = sum(stats.running if stats.waiting else self._max_running for stats in all_stats)
         if live and live + sequences - places > limit:
             raise UnavailableError(
@@ -161,8 +163,8 @@ class Supervisor:
     def _command(self, command: Callable[[float], None]) -> None:
         if not self.stopped.done():
             self._commands.append(command)
-            with suppress(OSError):  # it is ringing already, or the thread has just ended
-                self._bell_rope.send(b"!")
+            with suppress(OSError):  # a wake-up is pending already, or the thread has just ended
+                self._wake_writer.send(b"!")
 
     # All that follows runs on the thread.
 
@@ -170,7 +172,7 @@ class Supervisor:
         failure: SelfrightError | None = None
         try:
             while not self._stopping:
-                self._turn()
+                self._iterate()
         except SelfrightError as error:
             failure = error.with_traceback(None)
         except BaseException as error:
@@ -180,17 +182,17 @@ class Supervisor:
             )
         self._close(failure)
 
-    def _turn(self) -> None:
+    def _iterate(self) -> None:
         events = self._wait()
         now = time.monotonic()
-        self.fleet.listen(events, now)
-        if self._bell.fileno() in events:
-            self._bell.recv(4096)
-        self._obey(now)
+        self.replica_set.receive(events, now)
+        if self._wake_reader.fileno() in events:
+            self._wake_reader.recv(4096)
+        self._run_commands(now)
         if self._drain_until is not None and now >= self._drain_until:
             error = "The engine shut down before this request had finished. Send it again."
             self._end(self._journal.requests(), UnavailableError(error), now)
-        self.fleet.tend(time.monotonic())
+        self.replica_set.advance(time.monotonic())
         self._publish()
         if self._status_log:
             self._status_log.tick(now, busy=len(self._journal) > 0)
@@ -201,16 +203,16 @@ class Supervisor:
         """With nothing to do there is no deadline, so an idle engine never wakes."""
         now = time.monotonic()
         poller = select.poll()
-        poller.register(self._bell, select.POLLIN)
+        poller.register(self._wake_reader, select.POLLIN)
         deadlines = [
-            *self.fleet.watch(poller, now),
+            *self.replica_set.watch(poller, now),
             self._status_log.due_at if self._status_log else None,
             self._drain_until if self._journal else None,
         ]
         due = min((deadline for deadline in deadlines if deadline is not None), default=None)
         return dict(poller.poll(None if due is None else math.ceil(max(due - now, 0) * 1000)))
 
-    def _obey(self, now: float) -> None:
+    def _run_commands(self, now: float) -> None:
         while self._commands:
             self._commands.popleft()(now)
 
@@ -224,30 +226,33 @@ class Supervisor:
 
     def _publish(self) -> None:
         """Sets the gauges, then wakes the callers: each event loop once, whatever its streams."""
-        all_stats, live = [replica.stats for replica in self.fleet.replicas], len(self._journal)
+        all_stats, live = (
+            [replica.stats for replica in self.replica_set.replicas],
+            len(self._journal),
+        )
         running = min(sum(stats.running for stats in all_stats), live)
         cache_usage = sum(stats.cache_usage for stats in all_stats) / len(all_stats)
         self.metrics.set_levels(running, live - running, cache_usage)
         calls: dict[AbstractEventLoop | None, list[Callable[[], object]]] = {}
-        for request in self._journal.take_news():
+        for request in self._journal.take_updated():
             if request.notify:
                 calls.setdefault(request.loop, []).append(request.notify)
         _call_all(calls.pop(None, []))
         for loop, notifications in calls.items():
-            with suppress(RuntimeError):  # the loop has closed, so nobody is listening
+            with suppress(RuntimeError):  # the loop has closed, so no caller is waiting
                 assert loop is not None
                 loop.call_soon_threadsafe(_call_all, notifications)
 
     def _close(self, failure: SelfrightError | None) -> None:
         refusal = failure or UnavailableError("The engine has been shut down.")
-        with self._door:
+        with self._lock:
             self._refusal = refusal
         try:
             now = time.monotonic()
-            self._obey(now)
+            self._run_commands(now)
             self._end(self._journal.requests(), refusal, now)
         finally:
-            self.fleet.close()
+            self.replica_set.close()
             if self._scaled and not self._scaled.done():
                 self._scaled.set_exception(_copy(refusal))
             if not self.started.done():
@@ -257,11 +262,11 @@ class Supervisor:
             self._publish()
             if not self.drained.done():
                 self.drained.set_result(None)
-            self._bell.close()
-            self._bell_rope.close()
+            self._wake_reader.close()
+            self._wake_writer.close()
 
 
-def _promise() -> Future[Any]:
+def _uncancellable_future() -> Future[Any]:
     """A future that no waiter can cancel for the others."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()

@@ -14,12 +14,12 @@ _LONGEST_BACKOFF = 30.0
 
 
 @dataclass(frozen=True)
-class Patience:
+class RecoveryLimits:
     freeze_seconds: float = 8.0
     max_restarts: int = 6  # in a row, with no token delivered between them
 
     @classmethod
-    def from_environment(cls) -> Patience:
+    def from_environment(cls) -> RecoveryLimits:
         return cls(
             read_variable("SELFRIGHT_FREEZE_TIMEOUT", number.between(0.1), cls.freeze_seconds),
             int(read_variable("SELFRIGHT_MAX_RESTARTS", number.between(0), cls.max_restarts)),
@@ -35,8 +35,8 @@ class Patience:
 class Watchdog:
     """Times how long the progress counter has stood still while work was pending.
 
-    Only time that we were awake to see is counted. If the laptop sleeps or the container is
-    paused, the worker had no chance to run either, and the whole gap counts as two looks.
+    Only time in which this process ran is counted. If the laptop sleeps or the container is
+    paused, the worker had no chance to run either, and the whole gap counts as two intervals.
     """
 
     def __init__(self, freeze_seconds: float) -> None:
@@ -44,23 +44,23 @@ class Watchdog:
         self.still_seconds = 0.0
         self._freeze_seconds = freeze_seconds
         self._counter = 0
-        self._looked_at: float | None = None
+        self._observed_at: float | None = None
 
-    def rest(self) -> None:
+    def reset(self) -> None:
         """No work is pending, so no progress is expected."""
-        self._looked_at = None
+        self._observed_at = None
 
-    def look(self, now: float, counter: int) -> None:
-        if self._looked_at is None or counter != self._counter:
+    def observe(self, now: float, counter: int) -> None:
+        if self._observed_at is None or counter != self._counter:
             self.still_seconds = 0.0
         else:
-            self.still_seconds += min(now - self._looked_at, 2 * self.interval)
-        self._counter, self._looked_at = counter, now
+            self.still_seconds += min(now - self._observed_at, 2 * self.interval)
+        self._counter, self._observed_at = counter, now
 
     @property
-    def overdue(self) -> bool:
+    def timed_out(self) -> bool:
         return self.still_seconds >= self._freeze_seconds
 
-    def excused(self, allowance: float) -> bool:
+    def within_allowance(self, allowance: float) -> bool:
         """Whether the phase has declared that it may take this long."""
         return self.still_seconds < (allowance if self._counter else _IMPORT_ALLOWANCE)

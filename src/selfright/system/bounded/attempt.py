@@ -21,12 +21,12 @@ class Abandoned(BaseException):
 
 
 class NotQuick(BaseException):
-    """The first attempt has used its share. The work is to be done again, in the slow lane."""
+    """The first attempt has used its share. The work is to be done again, in the slow pool."""
 
 
 @dataclass
 class Attempt:
-    quick_seconds: float | None  # what is left of its share, or None in the slow lane
+    quick_seconds: float | None  # what is left of its share, or None in the slow pool
     abandoned: bool = False
 
 

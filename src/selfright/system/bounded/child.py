@@ -32,7 +32,7 @@ def _limited(fd: int, seconds: float, memory: int) -> Iterator[None]:
     if inherited == resource.RLIM_INFINITY or wanted < inherited:
         resource.setrlimit(resource.RLIMIT_AS, (wanted, hard))
     signal.setitimer(signal.ITIMER_PROF, seconds)
-    # Nothing is sent during a job, so the socket stirs only if the parent dies. SIGIO then ends us.
+    # Nothing is sent during a job, so SIGIO comes only if the parent dies. It then ends us.
     flags = fcntl.fcntl(fd, fcntl.F_GETFL)
     fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_ASYNC)
     try:
@@ -43,7 +43,7 @@ def _limited(fd: int, seconds: float, memory: int) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_AS, (inherited, hard))
 
 
-def _yield_to_the_server(niceness: int) -> None:
+def _lower_priority(niceness: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # sent to the whole group, they start a drain
         signal.signal(number, signal.SIG_IGN)
     for number in (signal.SIGPROF, signal.SIGIO):
@@ -57,7 +57,7 @@ def _yield_to_the_server(niceness: int) -> None:
 
 
 def main(fd: int, niceness: int) -> None:
-    _yield_to_the_server(niceness)
+    _lower_priority(niceness)
     fcntl.fcntl(fd, fcntl.F_SETOWN, os.getpid())
     with open(fd, "rb", closefd=False) as jobs, open(fd, "wb") as replies:
         while header := jobs.read(LENGTH.size):

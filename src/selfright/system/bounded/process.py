@@ -15,7 +15,7 @@ from selfright.system.bounded.attempt import stop_if_abandoned
 from selfright.system.bounded.child import LENGTH
 from selfright.system.children import child_environment, module_command
 
-LOOK_SECONDS = 0.05
+POLL_SECONDS = 0.05
 # Limits count CPU time, so that no valid job is refused because the host is busy. A slow job yields
 # to the streams, and may get a tenth of a core. These bound the wait all the same.
 _WALL_TIME_FACTOR = 12
@@ -82,13 +82,13 @@ class BoundedProcess:
             except OSError:
                 self._socket.close()
                 raise
-        self._socket.settimeout(LOOK_SECONDS)
-        self._looks_left = 0.0
+        self._socket.settimeout(POLL_SECONDS)
+        self._polls_left = 0.0
 
-    def run(self, job: Job, patience: float | None = None) -> Outcome:
+    def run(self, job: Job, timeout: float | None = None) -> Outcome:
         """Blocks, without the GIL. If it raises, the process has ended."""
-        # Counted in looks, so that time in which this process was stopped does not count.
-        self._looks_left = (patience or longest_wait(job.seconds)) / LOOK_SECONDS
+        # Counted in polls, so that time in which this process was stopped does not count.
+        self._polls_left = (timeout or longest_wait(job.seconds)) / POLL_SECONDS
         try:
             sent = pickle.dumps((pickle.dumps(job[:2]), job.seconds, job.memory))
             self._transfer(self._socket.send, LENGTH.pack(len(sent)) + sent)
@@ -124,8 +124,8 @@ class BoundedProcess:
             try:
                 moved = move(rest)
             except TimeoutError:
-                self._looks_left -= 1
-                if self._looks_left <= 0:
+                self._polls_left -= 1
+                if self._polls_left <= 0:
                     raise OutOfTime from None
                 continue
             if not moved:

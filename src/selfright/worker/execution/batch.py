@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from selfright.backends.interface import Batch
-from selfright.cache.holding import NO_STATE, Holding
+from selfright.cache.allocation import NO_STATE, Allocation
 from selfright.ops.matrices import Ints
 
 
@@ -15,10 +15,10 @@ class BatchBuilder:
         self._row_starts = [0]
         self._computed: list[int] = []
         self._outputs: list[int] = []
-        self._holdings: list[Holding] = []
+        self._holdings: list[Allocation] = []
 
     def add(
-        self, holding: Holding, start: int, tokens: list[int], first_output: int, outputs: int
+        self, allocation: Allocation, start: int, tokens: list[int], first_output: int, outputs: int
     ) -> None:
         """`tokens` go at position `start`, and `outputs` from `first_output` on yield results."""
         row = len(self.tokens) + first_output - start
@@ -26,14 +26,14 @@ class BatchBuilder:
         self._row_starts.append(len(self.tokens))
         self._computed.append(start)
         self._outputs += range(row, row + outputs)
-        self._holdings.append(holding)
+        self._holdings.append(allocation)
 
     def build(self) -> Batch:
-        holdings = self._holdings
-        width = max([len(holding.pages) for holding in holdings])
-        pages = np.empty((len(holdings), width), np.int32)
-        for row, holding in enumerate(holdings):
-            pages[row, : len(holding.pages)] = holding.pages
+        allocations = self._holdings
+        width = max([len(allocation.pages) for allocation in allocations])
+        pages = np.empty((len(allocations), width), np.int32)
+        for row, allocation in enumerate(allocations):
+            pages[row, : len(allocation.pages)] = allocation.pages
         batch = Batch(
             np.array(self.tokens, np.int32),
             np.array(self._row_starts, np.int32),
@@ -41,18 +41,18 @@ class BatchBuilder:
             pages,
             np.array(self._outputs, np.int32),
         )
-        if holdings[0].own_state != NO_STATE:
+        if allocations[0].own_state != NO_STATE:
             batch.state_in, batch.state_out = self._states()
         return batch
 
     def _states(self) -> tuple[Ints, Ints]:
         state_in, state_out = [], [NO_STATE] * len(self.tokens)
-        for index, holding in enumerate(self._holdings):
+        for index, allocation in enumerate(self._holdings):
             start, first_row = self._computed[index], self._row_starts[index]
             rows = self._row_starts[index + 1] - first_row
             # A draft model runs one reservation in several steps, each going on from a save.
-            state_in.append(holding.saves.get(start, holding.state))
-            for position, slot in holding.saves.items():
+            state_in.append(allocation.saves.get(start, allocation.state))
+            for position, slot in allocation.saves.items():
                 if start < position <= start + rows:
                     state_out[first_row + position - start - 1] = slot
         return np.array(state_in, np.int32), np.array(state_out, np.int32)

@@ -65,7 +65,7 @@ class Runner:
                 failures.append((chunk, fail(Update(sequence.id, sequence.output_length), error)))
                 continue
             tokens = sequence.tokens[chunk.start : chunk.stop] + chunk.drafts
-            builder.add(sequence.holding, chunk.start, tokens, chunk.first_output, chunk.outputs)
+            builder.add(sequence.allocation, chunk.start, tokens, chunk.first_output, chunk.outputs)
             launched.append(chunk)
         if launched:
             batch = builder.build()

@@ -1,4 +1,4 @@
-"""Turns a step's logits into each sequence's news. Whatever goes wrong fails one sequence."""
+"""Turns a step's logits into each sequence's update. Whatever goes wrong fails one sequence."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """One sequence's place in its grammar.
 
 A usual grammar's masks take microseconds, and are made in the step loop. One that proves costly
-moves to a process of its own, and its sequence sits out the steps in which no mask is ready.
+moves to a process of its own, and its sequence skips the steps in which no mask is ready.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 # Of the step loop's CPU time. A walk through all of a large vocabulary takes about half the first.
 _SECONDS_A_MASK = 0.01
-_MOST_DEBT = 0.2
+_MOST_OVERRUN = 0.2
 
 
 class MaskPending(Exception):
@@ -38,11 +38,11 @@ class Compiled:
 
     matcher: LLMatcher  # never advanced
     first_mask: Mask
-    debt: float = 0.0  # what its masks have taken beyond their allowance
+    overrun: float = 0.0  # what its masks have taken beyond their allowance
 
     @property
     def is_costly(self) -> bool:
-        return self.debt > _MOST_DEBT
+        return self.overrun > _MOST_OVERRUN
 
 
 class Grammar:
@@ -100,7 +100,7 @@ class Grammar:
         compiled, started = self._compiled, time.thread_time()
         assert compiled is not None
         try:
-            while not compiled.is_costly and time.thread_time() - started < _MOST_DEBT:
+            while not compiled.is_costly and time.thread_time() - started < _MOST_OVERRUN:
                 self._matcher = self._matcher or compiled.matcher.deep_copy()
                 if self._consumed == len(self._output):
                     return next_mask(self._matcher)
@@ -111,5 +111,5 @@ class Grammar:
         finally:
             spent = time.thread_time() - started - _SECONDS_A_MASK
             if not compiled.is_costly:
-                compiled.debt = max(compiled.debt + spent, 0.0)
+                compiled.overrun = max(compiled.overrun + spent, 0.0)
         raise MaskPending

@@ -10,7 +10,7 @@ from selfright.cache.keys import PageKeys
 from selfright.cache.manager import Cache, Match
 from selfright.protocol.messages import Stats
 from selfright.worker.scheduling.adapters import NO_ADAPTER, AdapterSlots, identity
-from selfright.worker.scheduling.pace import Budget, Pace
+from selfright.worker.scheduling.cost_model import Budget, CostModel
 from selfright.worker.scheduling.sequence import Chunk, Sequence
 
 
@@ -29,16 +29,18 @@ class Scheduler:
     the worst, and any one fits the cache alone: so the best always finishes, and none starves.
     """
 
-    def __init__(self, cache: Cache, limits: StepLimits, pace: Pace, by_priority: bool) -> None:
+    def __init__(
+        self, cache: Cache, limits: StepLimits, cost_model: CostModel, by_priority: bool
+    ) -> None:
         self.cache = cache
         self.limits = limits
         self.stats = Stats()
         self._adapters = AdapterSlots(limits.adapters)
-        self._pace = pace
+        self._cost_model = cost_model
         self._by_priority = by_priority
         self.running: list[Sequence] = []  # best first
         self.waiting: dict[int, Sequence] = {}  # by arrival
-        self._queue: list[tuple[int, int]] = []  # a heap of ranks, some of them of the departed
+        self._queue: list[tuple[int, int]] = []  # a heap of ranks, some of sequences that have left
         self._suspects_turn = False
 
     def add(self, sequence: Sequence) -> None:
@@ -64,18 +66,18 @@ class Scheduler:
 
     def add_drafts(self, chunk: Chunk, drafts: list[int]) -> None:
         """Only as many as there is room for: nobody is preempted for a guess."""
-        count = self.cache.reserve_drafts(chunk.sequence.holding, chunk.stop, len(drafts))
+        count = self.cache.reserve_drafts(chunk.sequence.allocation, chunk.stop, len(drafts))
         chunk.drafts = drafts[:count]
 
     def commit(self, chunk: Chunk, accepted_drafts: int) -> None:
         """Call it once the step's new tokens are in the sequence."""
         sequence = chunk.sequence
-        self.cache.commit(sequence.holding, chunk.stop + accepted_drafts)
+        self.cache.commit(sequence.allocation, chunk.stop + accepted_drafts)
         if sequence.alone:
             sequence.alone = sequence.output_length < sequence.spec.alone_until
 
     def audit(self) -> None:
-        self.cache.audit([sequence.holding for sequence in self.running])
+        self.cache.audit([sequence.allocation for sequence in self.running])
         slots = (sequence.adapter_slot for sequence in self.running)
         self._adapters.audit(slot for slot in slots if slot != NO_ADAPTER)
         assert self.running == sorted(self.running, key=self._rank), "running is out of order"
@@ -91,7 +93,7 @@ class Scheduler:
         for sequence in self.running:  # preemption shortens the list, from its far end
             if sequence.alone or sequence.awaits_mask:
                 continue
-            start = sequence.holding.computed
+            start = sequence.allocation.computed
             if start + 1 < len(sequence.tokens) or sequence.pool:
                 behind.append(sequence)
             # An overlapped loop leaves one with nothing to run while its last token is drawn.
@@ -101,7 +103,9 @@ class Scheduler:
         if not (behind or admitting):
             return chunks
 
-        budget = Budget(self._pace, self.limits.rows, self.limits.outputs, chunks, bool(chunks))
+        budget = Budget(
+            self._cost_model, self.limits.rows, self.limits.outputs, chunks, bool(chunks)
+        )
         if behind and admitting and not self.limits.whole:
             chunks += self._admit_short(budget)
         for sequence in behind:
@@ -124,12 +128,12 @@ class Scheduler:
             return []
         self._suspects_turn = False
         streaming = any(sequence.output_length and not sequence.alone for sequence in self.running)
-        budget = Budget(self._pace, self.limits.rows, self.limits.outputs, [], streaming)
+        budget = Budget(self._cost_model, self.limits.rows, self.limits.outputs, [], streaming)
         chunk = self._catch_up(suspect, budget)
         return [chunk] if chunk else []
 
     def _catch_up(self, sequence: Sequence, budget: Budget, lent: bool = False) -> Chunk | None:
-        start, length = sequence.holding.computed, len(sequence.tokens)
+        start, length = sequence.allocation.computed, len(sequence.tokens)
         first_output = sequence.first_output_row
         if self.limits.whole:
             rows = length if budget.has_room_for(0, length) else 0
@@ -158,7 +162,7 @@ class Scheduler:
         while (first := self._first_waiting()) and self.running:
             if first.spec.priority >= self.running[-1].spec.priority:
                 return
-            if self._match(first)[1].growing:
+            if self._match(first)[1].next_is_pending:
                 return
             if self._admit() is None:
                 self._preempt_worst()
@@ -181,17 +185,17 @@ class Scheduler:
         keys, match = self._match(sequence)
         length = len(sequence.tokens)
         # Waiting for another's pages is how the choices of one request share their prompt.
-        if match.growing:
+        if match.next_is_pending:
             return None
         if most_rows is not None and length - match.tokens > most_rows:
             return None
         # A page is left for each running sequence, or the newcomer would soon be preempted.
-        holding = self.cache.acquire(keys, match, length, spare=len(self.running))
-        if holding is None:
+        allocation = self.cache.acquire(keys, match, length, spare=len(self.running))
+        if allocation is None:
             return None
         heapq.heappop(self._queue)
         del self.waiting[sequence.arrival]
-        sequence.holding = holding
+        sequence.allocation = allocation
         sequence.adapter_slot = self._adapters.acquire(sequence.spec.adapter)
         bisect.insort(self.running, sequence, key=self._rank)
         if sequence.cached_tokens is None:
@@ -210,16 +214,16 @@ class Scheduler:
         return sequence.keys, self.cache.match(sequence.keys, sequence.first_output_row)
 
     def _reserve(self, sequence: Sequence, stop: int) -> bool:
-        """False if the sequence had to give way itself."""
-        while not self.cache.reserve(sequence.holding, stop):
+        """False if the sequence was itself preempted."""
+        while not self.cache.reserve(sequence.allocation, stop):
             if self._preempt_worst() is sequence:
                 return False
         return True
 
     def _release(self, sequence: Sequence, failed: bool = False) -> None:
-        self.cache.release(sequence.holding, failed)
+        self.cache.release(sequence.allocation, failed)
         self._adapters.release(sequence.adapter_slot)
-        del sequence.holding, sequence.adapter_slot
+        del sequence.allocation, sequence.adapter_slot
 
     def _preempt_worst(self) -> Sequence:
         sequence = self.running.pop()

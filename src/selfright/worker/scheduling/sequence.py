@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from selfright.cache.holding import Holding
+from selfright.cache.allocation import Allocation
 from selfright.cache.keys import PageKeys
 from selfright.protocol.messages import SequenceSpec, Sibling, TokenLogprobs
 
@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 
 
 class Sequence:
-    """There is no prefill or decode phase: only `tokens` against `holding.computed`."""
+    """There is no prefill or decode phase: only `tokens` against `allocation.computed`."""
 
     # Only while it is running:
-    holding: Holding
+    allocation: Allocation
     adapter_slot: int
 
     def __init__(self, spec: SequenceSpec, choice: Sibling, arrival: int) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from selfright.protocol.config import SpeculativeConfig
-from selfright.worker.scheduling.pace import Pace
+from selfright.worker.scheduling.cost_model import CostModel
 from selfright.worker.scheduling.sequence import Chunk, Sequence
-from selfright.worker.speculation.matches import Follower, OutputMemory
+from selfright.worker.speculation.matches import MatchTracker, OutputHistory
 from selfright.worker.speculation.proposer import MARGIN, room_for_drafts, step_cost
 
 
@@ -18,23 +18,25 @@ def _break_even(cost: Callable[[int], float], rows: int, expected_tokens: float)
 
 
 class LookupProposer:
-    def __init__(self, config: SpeculativeConfig, pace: Pace, share_outputs: bool) -> None:
+    def __init__(
+        self, config: SpeculativeConfig, cost_model: CostModel, share_outputs: bool
+    ) -> None:
         self._config = config
-        self._pace = pace
-        self._memory = OutputMemory() if share_outputs and config.method == "suffix" else None
-        self._followers: dict[int, Follower] = {}
+        self._cost_model = cost_model
+        self._history = OutputHistory() if share_outputs and config.method == "suffix" else None
+        self._trackers: dict[int, MatchTracker] = {}
 
     def propose(self, chunks: list[Chunk], rows: int) -> list[tuple[Chunk, list[int]]]:
-        cost = step_cost(self._pace, chunks)
+        cost = step_cost(self._cost_model, chunks)
         least = _break_even(cost, len(chunks), len(chunks))
         if least > 0.9:  # in so full a batch, a guessed row costs as much as a certain one
             return []
         guesses: list[tuple[float, Chunk, int]] = []
         for chunk in chunks:
-            follower = self._follower(chunk.sequence)
-            follower.catch_up()
+            tracker = self._tracker(chunk.sequence)
+            tracker.catch_up()
             most = min(self._config.num_speculative_tokens, room_for_drafts(chunk.sequence))
-            for token, chance in follower.guesses(most):
+            for token, chance in tracker.guesses(most):
                 if chance < least:
                     break
                 guesses.append((chance, chunk, token))
@@ -54,20 +56,20 @@ class LookupProposer:
 
     def release(self, sequence: Sequence) -> None:
         # One that was never followed ran in a full batch, which has no time for this.
-        if self._followers.pop(sequence.arrival, None) and self._memory:
-            self._memory.add(sequence.tokens[sequence.prompt_length :], sequence.spec.cache_salt)
+        if self._trackers.pop(sequence.arrival, None) and self._history:
+            self._history.add(sequence.tokens[sequence.prompt_length :], sequence.spec.cache_salt)
 
     def forget(self) -> None:
-        if self._memory:
-            self._memory = OutputMemory()
+        if self._history:
+            self._history = OutputHistory()
 
-    def _follower(self, sequence: Sequence) -> Follower:
-        if sequence.arrival not in self._followers:
-            self._followers[sequence.arrival] = Follower(
+    def _tracker(self, sequence: Sequence) -> MatchTracker:
+        if sequence.arrival not in self._trackers:
+            self._trackers[sequence.arrival] = MatchTracker(
                 sequence.tokens,
                 self._config.prompt_lookup_min,
                 self._config.prompt_lookup_max,
-                self._memory,
+                self._history,
                 sequence.spec.cache_salt,
             )
-        return self._followers[sequence.arrival]
+        return self._trackers[sequence.arrival]

@@ -6,15 +6,15 @@ from bisect import bisect_right
 from collections.abc import Iterator
 
 _CODE_POINTS = 0x110000
-_MEMORY_GRAM = 4
-_MEMORY_TOKENS = 1 << 15  # in each of two generations
+_HISTORY_GRAM = 4
+_HISTORY_TOKENS = 1 << 15  # in each of two generations
 
 # Kinds of match, by their least length, and the chance that one goes on before any evidence.
 _LENGTHS = (1, 2, 3, 4, 6, 8, 16)
 _PRIOR = (0.15, 0.35, 0.5, 0.65, 0.75, 0.85, 0.93, 0.6)
-_BRIDGE = len(_LENGTHS)  # the last kind: a good match broke, perhaps on one replaced token
+_RESUMED = len(_LENGTHS)  # the last kind: a good match broke, perhaps on one replaced token
 _GOOD_LENGTH = 6
-_TRUSTED_LENGTH = 8  # no better match is looked for; a bridge that holds counts as this long
+_TRUSTED_LENGTH = 8  # no better match is looked for; a resumed match counts as this long
 _PRIOR_WEIGHT = 3.0
 _DECAY = 0.95
 
@@ -24,7 +24,7 @@ def _as_text(tokens: list[int]) -> str:
     return "".join([chr(token % _CODE_POINTS) for token in tokens])
 
 
-class OutputMemory:
+class OutputHistory:
     """Recent outputs of other sequences, kept apart by cache salt as the prefix cache is."""
 
     def __init__(self) -> None:
@@ -33,20 +33,20 @@ class OutputMemory:
         self._tokens = 0
 
     def add(self, output: list[int], salt: str | None) -> None:
-        output = output[-_MEMORY_TOKENS // 8 :]
-        if self._tokens + len(output) > _MEMORY_TOKENS:
+        output = output[-_HISTORY_TOKENS // 8 :]
+        if self._tokens + len(output) > _HISTORY_TOKENS:
             self._older, self._newer, self._tokens = self._newer, {}, 0
         self._tokens += len(output)
-        for end in range(_MEMORY_GRAM, len(output)):
-            self._newer[hash((salt, *output[end - _MEMORY_GRAM : end]))] = output, end
+        for end in range(_HISTORY_GRAM, len(output)):
+            self._newer[hash((salt, *output[end - _HISTORY_GRAM : end]))] = output, end
 
     def find(self, tokens: list[int], salt: str | None) -> tuple[list[int], int] | None:
         """An output, and the place in it that follows the same last few tokens."""
-        key = hash((salt, *tokens[-_MEMORY_GRAM:]))
+        key = hash((salt, *tokens[-_HISTORY_GRAM:]))
         return self._newer.get(key) or self._older.get(key)
 
 
-class Follower:
+class MatchTracker:
     """Follows one sequence along its best match, searching only when that match breaks.
 
     It notes whether each match went on, whether or not a draft was run: so it learns what would
@@ -58,18 +58,18 @@ class Follower:
         tokens: list[int],
         shortest: int,
         longest: int,
-        memory: OutputMemory | None = None,
+        history: OutputHistory | None = None,
         salt: str | None = None,
     ) -> None:
         self._tokens = tokens  # the sequence's own list
         self._text = ""
         self._shortest, self._longest = shortest, longest
-        self._memory, self._salt = memory, salt
+        self._history, self._salt = history, salt
         self._seen = 0
         # `_source[_cursor]` is the guess, on the strength of `_length` tokens; 0 is no match.
         self._source = tokens
         self._cursor = self._length = 0
-        self._bridging = False
+        self._resuming = False
         self._hits = [chance * _PRIOR_WEIGHT for chance in _PRIOR]
         self._trials = [_PRIOR_WEIGHT] * len(_PRIOR)
 
@@ -81,12 +81,12 @@ class Follower:
             self._seen += 1
             self._cursor += 1
             if self._cursor == len(self._source):
-                self._length, self._bridging = 0, False
+                self._length, self._resuming = 0, False
             elif hit:
-                self._length, self._bridging = self._length + 1, False
+                self._length, self._resuming = self._length + 1, False
             else:
-                self._bridging = self._length >= _GOOD_LENGTH and not self._bridging
-                self._length = _TRUSTED_LENGTH if self._bridging else 0
+                self._resuming = self._length >= _GOOD_LENGTH and not self._resuming
+                self._length = _TRUSTED_LENGTH if self._resuming else 0
         self._seen = len(tokens)
         if self._length < _TRUSTED_LENGTH:
             self._search()
@@ -104,8 +104,8 @@ class Follower:
             yield self._source[self._cursor + ahead % period], chance
 
     def _kind(self, ahead: int) -> int:
-        if self._bridging and not ahead:
-            return _BRIDGE
+        if self._resuming and not ahead:
+            return _RESUMED
         return bisect_right(_LENGTHS, self._length + ahead) - 1
 
     def _note(self, hit: bool) -> None:
@@ -126,7 +126,7 @@ class Follower:
             self._source, self._cursor = self._tokens, start + wanted
             self._length = max(self._common(self._tokens, self._cursor), wanted)
             end = self._cursor
-        if self._memory and (found := self._memory.find(self._tokens, self._salt)):
+        if self._history and (found := self._history.find(self._tokens, self._salt)):
             length = self._common(*found)
             if length > self._length and length >= self._shortest:
                 (self._source, self._cursor), self._length = found, length

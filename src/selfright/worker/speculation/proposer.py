@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
-from selfright.worker.scheduling.pace import Pace
+from selfright.worker.scheduling.cost_model import CostModel
 from selfright.worker.scheduling.sequence import Chunk, Sequence
 
 # Estimates are rough, so a draft must promise this much more than it costs.
@@ -23,10 +23,10 @@ class Proposer(Protocol):
         """Drops all that is kept of sequences that have ended."""
 
 
-def step_cost(pace: Pace, chunks: list[Chunk]) -> Callable[[int], float]:
+def step_cost(cost_model: CostModel, chunks: list[Chunk]) -> Callable[[int], float]:
     """The relative time of a step for these chunks, by its number of rows."""
     context = sum(chunk.start for chunk in chunks)
-    return lambda rows: pace.relative_cost(rows, len(chunks), context)
+    return lambda rows: cost_model.relative_cost(rows, len(chunks), context)
 
 
 def room_for_drafts(sequence: Sequence) -> int:

@@ -11,7 +11,7 @@ import msgspec
 
 from selfright.backends.interface import Backend, Program
 from selfright.ops.matrices import LowRank, Matrix
-from selfright.protocol.messages import Adapter, Meet, Settled, Start
+from selfright.protocol.messages import Adapter, LeaderAddress, Settled, Start
 from selfright.protocol.progress import ProgressPage
 from selfright.system import host
 from selfright.weights.checkpoint import Checkpoint
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from selfright.parallel.rendezvous import Member
 
 
-def take_place(start: Start, progress: ProgressPage) -> tuple[Site, list[str]]:
+def bind_resources(start: Start, progress: ProgressPage) -> tuple[Site, list[str]]:
     """Also notes for the log. Threads inherit the CPU mask, so this comes before the kernels'."""
     config, placement, notes = start.config, start.placement, []
     site = Site(placement.slots, host.cpu_budget(), progress, one_host=placement.address is None)
@@ -49,8 +49,8 @@ def take_place(start: Start, progress: ProgressPage) -> tuple[Site, list[str]]:
 def join(
     start: Start,
     site: Site,
-    announce: Callable[[Meet], None],
-    hear: Callable[[float], Meet | None],
+    announce: Callable[[LeaderAddress], None],
+    await_leader: Callable[[float], LeaderAddress | None],
 ) -> tuple[Site, Member | None]:
     """Returns only in the rank that leads, or that is alone."""
     if world_size(start.config) == 1:
@@ -59,7 +59,7 @@ def join(
 
     progress = site.progress
     assert progress is not None
-    member = rendezvous.join(start.config, start.placement, progress, announce, hear)
+    member = rendezvous.join(start.config, start.placement, progress, announce, await_leader)
     site = replace(site, group=member.group)
     if not member.leads:
         _follow(start, site, member, progress)

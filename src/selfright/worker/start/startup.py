@@ -15,8 +15,8 @@ from selfright.worker.execution.runner import Runner
 from selfright.worker.loop import StepLoop
 from selfright.worker.overlap import OverlappedLoop
 from selfright.worker.scheduling.adapters import AdapterLoader
+from selfright.worker.scheduling.cost_model import CostModel
 from selfright.worker.scheduling.grammar_compiler import GrammarCompiler
-from selfright.worker.scheduling.pace import Pace
 from selfright.worker.scheduling.scheduler import Scheduler
 from selfright.worker.speculation.draft_model import DraftModelProposer
 from selfright.worker.speculation.lookup import LookupProposer
@@ -49,14 +49,14 @@ def load(
     for recording in filter(None, (target, draft)):
         recording.backend.load(on_progress)
 
-    pace, progress, model = Pace(), plan.site.progress, target.model
+    cost_model, progress, model = CostModel(), plan.site.progress, target.model
     proposer: Proposer | None = None
     if config.speculative and draft:
         cache = _cache(config, settled, draft, bool(draft.footprint().state_bytes))
         most = config.speculative.num_speculative_tokens
-        proposer = DraftModelProposer(draft, cache, target, pace, most)
+        proposer = DraftModelProposer(draft, cache, target, cost_model, most)
     elif config.speculative and not model.pooler:
-        proposer = LookupProposer(config.speculative, pace, config.enable_prefix_caching)
+        proposer = LookupProposer(config.speculative, cost_model, config.enable_prefix_caching)
     adapters = None
     if config.enable_lora:
         rank = config.max_lora_rank
@@ -65,9 +65,11 @@ def load(
     cache = _cache(config, settled, target, plan.replica.keeps_state)
     overlaps = hasattr(target.program, "start_sample") and not (draft or model.pooler)
     return (OverlappedLoop if overlaps else StepLoop)(
-        Scheduler(cache, target.limits, pace, by_priority=config.scheduling_policy == "priority"),
+        Scheduler(
+            cache, target.limits, cost_model, by_priority=config.scheduling_policy == "priority"
+        ),
         Runner(target, adapters, on_gpu=config.backend == "cuda"),
-        pace,
+        cost_model,
         GrammarCompiler(config, plan.checkpoint, model.vocab_size),
         proposer,
         progress,
@@ -85,7 +87,7 @@ def _cache(config: EngineConfig, settled: Settled, of: Recording, keeps_state: b
 
 
 def warm_up(loop: StepLoop) -> Fault | None:
-    """Runs a request through prefill, decode and the cache. All that stays is the measured pace."""
+    """Runs a request through prefill, decode and the cache. Only its timings are kept."""
     length = min(_WARM_UP_PROMPT, max(loop.context - 2, 1))
     spec = SequenceSpec(id=0, prompt=[token % loop.vocab_size for token in range(1, length + 1)])
     if loop.pooling_tasks:

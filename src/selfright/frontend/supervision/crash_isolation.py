@@ -6,44 +6,44 @@ from collections import Counter, deque
 from collections.abc import Iterable
 
 from selfright.frontend.requests.request import Request
-from selfright.frontend.supervision.router import Sequence, Share
+from selfright.frontend.supervision.router import Assignment, Sequence
 from selfright.protocol.messages import Pooling, Ready, Sampling, SequenceSpec
 
 _CRASHES_TO_BLAME = 2
 # A suspect is cleared once it has made this many tokens alone: enough to show that it gets through
 # both recomputation and decoding, and few enough that the others hardly wait.
-_PROBATION_TOKENS = 4
-_CONTROL_ID = 2**62  # past any id that the journal will reach
-_CONTROL_PROMPT = 24
+_TOKENS_TO_CLEAR = 4
+_PROBE_ID = 2**62  # past any id that the journal will reach
+_PROBE_PROMPT = 24
 
 
-class Inquest:
+class CrashIsolator:
     """The worker keeps the suspects of a fatal step apart, in steps of their own.
 
     That is no help if the crash may have come from outside any step: from taking a request in, or
-    from the thread that compiles its grammar. Then all that the worker held is put on trial: the
+    from the thread that compiles its grammar. Then all that the worker held is isolated: the
     workers get one request at a time, and nothing else until it has been cleared or has ended.
     """
 
     def __init__(self) -> None:
         self._crashes_alone: Counter[Request] = Counter()
-        self._trials: deque[list[Sequence]] = deque()  # the first is the one under way
+        self._queue: deque[list[Sequence]] = deque()  # the first is the one under way
 
-    def note_crash(self, share: Share, ids: tuple[int, ...]) -> Request | None:
+    def note_crash(self, assignment: Assignment, ids: tuple[int, ...]) -> Request | None:
         """`ids` were in the worker's step, if it was in one. Returns the culprit, once known."""
-        held = share.sequences
+        held = assignment.sequences
         suspects = [held[id_] for id_ in ids or held if id_ in held]
         requests = {sequence.request for sequence in suspects}
-        _suspect(suspects)
+        _mark_suspects(suspects)
         if len(suspects) < len(ids) or not requests:  # one that has since left may have done it
             return None
         if len(requests) > 1:
             if not ids:
-                self._put_on_trial(share)
+                self._isolate_all(assignment)
             return None
         request = requests.pop()
         if any(other.may_be_compiling and other.request is not request for other in held.values()):
-            self._put_on_trial(share)
+            self._isolate_all(assignment)
             return None
         self._crashes_alone[request] += 1
         return request if self._crashes_alone[request] >= _CRASHES_TO_BLAME else None
@@ -56,41 +56,41 @@ class Inquest:
     def forget(self, request: Request) -> None:
         self._crashes_alone.pop(request, None)
 
-    def on_trial(self) -> list[Sequence]:
+    def isolated(self) -> list[Sequence]:
         """While there are any, no other sequence may be given to a worker."""
-        while self._trials:
-            if open_ := [
-                s for s in self._trials[0] if s.alone_until and not s.choice.finish_reason
+        while self._queue:
+            if uncleared := [
+                s for s in self._queue[0] if s.alone_until and not s.choice.finish_reason
             ]:
-                return open_
-            self._trials.popleft()
+                return uncleared
+            self._queue.popleft()
         return []
 
-    def _put_on_trial(self, share: Share) -> None:
+    def _isolate_all(self, assignment: Assignment) -> None:
         """The newest goes first, so one that crashed a worker beside the cleared is next alone."""
         by_request: dict[Request, list[Sequence]] = {}
-        for sequence in share.sequences.values():
+        for sequence in assignment.sequences.values():
             by_request.setdefault(sequence.request, []).append(sequence)
-        _suspect(share.sequences.values())
-        self._trials.extendleft(by_request.values())
+        _mark_suspects(assignment.sequences.values())
+        self._queue.extendleft(by_request.values())
 
 
-def control_sequence(ready: Ready) -> SequenceSpec:
+def probe_sequence(ready: Ready) -> SequenceSpec:
     """A request that is known to be harmless. If it crashes a worker, no suspect is to blame.
 
-    Unlike the worker's own warm-up, it takes the whole way of a client's request.
+    Unlike the worker's own warm-up, it takes the whole path of a client's request.
     """
     context, vocab_size = ready.settled.max_model_len, ready.vocab_size
-    length = min(_CONTROL_PROMPT, max(context - _PROBATION_TOKENS, 1))
+    length = min(_PROBE_PROMPT, max(context - _TOKENS_TO_CLEAR, 1))
     prompt = [token % vocab_size for token in range(length)]
-    spec = SequenceSpec(id=_CONTROL_ID, prompt=prompt, cache_salt="control")
+    spec = SequenceSpec(id=_PROBE_ID, prompt=prompt, cache_salt="probe")
     if ready.pooling_tasks:
         spec.pooling = Pooling(task=ready.pooling_tasks[0])
     else:
-        spec.sampling = Sampling(seed=0, max_tokens=_PROBATION_TOKENS, vocab_limit=vocab_size)
+        spec.sampling = Sampling(seed=0, max_tokens=_TOKENS_TO_CLEAR, vocab_limit=vocab_size)
     return spec
 
 
-def _suspect(sequences: Iterable[Sequence]) -> None:
+def _mark_suspects(sequences: Iterable[Sequence]) -> None:
     for sequence in sequences:
-        sequence.alone_until = len(sequence.choice.tokens) + _PROBATION_TOKENS
+        sequence.alone_until = len(sequence.choice.tokens) + _TOKENS_TO_CLEAR

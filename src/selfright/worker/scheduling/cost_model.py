@@ -25,7 +25,7 @@ def _blend(estimate: float, sample: float, weight: float) -> float:
     return estimate + (min(sample, 4 * estimate) - estimate) * weight if estimate else sample
 
 
-class Pace:
+class CostModel:
     """Estimates are 0 until they are measured, which leaves steps unlimited."""
 
     def __init__(self) -> None:
@@ -90,16 +90,16 @@ class Budget:
     """What is left of one step for prompts, once every stream has its row."""
 
     def __init__(
-        self, pace: Pace, rows: int, outputs: int, decodes: list[Chunk], streaming: bool
+        self, cost_model: CostModel, rows: int, outputs: int, decodes: list[Chunk], streaming: bool
     ) -> None:
-        self._pace = pace
+        self._cost_model = cost_model
         self.rows = rows - len(decodes)
         self.outputs = outputs - len(decodes)
         self._streaming = streaming
         self._spent_seconds = 0.0
         self._spent_rows = 0
-        decoding = sum(pace.seconds(chunk.start, 1) for chunk in decodes)
-        target = max(_SMOOTH_SECONDS, _SMOOTH_STEPS * pace.floor_seconds)
+        decoding = sum(cost_model.seconds(chunk.start, 1) for chunk in decodes)
+        target = max(_SMOOTH_SECONDS, _SMOOTH_STEPS * cost_model.floor_seconds)
         # However many streams there are, prompts get a third of the time.
         self._smooth_seconds = max(target - decoding, decoding / 2)
 
@@ -110,20 +110,20 @@ class Budget:
             seconds, least = _BULK_SECONDS, _BULK_ROWS
         most = min(wanted, self.rows)
         # A short tail would need a whole pass over the weights to itself.
-        if self._pace.seconds(start, most) <= 1.15 * seconds - self._spent_seconds:
+        if self._cost_model.seconds(start, most) <= 1.15 * seconds - self._spent_seconds:
             return most
-        rows = self._pace.rows_within(seconds - self._spent_seconds, start, most)
+        rows = self._cost_model.rows_within(seconds - self._spent_seconds, start, most)
         return min(max(rows, least - self._spent_rows), most)
 
     def rows_to_lend(self) -> int:
         """How many rows short prompts may take ahead of a long one that is under way."""
         most = min(self.rows, self.outputs)
-        return self._pace.rows_within(self._smooth_seconds, 0, most) // 2
+        return self._cost_model.rows_within(self._smooth_seconds, 0, most) // 2
 
     def spend(self, chunk: Chunk, lent: bool = False) -> None:
         self.rows -= chunk.rows
         self.outputs -= chunk.outputs
-        self._spent_seconds += self._pace.seconds(chunk.start, chunk.rows)
+        self._spent_seconds += self._cost_model.seconds(chunk.start, chunk.rows)
         if not lent:  # the long prompt keeps its least share, so it cannot starve
             self._spent_rows += chunk.rows
         self._streaming |= chunk.samples and not chunk.sequence.pool

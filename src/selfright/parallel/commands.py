@@ -64,11 +64,11 @@ class Run(msgspec.Struct, tag=True):
 
 
 class Working(msgspec.Struct, tag=True):
-    """A long order is advancing, so its deadline starts again."""
+    """A long command is advancing, so its deadline starts again."""
 
 
 class Done(msgspec.Struct, tag=True):
-    refusal: Fault | None = None  # of an order that may fail without harm to the rank
+    refusal: Fault | None = None  # of a command that may fail without harm to the rank
 
 
 Message = Entry | Build | Load | Allocate | SetAdapter | Run | Working | Done

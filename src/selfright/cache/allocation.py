@@ -1,4 +1,4 @@
-"""One sequence's share of the cache."""
+"""The pages and state slots that one sequence holds."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ NO_STATE = -1
 
 
 @dataclass(slots=True, eq=False)
-class Holding:
+class Allocation:
     """A position counts tokens: the state at position p has seen tokens [0, p)."""
 
     keys: PageKeys
     pages: array[int]
     computed: int  # tokens whose results are in the cache
-    promised: set[bytes] = field(default_factory=set)  # keys of pages that it is to publish
+    pending: set[bytes] = field(default_factory=set)  # keys of pages that it is to publish
 
     own_state: int = NO_STATE  # the slot that it alone may write
     state: int = NO_STATE  # the slot with the state at `computed`: its own, or a snapshot
     saves: dict[int, int] = field(default_factory=dict)  # this step's writes: position -> slot
-    landmarks: tuple[int, ...] = ()  # positions whose snapshots are worth keeping
+    snapshot_positions: tuple[int, ...] = ()  # positions whose snapshots are worth keeping
     rolling: bytes | None = None  # the key of its latest other snapshot
 
     def held_states(self) -> set[int]:

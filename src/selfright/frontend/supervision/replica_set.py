@@ -1,4 +1,4 @@
-"""The replicas behind the journal: fed, watched, replaced when they die, added and retired."""
+"""Gives the replicas their work, monitors them, replaces their dead workers, and scales them."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from msgspec.structs import replace
 
 from selfright.frontend.metrics import Metrics
 from selfright.frontend.processes.interface import Launcher
+from selfright.frontend.supervision.crash_isolation import probe_sequence
 from selfright.frontend.supervision.deaths import Death
-from selfright.frontend.supervision.inquest import control_sequence
 from selfright.frontend.supervision.journal import Journal
 from selfright.frontend.supervision.rank_group import GroupLostError, RankGroup
 from selfright.frontend.supervision.replica import KEPT_RESTARTS, Replica, Restart
-from selfright.frontend.supervision.router import Share
-from selfright.frontend.supervision.watchdog import Patience
+from selfright.frontend.supervision.router import Assignment
+from selfright.frontend.supervision.watchdog import RecoveryLimits
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import RequestFailedError, SelfrightError
 from selfright.protocol.messages import Abort, Loading, Ready, ResetPrefixCache, Step, Submit
@@ -36,7 +36,7 @@ class _Scaling:
     error: SelfrightError | None = None
 
 
-class Fleet:
+class ReplicaSet:
     """Driven by the supervisor's thread. A method that raises has given up for good."""
 
     def __init__(
@@ -44,7 +44,7 @@ class Fleet:
         launcher: Launcher,
         groups: list[RankGroup],
         config: EngineConfig,
-        patience: Patience,
+        limits: RecoveryLimits,
         journal: Journal,
         metrics: Metrics,
         on_started: Callable[[Ready], None],
@@ -54,27 +54,27 @@ class Fleet:
         self.restarts: deque[Restart] = deque(maxlen=KEPT_RESTARTS)
         self._launcher = launcher
         self._config = config
-        self._patience = patience
+        self._limits = limits
         self._journal = journal
         self._metrics = metrics
         self._on_started: Callable[[Ready], None] | None = on_started  # None once it has started
         self._first_ready: Ready | None = None
         self._scaling: _Scaling | None = None
-        self._unsettled = False  # a death has left work for `tend`
+        self._has_new_death = False  # a death has left work for `advance`
 
     @property
     def ready(self) -> bool:
-        return any(replica.share and not replica.retiring for replica in self.replicas)
+        return any(replica.assignment and not replica.retiring for replica in self.replicas)
 
     def watch(self, poller: select.poll, now: float) -> list[float | None]:
         """Registers what to wait for, and returns when to be called in any case."""
         return [
-            now if self._unsettled else None,
+            now if self._has_new_death else None,
             *(r.group.watch(poller, now) if r.group else r.restart_at for r in self.replicas),
             *(self._scaling.drain_until for r in self.replicas if r.retiring and self._scaling),
         ]
 
-    def listen(self, events: Mapping[int, int], now: float) -> None:
+    def receive(self, events: Mapping[int, int], now: float) -> None:
         for replica in self.replicas:
             try:
                 for message in replica.group.receive(events) if replica.group else ():
@@ -85,37 +85,37 @@ class Fleet:
                     elif isinstance(message, Ready) and not self._on_ready(replica, message, now):
                         break
             except GroupLostError as lost:
-                self._bury(replica, lost.death)
+                self._on_death(replica, lost.death)
 
-    def tend(self, now: float) -> None:
+    def advance(self, now: float) -> None:
         """Starts the workers that are due, gives out work, and checks that it is being done."""
-        self._unsettled = False
+        self._has_new_death = False
         if self._scaling:
             self._advance_scaling(self._scaling, now)
-        shares = [r.share for r in self.replicas if r.share and not r.retiring]
-        submits = self._journal.dispatch(shares)
+        assignments = [r.assignment for r in self.replicas if r.assignment and not r.retiring]
+        submits = self._journal.dispatch(assignments)
         for replica in self.replicas:
             if replica.group is None and now >= replica.restart_at:
                 self._metrics.restarts.inc()
                 replica.group = self._launch(replica.number)
-            group, share = replica.group, replica.share
-            if group and share:
-                if share.aborted:
-                    group.send(Abort(share.aborted))
-                    share.aborted = []
-                if share in submits:
-                    group.send(submits[share])
+            group, assignment = replica.group, replica.assignment
+            if group and assignment:
+                if assignment.aborted:
+                    group.send(Abort(assignment.aborted))
+                    assignment.aborted = []
+                if assignment in submits:
+                    group.send(submits[assignment])
             try:
                 if group:
                     group.check(now, replica.has_work)
             except GroupLostError as lost:
-                self._bury(replica, lost.death)
+                self._on_death(replica, lost.death)
 
     def reset_prefix_cache(self) -> None:
         for replica in self.replicas:
-            if replica.group and replica.share:  # a new worker's cache is empty anyway
+            if replica.group and replica.assignment:  # a new worker's cache is empty anyway
                 replica.group.send(ResetPrefixCache())
-                replica.share.forget_prefixes()
+                replica.assignment.forget_prefixes()
 
     def scale(self, size: int, drain_until: float, done: Future[None]) -> None:
         logger.info("Scaling from %d replica(s) to %d.", len(self.replicas), size)
@@ -132,19 +132,19 @@ class Fleet:
 
     def _launch(self, number: int) -> RankGroup:
         launching = self._launcher.launch(number, max(self._config.data_parallel_size, number + 1))
-        group = RankGroup(number, launching, self._patience.freeze_seconds)
+        group = RankGroup(number, launching, self._limits.freeze_seconds)
         group.start(self._config, self._first_ready.settled if self._first_ready else None)
         return group
 
     def _on_step(self, replica: Replica, step: Step, now: float) -> None:
-        if replica.share is None:  # all that it has been given is the control
+        if replica.assignment is None:  # all that it has been given is the probe request
             if any(update.finish for update in step.updates):
                 self._admit(replica, now)
             return
         replica.stats = step.stats
         self._metrics.count_step(step.stats)
         for update in step.updates:
-            if self._journal.apply(replica.share, update, now - step.stats.step_seconds, now):
+            if self._journal.apply(replica.assignment, update, now - step.stats.step_seconds, now):
                 replica.deaths = 0
 
     def _on_ready(self, replica: Replica, ready: Ready, now: float) -> bool:
@@ -162,9 +162,9 @@ class Fleet:
             replica.close_group()
             replica.group = self._launch(replica.number)
             return False
-        if replica.in_doubt:
-            logger.info("Worker %d gets a test request before any other.", group.leader.pid)
-            group.send(Submit([control_sequence(ready)]))
+        if replica.needs_probe:
+            logger.info("Worker %d gets a probe request before any other.", group.leader.pid)
+            group.send(Submit([probe_sequence(ready)]))
         else:
             self._admit(replica, now)
         return True
@@ -173,14 +173,14 @@ class Fleet:
         """Lets its worker take requests."""
         config, ready = self._config, self._first_ready
         assert replica.group is not None and ready is not None
-        share = Share(config.max_num_seqs, ready.settled.pages * config.block_size)
-        replica.note_ready(replica.group, share, now)
+        assignment = Assignment(config.max_num_seqs, ready.settled.pages * config.block_size)
+        replica.note_ready(replica.group, assignment, now)
         if self._on_started and all(other.has_served for other in self.replicas):
             self._on_started(ready)
             self._on_started = None
 
-    def _bury(self, replica: Replica, death: Death) -> None:
-        self._unsettled = True
+    def _on_death(self, replica: Replica, death: Death) -> None:
+        self._has_new_death = True
         if self._on_started:
             raise death.as_failed_start()
         if self._scaling and not replica.has_served:  # all or nothing: back to the size before
@@ -191,39 +191,39 @@ class Fleet:
         now = time.monotonic()
         logger.error("A worker was lost.\n%s", death.report)
         self.restarts.append(replica.note_death(death, now))
-        limit = self._patience.max_restarts
-        # Before it has a share, what it runs is its own warm-up, or the control.
-        if replica.share and self._judge(replica.share, death, now) and limit:
-            # The inquest bounds these deaths. Counting them would let requests stop the engine.
-            # If the fault is the worker's own, the next dies of the control, and that counts.
+        limit = self._limits.max_restarts
+        # Before it has a share, what it runs is its own warm-up, or the probe request.
+        if replica.assignment and self._attribute_crash(replica.assignment, death, now) and limit:
+            # Isolation bounds these deaths. Counting them would let requests stop the engine.
+            # If the fault is the worker's own, the next dies on the probe, and that counts.
             replica.deaths -= 1
-            replica.in_doubt = True
+            replica.needs_probe = True
         if replica.retiring:
             self._remove(replica)
             return
         self._stop(replica)
         # While any replica can serve, the others are retried for ever: their nodes may come back.
-        if all(other.deaths > limit and not other.share for other in self.replicas):
+        if all(other.deaths > limit and not other.assignment for other in self.replicas):
             raise replica.give_up(death, limit)
-        delay = self._patience.backoff(replica.deaths)
+        delay = self._limits.backoff(replica.deaths)
         replica.restart_at = now + delay
         logger.info("Starting a new worker%s.", f" in {delay:g} s" if delay else "")
 
-    def _judge(self, share: Share, death: Death, now: float) -> bool:
+    def _attribute_crash(self, assignment: Assignment, death: Death, now: float) -> bool:
         """Whether a request may have caused the death, even one whose caller has since left."""
-        if death.suspects is None or not (death.suspects or share.sequences):
+        if death.suspects is None or not (death.suspects or assignment.sequences):
             return False
-        if culprit := self._journal.inquest.note_crash(share, death.suspects):
-            verdict = "crashed the worker twice while running alone, so it was not run again"
-            logger.error("Request %r %s.", culprit.request_id, verdict)
+        if culprit := self._journal.isolator.note_crash(assignment, death.suspects):
+            reason = "crashed the worker twice while running alone, so it was not run again"
+            logger.error("Request %r %s.", culprit.request_id, reason)
             self._metrics.blamed.inc()
-            error = RequestFailedError(f"This request {verdict}. {death.summary}")
+            error = RequestFailedError(f"This request {reason}. {death.summary}")
             self._journal.end(culprit, error, now)
         return True
 
     def _stop(self, replica: Replica) -> None:
-        if replica.share:
-            self._journal.take_back(replica.share)
+        if replica.assignment:
+            self._journal.take_back(replica.assignment)
         replica.close_group()
 
     def _remove(self, replica: Replica) -> None:
@@ -238,7 +238,7 @@ class Fleet:
     def _advance_scaling(self, scaling: _Scaling, now: float) -> None:
         for replica in self.replicas:
             # Streams that outlast the drain move to another replica, and lose nothing by it.
-            busy = replica.share and replica.share.sequences and now < scaling.drain_until
+            busy = replica.assignment and replica.assignment.sequences and now < scaling.drain_until
             if replica.retiring and not busy:
                 self._remove(replica)
         if any(replica.retiring or not replica.has_served for replica in self.replicas):
