@@ -9,10 +9,9 @@ import numpy as np
 from benchmarks.roofline import Cost
 from selfright.backends import create_backend
 from selfright.backends.interface import BackendOptions, Batch
-from selfright.models.registry import build_model
+from selfright.models.registry import build_model, read_checkpoint
 from selfright.ops.matrices import Floats
 from selfright.protocol.config import EngineConfig
-from selfright.weights.checkpoint import Checkpoint
 
 _PAGE = 16
 
@@ -20,7 +19,7 @@ _PAGE = 16
 class RecordedModel:
     def __init__(self, path: Path, precision: str, threads: int, context: int = 512) -> None:
         quantization = None if precision == "default" else precision
-        self.checkpoint = Checkpoint(path)
+        self.checkpoint = read_checkpoint(path)
         config = EngineConfig(model=str(path), quantization=quantization)
         model = build_model(self.checkpoint, config, context)
         options = BackendOptions(

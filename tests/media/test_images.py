@@ -17,12 +17,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from selfright.media import image_sources
-from selfright.media.image_geometry import ImageGeometry
 from selfright.media.images import ImageInputs
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import RequestError
+from selfright.protocol.image_geometry import ImageGeometry
 from selfright.text.chat.conversation import read_messages
-from selfright.weights.checkpoint import Checkpoint
 from tests.models.support import build
 from tests.support.checkpoint_recipes import IMAGE_TOKEN
 from tests.support.checkpoints import random_checkpoint
@@ -33,8 +32,8 @@ PNG = encoded(picture(64, 96))
 
 def inputs(family="qwen3_5", **options):
     folder = random_checkpoint(family)
-    config = EngineConfig(model=str(folder), **options)
-    return ImageInputs(config, Checkpoint(folder, hf_overrides=config.hf_overrides).config)
+    tower = build(folder, **options).vision
+    return ImageInputs(EngineConfig(model=str(folder), **options), tower and tower.geometry)
 
 
 def load(source, context=256, **options):
@@ -105,7 +104,7 @@ def test_sizes_match_transformers_and_fit_the_tower(height, ratio, most_bits, ga
     from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
     least, most = 2 ** (most_bits - gap), 2**most_bits
-    geometry = ImageGeometry(0, 16, 2, least, most, 3, (), ())
+    geometry = ImageGeometry(0, 16, 2, least, most, 3)
     size = geometry.fit(height, int(height * ratio))
     assert size == smart_resize(height, int(height * ratio), 32, least, most)
     assert 1 <= np.prod(geometry.grid(*size)) <= geometry.max_tokens
@@ -131,9 +130,8 @@ def test_a_photo_keeps_its_pixels_unless_it_is_asked_to_shrink(
     part, asked, overrides, tokens, shared_data, tmp_path
 ):
     shutil.copy(shared_data / "configs" / "Qwen--Qwen3.5-0.8B.json", tmp_path / "config.json")
-    config = EngineConfig(model=str(tmp_path), hf_overrides=overrides)
-    taker = ImageInputs(config, Checkpoint(tmp_path, hf_overrides=overrides).config)
     tower = build(tmp_path, 2**18, load_format="dummy", hf_overrides=overrides).vision
+    taker = ImageInputs(EngineConfig(model=str(tmp_path)), tower.geometry)
     photo = {"image_pil": PIL.Image.new("RGB", (3392, 2560)), **part}  # 8.7 megapixels
     _, sources = read_messages([{"role": "user", "content": [photo]}])
     _, [placed] = taker.attach([tower.geometry.placeholder], sources, 2**18, asked)

@@ -7,9 +7,8 @@ from safetensors.numpy import load_file, save_file
 
 from selfright.backends import create_backend
 from selfright.backends.interface import BackendOptions, Batch
-from selfright.models.registry import build_model
+from selfright.models.registry import build_model, read_checkpoint
 from selfright.protocol.config import EngineConfig
-from selfright.weights.checkpoint import Checkpoint
 
 BACKEND = os.environ.get("SELFRIGHT_BACKEND", "cpu")
 _PAGE = 16
@@ -17,7 +16,7 @@ _PAGE = 16
 
 def build(folder, max_model_len=256, shard=None, **options):
     config = EngineConfig(model=str(folder), **options)
-    checkpoint = Checkpoint(folder, config.load_format, config.hf_overrides)
+    checkpoint = read_checkpoint(folder, config.load_format, config.hf_overrides)
     return build_model(checkpoint, config, max_model_len, shard)
 
 

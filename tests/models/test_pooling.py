@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from selfright import LLM, PoolingParams
 from selfright.models.pooling.pooler import Pooling
-from selfright.models.pooling.spec import pooling_spec
-from selfright.models.registry import context_limit, default_context
+from selfright.models.registry import context_limit, default_context, pooling_of
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import CheckpointError, ConfigError
 from selfright.weights.checkpoint import Checkpoint
@@ -261,7 +260,7 @@ def test_files_that_cannot_be_followed_are_named(sentence_model, tmp_path, file,
 
 def test_the_runner_must_suit_the_model(sentence_model):
     def spec(folder, **options):
-        return pooling_spec(Checkpoint(folder), EngineConfig(model=str(folder), **options))
+        return pooling_of(Checkpoint(folder), EngineConfig(model=str(folder), **options))
 
     assert spec(random_checkpoint("llama")) is None
     with pytest.raises(ConfigError, match="BertModel cannot generate"):

@@ -9,7 +9,7 @@ import pytest
 
 from selfright.backends import create_backend
 from selfright.backends.interface import BackendOptions
-from selfright.models.shard import Shard
+from selfright.models.blocks.shard import Shard
 from selfright.models.sharding import shard_model
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import ConfigError

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from selfright.models.registry import read_checkpoint
 from selfright.protocol.errors import CheckpointError
-from selfright.weights.checkpoint import Checkpoint
 from selfright.weights.files.pickles import read_pickle
 from selfright.weights.gguf.tokenizer import load_tokenizer
 from tests.weights.gguf_files import write_gguf
@@ -55,7 +55,7 @@ def samples(tmp_path_factory):
 
 
 def load(path):
-    checkpoint = Checkpoint(path if path.suffix == ".gguf" else path.parent)
+    checkpoint = read_checkpoint(path if path.suffix == ".gguf" else path.parent)
     if path.suffix == ".gguf":
         load_tokenizer(path)[0].encode("abba")
     return [checkpoint.matrix(name, 2, 2).decode() for name in NAMES]

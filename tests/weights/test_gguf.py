@@ -9,8 +9,8 @@ import gguf
 import numpy as np
 import pytest
 
+from selfright.models.registry import read_checkpoint
 from selfright.protocol.errors import CheckpointError
-from selfright.weights.checkpoint import Checkpoint
 from selfright.weights.hub.resolution import resolve
 from tests.models.support import build, logprobs
 from tests.support.checkpoints import random_checkpoint, reference
@@ -41,7 +41,7 @@ def test_each_type_decodes_as_the_gguf_package_does(kind, tmp_path):
     data[:, {"Q6_K": [209]}.get(kind, [1, 3][: size // 2])] &= 0xBF
     data = data.reshape(30, -1)
     path = write_gguf(tmp_path / "a.gguf", {"output.weight": (data, kind)})
-    matrix = Checkpoint(path).matrix("lm_head.weight", 30, 512)
+    matrix = read_checkpoint(path).matrix("lm_head.weight", 30, 512)
     expected = gguf.dequantize(data, number)
     # Q6_K's 24-bit products are rounded twice here, and once there.
     tolerance = 4e-7 * np.abs(expected).max() if kind == "Q6_K" else 0
@@ -111,7 +111,7 @@ def test_generation_defaults_and_every_end_of_a_turn(tmp_path):
         "tokenizer.ggml.token_type": [3, 3, 1, 3],
         "tokenizer.ggml.eos_token_id": 1,
     }
-    checkpoint = Checkpoint(write_gguf(tmp_path / "a.gguf", {}, metadata=metadata))
+    checkpoint = read_checkpoint(write_gguf(tmp_path / "a.gguf", {}, metadata=metadata))
     sampling = {"top_p": 0.95, "top_k": 20, "temperature": 0}
     assert checkpoint.generation_config == sampling | {"eos_token_id": [1, 0]}
 
@@ -119,7 +119,7 @@ def test_generation_defaults_and_every_end_of_a_turn(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"architecture": "mamba"}, "architecture 'mamba'.*llama, qwen2, qwen3"),
+        ({"architecture": "mamba"}, "architecture 'mamba'.*gemma3, llama, .*qwen3moe"),
         ({"metadata": {"{}.expert_count": 8}}, "'llama' with experts"),
         ({"tensors": {"x": (np.zeros((1, 84), np.uint8), "Q2_K")}}, "'x'.*type Q2_K.*Q4_K_M"),
         ({"endianess": gguf.GGUFEndian.BIG}, "not little-endian"),
@@ -128,4 +128,4 @@ def test_generation_defaults_and_every_end_of_a_turn(tmp_path):
 def test_what_is_not_supported_is_refused_by_name(options, message, tmp_path):
     path = write_gguf(tmp_path / "a.gguf", **{"tensors": {}} | options)
     with pytest.raises(CheckpointError, match=message):
-        Checkpoint(path)
+        read_checkpoint(path)

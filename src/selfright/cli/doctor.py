@@ -26,7 +26,7 @@ from selfright.backends.device import why_not_cuda
 from selfright.backends.interface import BackendOptions
 from selfright.cli.serve import server_options
 from selfright.frontend.requests.generation_config import check_options
-from selfright.models.registry import check_architecture
+from selfright.models.registry import check_architecture, read_checkpoint
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import ConfigError, SelfrightError
 from selfright.server.http.listener import listen, tls_context
@@ -35,7 +35,6 @@ from selfright.system import host
 from selfright.system.host import format_bytes
 from selfright.text.chat.reply import ChatFormat
 from selfright.text.tokenization.tokenizer import Tokenizer
-from selfright.weights.checkpoint import Checkpoint
 from selfright.weights.files.layout import weight_files
 from selfright.weights.hub.resolution import resolve, resolve_model
 from selfright.worker.start.plan import Plan, make_plan
@@ -146,7 +145,7 @@ def _check_model(report: Report, config: EngineConfig, options: ServerOptions) -
         if not absent:  # nothing is downloaded, but a start asks more of a cached copy
             resolve_model(config)
         config = replace(config, model=str(path))
-        checkpoint = Checkpoint(
+        checkpoint = read_checkpoint(
             path, "dummy" if absent else config.load_format, config.hf_overrides
         )
         finding.facts = {"path": str(path)}

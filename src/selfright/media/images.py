@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import io
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from selfright.media.image_geometry import MAX_ASPECT_RATIO, ImageGeometry, takes_images
 from selfright.media.image_request import ImageRequest
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import RequestError
+from selfright.protocol.image_geometry import MAX_ASPECT_RATIO, ImageGeometry
 from selfright.protocol.messages import Image
 
 if TYPE_CHECKING:
@@ -20,17 +20,9 @@ _PARAM = "image"
 
 
 class ImageInputs:
-    def __init__(self, config: EngineConfig, model_config: Mapping[str, Any]) -> None:
-        """`config.model` is already a local path."""
+    def __init__(self, config: EngineConfig, geometry: ImageGeometry | None) -> None:
         self._config = config
-        self._has_tower = takes_images(model_config)
-        self._geometry = None
-        if self._has_tower and not config.language_model_only:
-            self._geometry = ImageGeometry.load(config.model, model_config)
-
-    @property
-    def enabled(self) -> bool:
-        return self._geometry is not None
+        self._geometry = geometry
 
     def attach(
         self,
@@ -68,8 +60,8 @@ class ImageInputs:
 
     def _admit(self, count: int) -> ImageGeometry:
         if self._geometry is None:
-            reason = "it runs with --language-model-only" if self._has_tower else "it runs on text"
-            raise RequestError(f"This model takes no images: {reason}.", _PARAM)
+            how = "with --language-model-only" if self._config.language_model_only else "on text"
+            raise RequestError(f"This model takes no images: it runs {how}.", _PARAM)
         if count > self._config.max_images_per_prompt:
             raise RequestError(
                 f"The request has {count} images, and the limit is "

@@ -12,6 +12,8 @@ from selfright.ops import Ops, Tensor
 
 
 class Bert(Transformer):
+    architectures = ("BertModel", "BertForMaskedLM")
+    model_types = ("bert",)
     causal = False
     body_name = "bert"
 
@@ -62,7 +64,7 @@ class Bert(Transformer):
                 [
                     (own / "query").linear(hidden, hidden, bias=True),
                     (own / "key").linear(hidden, hidden, bias=True),
-                    (own / "value").linear(hidden, hidden, bias=True, min_bits=8),
+                    (own / "value").linear(hidden, hidden, bias=True, role="values"),
                 ],
                 (scope / "attention.output.dense").linear(hidden, hidden, bias=True),
                 causal=False,
@@ -95,6 +97,13 @@ class Bert(Transformer):
 
 
 class Roberta(Bert):
+    architectures = (
+        "RobertaModel",
+        "RobertaForMaskedLM",
+        "XLMRobertaModel",
+        "XLMRobertaForMaskedLM",
+    )
+    model_types = ("roberta", "xlm-roberta")
     body_name = "roberta"
 
     @classmethod

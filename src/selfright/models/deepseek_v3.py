@@ -9,10 +9,10 @@ from functools import cached_property
 import numpy as np
 
 from selfright.models.blocks import Angles, FeedForward, GatedMLP, Mixer, RMSNorm
-from selfright.models.experts import MixtureOfExperts
+from selfright.models.blocks.experts import MixtureOfExperts
+from selfright.models.blocks.rope import RopeSettings, yarn_gain
+from selfright.models.blocks.shard import Shard
 from selfright.models.llama import Llama
-from selfright.models.rope import RopeSettings, yarn_gain
-from selfright.models.shard import Shard
 from selfright.models.source import Scope, Source, outputs_of, split_heads, split_outputs
 from selfright.ops import Ops, Rope, Router, Tensor
 from selfright.ops.matrices import Dense, Matrix, Rows
@@ -38,7 +38,7 @@ class _LatentAttention:
         self.interleaved = settings.flag("rope_interleave", True)
         self.scale = (plain + self.rotary) ** -0.5 * model.attention_gain
 
-        compress = (scope / "kv_a_proj_with_mqa").linear(rank + self.rotary, hidden, bias, 8)
+        compress = (scope / "kv_a_proj_with_mqa").linear(rank + self.rotary, hidden, bias, "values")
         self.inputs = split_outputs(compress, rank, self.rotary)
         self.latent_norm = RMSNorm((scope / "kv_a_layernorm.weight").vector(rank), _LATENT_EPS)
 
@@ -52,7 +52,9 @@ class _LatentAttention:
             query = (scope / "q_proj").linear(queries, hidden)
         self.queries = split_heads(query, plain, self.rotary)
 
-        expand = (scope / "kv_b_proj").linear(heads * (plain + values), rank, min_bits=None).matrix
+        expand = (
+            (scope / "kv_b_proj").linear(heads * (plain + values), rank, role="absorbed").matrix
+        )
         expand = _as_dense(expand, exact=model.source.config.dtype == "float32")
         starts = range(0, expand.outputs, plain + values)
         self.into_latent = [_transposed(expand.slice(at, at + plain)) for at in starts]
@@ -107,6 +109,9 @@ def _transposed(matrix: Matrix) -> Matrix:
 
 
 class DeepseekV3(Llama):
+    architectures = ("DeepseekV3ForCausalLM",)
+    model_types = ("deepseek_v3",)
+
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self.settings.only("scoring_func", "sigmoid")
@@ -155,4 +160,4 @@ class DeepseekV3(Llama):
         if sharing := settings.count("n_shared_experts", 0, least=0):
             inner = sharing * settings.size("moe_intermediate_size")
             shared = GatedMLP.load(scope / "shared_experts", self.hidden, inner, self.activation)
-        return MixtureOfExperts(scope, settings, count, router, self.activation, shared)
+        return MixtureOfExperts.load(scope, settings, count, router, self.activation, shared)

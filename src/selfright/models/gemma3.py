@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from selfright.models.blocks import Angles, Layer, Norm, RMSNorm
-from selfright.models.llama import Llama
-from selfright.models.rope import RopeSettings
+from selfright.models.blocks.rope import RopeSettings
+from selfright.models.llama import GGUF_MODULES, Llama
 from selfright.models.settings import Settings
 from selfright.models.source import Scope, Source
 from selfright.ops import Attention, Ops, Rope, Tensor
+from selfright.weights.gguf.layout import GgufLayout
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,34 @@ class _SandwichLayer(Layer):
         return ops.add(x, self.after_mlp(ops, self.mlp(ops, self.mlp_norm(ops, x), None)))
 
 
+def _implied_by_gguf(config: Mapping[str, Any]) -> dict[str, int]:
+    is_27b = config.get("num_hidden_layers") == 62
+    even_share = config["hidden_size"] // config["num_attention_heads"]
+    return {
+        "query_pre_attn_scalar": even_share if is_27b else config["head_dim"],
+        "sliding_window_pattern": 6 if "sliding_window" in config else 1,
+    }
+
+
 class Gemma3(Llama):
+    architectures = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
+    model_types = ("gemma3", "gemma3_text")
+    gguf = GgufLayout(
+        "gemma3",
+        "gemma3_text",
+        GGUF_MODULES
+        | {
+            "model.layers.*.post_attention_layernorm": "blk.*.post_attention_norm",
+            "model.layers.*.pre_feedforward_layernorm": "blk.*.ffn_norm",
+            "model.layers.*.post_feedforward_layernorm": "blk.*.post_ffw_norm",
+        },
+        settings={
+            "rope.freq_base_swa": "rope_local_base_freq",
+            "final_logit_softcapping": "final_logit_softcapping",
+        },
+        implied=_implied_by_gguf,
+        norm_offset=1.0,
+    )
     defaults: ClassVar = {
         "vocab_size": 262208,
         "num_attention_heads": 8,

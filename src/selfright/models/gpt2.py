@@ -14,6 +14,8 @@ from selfright.ops.matrices import Linear
 
 
 class GPT2(Transformer):
+    architectures = ("GPT2LMHeadModel",)
+    model_types = ("gpt2",)
     defaults: ClassVar = {"tie_word_embeddings": True}
 
     def __init__(self, source: Source) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from selfright.models.pooling.pooler import Pooler
 from selfright.ops import Ops, Tensor
 from selfright.ops.matrices import Floats, Ints
+from selfright.protocol.image_geometry import ImageGeometry
 from selfright.protocol.messages import Image
 
 
@@ -19,6 +20,10 @@ class Patches(NamedTuple):
 
 
 class VisionTower(Protocol):
+    @property
+    def geometry(self) -> ImageGeometry:
+        """It is sent to the front end, which knows nothing else about the tower."""
+
     @property
     def max_rows(self) -> int:
         """The most rows that `prepare` gives for an image that the front end admits."""

@@ -14,13 +14,36 @@ from selfright.models.blocks import (
     SelfAttention,
     load_qkv,
 )
-from selfright.models.rope import RopeSettings
-from selfright.models.source import Bits, Scope, Source
+from selfright.models.blocks.rope import RopeSettings
+from selfright.models.source import Scope, Source
 from selfright.models.transformer import Transformer
 from selfright.ops import Attention, Ops, Rope, Tensor
+from selfright.weights.gguf.layout import GgufLayout
+from selfright.weights.precision import mlp_output_role
+
+GGUF_MODULES = {
+    "model.embed_tokens": "token_embd",
+    "model.layers.*.input_layernorm": "blk.*.attn_norm",
+    "model.layers.*.self_attn.q_proj": "blk.*.attn_q",
+    "model.layers.*.self_attn.k_proj": "blk.*.attn_k",
+    "model.layers.*.self_attn.v_proj": "blk.*.attn_v",
+    "model.layers.*.self_attn.q_norm": "blk.*.attn_q_norm",
+    "model.layers.*.self_attn.k_norm": "blk.*.attn_k_norm",
+    "model.layers.*.self_attn.o_proj": "blk.*.attn_output",
+    "model.layers.*.post_attention_layernorm": "blk.*.ffn_norm",
+    "model.layers.*.mlp.gate_proj": "blk.*.ffn_gate",
+    "model.layers.*.mlp.up_proj": "blk.*.ffn_up",
+    "model.layers.*.mlp.down_proj": "blk.*.ffn_down",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+}
 
 
 class Llama(Transformer):
+    architectures = ("LlamaForCausalLM",)
+    model_types = ("llama",)
+    # Mistral's files call themselves llama too.
+    gguf = GgufLayout("llama", "llama", GGUF_MODULES, interleaved=("q_proj", "k_proj"))
     # Where the layers and the head may lie, the published name first.
     body_names: tuple[str, ...] = ("model", "")
     head_names: tuple[str, ...] = ("lm_head",)
@@ -109,16 +132,11 @@ class Llama(Transformer):
     def rope(self) -> Rope:
         return RopeSettings(self.settings).build(self.head_dim, self.source.max_model_len)
 
-    def rope_of(self, index: int) -> Rope:
+    def rope_of(self, index: int) -> Rope | None:
         return self.rope
 
     def mlp(self, scope: Scope, index: int) -> FeedForward:
         inner = self.settings.size("intermediate_size")
         bias = self.settings.flag("mlp_bias", False)
-        bits = self.down_bits(index)
-        return GatedMLP.load(scope, self.hidden, inner, self.activation, bias, bits)
-
-    def down_bits(self, index: int) -> Bits:
-        """The first and last layers write and cancel the residual stream's few huge values."""
-        edge = max(1, self.depth // 8)
-        return 4 if edge <= index < self.depth - edge else 8
+        role = mlp_output_role(index, self.depth)
+        return GatedMLP.load(scope, self.hidden, inner, self.activation, bias, role)

@@ -8,6 +8,8 @@ from selfright.models.llama import Llama
 
 
 class Mistral(Llama):
+    architectures = ("MistralForCausalLM",)
+    model_types = ("mistral",)
     defaults: ClassVar = {"sliding_window": 4096, "num_key_value_heads": 8}
 
     def window(self, index: int) -> int | None:

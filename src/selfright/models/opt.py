@@ -15,6 +15,8 @@ _UNUSED_POSITIONS = 2  # the table's first rows stood for padding in training
 
 
 class OPT(Transformer):
+    architectures = ("OPTForCausalLM",)
+    model_types = ("opt",)
     defaults: ClassVar = {"tie_word_embeddings": True}
 
     def __init__(self, source: Source) -> None:
@@ -31,8 +33,8 @@ class OPT(Transformer):
         self.positions = self.load_positions(body / "embed_positions", hidden, _UNUSED_POSITIONS)
         self.project_in = self.project_out = self.final_norm = None
         if width != hidden:
-            self.project_in = (body / "project_in").linear(hidden, width, min_bits=8)
-            self.project_out = (body / "project_out").linear(width, hidden, min_bits=8)
+            self.project_in = (body / "project_in").linear(hidden, width, role="vocabulary")
+            self.project_out = (body / "project_out").linear(width, hidden, role="vocabulary")
         depth = settings.count("num_hidden_layers")
         self.layers = [self.layer(body / "layers" / index) for index in range(depth)]
         if self.norm_first and not settings.flag("_remove_final_layer_norm", False):

@@ -5,11 +5,24 @@ from __future__ import annotations
 from typing import ClassVar
 
 from selfright.models.blocks import FeedForward, GatedMLP, Mixer, SelfAttention, split_qkv
-from selfright.models.llama import Llama
+from selfright.models.llama import GGUF_MODULES, Llama
 from selfright.models.source import Scope, split_outputs
+from selfright.weights.gguf.layout import GgufLayout
+from selfright.weights.precision import mlp_output_role
 
 
 class Phi3(Llama):
+    architectures = ("Phi3ForCausalLM",)
+    model_types = ("phi3",)
+    gguf = GgufLayout(
+        "phi3",
+        "phi3",
+        GGUF_MODULES
+        | {
+            "model.layers.*.self_attn.qkv_proj": "blk.*.attn_qkv",
+            "model.layers.*.mlp.gate_up_proj": "blk.*.ffn_up",
+        },
+    )
     defaults: ClassVar = {"rms_norm_eps": 1e-5}
 
     def window(self, index: int) -> int | None:
@@ -29,5 +42,7 @@ class Phi3(Llama):
         inner = self.settings.size("intermediate_size")
         fused = (scope / "gate_up_proj").linear(2 * inner, self.hidden)
         gate, up = split_outputs(fused, inner, inner)
-        down = (scope / "down_proj").linear(self.hidden, inner, min_bits=self.down_bits(index))
+        down = (scope / "down_proj").linear(
+            self.hidden, inner, role=mlp_output_role(index, self.depth)
+        )
         return GatedMLP(gate, up, down, self.activation)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import ClassVar
 
 from selfright.models.blocks import Mixer
-from selfright.models.llama import Llama
+from selfright.models.llama import GGUF_MODULES, Llama
 from selfright.models.source import Scope
+from selfright.weights.gguf.layout import GgufLayout
 
 
 class QwenWindows(Llama):
@@ -24,5 +25,9 @@ class QwenWindows(Llama):
 
 
 class Qwen2(QwenWindows):
+    architectures = ("Qwen2ForCausalLM",)
+    model_types = ("qwen2",)
+    gguf = GgufLayout("qwen2", "qwen2", GGUF_MODULES)
+
     def mixer(self, layer: Scope, index: int) -> Mixer:
         return self.attention(layer / "self_attn", index, qkv_bias=True, output_bias=False)

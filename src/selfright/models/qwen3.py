@@ -5,18 +5,42 @@ from __future__ import annotations
 from typing import ClassVar
 
 from selfright.models.blocks import FeedForward
-from selfright.models.experts import MixtureOfExperts
+from selfright.models.blocks.experts import MixtureOfExperts
+from selfright.models.llama import GGUF_MODULES
 from selfright.models.qwen2 import QwenWindows
 from selfright.models.source import Scope
 from selfright.ops import Router
+from selfright.weights.gguf.layout import GgufLayout
 
 
 class Qwen3(QwenWindows):
+    architectures = ("Qwen3ForCausalLM",)
+    model_types = ("qwen3",)
+    gguf = GgufLayout("qwen3", "qwen3", GGUF_MODULES)
     defaults: ClassVar = {**QwenWindows.defaults, "head_dim": 128}
     has_qk_norms = True
 
 
 class Qwen3Moe(Qwen3):
+    architectures = ("Qwen3MoeForCausalLM",)
+    model_types = ("qwen3_moe",)
+    gguf = GgufLayout(
+        "qwen3moe",
+        "qwen3_moe",
+        GGUF_MODULES
+        | {
+            "model.layers.*.mlp.gate": "blk.*.ffn_gate_inp",
+            "model.layers.*.mlp.experts.gate_proj": "blk.*.ffn_gate_exps",
+            "model.layers.*.mlp.experts.up_proj": "blk.*.ffn_up_exps",
+            "model.layers.*.mlp.experts.down_proj": "blk.*.ffn_down_exps",
+        },
+        settings={
+            "expert_count": "num_experts",
+            "expert_used_count": "num_experts_per_tok",
+            "expert_feed_forward_length": "moe_intermediate_size",
+        },
+        implied=lambda config: {"norm_topk_prob": True},
+    )
     defaults: ClassVar = QwenWindows.defaults
 
     def window(self, index: int) -> int | None:
@@ -32,4 +56,4 @@ class Qwen3Moe(Qwen3):
             settings.count("num_experts_per_tok"), normalize=settings.flag("norm_topk_prob", False)
         )
         key = "num_local_experts" if settings.has("num_local_experts") else "num_experts"
-        return MixtureOfExperts(scope, settings, settings.count(key), router, self.activation)
+        return MixtureOfExperts.load(scope, settings, settings.count(key), router, self.activation)

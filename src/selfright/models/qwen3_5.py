@@ -18,12 +18,12 @@ from selfright.models.blocks import (
     SelfAttention,
     load_qkv,
 )
-from selfright.models.experts import MixtureOfExperts
+from selfright.models.blocks.experts import MixtureOfExperts
+from selfright.models.blocks.rope import RopeSettings
+from selfright.models.blocks.shard import Shard
 from selfright.models.llama import Llama
 from selfright.models.qwen3_5_vision import Qwen3_5Vision
-from selfright.models.rope import RopeSettings
 from selfright.models.settings import Settings
-from selfright.models.shard import Shard
 from selfright.models.source import (
     Scope,
     Source,
@@ -55,13 +55,12 @@ class _GatedDeltaNet:
         if heads % rule.key_heads:
             raise settings.error("linear_num_key_heads", f"it must divide the {heads} value heads")
         keys, values = rule.key_heads * rule.key_dim, heads * rule.value_dim
-        qkv = (scope / "in_proj_qkv").linear(2 * keys + values, hidden, min_bits=8)
+        qkv = (scope / "in_proj_qkv").linear(2 * keys + values, hidden, role="values")
         self.inputs = [
             *split_outputs(qkv, keys, keys, values),
             (scope / "in_proj_z").linear(values, hidden),
-            # These two set how fast the state decays, so their errors compound.
-            (scope / "in_proj_a").linear(heads, hidden, min_bits=None),
-            (scope / "in_proj_b").linear(heads, hidden, min_bits=None),
+            (scope / "in_proj_a").linear(heads, hidden, role="decay"),
+            (scope / "in_proj_b").linear(heads, hidden, role="decay"),
         ]
         self.taps = settings.count("linear_conv_kernel_dim")
         filters = (scope / "conv1d.weight").vector(qkv.matrix.outputs * self.taps)
@@ -101,6 +100,8 @@ class _GatedDeltaNet:
 
 
 class Qwen3_5(Llama):
+    architectures = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
+    model_types = ("qwen3_5", "qwen3_5_text")
     defaults: ClassVar = {"head_dim": 256, "partial_rotary_factor": 0.25}
     body_names = ("model.language_model", "model", "language_model", "")
     has_qk_norms = True
@@ -164,6 +165,9 @@ class _SharedExpert:
 
 
 class Qwen3_5Moe(Qwen3_5):
+    architectures = ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
+    model_types = ("qwen3_5_moe", "qwen3_5_moe_text")
+
     def mlp(self, scope: Scope, index: int) -> FeedForward:
         settings = self.settings
         settings.only("mlp_only_layers", [])
@@ -171,7 +175,7 @@ class Qwen3_5Moe(Qwen3_5):
         inner = settings.size("shared_expert_intermediate_size")
         shared = _SharedExpert(
             GatedMLP.load(scope / "shared_expert", self.hidden, inner, self.activation),
-            Linear((scope / "shared_expert_gate.weight").matrix(1, self.hidden, min_bits=None)),
+            (scope / "shared_expert_gate").linear(1, self.hidden, role="router"),
         )
         count, router = settings.count("num_experts"), Router(settings.count("num_experts_per_tok"))
-        return MixtureOfExperts(scope, settings, count, router, self.activation, shared)
+        return MixtureOfExperts.load(scope, settings, count, router, self.activation, shared)

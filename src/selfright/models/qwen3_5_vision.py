@@ -5,22 +5,51 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Literal
 
+import msgspec
 import numpy as np
 
-from selfright.media.image_geometry import ImageGeometry
 from selfright.models.blocks import MLP, Layer, LayerNorm, SelfAttention, run_layers, split_qkv
+from selfright.models.blocks.rope import plain_frequencies
 from selfright.models.interface import Patches
-from selfright.models.rope import plain_frequencies
 from selfright.models.settings import Settings
 from selfright.models.source import Scope, Source
 from selfright.models.transformer import even_heads
 from selfright.ops import Activation, Ops, Rope, Tensor
-from selfright.ops.matrices import Floats, Ints, Linear
+from selfright.ops.matrices import Floats, Ints
+from selfright.protocol.errors import CheckpointError
+from selfright.protocol.image_geometry import ImageGeometry
 from selfright.protocol.messages import Image
+from selfright.weights.files.layout import read_json
 
 _EPS = 1e-6
 _CHANNELS = 3
+
+_Pixels = Annotated[int, msgspec.Meta(ge=1, le=2**28)]
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class _Size(msgspec.Struct, frozen=True):
+    # Areas, in spite of their names.
+    shortest_edge: _Pixels = 2**16
+    longest_edge: _Pixels = 2**24
+
+
+class _Processor(msgspec.Struct):
+    """The defaults are those that Qwen3.5 is published with."""
+
+    size: _Size = _Size()
+    min_pixels: _Pixels | None = None
+    max_pixels: _Pixels | None = None
+    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    image_std: tuple[_Positive, _Positive, _Positive] = (0.5, 0.5, 0.5)
+    rescale_factor: _Positive = 1 / 255
+    resample: Literal[0, 1, 2, 3, 4, 5] = 3  # Pillow's filters; 3 is bicubic
+    do_resize: bool = True
+    do_rescale: bool = True
+    do_normalize: bool = True
 
 
 class Qwen3_5Vision:
@@ -31,16 +60,19 @@ class Qwen3_5Vision:
         settings.only("out_hidden_size", text_hidden)
         self.hidden = hidden = settings.size("hidden_size")
         self.frames = settings.count("temporal_patch_size")
-        checkpoint = source.checkpoint
-        self.geometry = ImageGeometry.load(checkpoint.path, checkpoint.config)
+        processor = _load_processor(source.checkpoint.path)
+        self.geometry = _geometry(Settings(source.checkpoint.config), processor)
+        rescale = processor.rescale_factor if processor.do_rescale else 1.0
+        means = np.array(processor.image_mean if processor.do_normalize else 0.0)
+        deviations = np.array(processor.image_std if processor.do_normalize else 1.0)
+        self._gains, self._offsets = rescale / deviations, -means / deviations  # of each channel
         self.merged = self.geometry.merge**2
         self.max_rows = min(self.geometry.max_tokens, source.max_model_len) * self.merged
         scope = source.root.find("model.visual", "visual", holding="pos_embed.weight")
 
         patch_values = _CHANNELS * self.frames * self.geometry.patch**2
-        self.patch_embedding = Linear(
-            (scope / "patch_embed.proj.weight").matrix(hidden, patch_values, min_bits=None),
-            (scope / "patch_embed.proj.bias").vector(hidden),
+        self.patch_embedding = (scope / "patch_embed.proj").linear(
+            hidden, patch_values, bias=True, role="patches"
         )
         places = settings.size("num_position_embeddings")
         self.side = math.isqrt(places)
@@ -62,8 +94,8 @@ class Qwen3_5Vision:
 
     def _layer(self, scope: Scope, settings: Settings) -> Layer:
         hidden, inner = self.hidden, settings.size("intermediate_size")
-        qkv = (scope / "attn.qkv").linear(3 * hidden, hidden, bias=True, min_bits=8)
-        output = (scope / "attn.proj").linear(hidden, hidden, bias=True, min_bits=8)
+        qkv = (scope / "attn.qkv").linear(3 * hidden, hidden, bias=True, role="encoder")
+        output = (scope / "attn.proj").linear(hidden, hidden, bias=True, role="encoder")
         activation = settings.activation("hidden_act", "gelu_pytorch_tanh")
         return Layer(
             LayerNorm(scope / "norm1", hidden, _EPS),
@@ -93,7 +125,9 @@ class Qwen3_5Vision:
         rows, columns = np.divmod(order, width)
 
         pixels = np.frombuffer(image.pixels, np.uint8).reshape(height, patch, width, patch, -1)
-        patches = self.geometry.normalize(pixels[rows, :, columns])  # [patches, y, x, channel]
+        patches = pixels[rows, :, columns].astype(np.float32)  # [patches, y, x, channel]
+        patches *= self._gains
+        patches += self._offsets
         # The model was trained on video too, and sees a picture as a few equal frames.
         frames = np.repeat(patches.transpose(0, 3, 1, 2)[:, :, None], self.frames, axis=2)
         places = _stretch(_stretch(self._place_grid, height).swapaxes(0, 1), width)
@@ -123,10 +157,41 @@ class Qwen3_5Vision:
         return positions
 
 
+def _load_processor(folder: Path) -> _Processor:
+    """Newer checkpoints nest it in the settings of all their processors."""
+    found = None
+    if (file := folder / "processor_config.json").is_file():
+        found = read_json(file).get("image_processor")
+    if found is None and (file := folder / "preprocessor_config.json").is_file():
+        found = read_json(file)
+    try:
+        processor = msgspec.convert(found or {}, _Processor)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"The image settings in {file} are invalid: {error}.") from None
+    if not processor.do_resize:
+        raise CheckpointError(f"In {file}, do_resize is false: Selfright always resizes images.")
+    return processor
+
+
+def _geometry(model: Settings, processor: _Processor) -> ImageGeometry:
+    # No config.json has these two keys: they let --hf-overrides trade detail for speed.
+    most = model.area("max_pixels", processor.max_pixels or processor.size.longest_edge)
+    least = model.area("min_pixels", processor.min_pixels or processor.size.shortest_edge)
+    tower = model.section("vision_config")
+    return ImageGeometry(
+        placeholder=model.token_id("image_token_id", 248056),
+        patch=tower.count("patch_size"),
+        merge=tower.count("spatial_merge_size"),
+        min_pixels=min(least, most),
+        max_pixels=most,
+        resample=processor.resample,
+    )
+
+
 def _load_mlp(scope: Scope, inputs: int, inner: int, outputs: int, activation: Activation) -> MLP:
     return MLP(
-        (scope / "linear_fc1").linear(inner, inputs, bias=True, min_bits=8),
-        (scope / "linear_fc2").linear(outputs, inner, bias=True, min_bits=8),
+        (scope / "linear_fc1").linear(inner, inputs, bias=True, role="encoder"),
+        (scope / "linear_fc2").linear(outputs, inner, bias=True, role="encoder"),
         activation,
     )
 

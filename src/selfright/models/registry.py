@@ -1,27 +1,28 @@
-"""Finds the family that a checkpoint names, here or in another package, and builds it."""
+"""Finds the family that a checkpoint names, here or in another package, and builds it.
+
+The front end imports this module, so a family is imported only when it is asked for.
+"""
 
 from __future__ import annotations
 
-import importlib
 import os
+import pkgutil
 import re
 import sys
-from collections.abc import Callable
-from functools import reduce
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgspec
 
-from selfright.models.architectures import architecture_names, built_in_class, built_in_names
 from selfright.models.override_check import check_overrides
-from selfright.models.pooling.spec import pooling_spec
-from selfright.models.settings import Settings, noting_keys, text_settings
+from selfright.models.pooling.spec import PoolingSpec, pooling_spec
+from selfright.models.settings import Settings, noting_keys, split_architecture, text_settings
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import CheckpointError, ConfigError
 
 if TYPE_CHECKING:
+    from selfright.models.blocks.shard import Shard
     from selfright.models.interface import Model
-    from selfright.models.shard import Shard
     from selfright.models.source import Source
     from selfright.models.transformer import Transformer
     from selfright.weights.checkpoint import Checkpoint
@@ -29,6 +30,23 @@ if TYPE_CHECKING:
     Family = Callable[[Source], Model]
 
 ENTRY_POINT_GROUP = "selfright.models"
+
+_BUILT_IN = (
+    "bert:Bert",
+    "bert:Roberta",
+    "deepseek_v3:DeepseekV3",
+    "gemma3:Gemma3",
+    "gpt2:GPT2",
+    "llama:Llama",
+    "mistral:Mistral",
+    "opt:OPT",
+    "phi3:Phi3",
+    "qwen2:Qwen2",
+    "qwen3:Qwen3",
+    "qwen3:Qwen3Moe",
+    "qwen3_5:Qwen3_5",
+    "qwen3_5:Qwen3_5Moe",
+)
 
 
 class ModelRegistry:
@@ -54,7 +72,8 @@ class ModelRegistry:
 
     @classmethod
     def get_supported_archs(cls) -> list[str]:
-        return sorted({*built_in_names(), *_entry_points(), *cls._registered})
+        built_in = ("".join(form) for family in _families() for form in _forms(family))
+        return sorted({*built_in, *_entry_points(), *cls._registered})
 
     @classmethod
     def attach(cls, config: EngineConfig) -> EngineConfig:
@@ -68,6 +87,18 @@ class ModelRegistry:
         )
 
 
+def read_checkpoint(
+    path: str | os.PathLike[str],
+    load_format: str = "auto",
+    hf_overrides: Mapping[str, Any] | None = None,
+) -> Checkpoint:
+    """A folder, a config alone, or a GGUF file of any family that declares a layout."""
+    from selfright.weights.checkpoint import Checkpoint
+
+    layouts = (family.gguf for family in _families() if family.gguf)
+    return Checkpoint(path, load_format, hf_overrides, layouts)
+
+
 def build_model(
     checkpoint: Checkpoint, config: EngineConfig, max_model_len: int, shard: Shard | None = None
 ) -> Model:
@@ -76,7 +107,7 @@ def build_model(
 
     name = check_architecture(checkpoint, config)
     with noting_keys() as read:
-        source = Source(checkpoint, config, max_model_len, pooling_spec(checkpoint, config))
+        source = Source(checkpoint, config, max_model_len, pooling_of(checkpoint, config))
         model = _import_family(name, config)(source)
     if name.startswith("selfright."):  # another package's family may read the config in any way
         check_overrides(checkpoint.overrides, checkpoint.stored_config, read)
@@ -91,23 +122,29 @@ def build_model(
 
 
 def check_architecture(checkpoint: Checkpoint, config: EngineConfig) -> str:
-    """The "module:Class" of the checkpoint's family. Imports no family."""
-    architectures = architecture_names(checkpoint.config)
+    """The "module:Class" of the checkpoint's family. Imports none of another package."""
+    architectures = _architectures(checkpoint.config)
     for architecture in architectures:
-        name = (
-            config.model_classes.get(architecture)
-            or built_in_class(architecture)
-            or _entry_points().get(architecture)
-        )
-        if name:
+        if name := config.model_classes.get(architecture):
+            return name
+        if family := _built_in(architecture):
+            return f"{family.__module__}:{family.__name__}"
+        if name := _entry_points().get(architecture):
             return name
     named = ", ".join(architectures) or f"model_type {checkpoint.config.get('model_type')!r}"
-    known = sorted({*built_in_names(main_only=True), *_entry_points(), *config.model_classes})
+    built_in = (name for family in _families() for name in family.architectures)
+    known = sorted({*built_in, *_entry_points(), *config.model_classes})
     raise CheckpointError(
         f"The architecture in config.json ({named}) is not supported. The known ones are "
         f"{', '.join(known)}, and their embedding and classification forms. "
         "Another package can add one with ModelRegistry.register_model."
     )
+
+
+def pooling_of(checkpoint: Checkpoint, config: EngineConfig) -> PoolingSpec | None:
+    """None if the model is to generate."""
+    family, _ = _family_and_settings(checkpoint, config)
+    return pooling_spec(checkpoint.path, checkpoint.config, config, encoder=not family.causal)
 
 
 def context_limit(checkpoint: Checkpoint, config: EngineConfig | None = None) -> int:
@@ -122,12 +159,12 @@ def default_context(checkpoint: Checkpoint, config: EngineConfig | None = None) 
     Long-rope's long factors cost quality on short texts, so they wait to be asked for. Then
     fitting the context to memory, which only shortens it, never changes the factors.
     """
-    from selfright.models.rope import RopeSettings
+    from selfright.models.blocks.rope import RopeSettings
 
     config = config or _default_config(checkpoint)
     family, settings = _family_and_settings(checkpoint, config)
     limit = family.context_limit(settings)
-    pooling = pooling_spec(checkpoint, config)
+    pooling = pooling_of(checkpoint, config)
     if pooling and None in pooling.inputs.lengths:
         limit = min(limit, max(pooling.inputs.lengths.values()))
     rope = RopeSettings(settings)
@@ -141,14 +178,38 @@ def _default_config(checkpoint: Checkpoint) -> EngineConfig:
 def _family_and_settings(
     checkpoint: Checkpoint, config: EngineConfig
 ) -> tuple[type[Transformer], Settings]:
-    """A family that is no Transformer states its context as the one it replaces, or as most do."""
+    """A family that is no Transformer declares what the one it replaces does, or what most do."""
     from selfright.models.transformer import Transformer
 
     family: Any = _import_family(check_architecture(checkpoint, config), config)
     if not (isinstance(family, type) and issubclass(family, Transformer)):
-        name = next(filter(None, map(built_in_class, architecture_names(checkpoint.config))), None)
-        family = _import_family(name, config) if name else Transformer
+        family = next(filter(None, map(_built_in, _architectures(checkpoint.config))), Transformer)
     return family, text_settings(checkpoint.config, family.defaults)
+
+
+def _architectures(config: Mapping[str, Any]) -> list[str]:
+    """Those that the config names, or else the one that its model_type implies."""
+    return Settings(config).items("architectures", str, []) or [
+        family.architectures[0]
+        for family in _families()
+        if config.get("model_type") in family.model_types
+    ]
+
+
+def _built_in(architecture: str) -> type[Transformer] | None:
+    form = split_architecture(architecture)
+    return next((family for family in _families(form[0]) if form in _forms(family)), None)
+
+
+def _forms(family: type[Transformer]) -> Iterator[tuple[str, str]]:
+    for stem, head in map(split_architecture, family.architectures):
+        yield from ((stem, each) for each in (head, "Model", "ForSequenceClassification"))
+
+
+def _families(first: str = "") -> Iterator[type[Transformer]]:
+    """Each is imported as it is reached. `first` names the class to start with."""
+    for entry in sorted(_BUILT_IN, key=lambda entry: not entry.endswith(f":{first}")):
+        yield pkgutil.resolve_name(f"selfright.models.{entry}")
 
 
 def _entry_points() -> dict[str, str]:
@@ -159,10 +220,8 @@ def _entry_points() -> dict[str, str]:
 
 def _import_family(name: str, config: EngineConfig) -> Family:
     sys.path.extend(folder for folder in config.model_class_path if folder not in sys.path)
-    module, _, attribute = name.partition(":")
     try:
-        found: Any = reduce(getattr, attribute.split("."), importlib.import_module(module))
-    except (ImportError, AttributeError) as error:
+        family: Family = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(f"The model class {name} cannot be imported: {error}") from error
-    family: Family = found
     return family

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 # Far above any real model, and low enough that a damaged config cannot exhaust memory or time.
 _MAX_SIZE = 2**24
 _MAX_COUNT = 4096
+_MAX_PIXELS = 2**28
 _MAX_NUMBER = 1e15
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -77,8 +79,12 @@ class Settings:
         description = f"a number from {1 / _MAX_NUMBER:g} to {_MAX_NUMBER:g}"
         return float(self._get(key, default, kind, description))
 
-    def token_id(self, key: str) -> int:
-        return int(self._get(key, None, Annotated[int, msgspec.Meta(ge=0)], "a token's id"))
+    def area(self, key: str, default: int) -> int:
+        kind = Annotated[int, msgspec.Meta(ge=1, le=_MAX_PIXELS)]
+        return int(self._get(key, default, kind, f"a number of pixels from 1 to {_MAX_PIXELS}"))
+
+    def token_id(self, key: str, default: int | None = None) -> int:
+        return int(self._get(key, default, Annotated[int, msgspec.Meta(ge=0)], "a token's id"))
 
     def text(self, key: str, default: str) -> str:
         return str(self._get(key, default, str, "a string"))
@@ -133,6 +139,12 @@ class Settings:
             return msgspec.convert(self.values.get(key), kind)
         except msgspec.ValidationError:
             raise self.error(key, f"it must be {description}") from None
+
+
+def split_architecture(name: str) -> tuple[str, str]:
+    """Its family and its kind of head: "Bert" and "ForSequenceClassification"."""
+    match = re.fullmatch(r"(.*?)(?:Text)?(LMHeadModel|Model|For[A-Z]\w*)", name)
+    return (match[1], match[2]) if match else (name, "")
 
 
 def text_settings(config: Mapping[str, Any], defaults: Mapping[str, Any]) -> Settings:

@@ -13,8 +13,8 @@ from itertools import pairwise
 from typing import Any, cast
 
 from selfright.models.blocks import Layer, run_layers
+from selfright.models.blocks.shard import IndivisibleError, Shard
 from selfright.models.interface import Model
-from selfright.models.shard import IndivisibleError, Shard
 from selfright.models.source import outputs_of
 from selfright.models.transformer import Transformer
 from selfright.ops import Ops, Rope, Tensor

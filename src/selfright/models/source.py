@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from selfright.models.pooling.spec import PoolingSpec
 from selfright.ops.matrices import Ints, Linear, Matrix, Vector
 from selfright.protocol.config import EngineConfig
+from selfright.weights.precision import Role, with_role
 
 if TYPE_CHECKING:
     from selfright.weights.checkpoint import Checkpoint
-
-Bits = Literal[4, 8] | None
 
 
 @dataclass(frozen=True)
@@ -40,11 +39,14 @@ class Scope:
     def vector(self, size: int) -> Vector:
         return self.checkpoint.vector(self.name, size)
 
-    def matrix(self, outputs: int, inputs: int, min_bits: Bits = 4) -> Matrix:
-        return replace(self.checkpoint.matrix(self.name, outputs, inputs), min_bits=min_bits)
+    def matrix(self, outputs: int, inputs: int, role: Role = "projection") -> Matrix:
+        return with_role(self.checkpoint.matrix(self.name, outputs, inputs), role)
 
-    def linear(self, outputs: int, inputs: int, bias: bool = False, min_bits: Bits = 4) -> Linear:
-        return with_min_bits(self.checkpoint.linear(self.name, outputs, inputs, bias), min_bits)
+    def linear(
+        self, outputs: int, inputs: int, bias: bool = False, role: Role = "projection"
+    ) -> Linear:
+        layer = self.checkpoint.linear(self.name, outputs, inputs, bias)
+        return Linear(with_role(layer.matrix, role), layer.bias)
 
 
 @dataclass(frozen=True)
@@ -59,10 +61,6 @@ class Source:
     @property
     def root(self) -> Scope:
         return Scope(self.checkpoint)
-
-
-def with_min_bits(layer: Linear, min_bits: Bits) -> Linear:
-    return Linear(replace(layer.matrix, min_bits=min_bits), layer.bias)
 
 
 def outputs_of(layer: Linear, part: range, width: int = 1) -> Linear:

@@ -12,21 +12,27 @@ from typing import Any, ClassVar
 import numpy as np
 
 from selfright.models.blocks import Layer, run_layers
+from selfright.models.blocks.rope import RopeSettings
 from selfright.models.interface import VisionTower
 from selfright.models.pooling.encoder_inputs import EncoderInputs
 from selfright.models.pooling.head import Projection, Step, load_steps, logit_difference
 from selfright.models.pooling.pooler import Pooler
-from selfright.models.rope import RopeSettings
 from selfright.models.settings import Settings, text_settings
 from selfright.models.source import Scope, Source
 from selfright.ops import Attention, Ops, Tensor
 from selfright.ops.matrices import Dense, Linear, Matrix
 from selfright.protocol.errors import ConfigError
+from selfright.weights.gguf.layout import GgufLayout
 
 _COMPARED_ROWS = 1024  # at a time
 
 
 class Transformer(ABC):
+    # The names in config.json. The forms that embed and classify follow from the architectures,
+    # the first of which is the one that a config with only a model_type means.
+    architectures: ClassVar[Sequence[str]] = ()
+    model_types: ClassVar[Sequence[str]] = ()
+    gguf: ClassVar[GgufLayout | None] = None
     # Values for the keys that the family's published configs leave out.
     defaults: ClassVar[Mapping[str, Any]] = {}
     causal: ClassVar[bool] = True
@@ -83,7 +89,7 @@ class Transformer(ABC):
         return [Projection(scope.linear(labels, width, bias=(scope / "bias").exists()))]
 
     def load_embedding(self, scope: Scope, width: int) -> Matrix:
-        return (scope / "weight").matrix(self.vocab_size, width, min_bits=8)
+        return (scope / "weight").matrix(self.vocab_size, width, role="vocabulary")
 
     def load_positions(self, scope: Scope, width: int, offset: int = 0) -> Matrix:
         """A learned table, which unlike rope has nothing to say past its last row."""
@@ -93,7 +99,7 @@ class Transformer(ABC):
                 f"--max-model-len is {self.source.max_model_len}, but this model has learned only "
                 f"{length} positions. Ask for {length} or fewer."
             )
-        return (scope / "weight").matrix(length + offset, width, min_bits=None)
+        return (scope / "weight").matrix(length + offset, width, role="positions")
 
     def load_head(self, scope: Scope, embedding: Matrix) -> Matrix | None:
         if self.source.pooling is None:
@@ -108,7 +114,7 @@ class Transformer(ABC):
         tied = Settings(self.source.checkpoint.config).flag(key, self.settings.flag(key, False))
         if tied and not (scope / "weight").exists():
             return embedding
-        head = (scope / "weight").matrix(embedding.outputs, embedding.inputs, min_bits=8)
+        head = (scope / "weight").matrix(embedding.outputs, embedding.inputs, role="vocabulary")
         # Some fine-tunes train the head apart and leave the flag set.
         return embedding if tied and _are_equal(head, embedding) else head
 

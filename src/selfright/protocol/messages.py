@@ -10,6 +10,7 @@ from typing import Any, Generic, Literal, TypeVar
 import msgspec
 
 from selfright.protocol.config import EngineConfig
+from selfright.protocol.image_geometry import ImageGeometry
 
 
 class Settled(msgspec.Struct, frozen=True, kw_only=True):
@@ -160,6 +161,8 @@ class Ready(msgspec.Struct, tag=True):
     model_config: dict[str, Any] = {}
     generation_config: dict[str, Any] = {}
     pooling_tasks: tuple[str, ...] = ()  # a model that has any generates no tokens
+    encoder: bool = False  # every token sees every other
+    image_geometry: ImageGeometry | None = None  # None if the model takes no images
 
 
 class Loading(msgspec.Struct, tag=True):

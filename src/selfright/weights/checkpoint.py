@@ -18,6 +18,7 @@ from selfright.weights.folder import FolderWeights
 from selfright.weights.overrides import overridden
 
 if TYPE_CHECKING:
+    from selfright.weights.gguf.layout import GgufLayout
     from selfright.weights.gguf.model import GgufWeights
 
 
@@ -40,6 +41,7 @@ class Checkpoint:
     """`path` is a folder, a GGUF file or, for random weights, a config file alone.
 
     A folder's weight files are first looked at when a tensor is asked for, or by `check_files`.
+    A GGUF file needs the families' layouts, which `models.registry.read_checkpoint` gives.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class Checkpoint:
         path: str | os.PathLike[str],
         load_format: str = "auto",
         hf_overrides: Mapping[str, Any] | None = None,
+        gguf_layouts: Iterable[GgufLayout] = (),
     ) -> None:
         self.path = Path(path)
         self.load_format = load_format
@@ -60,7 +63,7 @@ class Checkpoint:
         else:
             from selfright.weights.gguf.model import GgufWeights
 
-            self._gguf = GgufWeights(self.path)
+            self._gguf = GgufWeights(self.path, gguf_layouts)
             config, self.generation_config = self._gguf.config, self._gguf.generation_config
         fitting = ("gguf",) if self._gguf else ("safetensors", "pt")
         if load_format not in ("auto", "dummy", *fitting):

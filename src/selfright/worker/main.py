@@ -137,9 +137,18 @@ def _start(link: Link, progress: ProgressPage) -> tuple[StepLoop, list[ToWorker]
     progress.enter("warming up")
     if fault := startup.warm_up(loop):
         link.fail(fault)
-    configs = plan.checkpoint.config, plan.checkpoint.generation_config
+    checkpoint, model = plan.checkpoint, plan.target.model
     link.send(
-        Ready(plan.settled, loop.vocab_size, plan.notes + notes, *configs, loop.pooling_tasks)
+        Ready(
+            plan.settled,
+            loop.vocab_size,
+            plan.notes + notes,
+            checkpoint.config,
+            checkpoint.generation_config,
+            loop.pooling_tasks,
+            encoder=bool(model.pooler and model.pooler.spec.encoder),
+            image_geometry=model.vision.geometry if model.vision else None,
+        )
     )
     return loop, early
 

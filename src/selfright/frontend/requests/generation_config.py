@@ -128,11 +128,12 @@ def check_options(config: EngineConfig) -> None:
 
 
 def _generates(config: EngineConfig) -> bool:
-    from selfright.models.pooling.spec import pooling_spec
-    from selfright.weights.checkpoint import Checkpoint
+    from selfright.models.registry import pooling_of, read_checkpoint
 
     with suppress(CheckpointError):  # the worker reports it
-        return pooling_spec(Checkpoint(config.model, "auto", config.hf_overrides), config) is None
+        return (
+            pooling_of(read_checkpoint(config.model, "auto", config.hf_overrides), config) is None
+        )
     return False
 
 

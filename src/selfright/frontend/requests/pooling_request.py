@@ -81,11 +81,8 @@ class PoolingRequest(Request):
 class PoolingPreparer:
     def __init__(self, config: EngineConfig, ready: Ready, tokenizer: Tokenizer | None) -> None:
         from selfright.models.pooling.spec import pooling_spec
-        from selfright.weights.checkpoint import Checkpoint
 
-        spec = pooling_spec(
-            Checkpoint(config.model, config.load_format, config.hf_overrides), config
-        )
+        spec = pooling_spec(Path(config.model), ready.model_config, config, ready.encoder)
         assert spec is not None, "the worker has pooling tasks"
         self.defaults: dict[str, Any] = {}
         self.probe = PoolingParams()  # the least that can be asked

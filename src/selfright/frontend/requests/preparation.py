@@ -54,7 +54,7 @@ class Preparer:
         self.defaults = self.generation.defaults
         self.probe = SamplingParams(max_tokens=1, temperature=0)  # the least that can be asked
         self._config = config
-        self._model_config = ready.model_config
+        self._image_geometry = ready.image_geometry
         self._tokenizer = tokenizer
         self._context = ready.settled.max_model_len
         self._vocab_size = ready.vocab_size
@@ -197,7 +197,7 @@ class Preparer:
             return tokens, []
         from selfright.media.images import ImageInputs
 
-        inputs = ImageInputs(self._config, self._model_config)
+        inputs = ImageInputs(self._config, self._image_geometry)
         return inputs.attach(tokens, sources, self._context, max_pixels)
 
     def _listed(self, count: int | None) -> int | None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Any
 
-from selfright.models.architectures import ENCODERS, architecture_names, split_architecture
 from selfright.models.pooling.sentence_inputs import InputFormat
 from selfright.models.pooling.sentence_transformers import (
     ACTIVATIONS,
@@ -17,12 +17,9 @@ from selfright.models.pooling.sentence_transformers import (
     read_older_cross_encoder,
     read_sentence_files,
 )
-from selfright.models.settings import Settings, text_settings
+from selfright.models.settings import Settings, split_architecture, text_settings
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import CheckpointError, ConfigError
-
-if TYPE_CHECKING:
-    from selfright.weights.checkpoint import Checkpoint
 
 _METHODS: dict[str | None, Method] = {"CLS": "cls", "MEAN": "mean", "LAST": "lasttoken"}
 
@@ -54,28 +51,31 @@ class PoolingSpec:
         return ("embed",) if self.head and len(self.methods) > 1 else ("embed", "token_embed")
 
 
-def pooling_spec(checkpoint: Checkpoint, config: EngineConfig) -> PoolingSpec | None:
+def pooling_spec(
+    path: Path, model_config: Mapping[str, Any], config: EngineConfig, encoder: bool
+) -> PoolingSpec | None:
     """None if the model is to generate."""
-    name = next(iter(architecture_names(checkpoint.config)), "")
-    stem, suffix = split_architecture(name)
-    encoder, classifier = stem in ENCODERS, suffix == "ForSequenceClassification"
+    settings = Settings(model_config)
+    name = next(iter(settings.items("architectures", str, [])), "this model")
+    _, suffix = split_architecture(name)
+    classifier = suffix == "ForSequenceClassification"
     must_pool = encoder or classifier or suffix == "Model"
     if config.runner == "generate":
         if encoder or classifier:
             raise ConfigError(f"{name} cannot generate text. Leave out --runner generate.")
         return None
     asked = config.runner == "pooling" or config.convert != "auto"
-    files = read_sentence_files(checkpoint.path, pooling_expected=asked or must_pool)
+    files = read_sentence_files(path, pooling_expected=asked or must_pool)
     if not (asked or must_pool or files.methods):
         return None
-    if classifier and files == SentenceFiles() and "sentence_transformers" in checkpoint.config:
-        files = read_older_cross_encoder(checkpoint.path)
+    if classifier and files == SentenceFiles() and "sentence_transformers" in model_config:
+        files = read_older_cross_encoder(path)
     if config.convert == "classify" and not (classifier or files.gives_scores):
         raise ConfigError(f"--convert classify needs a classification head, and {name} has none.")
     if config.convert == "embed" and files.gives_scores:
         files = SentenceFiles(files.inputs, files.methods)
 
-    text, settings = text_settings(checkpoint.config, {}), Settings(checkpoint.config)
+    text = text_settings(model_config, {})
     chosen = _METHODS.get(config.pooler.pooling_type)
     methods = (chosen,) if chosen else files.methods or ("cls" if encoder else "lasttoken",)
     key = next(filter(text.has, ("word_embed_proj_dim", "n_embd")), "hidden_size")

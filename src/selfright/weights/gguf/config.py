@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,8 @@ import numpy as np
 from selfright.protocol.errors import CheckpointError
 from selfright.weights.files.layout import damaged
 from selfright.weights.gguf.file import GgufFile, GgufTensor, Strings
+from selfright.weights.gguf.layout import GgufLayout
 
-# GGUF's name for each family, and transformers' model_type. Mistral files call themselves llama.
-MODEL_TYPES = {
-    "llama": "llama",
-    "qwen2": "qwen2",
-    "qwen3": "qwen3",
-    "qwen3moe": "qwen3_moe",
-    "gemma3": "gemma3_text",
-    "phi3": "phi3",
-}
 # Tensors that hold settings, which go into the config.
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
@@ -34,11 +26,6 @@ _SETTINGS = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.sliding_window": "sliding_window",
     "rope.freq_base": "rope_theta",
-    "rope.freq_base_swa": "rope_local_base_freq",
-    "expert_count": "num_experts",
-    "expert_used_count": "num_experts_per_tok",
-    "expert_feed_forward_length": "moe_intermediate_size",
-    "final_logit_softcapping": "final_logit_softcapping",
 }
 _ROPE_SCALING = {
     "rope.scaling.factor": "factor",
@@ -62,15 +49,24 @@ _TURN_ENDS = {
 CONTROL_TOKEN = 3  # in tokenizer.ggml.token_type
 
 
-def model_config(file: GgufFile, tensors: Mapping[str, GgufTensor]) -> dict[str, Any]:
-    family = file.need("general.architecture", str)
-    config = _numbers(file, family, _SETTINGS)
-    if family not in MODEL_TYPES or (family == "llama" and "num_experts" in config):
-        raise CheckpointError(
-            f"{file.path} has the architecture {family!r}"
-            f"{' with experts' if family == 'llama' else ''}, and Selfright reads GGUF files of "
-            f"{', '.join(MODEL_TYPES)}. Use the model's safetensors checkpoint."
-        )
+def find_layout(file: GgufFile, layouts: Iterable[GgufLayout]) -> GgufLayout:
+    name = file.need("general.architecture", str)
+    known = {layout.architecture: layout for layout in layouts}
+    layout = known.get(name)
+    if layout and ("expert_count" in layout.settings or not file.get(f"{name}.expert_count", int)):
+        return layout
+    raise CheckpointError(
+        f"{file.path} has the architecture {name!r}{' with experts' if layout else ''}, and "
+        f"Selfright reads GGUF files of {', '.join(sorted(known))}. "
+        "Use the model's safetensors checkpoint."
+    )
+
+
+def model_config(
+    file: GgufFile, tensors: Mapping[str, GgufTensor], layout: GgufLayout
+) -> dict[str, Any]:
+    family = layout.architecture
+    config = _numbers(file, family, {**_SETTINGS, **layout.settings})
     hidden = file.need(f"{family}.embedding_length", int)
     heads = file.need(f"{family}.attention.head_count", int)
     if not 0 < heads <= hidden or "token_embd.weight" not in tensors:
@@ -78,7 +74,7 @@ def model_config(file: GgufFile, tensors: Mapping[str, GgufTensor]) -> dict[str,
     head_dim = config.setdefault("head_dim", hidden // heads)
     turned = file.get(f"{family}.rope.dimension_count", int) or head_dim
     config |= {
-        "model_type": MODEL_TYPES[family],
+        "model_type": layout.model_type,
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": "blk.0.attn_output.bias" in tensors,
@@ -89,14 +85,7 @@ def model_config(file: GgufFile, tensors: Mapping[str, GgufTensor]) -> dict[str,
     }
     if turned != head_dim:
         config["partial_rotary_factor"] = turned / head_dim
-    # The rest is not in the file: llama.cpp knows it of each family.
-    if family == "qwen3moe":
-        config["norm_topk_prob"] = True
-    if family == "gemma3":
-        is_27b = config.get("num_hidden_layers") == 62
-        config["query_pre_attn_scalar"] = hidden // heads if is_27b else head_dim
-        config["sliding_window_pattern"] = 6 if "sliding_window" in config else 1
-    return config
+    return {**config, **layout.implied(config)}
 
 
 def generation_config(file: GgufFile) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from selfright.backends import create_backend
 from selfright.backends.interface import Backend, BackendOptions, Footprint, Program
+from selfright.models.blocks.shard import Shard
 from selfright.models.interface import Model
 from selfright.models.registry import build_model
-from selfright.models.shard import Shard
 from selfright.ops.matrices import Matrix
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.progress import MAX_RUNNING

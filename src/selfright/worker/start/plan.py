@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from selfright.backends.interface import BackendOptions, Footprint
-from selfright.models.registry import context_limit, default_context
+from selfright.models.registry import context_limit, default_context, read_checkpoint
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import CheckpointError, ConfigError
 from selfright.protocol.messages import Settled
@@ -88,7 +88,7 @@ def make_plan(
 
 
 def open_checkpoint(config: EngineConfig, settled: Settled | None, site: Site) -> Checkpoint:
-    checkpoint = Checkpoint(config.model, config.load_format, config.hf_overrides)
+    checkpoint = read_checkpoint(config.model, config.load_format, config.hf_overrides)
     if settled and site.one_host and settled.fingerprint != checkpoint.fingerprint:
         raise CheckpointError(
             f"The weights in {config.model} have changed since the engine started, so a new "
@@ -142,7 +142,7 @@ def _record_draft(
         raise ConfigError(
             "A pooling model has no use for a draft model: drop --speculative-config."
         )
-    small = Checkpoint(speculative.model, "dummy" if config.load_format == "dummy" else "auto")
+    small = read_checkpoint(speculative.model, "dummy" if config.load_format == "dummy" else "auto")
     plain = msgspec.structs.replace(config, language_model_only=True, enable_lora=False)
     draft = record(small, plain, options, min(target.context, default_context(small, plain)))
     if abs(draft.model.vocab_size - target.model.vocab_size) > _VOCABULARY_PADDING:

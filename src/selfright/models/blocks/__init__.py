@@ -9,10 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from selfright.models.shard import Shard
-from selfright.models.source import Bits, Scope, outputs_of, split_outputs, with_min_bits
+from selfright.models.blocks.shard import Shard
+from selfright.models.source import Scope, outputs_of, split_outputs
 from selfright.ops import Activation, Attention, Ops, Rope, Tensor
 from selfright.ops.matrices import Linear, Vector
+from selfright.weights.precision import Role, with_role
 
 Angles = Mapping[Rope, Tensor]
 Norm = Callable[[Ops, Tensor], Tensor]
@@ -86,12 +87,12 @@ class GatedMLP:
         inner: int,
         activation: Activation,
         bias: bool = False,
-        down_bits: Bits = 4,
+        down_role: Role = "projection",
     ) -> GatedMLP:
         return cls(
             (scope / "gate_proj").linear(inner, hidden, bias),
             (scope / "up_proj").linear(inner, hidden, bias),
-            (scope / "down_proj").linear(hidden, inner, bias, down_bits),
+            (scope / "down_proj").linear(hidden, inner, bias, down_role),
             activation,
         )
 
@@ -143,18 +144,17 @@ class SelfAttention:
         )
 
 
-# Values keep 8 bits: for their bytes, errors in them cost more than in queries or keys.
 def load_qkv(scope: Scope, hidden: int, queries: int, keys: int, bias: bool) -> list[Linear]:
     return [
         (scope / "q_proj").linear(queries, hidden, bias),
         (scope / "k_proj").linear(keys, hidden, bias),
-        (scope / "v_proj").linear(keys, hidden, bias, min_bits=8),
+        (scope / "v_proj").linear(keys, hidden, bias, role="values"),
     ]
 
 
 def split_qkv(fused: Linear, queries: int, keys: int) -> list[Linear]:
     q, k, v = split_outputs(fused, queries, keys, keys)
-    return [q, k, with_min_bits(v, 8)]
+    return [q, k, Linear(with_role(v.matrix, "values"), v.bias)]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,26 @@
+"""What a family says about its GGUF files."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class GgufLayout:
+    """How llama.cpp's converter renames and changes a family's checkpoints, for us to undo."""
+
+    architecture: str  # the file's general.architecture
+    model_type: str
+    # transformers' modules, and their names in the file. "*" is a layer's number. All of a layer's
+    # experts are one tensor there, so an expert's number is left out.
+    modules: Mapping[str, str]
+    # The family's own metadata, after "ARCHITECTURE.", and their keys in config.json.
+    settings: Mapping[str, str] = field(default_factory=dict)
+    # From the config so far, the keys that no file holds because llama.cpp knows them.
+    implied: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda config: {}
+    interleaved: tuple[
+        str, ...
+    ] = ()  # modules in which the two halves of each head are interleaved
+    norm_offset: float = 0.0  # added to each norm's weights
