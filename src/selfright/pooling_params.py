@@ -1,40 +1,42 @@
 """How to pool: vLLM's names and meanings. None follows --pooler-config, or else the checkpoint."""
 
+# ruff: noqa: RUF009 (`checked` returns a dataclass field, not a shared default)
+
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from selfright.protocol import checks
+from selfright.protocol.checks import checked, optional
 
 PoolingTask = Literal["embed", "classify", "score", "token_embed", "token_classify"]
 
 
+def _task(name: str, value: object) -> object:
+    if value not in get_args(PoolingTask):
+        raise checks.invalid(name, f"one of {', '.join(get_args(PoolingTask))}", value)
+    return value
+
+
 @dataclass
 class PoolingParams:
-    task: PoolingTask | None = None  # None: the first that the model supports
-    dimensions: int | None = None  # keeps that many of an embedding's, before it is normalised
-    use_activation: bool | None = None  # normalises an embedding; makes a score a probability
-    truncate_prompt_tokens: int | None = None  # the most tokens to keep; -1 keeps what fits
-    normalize: bool | None = None  # an older name: it is moved to use_activation
-    prompt_name: str | None = None  # one of a sentence-transformers model's prompts
-    input_type: str | None = None  # "query" or "document": it picks a prompt too
+    task: PoolingTask | None = checked(None, optional(_task))  # None: the model's first
+    # Keeps that many of an embedding's numbers, before it is normalised.
+    dimensions: int | None = checked(None, optional(checks.integer), 1, 2**31 - 1)
+    # Normalises an embedding; makes a score a probability.
+    use_activation: bool | None = checked(None, optional(checks.switch))
+    truncate_prompt_tokens: int | None = checked(None, checks.truncation)  # -1 keeps what fits
+    normalize: bool | None = checked(None, optional(checks.switch))  # moved to use_activation
+    # One of a sentence-transformers model's prompts; "query" or "document" picks one too.
+    prompt_name: str | None = checked(None, optional(checks.instance), str)
+    input_type: str | None = checked(None, optional(checks.instance), str)
 
     def __post_init__(self) -> None:
-        if self.task not in (None, *get_args(PoolingTask)):
-            raise checks.invalid("task", f"one of {', '.join(get_args(PoolingTask))}", self.task)
-        if self.dimensions is not None:
-            self.dimensions = checks.integer("dimensions", self.dimensions, 1, 2**31 - 1)
-        for name in ("use_activation", "normalize"):
-            if getattr(self, name) is not None:
-                setattr(self, name, checks.switch(name, getattr(self, name)))
-        for name in ("prompt_name", "input_type"):
-            if not isinstance(getattr(self, name), str | None):
-                raise checks.invalid(name, "a string", getattr(self, name))
+        checks.check_fields(self)
         if self.use_activation is None:
             self.use_activation = self.normalize
         self.normalize = None
-        self.truncate_prompt_tokens = checks.truncation(self.truncate_prompt_tokens)
 
     def clone(self) -> PoolingParams:
         """An independent copy, checked afresh: fields may have been assigned since it was made."""

@@ -1,18 +1,23 @@
 """How to generate: vLLM's names, meanings and defaults.
 
-Whatever can be checked without a model is checked when an object is made, and raises a
-RequestError that names the field and its limit.
+Each field is declared here, with its check, and nowhere else: the HTTP bodies and the OpenAPI
+document are derived from SamplingParams. The checks run when an object is made, and raise a
+RequestError that names the field and its limit. Those that need a model are `check_for_model`.
 """
+
+# ruff: noqa: RUF009 (`checked` returns a dataclass field, not a shared default)
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import MISSING, dataclass, fields, replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
 from selfright.protocol import checks
+from selfright.protocol.checks import checked, integer, number, optional, switch
 from selfright.protocol.errors import RequestError
 
 CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
@@ -69,41 +74,116 @@ class StructuredOutputsParams:
                     "structured_outputs.choice", "one or more strings", self.choice
                 )
         for name in ("regex", "grammar", "whitespace_pattern"):
-            if not isinstance(getattr(self, name), str | None):
-                raise checks.invalid(f"structured_outputs.{name}", "a string", getattr(self, name))
+            optional(checks.instance)(f"structured_outputs.{name}", getattr(self, name), str)
+
+
+def _temperature(name: str, value: Any) -> float:
+    temperature = number(name, value, 0, _MAX_SCALE)
+    return 0.0 if temperature < _GREEDY_BELOW else temperature
+
+
+def _repetition_penalty(name: str, value: Any) -> float:
+    return max(number(name, value, 0, _MAX_SCALE, above=True), 1 / _MAX_SCALE)
+
+
+def _top_k(name: str, value: Any) -> int:
+    kept = integer(name, value, -1)
+    return kept if 0 < kept < 2**31 else 0  # past any vocabulary, it filters nothing
+
+
+def _seed(name: str, value: Any) -> int | None:
+    seed = integer(name, value, -_INT64, _INT64 - 1)
+    return None if seed == -1 else seed
+
+
+def _logprobs(name: str, value: Any) -> int:
+    return int(value) if isinstance(value, bool) else integer(name, value, -1)
+
+
+def _allowed_ids(name: str, value: Any) -> list[int]:
+    if not (ids := checks.ids(name, value, _MOST_IDS)):
+        raise checks.invalid(name, "one or more token ids", [])
+    return ids
+
+
+def _bad_words(name: str, value: Any) -> list[str]:
+    words = checks.texts(name, value, MOST_ENTRIES[name])
+    lengths = list(map(len, words))
+    checks.at_most(name, sum(lengths), _MOST_BAD_CHARACTERS, "characters in all")
+    checks.at_most(name, max(lengths, default=0), _LONGEST_BAD_WORD, "characters in a word")
+    return words
+
+
+def _biases(name: str, value: Any) -> dict[int, float]:
+    """Keys may be strings, as JSON makes them. Values are clamped, as vLLM clamps them."""
+    if not isinstance(value, Mapping):
+        raise checks.invalid(name, "a mapping from token ids to numbers", value)
+    checks.at_most(name, len(value), _MOST_IDS, "entries")
+    biases = {}
+    for token, bias in value.items():
+        is_id = checks.is_integer(token) or (
+            isinstance(token, str) and len(token) < 32 and token.removeprefix("-").isdecimal()
+        )
+        if not is_id or not isinstance(bias, float | Real) or bias != bias:
+            raise checks.invalid(name, "a mapping from token ids to numbers", {token: bias})
+        real: Any = bias
+        biases[int(token)] = float(min(max(real, -_MAX_BIAS), _MAX_BIAS))
+    return biases
 
 
 @dataclass
 class SamplingParams:
-    """Once made, `stop`, `stop_token_ids` and `bad_words` are always lists."""
+    """Once made, `stop`, `stop_token_ids` and `bad_words` are always lists.
 
-    n: int = 1
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    temperature: float = 1.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = 0  # 0 or -1: no filter
-    min_p: float = 0.0
-    seed: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool = False
-    max_tokens: int | None = 16  # a ceiling; None runs to the end of the context
-    min_tokens: int = 0
-    logprobs: int | None = None  # -1: the whole vocabulary, if max_logprobs allows it
-    prompt_logprobs: int | None = None
-    detokenize: bool = True
-    skip_special_tokens: bool = True
-    keep_special_tokens: tuple[str, ...] = ()  # stay in the text all the same: parsers need them
-    spaces_between_special_tokens: bool = True
-    include_stop_str_in_output: bool = False
-    truncate_prompt_tokens: int | None = None  # keeps the last k; -1 leaves room for max_tokens
-    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
-    structured_outputs: StructuredOutputsParams | None = None
-    logit_bias: dict[int, float] | None = None
-    allowed_token_ids: list[int] | None = None
-    bad_words: list[str] | None = None
+    A field tagged `draw` goes by name to the back end's `Draw`. One tagged `http=False` is not
+    taken from every request's body.
+    """
+
+    n: int = checked(1, integer, 1)
+    presence_penalty: float = checked(0.0, number, -2, 2, draw=True)
+    frequency_penalty: float = checked(0.0, number, -2, 2, draw=True)
+    repetition_penalty: float = checked(1.0, _repetition_penalty, draw=True)
+    temperature: float = checked(1.0, _temperature, draw=True)  # 0 is greedy
+    top_p: float = checked(1.0, partial(number, above=True), 0, 1, draw=True)
+    top_k: int = checked(0, _top_k, draw=True)  # 0 or -1: no filter
+    min_p: float = checked(0.0, number, 0, 1, draw=True)
+    seed: int | None = checked(None, optional(_seed))
+    stop: str | list[str] | None = checked(None, checks.texts)
+    stop_token_ids: list[int] | None = checked(None, checks.ids, _MOST_IDS)
+    ignore_eos: bool = checked(False, switch)
+    max_tokens: int | None = checked(16, optional(integer), 1)  # None runs to the context's end
+    min_tokens: int = checked(0, integer, 0, _INT64 - 1)
+    # -1 lists the whole vocabulary, if max_logprobs allows it. Each route has its own spelling.
+    logprobs: int | None = checked(None, optional(_logprobs), http=False)
+    prompt_logprobs: int | None = checked(None, optional(_logprobs))
+    detokenize: bool = checked(True, switch)
+    skip_special_tokens: bool = checked(True, switch)
+    # These stay in the text all the same: parsers need them.
+    keep_special_tokens: tuple[str, ...] = checked((), checks.instance, tuple, http=False)
+    spaces_between_special_tokens: bool = checked(True, switch)
+    include_stop_str_in_output: bool = checked(False, switch)
+    # Keeps the last k; -1 leaves room for max_tokens.
+    truncate_prompt_tokens: int | None = checked(None, checks.truncation)
+    output_kind: RequestOutputKind = checked(
+        RequestOutputKind.CUMULATIVE, checks.instance, RequestOutputKind, http=False
+    )
+    structured_outputs: StructuredOutputsParams | None = checked(
+        None, optional(checks.instance), StructuredOutputsParams
+    )
+    logit_bias: dict[int, float] | None = checked(None, optional(_biases))
+    allowed_token_ids: list[int] | None = checked(None, optional(_allowed_ids))
+    bad_words: list[str] | None = checked(None, _bad_words)
+
+    def __post_init__(self) -> None:
+        checks.check_fields(self)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise checks.invalid(
+                "min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens
+            )
+        if self.stop and not self.detokenize:
+            raise RequestError(
+                "stop strings need detokenize=True; without it, use stop_token_ids.", "stop"
+            )
 
     @classmethod
     def from_optional(cls, **options: Any) -> SamplingParams:
@@ -118,99 +198,33 @@ class SamplingParams:
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
+    @property
+    def draw_options(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.metadata.get("draw")}
+
     def check_for_model(self, vocab_size: int, max_logprobs: int) -> None:
-        """The checks that need a model. A `max_logprobs` of -1 means no limit."""
-        check_token_ids("stop_token_ids", self.stop_token_ids or (), vocab_size)
-        check_token_ids("allowed_token_ids", self.allowed_token_ids or (), vocab_size)
-        check_token_ids("logit_bias", self.logit_bias or (), vocab_size)
+        """A `max_logprobs` of -1 means no limit."""
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            check_token_ids(name, getattr(self, name) or (), vocab_size)
         limit = vocab_size if max_logprobs == -1 else min(max_logprobs, vocab_size)
         for name in ("logprobs", "prompt_logprobs"):
             count = getattr(self, name)
             if count is not None and (vocab_size if count == -1 else count) > limit:
                 raise checks.invalid(name, f"between 0 and {limit} (--max-logprobs)", count)
 
-    def __post_init__(self) -> None:
-        self._check_distribution()
-        self._check_lengths()
-        self._check_stops()
-        self._check_constraints()
-        _check_switches(self)
-        if not isinstance(self.output_kind, RequestOutputKind):
-            raise checks.invalid("output_kind", "a RequestOutputKind", self.output_kind)
-
-    def _check_distribution(self) -> None:
-        self.presence_penalty = checks.number("presence_penalty", self.presence_penalty, -2, 2)
-        self.frequency_penalty = checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
-        self.repetition_penalty = checks.number(
-            "repetition_penalty", self.repetition_penalty, 0, _MAX_SCALE, above=True
-        )
-        self.repetition_penalty = max(self.repetition_penalty, 1 / _MAX_SCALE)
-        self.temperature = checks.number("temperature", self.temperature, 0, _MAX_SCALE)
-        if self.temperature < _GREEDY_BELOW:
-            self.temperature = 0.0
-        self.top_p = checks.number("top_p", self.top_p, 0, 1, above=True)
-        self.min_p = checks.number("min_p", self.min_p, 0, 1)
-        self.top_k = checks.integer("top_k", self.top_k, -1)
-        if not 0 < self.top_k < 2**31:  # past any vocabulary, it filters nothing
-            self.top_k = 0
-        if self.seed is not None:
-            seed = checks.integer("seed", self.seed, -_INT64, _INT64 - 1)
-            self.seed = None if seed == -1 else seed
-
-    def _check_lengths(self) -> None:
-        self.n = checks.integer("n", self.n, 1)
-        if self.max_tokens is not None:
-            self.max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
-        self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0, _INT64 - 1)
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise checks.invalid(
-                "min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens
-            )
-        for name in ("logprobs", "prompt_logprobs"):
-            count = getattr(self, name)
-            if isinstance(count, bool):
-                setattr(self, name, int(count))
-            elif count is not None:
-                setattr(self, name, checks.integer(name, count, -1))
-        self.truncate_prompt_tokens = checks.truncation(self.truncate_prompt_tokens)
-
-    def _check_stops(self) -> None:
-        self.stop = checks.texts("stop", self.stop)
-        if self.stop and not self.detokenize:
-            raise RequestError(
-                "stop strings need detokenize=True; without it, use stop_token_ids.", "stop"
-            )
-        self.stop_token_ids = _ids("stop_token_ids", self.stop_token_ids)
-
-    def _check_constraints(self) -> None:
-        self.bad_words = _bad_words(self.bad_words)
-        if self.allowed_token_ids is not None:
-            self.allowed_token_ids = _ids("allowed_token_ids", self.allowed_token_ids)
-            if not self.allowed_token_ids:
-                raise checks.invalid("allowed_token_ids", "one or more token ids", [])
-        if self.logit_bias is not None:
-            self.logit_bias = _biases(self.logit_bias)
-        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
-            raise checks.invalid(
-                "structured_outputs", "a StructuredOutputsParams", self.structured_outputs
-            )
-
 
 @dataclass
 class BeamSearchParams:
-    beam_width: int
-    max_tokens: int
-    ignore_eos: bool = False
-    temperature: float = 0.0  # accepted as in vLLM: beams are ranked by the raw logprobs
-    length_penalty: float = 1.0  # a beam's score is its logprob / length ** length_penalty
-    include_stop_str_in_output: bool = False
+    beam_width: int = checked(MISSING, integer, 1)
+    max_tokens: int = checked(MISSING, integer, 1)
+    ignore_eos: bool = checked(False, switch)
+    # Accepted as in vLLM: beams are ranked by the raw logprobs.
+    temperature: float = checked(0.0, number, 0, _MAX_SCALE)
+    # A beam's score is its logprob / length ** length_penalty.
+    length_penalty: float = checked(1.0, number, -32, 32)
+    include_stop_str_in_output: bool = checked(False, switch)
 
-    def __post_init__(self) -> None:
-        self.beam_width = checks.integer("beam_width", self.beam_width, 1)
-        self.max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
-        self.temperature = checks.number("temperature", self.temperature, 0, _MAX_SCALE)
-        self.length_penalty = checks.number("length_penalty", self.length_penalty, -32, 32)
-        _check_switches(self)
+    __post_init__ = checks.check_fields
 
 
 def check_token_ids(name: str, ids: Iterable[int], vocab_size: int) -> None:
@@ -221,38 +235,3 @@ def check_token_ids(name: str, ids: Iterable[int], vocab_size: int) -> None:
                 f"from 0 to {vocab_size - 1}.",
                 name,
             )
-
-
-def _ids(name: str, ids: Any) -> list[int]:
-    return checks.ids(name, ids, MOST_ENTRIES[name])
-
-
-def _bad_words(given: Any) -> list[str]:
-    words = checks.texts("bad_words", given, MOST_ENTRIES["bad_words"])
-    lengths = list(map(len, words))
-    checks.at_most("bad_words", sum(lengths), _MOST_BAD_CHARACTERS, "characters in all")
-    checks.at_most("bad_words", max(lengths, default=0), _LONGEST_BAD_WORD, "characters in a word")
-    return words
-
-
-def _biases(biases: Any) -> dict[int, float]:
-    """Keys may be strings, as JSON makes them. Values are clamped, as vLLM clamps them."""
-    if not isinstance(biases, Mapping):
-        raise checks.invalid("logit_bias", "a mapping from token ids to numbers", biases)
-    checks.at_most("logit_bias", len(biases), MOST_ENTRIES["logit_bias"], "entries")
-    checked = {}
-    for token, bias in biases.items():
-        is_id = checks.is_integer(token) or (
-            isinstance(token, str) and len(token) < 32 and token.removeprefix("-").isdecimal()
-        )
-        if not is_id or not isinstance(bias, float | Real) or bias != bias:
-            raise checks.invalid("logit_bias", "a mapping from token ids to numbers", {token: bias})
-        number: Any = bias
-        checked[int(token)] = float(min(max(number, -_MAX_BIAS), _MAX_BIAS))
-    return checked
-
-
-def _check_switches(params: SamplingParams | BeamSearchParams) -> None:
-    for field in fields(params):
-        if field.type == "bool":
-            setattr(params, field.name, checks.switch(field.name, getattr(params, field.name)))

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.messages import Adapter, Fault, Pooled, Sampling, SequenceSpec
+from selfright.sampling_params import SamplingParams
 from selfright.weights.lora.adapter import LoraAdapter
 from selfright.worker.start.plan import make_plan
 from selfright.worker.start.startup import load
@@ -28,7 +29,9 @@ def adapter_in(folder):
 
 
 def sequence(id, prompt, max_tokens=8, spec=None, **sampling):
-    sampling = Sampling(**{"seed": id, "vocab_limit": 1 << 20, **sampling}, max_tokens=max_tokens)
+    draw = {name: sampling.pop(name, v) for name, v in SamplingParams().draw_options.items()}
+    sampling = {"seed": id, "vocab_limit": 1 << 20, **sampling}
+    sampling = Sampling(**sampling, max_tokens=max_tokens, draw_options=draw)
     return SequenceSpec(id=id, prompt=list(prompt), sampling=sampling, **spec or {})
 
 

@@ -33,7 +33,9 @@ def expected(spec, choice):
     """The tokens, their "logprobs" and the prompt's, worked out with no cache or scheduler."""
     tokens, sampling = list(spec.prompt), spec.sampling
     for position in range(sampling.max_tokens):
-        random = uniform(sampling.seed, choice, position) if sampling.temperature else 0
+        random = (
+            uniform(sampling.seed, choice, position) if sampling.draw_options["temperature"] else 0
+        )
         tokens.append(_next_token(tokens, random, int(spec.adapter.path) if spec.adapter else 0))
         if tokens[-1] in sampling.stop_token_ids:
             break

@@ -1,14 +1,39 @@
-"""Checks of a request's fields. Each gives the value in one plain form, or raises RequestError."""
+"""Checks of a request's fields. Each gives the value in one plain form, or raises RequestError.
+
+A class of parameters declares each field with its check (`checked`), and `check_fields` runs them.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import reprlib
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from itertools import islice
 from numbers import Integral, Real
 from typing import Any
 
 from selfright.protocol.errors import RequestError
+
+
+def checked(default: Any, check: Callable[..., Any], *limits: Any, **tags: bool) -> Any:
+    """A dataclass field whose value goes through `check(name, value, *limits)`."""
+    return dataclasses.field(default=default, metadata={"check": (check, limits), **tags})
+
+
+def check_fields(params: Any) -> None:
+    for field in dataclasses.fields(params):
+        check, limits = field.metadata["check"]
+        setattr(params, field.name, check(field.name, getattr(params, field.name), *limits))
+
+
+def optional(check: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda name, value, *limits: None if value is None else check(name, value, *limits)
+
+
+def instance(name: str, value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise invalid(name, "a string" if kind is str else f"a {kind.__name__}", value)
+    return value
 
 
 def shown(value: object) -> str:
@@ -92,8 +117,8 @@ def switch(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def truncation(value: Any) -> int | None:
-    kept = None if value is None else integer("truncate_prompt_tokens", value, -1)
+def truncation(name: str, value: Any) -> int | None:
+    kept = None if value is None else integer(name, value, -1)
     if kept == 0:
-        raise invalid("truncate_prompt_tokens", "at least 1, or -1 for what fits", kept)
+        raise invalid(name, "at least 1, or -1 for what fits", kept)
     return kept

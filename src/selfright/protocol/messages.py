@@ -37,18 +37,13 @@ class Fault(msgspec.Struct, frozen=True):
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The worker's share of SamplingParams, already checked. Stop strings are the front end's."""
+    """What SamplingParams come to for one model and prompt. Stop strings stay in the front end."""
 
     seed: int
     max_tokens: int  # already cut to the context
     vocab_limit: int  # ids from here on cannot be decoded, so are never sampled
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    # The fields that SamplingParams tags `draw`, by name.
+    draw_options: dict[str, Any] = msgspec.field(default_factory=lambda: {"temperature": 1.0})
     min_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()  # with the end tokens, unless ignore_eos is set
     ignored_end_tokens: tuple[int, ...] = ()  # they stop nothing, but min_tokens holds them back

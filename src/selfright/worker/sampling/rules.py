@@ -27,6 +27,14 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
+def plain_draw(sampling: Sampling, vocab_size: int) -> Draw:
+    """Without masks, biases or history: its penalties have no effect until it has a history."""
+    draw = Draw(0, min(sampling.vocab_limit, vocab_size), **sampling.draw_options)
+    if draw.top_k >= vocab_size:
+        draw.top_k = 0
+    return draw
+
+
 def _bitmask(ids: Iterable[int], vocab_size: int) -> Ints:
     bits = np.zeros(-(-vocab_size // 32) * 32, np.uint8)
     bits[list(ids)] = 1
@@ -77,29 +85,15 @@ class Rules:
         self._choice = choice
         self._sampling = sampling = spec.sampling
         self._lists = lists = _lists_of(sampling, vocab_size)
-        self._draw = Draw(
-            row=0,
-            vocab_limit=min(sampling.vocab_limit, vocab_size),
-            temperature=sampling.temperature,
-            top_k=sampling.top_k if 0 < sampling.top_k < vocab_size else 0,
-            top_p=sampling.top_p,
-            min_p=sampling.min_p,
-            logprobs=-1 if sampling.logprobs is None else sampling.logprobs,
-            presence_penalty=sampling.presence_penalty,
-            frequency_penalty=sampling.frequency_penalty,
-            repetition_penalty=sampling.repetition_penalty,
-            prompt_length=self._prompt_length,
-        )
-        self._draw.allowed = lists.allowed
+        self._draw = draw = plain_draw(sampling, vocab_size)
+        draw.logprobs = -1 if sampling.logprobs is None else sampling.logprobs
+        draw.prompt_length = self._prompt_length
+        draw.allowed = lists.allowed
         if sampling.logit_bias:
-            self._draw.bias_ids, self._draw.bias_values = lists.bias_ids, lists.bias_values
+            draw.bias_ids, draw.bias_values = lists.bias_ids, lists.bias_values
 
         self._history: Ints | None = None
-        if (
-            sampling.presence_penalty
-            or sampling.frequency_penalty
-            or sampling.repetition_penalty != 1
-        ):
+        if draw.presence_penalty or draw.frequency_penalty or draw.repetition_penalty != 1:
             self._history = np.empty(self._prompt_length + sampling.max_tokens + 1, np.int32)
             self._history[: len(self._tokens)] = self._tokens
 

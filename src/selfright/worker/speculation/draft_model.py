@@ -10,7 +10,7 @@ from selfright.cache.keys import PageKeys
 from selfright.cache.manager import Cache
 from selfright.worker.execution.batch import BatchBuilder
 from selfright.worker.execution.recording import Recording
-from selfright.worker.sampling.rules import uniform
+from selfright.worker.sampling.rules import plain_draw, uniform
 from selfright.worker.scheduling.cost_model import CostModel
 from selfright.worker.scheduling.sequence import Chunk, Sequence
 from selfright.worker.speculation.proposer import MARGIN, room_for_drafts, step_cost
@@ -145,12 +145,6 @@ class DraftModelProposer:
         """With the model's own random number, so that close distributions give the same token."""
         sequence, sampling = drafted.sequence, drafted.sequence.spec.sampling
         position = sequence.output_length + len(drafted.drafts)
-        return Draw(
-            row,
-            min(sampling.vocab_limit, self._vocab_size),
-            uniform(sampling.seed, sequence.choice, position),
-            sampling.temperature,
-            min(max(sampling.top_k, 0), self._vocab_size),
-            sampling.top_p,
-            sampling.min_p,
-        )
+        draw = plain_draw(sampling, self._vocab_size)
+        draw.row, draw.uniform = row, uniform(sampling.seed, sequence.choice, position)
+        return draw

@@ -97,8 +97,7 @@ def warm_up(loop: StepLoop) -> Fault | None:
             seed=0,
             max_tokens=2,
             vocab_limit=loop.vocab_size,
-            top_p=0.9,
-            repetition_penalty=1.1,
+            draw_options={"temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.1},
             logprobs=1,
         )
     loop.submit([spec])
