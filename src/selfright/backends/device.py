@@ -12,7 +12,6 @@ from selfright.protocol.errors import ConfigError
 from selfright.system.host import Limit, memory_limit
 
 LEAST_CAPABILITY = 8  # Ampere: the kernels multiply bfloat16
-_TESTED_CAPABILITIES = {(9, 0)}
 _CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 _REMEDY = "Pass --device cpu to run on the CPU."
 
@@ -69,13 +68,10 @@ def use_gpu(slot: int = 0, slots: int = 1) -> str:
             "parallel sizes, or list more GPUs in CUDA_VISIBLE_DEVICES."
         )
     cuda.set_device(slot)
-    major, minor = capability = cuda.get_device_capability()
-    note = f"Running on GPU {slot}, {cuda.get_device_name()}."
-    if capability not in _TESTED_CAPABILITIES:
-        note += (
-            f" The kernels are untested on sm_{major}{minor}: docs/gpu.md says how to check them."
-        )
-    return note
+    return (
+        f"Running on GPU {slot}, {cuda.get_device_name()}. The kernels are untested on hardware: "
+        "docs/gpu.md says how to check them."
+    )
 
 
 def gpu_memory(share: float) -> Limit:

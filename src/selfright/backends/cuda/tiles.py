@@ -21,7 +21,7 @@ class Tile(NamedTuple):
 Tiers = tuple[tuple[float, Tile], ...]
 _ANY = float("inf")
 
-# Tuned on an H100, which gives a program 227 KiB of shared memory.
+# An H100 gives a program 227 KiB of shared memory.
 _HOPPER: Tiers = (
     (16, Tile(16, 64, 256, 4, 5)),
     (64, Tile(64, 64, 128, 4, 6)),
