@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict
+import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from cachetools import LRUCache
 
 if TYPE_CHECKING:
     from selfright.frontend.requests.request import Choice, Request
@@ -53,8 +56,7 @@ class Assignment:
         self.load = 0
         self._window = max(2 * max_running, _LEAST_WINDOW)
         self._priorities: Counter[int] = Counter()
-        self._most_blocks = min(cache_tokens // _BLOCK, _MOST_BLOCKS)
-        self._blocks: OrderedDict[int, None] = OrderedDict()  # the least recently used first
+        self._blocks = LRUCache[int, None](min(math.ceil(cache_tokens / _BLOCK), _MOST_BLOCKS))
 
     def has_room(self, priority: int) -> bool:
         """Sequences of a worse priority take no room from this one."""
@@ -74,9 +76,6 @@ class Assignment:
         self.load += sequence.prompt_cost + sequence.output_cost
         for block in reversed(blocks):  # so that a prefix is forgotten from its far end
             self._blocks[block] = None
-            self._blocks.move_to_end(block)
-        while len(self._blocks) > self._most_blocks:
-            self._blocks.popitem(last=False)
 
     def note_prompt_done(self, sequence: Sequence) -> None:
         self.load -= sequence.prompt_cost

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-
 import numpy as np
+from cachetools import LRUCache
 
 from selfright.backends.interface import Batch, Program
 from selfright.models.interface import VisionTower
@@ -23,7 +22,8 @@ class ImageEncoder:
     def __init__(self, tower: VisionTower, program: Program) -> None:
         self._tower = tower
         self._program = program
-        self._kept: OrderedDict[tuple[str | None, bytes, int, int], Floats] = OrderedDict()
+        # One that is larger than the limit is still kept, alone.
+        self._kept = LRUCache[object, Floats](_KEPT_BYTES, lambda x: min(x.nbytes, _KEPT_BYTES))
 
     def forget(self) -> None:
         self._kept.clear()
@@ -82,7 +82,4 @@ class ImageEncoder:
         key, kept = (salt, image.digest, image.height, image.width), self._kept
         if key not in kept:
             kept[key] = self.encode(image)
-            while len(kept) > 1 and sum(rows.nbytes for rows in kept.values()) > _KEPT_BYTES:
-                kept.popitem(last=False)
-        kept.move_to_end(key)
         return kept[key]

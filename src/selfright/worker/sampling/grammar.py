@@ -38,6 +38,7 @@ class Compiled:
 
     matcher: LLMatcher  # never advanced
     first_mask: Mask
+    source_length: int
     overrun: float = 0.0  # what its masks have taken beyond their allowance
 
     @property

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
+
+from cachetools import LRUCache
 
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import RequestError
@@ -53,6 +54,10 @@ class _Costly:
     keys: dict[int, int] = field(default_factory=dict)  # an id may be sent again; a key never is
 
 
+def _size_in_cache(grammar: Compiled) -> int:
+    return max(grammar.source_length, _CACHED_CHARACTERS // _CACHED_GRAMMARS)
+
+
 class GrammarCompiler:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, vocab_size: int) -> None:
         self.masks_made = 0  # by other processes; it only grows
@@ -61,7 +66,7 @@ class GrammarCompiler:
         self._vocabulary_lock = threading.Lock()
         self._threads: ThreadPoolExecutor | None = None
         self._jobs: dict[str, _Job] = {}
-        self._compiled: OrderedDict[str, Compiled] = OrderedDict()  # least recently used first
+        self._compiled = LRUCache[str, Compiled](_CACHED_CHARACTERS, _size_in_cache)
         self._costly: dict[str, _Costly] = {}
         self._budgets: WeakValueDictionary[int, MaskBudget] = WeakValueDictionary()
         self._keys = count()
@@ -84,7 +89,6 @@ class GrammarCompiler:
         if source is None:
             return True
         if source in self._compiled and not self._compiled[source].is_costly:
-            self._compiled.move_to_end(source)
             self._begin(sequence, self._compiled[source])
             return True
         if source in self._costly and source not in self._jobs:
@@ -138,8 +142,8 @@ class GrammarCompiler:
             del self._jobs[source]
             error = job.future.exception()
             compiled = None if error else job.future.result()
-            if compiled is not None:
-                self._remember(source, compiled)
+            if compiled is not None and len(source) <= _CACHED_CHARACTERS:
+                self._compiled[source] = compiled
             for sequence in job.sequences.values():
                 if error is None:
                     self._begin(sequence, compiled)
@@ -198,12 +202,6 @@ class GrammarCompiler:
                 if costly.process is not None:
                     costly.process.close()
 
-    def _remember(self, source: str, grammar: Compiled) -> None:
-        compiled = self._compiled
-        compiled[source] = grammar
-        while len(compiled) > _CACHED_GRAMMARS or sum(map(len, compiled)) > _CACHED_CHARACTERS:
-            compiled.popitem(last=False)
-
     def _vocabulary_source(self) -> VocabularySource:
         from selfright.text.grammar.vocabulary import VocabularySource
 
@@ -229,6 +227,6 @@ class GrammarCompiler:
             raise masks.cannot_enforce(problem)
         try:
             matcher = masks.new_matcher(tokenizer, source, masks.NARROW_LIMITS)
-            return Compiled(matcher, masks.next_mask(matcher))
+            return Compiled(matcher, masks.next_mask(matcher), len(source))
         except RequestError:  # perhaps only over the narrow limits: the wide ones decide
             return None
