@@ -14,7 +14,8 @@ from selfright.frontend.supervision.status_log import StatusLog
 from selfright.frontend.supervision.watchdog import Watchdog
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import ConfigError
-from selfright.protocol.messages import Ready, Settled, Update, frame
+from selfright.protocol.framing import frame
+from selfright.protocol.messages import Ready, Settled, Update
 from selfright.sampling_params import SamplingParams
 from selfright.system import log
 

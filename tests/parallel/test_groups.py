@@ -17,7 +17,7 @@ from selfright.parallel.commands import Run
 from selfright.parallel.rendezvous import join
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import ConfigError, RankLostError
-from selfright.protocol.messages import Placement, frame
+from selfright.protocol.messages import Placement
 from selfright.protocol.progress import ProgressPage
 
 SHARED_MEMORY, GLOO = None, "127.0.0.1"
@@ -119,7 +119,7 @@ def test_a_batch_larger_than_a_socket_holds_arrives_whole(members):
     batch = Batch(ints, ints[:2], ints[:1], ints.reshape(3, 4)[:, :2], ints[:0])
     batch.embeddings, batch.inputs = values(0, 2000, 500), [values(1, 12, 2)]
     sides = [
-        lambda: leader.channels[0].send(frame(Run.of(batch))),
+        lambda: leader.channels[0].send(Run.of(batch)),
         lambda: follower.channels[0].receive("the batch").batch(),
     ]
     _, received = on_each(lambda side: side(), sides)
@@ -154,7 +154,7 @@ def test_a_rank_that_never_comes_is_named(monkeypatch):
 def test_a_lost_peer_is_reported_only_after_a_silence(monkeypatch):
     monkeypatch.setenv("SELFRIGHT_RANK_TIMEOUT", "1")
     (leader, follower), pages = form(2)
-    leader.channels.pop()._socket.close()
+    leader.channels.pop()._connection.close()
     started, heartbeats = time.monotonic(), pages[1].heartbeat
     with pytest.raises(RankLostError, match="lost its link to rank 0"):
         follower.channels[0].receive(None)

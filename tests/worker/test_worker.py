@@ -12,16 +12,15 @@ import psutil
 import pytest
 
 from selfright.protocol.config import EngineConfig
+from selfright.protocol.framing import FramedSocket, frame
 from selfright.protocol.messages import (
     Abort,
     Failed,
-    FrameReader,
     FromWorker,
     Loading,
     Ready,
     Start,
     Submit,
-    frame,
 )
 from selfright.protocol.progress import ProgressPage
 from tests.support.checkpoints import random_checkpoint
@@ -46,15 +45,15 @@ DiskCache.keep = lambda self, matrices, seconds: keep(self, matrices, 60).join()
 class Worker:
     def __init__(self, ours, process, progress):
         self.socket, self.process, self.progress = ours, process, progress
+        self._connection = FramedSocket(ours, FromWorker)
         self._messages = self._read()
 
     def _read(self):
-        reader = FrameReader(FromWorker)
-        while data := self.socket.recv(65536):
-            yield from reader.feed(data)
+        while messages := self._connection.receive(60):
+            yield from messages
 
     def send(self, message):
-        self.socket.sendall(frame(message))
+        self._connection.send(message)
 
     def receive(self):
         return next(message for message in self._messages if not isinstance(message, Loading))
@@ -69,7 +68,6 @@ class Worker:
 @contextmanager
 def worker(fault="", family="llama", **options):
     ours, theirs = socket.socketpair()
-    ours.settimeout(60)
     progress = ProgressPage.create()
     inherited = (theirs.fileno(), progress.fd)
     command = [sys.executable, "-c", LAUNCH.format(fault=fault), *map(str, inherited)]

@@ -13,9 +13,9 @@ import numpy as np
 
 from selfright.backends.interface import Batch
 from selfright.parallel.waiting import Waiter
-from selfright.protocol.messages import Fault, FrameReader, Settled
+from selfright.protocol.framing import FramedSocket
+from selfright.protocol.messages import Fault, Settled
 
-_READ_BYTES = 1 << 18
 _BATCH_FIELDS = [field.name for field in fields(Batch)]
 
 
@@ -92,38 +92,29 @@ def listen_on(address: str) -> socket.socket:
 
 
 class Channel:
-    """One end of the socket between a leader and a follower."""
+    """One end of the socket between a leader and a follower. It waits as `waiter` does."""
 
-    def __init__(self, connection: socket.socket, peer: int, waiter: Waiter) -> None:
-        connection.setblocking(False)
+    def __init__(self, connected: socket.socket, peer: int, waiter: Waiter) -> None:
         self.peer = f"rank {peer}"
-        self._socket = connection
+        self._connection = FramedSocket[Message](connected, Message)
         self._waiter = waiter
-        self._reader: FrameReader[Message] = FrameReader(Message)
         self._received: deque[Message] = deque()
 
-    def send(self, framed: bytes) -> None:
-        rest = memoryview(framed)
-        while rest:
-            try:
-                rest = rest[self._socket.send(rest) :]
-            except BlockingIOError:
-                self._waiter.until_ready(
-                    self._socket.fileno(), f"{self.peer} to read", select.POLLOUT
-                )
-            except OSError as error:
-                self._waiter.lose(self.peer, error)
+    def send(self, message: Message) -> None:
+        connection = self._connection
+        connection.send(message)
+        while connection.has_unsent:
+            awaited = f"{self.peer} to read"
+            self._waiter.until_ready(connection.socket.fileno(), awaited, select.POLLOUT)
+            connection.flush()
+        if connection.error:
+            self._waiter.lose(self.peer, connection.error)
 
     def receive(self, awaited: str | None) -> Message:
+        connection = self._connection
         while not self._received:
-            self._waiter.until_ready(self._socket.fileno(), awaited)
-            try:
-                data = self._socket.recv(_READ_BYTES)
-            except BlockingIOError:
-                continue
-            except OSError as error:
-                self._waiter.lose(self.peer, error)
-            if not data:
-                self._waiter.lose(self.peer, "it hung up")
-            self._received.extend(self._reader.feed(data))
+            self._waiter.until_ready(connection.socket.fileno(), awaited)
+            self._received += connection.read()
+            if not connection.open:
+                self._waiter.lose(self.peer, connection.error or "it closed the connection")
         return self._received.popleft()

@@ -11,7 +11,7 @@ from selfright.backends.interface import Backend, Program
 from selfright.ops.matrices import LowRank, Matrix
 from selfright.parallel.commands import Allocate, Build, Done, Load, Run, SetAdapter, Working
 from selfright.parallel.rendezvous import Member
-from selfright.protocol.messages import Fault, Settled, frame
+from selfright.protocol.messages import Fault, Settled
 from selfright.protocol.progress import ProgressPage
 
 # How long phases that cannot advance the progress counter may take, on a cold, slow disk.
@@ -38,7 +38,7 @@ def follow(
         progress.advance()
         if time.monotonic() - reported_at > member.waiter.deadline / 4:
             reported_at = time.monotonic()
-            leader.send(frame(Working()))
+            leader.send(Working())
 
     while True:
         progress.enter("waiting for its leader")
@@ -60,4 +60,4 @@ def follow(
                 backend.set_adapter(command.slot, open_adapter(command.source))
             except Exception as error:  # it fails only the requests that use it
                 refusal = Fault.of(error)
-        leader.send(frame(Done(refusal)))
+        leader.send(Done(refusal))

@@ -11,7 +11,7 @@ from selfright.ops.matrices import Floats, LowRank, Matrix
 from selfright.parallel.commands import Allocate, Build, Done, Load, Message, Run, SetAdapter
 from selfright.parallel.rendezvous import Member
 from selfright.protocol.errors import CheckpointError
-from selfright.protocol.messages import Settled, frame
+from selfright.protocol.messages import Settled
 
 
 class Ranks:
@@ -56,9 +56,8 @@ class Ranks:
         self._await_all("load an adapter")
 
     def _broadcast(self, command: Message) -> None:
-        framed = frame(command)
         for channel in self._channels:
-            channel.send(framed)
+            channel.send(command)
 
     def _await_all(self, task: str) -> None:
         refusals = []

@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 from selfright.parallel.commands import Channel, Done, Entry, listen_on
 from selfright.protocol.errors import RankLostError
-from selfright.protocol.messages import frame
 
 
 class RelayedStore(dist.Store):  # type: ignore[misc]
@@ -51,12 +50,12 @@ class RelayedStore(dist.Store):  # type: ignore[misc]
     def close(self) -> None:
         """Gives the channels back. The leader goes on relaying until every follower is done."""
         if not self._leads:
-            self._channels[0].send(frame(Done()))
+            self._channels[0].send(Done())
         for reader in self._readers:
             reader.join()
         if self._leads:
             for channel in self._channels:
-                channel.send(frame(Done()))
+                channel.send(Done())
 
     def _read(self, channel: Channel) -> None:
         with suppress(RankLostError):  # the main thread will miss the same rank
@@ -69,7 +68,7 @@ class RelayedStore(dist.Store):  # type: ignore[misc]
             self._changed.notify_all()
             for channel in self._channels:
                 if channel is not source:
-                    channel.send(frame(entry))
+                    channel.send(entry)
 
 
 def tcp_store(channels: Sequence[Channel], leads: bool, address: str, seconds: float) -> Any:
@@ -82,7 +81,7 @@ def tcp_store(channels: Sequence[Channel], leads: bool, address: str, seconds: f
     listener = listen_on(address)
     port = listener.getsockname()[1]
     for channel in channels:
-        channel.send(frame(Entry(address, b"%d" % port)))
+        channel.send(Entry(address, b"%d" % port))
     return dist.TCPStore(
         address,
         port,

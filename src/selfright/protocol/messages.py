@@ -1,11 +1,9 @@
-"""What crosses the socket between the front end and a worker, and how it is framed."""
+"""What crosses the socket between the front end and a worker."""
 
 from __future__ import annotations
 
-import struct
 import traceback
-from collections.abc import Iterator
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 
@@ -223,30 +221,3 @@ class Step(msgspec.Struct, tag=True):
 
 ToWorker = Start | Submit | Abort | ResetPrefixCache | LeaderAddress
 FromWorker = Ready | Loading | Failed | Step | LeaderAddress
-
-_LENGTH = struct.Struct("<Q")
-_encoder = msgspec.msgpack.Encoder()
-_Message = TypeVar("_Message")
-
-
-def frame(message: msgspec.Struct) -> bytes:
-    body = _encoder.encode(message)
-    return _LENGTH.pack(len(body)) + body
-
-
-class FrameReader(Generic[_Message]):
-    """Turns a socket's bytes, cut anywhere, back into messages."""
-
-    def __init__(self, kinds: Any) -> None:
-        self._decoder: msgspec.msgpack.Decoder[_Message] = msgspec.msgpack.Decoder(kinds)
-        self._buffer = bytearray()
-
-    def feed(self, data: bytes) -> Iterator[_Message]:
-        self._buffer += data
-        while len(self._buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
-            if len(self._buffer) < end:
-                return
-            body = self._buffer[_LENGTH.size : end]
-            del self._buffer[:end]
-            yield self._decoder.decode(body)

@@ -19,11 +19,11 @@ import time
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, NoReturn
 
+from selfright.protocol.framing import FramedSocket
 from selfright.protocol.messages import (
     Abort,
     Failed,
     Fault,
-    FrameReader,
     FromWorker,
     LeaderAddress,
     Loading,
@@ -32,7 +32,6 @@ from selfright.protocol.messages import (
     Start,
     Submit,
     ToWorker,
-    frame,
 )
 from selfright.protocol.progress import ProgressPage
 
@@ -57,16 +56,12 @@ class Link:
     """The socket. A thread reads it, so that its end is noticed whatever the worker is doing."""
 
     def __init__(self, fd: int) -> None:
-        self._socket = socket.socket(fileno=fd)
-        self._socket.setblocking(True)
+        self._connection = FramedSocket[ToWorker](socket.socket(fileno=fd), ToWorker, blocking=True)
         self._inbox: SimpleQueue[ToWorker | Exception] = SimpleQueue()
         threading.Thread(target=self._read, name="link", daemon=True).start()
 
     def send(self, message: FromWorker) -> None:
-        try:
-            self._socket.sendall(frame(message))
-        except OSError:
-            _exit(0)
+        self._connection.send(message)
 
     def fail(self, fault: Fault) -> NoReturn:
         self.send(Failed(fault))
@@ -88,14 +83,12 @@ class Link:
         return messages
 
     def _read(self) -> None:
-        reader: FrameReader[ToWorker] = FrameReader(ToWorker)
-        with contextlib.suppress(OSError):
-            while data := self._socket.recv(1 << 18):
-                try:
-                    for message in reader.feed(data):
-                        self._inbox.put(message)
-                except Exception as error:
-                    self._inbox.put(error)
+        while self._connection.open:
+            try:
+                for message in self._connection.read():
+                    self._inbox.put(message)
+            except Exception as error:
+                self._inbox.put(error)
         _exit(0)
 
 

@@ -18,7 +18,8 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from selfright.frontend.processes.interface import ExitReport, Location, ProgressSnapshot, Rank
-from selfright.protocol.messages import FrameReader, FromWorker, ToWorker, frame
+from selfright.protocol.framing import FramedSocket
+from selfright.protocol.messages import FromWorker, ToWorker
 from selfright.protocol.progress import ProgressPage
 from selfright.system import host
 from selfright.system.children import child_environment, module_command
@@ -60,13 +61,11 @@ class WorkerProcess:
         self._last_output: deque[str] = deque(maxlen=_KEPT_LINES)
         self._output_open = True
         self._partial_line = b""
-        self._unsent = bytearray()
-        self._reader: FrameReader[FromWorker] = FrameReader(FromWorker)
         with ExitStack() as theirs, ExitStack() as ours:
             self._progress = ProgressPage.create()
             ours.callback(self._progress.close)
-            self._socket, their_socket = _pair(ours, theirs)
-            self._socket.setblocking(False)
+            our_socket, their_socket = _pair(ours, theirs)
+            self._connection = FramedSocket[FromWorker](our_socket, FromWorker)
             their_parent_pipe, self._parent_pipe = _pipe(theirs, ours)
             self._output, their_output = _pipe(ours, theirs)
             os.set_blocking(self._output.fileno(), False)
@@ -90,31 +89,22 @@ class WorkerProcess:
 
     @property
     def has_unsent(self) -> bool:
-        return bool(self._unsent)
+        return self._connection.has_unsent
 
     def watch(self, poller: select.poll) -> None:
-        poller.register(self._socket, select.POLLIN | select.POLLOUT * self.has_unsent)
+        self._connection.watch(poller)
         if self._output_open:
             poller.register(self._output, select.POLLIN)
 
     def send(self, message: ToWorker) -> None:
-        self._unsent += frame(message)
-        self._flush()
+        self._connection.send(message)
 
     def receive(self, events: Mapping[int, int]) -> list[FromWorker] | None:
         if self._output.fileno() in events:
             for line in self._read_output():
                 logger.info("Worker %d: %s", self.pid, line)
-        if self._socket.fileno() not in events:
-            return []
-        self._flush()
-        try:
-            data = self._socket.recv(_READ_BYTES)
-        except BlockingIOError:
-            return []
-        except OSError:
-            return None
-        return list(self._reader.feed(data)) if data else None
+        messages = self._connection.receive() if self._connection.socket.fileno() in events else []
+        return messages if self._connection.open else None
 
     def read_progress(self) -> ProgressSnapshot:
         now, page = time.monotonic(), self._progress
@@ -161,16 +151,6 @@ class WorkerProcess:
             return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
         except (AttributeError, OSError):
             return False
-
-    def _flush(self) -> None:
-        if not self._unsent:
-            return
-        try:
-            del self._unsent[: self._socket.send(self._unsent, getattr(socket, "MSG_NOSIGNAL", 0))]
-        except BlockingIOError:
-            pass
-        except OSError:  # it is dead, which `receive` will report after its last messages
-            self._unsent.clear()
 
     def _read_output(self) -> list[str]:
         """The whole lines that the worker has printed. The last few are kept for its report."""

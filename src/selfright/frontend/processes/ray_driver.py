@@ -23,8 +23,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from selfright.frontend.processes.interface import Location
 from selfright.frontend.processes.ray_relay import RankHost
-from selfright.frontend.processes.ray_wire import Connection, Endpoint, Place, Placed, Refused
+from selfright.frontend.processes.ray_wire import Endpoint, Place, Placed, Refused
 from selfright.protocol.errors import ConfigError
+from selfright.protocol.framing import FramedSocket
 
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's least; nothing is put in it
 _ACTOR_SECONDS = 60.0
@@ -84,7 +85,7 @@ class SlotAllocator:
 
 
 def lease(channel: socket.socket, allocator: SlotAllocator, failure: str | None) -> None:
-    front = Connection(channel, Place)
+    front = FramedSocket[Place](channel, Place)
     with channel, ExitStack() as held:
         for request in front.receive(_ACTOR_SECONDS):
             try:

@@ -19,9 +19,10 @@ from selfright.arguments.flags import read_variable
 from selfright.arguments.values import number
 from selfright.frontend.processes.interface import Rank
 from selfright.frontend.processes.ray_relay import RemoteRank
-from selfright.frontend.processes.ray_wire import Connection, Place, Placed, Refused
+from selfright.frontend.processes.ray_wire import Place, Placed, Refused
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import ConfigError
+from selfright.protocol.framing import FramedSocket
 from selfright.weights.files.copies import sampled_digest
 
 _PLACEMENT_SECONDS = 60.0
@@ -69,7 +70,8 @@ class RayLauncher:
                     self._driver.close()
                     self._driver = _Driver(self._environment)
                 driver = self._driver
-                lease = Connection(on_failure.enter_context(driver.lease()), Placed | Refused)
+                channel = on_failure.enter_context(driver.lease())
+            lease = FramedSocket[Placed | Refused](channel, Placed | Refused)
             lease.send(self._request(replicas))
             match lease.receive(self._seconds + _DRIVER_SECONDS):
                 case [Placed(endpoints)]:
@@ -82,7 +84,7 @@ class RayLauncher:
 
             def release() -> None:
                 if next(closed) == len(endpoints):
-                    lease.socket.close()
+                    lease.close()
 
             ranks: list[Rank] = []
             for endpoint in endpoints:

@@ -14,11 +14,11 @@ import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
+from typing import Any
 
 from selfright.frontend.processes.interface import ExitReport, Location, ProgressSnapshot, Rank
 from selfright.frontend.processes.local import WorkerProcess, worker_environment
 from selfright.frontend.processes.ray_wire import (
-    Connection,
     Disconnected,
     End,
     Ended,
@@ -27,6 +27,7 @@ from selfright.frontend.processes.ray_wire import (
     ProgressUpdate,
     Started,
 )
+from selfright.protocol.framing import FramedSocket
 from selfright.protocol.messages import FromWorker, ToWorker
 from selfright.system.log import get_logger
 from selfright.weights.files.copies import sampled_digest
@@ -35,6 +36,7 @@ logger = get_logger(__name__)
 
 _PROGRESS_SECONDS = 0.2
 _CONNECT_SECONDS = 60.0
+_SILENT_NODE_SECONDS = 10
 _SECRET_SECONDS = 5.0  # the longest that an unauthenticated caller can delay a host
 _END_SECONDS = 6.0  # beyond the grace; a host waits five for a killed worker
 
@@ -55,7 +57,7 @@ class RankHost:
 
     def serve(self, location: Location, settings: dict[str, str]) -> None:
         with self._listener, self._accept() as channel:
-            front = Connection(channel, ToWorker | End)
+            front = FramedSocket[ToWorker | End](_with_keepalive(channel), ToWorker | End)
             worker_log = logging.getLogger(WorkerProcess.__module__)
             worker_log.setLevel(logging.INFO)
             worker_log.addHandler(_Forwarder(front))
@@ -83,7 +85,7 @@ class RankHost:
 
 
 class _Forwarder(logging.Handler):
-    def __init__(self, front: Connection) -> None:
+    def __init__(self, front: FramedSocket[ToWorker | End]) -> None:
         super().__init__()
         self._front = front
 
@@ -91,7 +93,7 @@ class _Forwarder(logging.Handler):
         self._front.send(Output(record.getMessage()))
 
 
-def _relay(worker: Rank, front: Connection) -> None:
+def _relay(worker: Rank, front: FramedSocket[ToWorker | End]) -> None:
     """Until the front end disconnects."""
     connected, last, next_update = True, ProgressSnapshot(), 0.0
     while front.open:
@@ -134,9 +136,8 @@ class RemoteRank:
         channel = socket.create_connection((endpoint.address, endpoint.port), _CONNECT_SECONDS)
         with suppress(OSError):
             channel.sendall(endpoint.secret)
-        self._host = Connection(
-            channel, FromWorker | Started | ProgressUpdate | Output | Disconnected | Ended
-        )
+        kinds = FromWorker | Started | ProgressUpdate | Output | Disconnected | Ended
+        self._host = FramedSocket[Any](_with_keepalive(channel), kinds)
         if not self._wait(lambda: self.pid > 0, _CONNECT_SECONDS):
             channel.close()
             raise ConnectionError(f"the Ray actor on {endpoint.address} started no worker")
@@ -171,8 +172,7 @@ class RemoteRank:
 
     def close(self) -> None:
         if self._host.socket.fileno() >= 0:
-            self._host.open = False
-            self._host.socket.close()  # at which the host kills the worker
+            self._host.close()  # at which the host kills the worker
             self._on_close()
 
     def _wait(self, done: Callable[[], bool], seconds: float) -> bool:
@@ -197,3 +197,14 @@ class RemoteRank:
                 case _:
                     self._messages.append(message)
         self._disconnected |= not self._host.open
+
+
+def _with_keepalive(channel: socket.socket) -> socket.socket:
+    """A node that loses power closes nothing, so the kernel must probe for it."""
+    channel.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    channel.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    with suppress(AttributeError, OSError):
+        channel.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+        channel.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _SILENT_NODE_SECONDS // 2)
+        channel.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _SILENT_NODE_SECONDS)
+    return channel

@@ -12,13 +12,16 @@ import os
 import pickle
 import resource
 import signal
-import struct
+import socket
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from time import process_time
 
-LENGTH = struct.Struct("<Q")  # before each pickle, in both directions
+from selfright.protocol.framing import FramedSocket
+
+# A pickled function and its arguments, then its limits in seconds and bytes. A pickle answers it.
+_Request = tuple[bytes, float, int]
 
 
 def _address_space() -> int:
@@ -56,24 +59,24 @@ def _lower_priority(niceness: int) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
+def _run(fd: int, job: bytes, seconds: float, memory: int) -> bytes:
+    function, arguments = pickle.loads(job)  # imports its module, at no charge to the job
+    size, started = _address_space(), process_time()
+    value = error = None
+    try:
+        with _limited(fd, seconds, memory):
+            value = function(*arguments)
+    except Exception as raised:
+        error = raised.with_traceback(None)
+    return pickle.dumps((value, error, process_time() - started, _address_space() - size))
+
+
 def main(fd: int, niceness: int) -> None:
     _lower_priority(niceness)
     fcntl.fcntl(fd, fcntl.F_SETOWN, os.getpid())
-    with open(fd, "rb", closefd=False) as jobs, open(fd, "wb") as replies:
-        while header := jobs.read(LENGTH.size):
-            job, seconds, memory = pickle.loads(jobs.read(*LENGTH.unpack(header)))
-            function, arguments = pickle.loads(job)  # imports its module, at no charge to the job
-            size, started = _address_space(), process_time()
-            value = error = None
-            try:
-                with _limited(fd, seconds, memory):
-                    value = function(*arguments)
-            except Exception as raised:
-                error = raised.with_traceback(None)
-            reply = pickle.dumps((value, error, process_time() - started, _address_space() - size))
-            replies.write(LENGTH.pack(len(reply)) + reply)
-            replies.flush()
-            del job, arguments, value, error, reply
+    parent = FramedSocket[_Request](socket.socket(fileno=fd), _Request, blocking=True)
+    while requests := parent.read():
+        parent.send(_run(fd, *requests.pop()))
 
 
 if __name__ == "__main__":

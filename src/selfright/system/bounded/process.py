@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 import signal
 import socket
@@ -10,9 +11,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from selfright.protocol.framing import FramedSocket
 from selfright.system.bounded import child
 from selfright.system.bounded.attempt import stop_if_abandoned
-from selfright.system.bounded.child import LENGTH
 from selfright.system.children import child_environment, module_command
 
 POLL_SECONDS = 0.05
@@ -68,7 +69,8 @@ class BoundedProcess:
     """For one thread at a time."""
 
     def __init__(self, niceness: int) -> None:
-        self._socket, theirs = socket.socketpair()
+        ours, theirs = socket.socketpair()
+        self._connection = FramedSocket[bytes](ours, bytes)
         with theirs:
             try:
                 self._process = subprocess.Popen(
@@ -80,24 +82,19 @@ class BoundedProcess:
                     stderr=subprocess.DEVNULL,
                 )
             except OSError:
-                self._socket.close()
+                self._connection.close()
                 raise
-        self._socket.settimeout(POLL_SECONDS)
-        self._polls_left = 0.0
 
     def run(self, job: Job, timeout: float | None = None) -> Outcome:
         """Blocks, without the GIL. If it raises, the process has ended."""
-        # Counted in polls, so that time in which this process was stopped does not count.
-        self._polls_left = (timeout or longest_wait(job.seconds)) / POLL_SECONDS
         try:
-            sent = pickle.dumps((pickle.dumps(job[:2]), job.seconds, job.memory))
-            self._transfer(self._socket.send, LENGTH.pack(len(sent)) + sent)
-            reply = self._receive(*LENGTH.unpack(self._receive(LENGTH.size)))
+            self._connection.send((pickle.dumps(job[:2]), job.seconds, job.memory))
+            reply = self._await_reply(timeout or longest_wait(job.seconds))
             outcome = Outcome(*pickle.loads(reply))
             if isinstance(outcome.error, MemoryError):
                 raise OutOfMemory
             return outcome
-        except (OSError, EOFError):
+        except EOFError:
             status = self.end()
         except BaseException:
             self.end()
@@ -109,25 +106,15 @@ class BoundedProcess:
 
     def end(self) -> int:
         self._process.kill()
-        self._socket.close()
+        self._connection.close()
         return self._process.wait()
 
-    def _receive(self, size: int) -> bytearray:
-        received = bytearray(size)
-        self._transfer(self._socket.recv_into, received)
-        return received
-
-    def _transfer(self, move: Callable[[memoryview], int], data: bytes | bytearray) -> None:
-        rest = memoryview(data)
-        while rest:
+    def _await_reply(self, timeout: float) -> bytes:
+        """Counts polls, so that time in which this process was stopped does not count."""
+        for _ in range(math.ceil(timeout / POLL_SECONDS)):
             stop_if_abandoned()
-            try:
-                moved = move(rest)
-            except TimeoutError:
-                self._polls_left -= 1
-                if self._polls_left <= 0:
-                    raise OutOfTime from None
-                continue
-            if not moved:
+            if replies := self._connection.receive(POLL_SECONDS):
+                return replies[0]
+            if not self._connection.open:
                 raise EOFError
-            rest = rest[moved:]
+        raise OutOfTime
