@@ -224,7 +224,8 @@ class BeamSearchParams:
     length_penalty: float = checked(1.0, number, -32, 32)
     include_stop_str_in_output: bool = checked(False, switch)
 
-    __post_init__ = checks.check_fields
+    def __post_init__(self) -> None:
+        checks.check_fields(self)
 
 
 def check_token_ids(name: str, ids: Iterable[int], vocab_size: int) -> None:

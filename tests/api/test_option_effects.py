@@ -66,7 +66,7 @@ def test_the_environment_sets_the_threads_and_the_size_of_the_cache(logged, monk
 def test_a_scripts_requests_can_be_logged(logged, enabled):
     with LLM(random_checkpoint("llama"), enable_log_requests=enabled, **OPTIONS) as llm:
         llm.generate([5, 6, 7], SamplingParams(max_tokens=1))
-    assert ("Request 0: 3 prompt tokens" in logged.text) == enabled
+    assert ("Request '0': 3 prompt tokens" in logged.text) == enabled
 
 
 @pytest.mark.parametrize("disabled", [False, True])

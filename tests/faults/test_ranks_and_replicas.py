@@ -1,6 +1,5 @@
 """With several processes, a fault costs no stream either, and the report names the right one."""
 
-import asyncio
 import os
 import random
 import signal
@@ -11,8 +10,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from selfright.api.async_llm import AsyncLLM
-from selfright.protocol.errors import EngineDeadError, RequestError, UnavailableError
+from selfright.protocol.errors import ConfigError, EngineDeadError, RequestError, UnavailableError
 from selfright.sampling_params import SamplingParams
 from tests.faults.support import (
     DEADLINE,
@@ -147,15 +145,15 @@ def test_chaos_among_ranks_and_replicas_changes_no_reply(faults):
 
 
 def test_replicas_are_added_and_retired_under_open_streams(faults, tmp_path):
-    async def scenario(llm):
-        engine = llm.engine
+    host = fake_host(tmp_path, memory=4 * 2**30, quota=1)
+    with running_engine(tiny_config(), faults.environment | host) as engine:
         undisturbed = stream_all(engine, varied_jobs())
         faults.set(load="hold")
         growing = engine.scale(3)
         faults.wait_held()
         assert engine.is_scaling
         with pytest.raises(UnavailableError, match="already scaling"):
-            await llm.scale(2)
+            engine.scale(2).result(DEADLINE)
         assert stream_all(engine, varied_jobs()) == undisturbed  # it serves meanwhile
         faults.set(hold_at=36)
         growing.result(DEADLINE)
@@ -164,21 +162,18 @@ def test_replicas_are_added_and_retired_under_open_streams(faults, tmp_path):
 
         replies = in_background(stream_all, engine, varied_jobs())
         faults.wait_held()
-        await llm.scale(1, drain_seconds=0.2)
+        engine.scale(1, drain_seconds=0.2).result(DEADLINE)
         assert count(engine, "resumed_streams") >= 2
         assert not any_alive(pids[1:])
         faults.set(load="exit")
         assert replies.result(DEADLINE) == undisturbed
 
         with pytest.raises(EngineDeadError, match=r"replica 1 .* exited with status 7"):
-            await llm.scale(2)
+            engine.scale(2).result(DEADLINE)
         faults.set()
-        for size, words in ((0, "from 1 to"), (1000, "memory")):
-            with pytest.raises(RequestError, match=words):
-                await llm.scale(size)
+        with pytest.raises(RequestError, match="from 1 to"):
+            engine.scale(0)
+        with pytest.raises(ConfigError, match="memory"):
+            engine.scale(1000).result(DEADLINE)
         assert (engine.worker_pids, engine.is_scaling, engine.restarts) == ([pids[:1]], False, [])
         assert stream_all(engine, varied_jobs()) == undisturbed
-
-    host = fake_host(tmp_path, memory=4 * 2**30, quota=1)
-    with running_engine(tiny_config(), faults.environment | host) as engine:
-        asyncio.run(scenario(AsyncLLM(engine)))

@@ -9,6 +9,7 @@ import pytest
 
 from selfright.api.async_llm import AsyncLLM
 from selfright.frontend.metrics import Histogram
+from selfright.frontend.stream import OutputStream
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import ConfigError, RequestError, UnavailableError
 from selfright.sampling_params import RequestOutputKind, SamplingParams
@@ -159,40 +160,43 @@ def test_an_urgent_request_passes_more_than_the_worker_holds(engine, faults):
     crowd = engine.prepare([5], greedy(n=100, temperature=1, max_tokens=3), "crowd", priority=5)
     urgent = engine.prepare([6], greedy(max_tokens=1), "urgent", priority=1)
 
-    async def scenario(llm):
+    async def scenario():
         faults.set(hold_at=0)
-        [crowd_stream] = llm.start([crowd])
+        crowd_stream = OutputStream(engine, [crowd])
         faults.wait_held()
-        [urgent_stream] = llm.start([urgent])
+        urgent_stream = OutputStream(engine, [urgent])
         wait_until(lambda: engine.metrics.totals()["vllm:num_requests_waiting"] == 101)
         faults.set()
-        assert (await anext(urgent_stream)).finished
-        return [output async for output in crowd_stream][-1]
+        assert (await anext(urgent_stream))[1].finished
+        return [output async for _, output in crowd_stream][-1]
 
-    last = asyncio.run(scenario(AsyncLLM(engine)))
+    last = asyncio.run(scenario())
     assert [len(choice.token_ids) for choice in last.outputs] == [3] * 100
     assert sum(c.last_token_at < urgent.timings.last_token_ts for c in crowd.choices) < 16
 
 
 def test_the_queue_limit_aborts_and_dropped_streams(engine, faults):
+    def start(name, **fields):
+        return OutputStream(engine, [engine.prepare([5], greedy(**fields), name)], queue_limit=3)
+
     async def scenario(llm):
         faults.set(hold_at=0)
-        large = await llm.add_request("large", [5], greedy(n=50), queue_limit=3)  # it was idle
+        large = start("large", n=50)  # it was idle
         with pytest.raises(UnavailableError, match=r"limit is 3 \(--max-num-queued-reqs"):
-            await llm.add_request("refused", [5], greedy(), queue_limit=3)
+            start("refused")
         await llm.abort("large")
-        assert {choice.finish_reason for choice in (await anext(large)).outputs} == {"abort"}
+        assert {choice.finish_reason for choice in (await anext(large))[1].outputs} == {"abort"}
 
-        streams = [await llm.add_request("same", [5], greedy(), queue_limit=3) for _ in range(7)]
+        streams = [start("same") for _ in range(7)]
         with pytest.raises(UnavailableError):
-            await llm.add_request("eighth", [5], greedy(), queue_limit=3)
+            start("eighth")
         kept = streams.pop()
         del streams
         wait_until(lambda: engine.live_requests == 1)
         with pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(anext(kept), 0.05)
         faults.set()
-        return [output async for output in kept][-1]
+        return [output async for _, output in kept][-1]
 
     assert asyncio.run(scenario(AsyncLLM(engine))).outputs == final(engine, [5], greedy()).outputs
 

@@ -123,7 +123,8 @@ def test_wrong_types_and_missing_fields_are_named(server):
 
 
 def test_what_would_change_the_result_is_refused_by_name(client, server):
-    for field, value in {"use_beam_search": True, "best_of": 3, "suffix": "end"}.items():
+    unsupported = {"use_beam_search": True, "best_of": 3, "suffix": "end"}
+    for field, value in (unsupported | {"guided_whitespace_pattern": ""}).items():
         assert refused(client, **{field: value})["param"] == field
     post(server, COMPLETIONS, prompt="a", max_tokens=1, use_beam_search=False, best_of=1)
     error = refusal(server.http.post(CHAT, json={"messages": HELLO, "chat_template": "hi"}))

@@ -37,6 +37,13 @@ def vectors(server, **body):
     return np.array([entry["embedding"] for entry in post(server, EMBED, **body)["data"]], "f4")
 
 
+@pytest.mark.parametrize("name", ["activation", "softmax"])
+def test_dropped_names_of_use_activation_are_refused(embedder, name):
+    for value in (True, False):
+        error = refusal(embedder.http.post(EMBED, json={"input": "a", name: value}))
+        assert error["param"] == name and "use use_activation" in error["message"]
+
+
 def test_embeddings_are_the_same_in_every_form(embedder, spec):
     reply = post(embedder, EMBED, input=DOCUMENTS)
     spec.validate(reply, "CreateEmbeddingResponse")

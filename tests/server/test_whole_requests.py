@@ -140,7 +140,7 @@ def test_all_of_a_responses_request_is_in_the_prompt(prompt_of):
         ],
     }
     body = to_body(request, [ResponsesRequest])
-    prompt = prompt_of(responses_request.to_chat_request(body, [], body.input, Toolbox(body), ""))
+    prompt = prompt_of(responses_request.to_chat_request(body, [], body.input, Toolbox(body)))
     assert len(marks_in(request)) == 17
     assert [mark for mark in marks_in(request) if mark not in prompt] == []
 

@@ -51,8 +51,10 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         log.configure()
         args = EngineArgs(model, **{"disable_log_stats": True, **options})
-        self._engine = Engine(args.create_engine_config(), log_stats=not args.disable_log_stats)
-        self._runner = OfflineRunner(self._engine, args.enable_log_requests)
+        self._engine = Engine(
+            args.create_engine_config(), not args.disable_log_stats, args.enable_log_requests
+        )
+        self._runner = OfflineRunner(self._engine)
         self._engine.wait_ready()
 
     def generate(

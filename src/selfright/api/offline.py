@@ -14,12 +14,10 @@ from selfright.outputs import RequestOutput
 from selfright.protocol import checks
 from selfright.protocol.errors import RequestError
 from selfright.sampling_params import RequestOutputKind
-from selfright.system import log
 
 if TYPE_CHECKING:
     from selfright.frontend.engine import Engine
 
-logger = log.get_logger(__name__)
 
 _REFUSED = {
     "chat_template_content_format": "The format is found from the template",
@@ -27,9 +25,8 @@ _REFUSED = {
 
 
 class OfflineRunner:
-    def __init__(self, engine: Engine, log_requests: bool) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._log_requests = log_requests
         self._request_ids = itertools.count()
 
     def run(
@@ -102,9 +99,6 @@ class OfflineRunner:
             except RequestError as error:
                 where = f"Prompt {index} of {len(entries)}: " if len(entries) > 1 else ""
                 raise RequestError(f"{where}{error}", error.param, error.code) from None
-            if self._log_requests:
-                length = len(request.prompt_token_ids)
-                logger.info("Request %s: %d prompt tokens, %r", request.request_id, length, params)
             requests.append(request)
         return requests
 

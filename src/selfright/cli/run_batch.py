@@ -71,12 +71,11 @@ def main(argv: list[str]) -> int:
         if first and done:
             logger.info("Resuming at line %d: %d rows are done.", first[0].number, done)
         if first or (output.record and output.record.context_may_differ(settings)):
-            engine = Engine(config)
+            engine = Engine(config, log_requests=args.enable_log_requests)
             try:
                 settings = settings or job_settings(config, options)  # while the worker loads
                 lines = itertools.chain(first, lines)
-                log_requests = args.enable_log_requests
-                asyncio.run(_run(engine, options, settings, log_requests, lines, output, total))
+                asyncio.run(_run(engine, options, settings, lines, output, total))
             finally:
                 engine.shutdown()
     _report(output)
@@ -98,7 +97,6 @@ async def _run(
     engine: Engine,
     options: ServerOptions,
     settings: Mapping[str, str],
-    log_requests: bool,
     lines: Iterator[Line],
     output: OutputFile,
     total: int | None,
@@ -106,11 +104,10 @@ async def _run(
     # Imported while the worker loads.
     from tqdm import tqdm
 
-    from selfright.api.async_llm import AsyncLLM
     from selfright.batch.answers import Answerer
     from selfright.server.service import Service
 
-    with closing(Service(AsyncLLM(engine, log_requests), options)) as service:
+    with closing(Service(engine, options)) as service:
         await service.load()
         check_context(output, engine.max_model_len)
         if output.record is None:

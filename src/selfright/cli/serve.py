@@ -35,12 +35,12 @@ def main(argv: list[str]) -> int:
     with closing(listen(options.host, options.port)) as listener:
         from selfright.frontend.engine import Engine
 
-        engine = Engine(config, log_stats=not engine_args.disable_log_stats)
+        engine = Engine(config, not engine_args.disable_log_stats, engine_args.enable_log_requests)
         try:
             # The worker is loading the weights while the HTTP stack is imported.
             from selfright.server.lifecycle import serve
 
-            serve(engine, options, listener, tls, engine_args.enable_log_requests)
+            serve(engine, options, listener, tls)
         finally:
             engine.shutdown()
     return 0

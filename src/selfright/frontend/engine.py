@@ -10,7 +10,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -30,6 +30,7 @@ from selfright.protocol.errors import (
     UnavailableError,
 )
 from selfright.protocol.messages import Adapter, Settled
+from selfright.sampling_params import RequestOutputKind, SamplingParams
 from selfright.system import log
 
 if TYPE_CHECKING:
@@ -44,7 +45,6 @@ if TYPE_CHECKING:
     from selfright.inputs import PromptType
     from selfright.lora.request import LoRARequest
     from selfright.pooling_params import PoolingParams
-    from selfright.sampling_params import RequestOutputKind, SamplingParams
     from selfright.text.tokenization.tokenizer import Tokenizer
 
     Params = SamplingParams | PoolingParams | CheckedParams
@@ -58,7 +58,9 @@ _MAX_REPLICAS = 1024
 class Engine:
     """Safe to share between threads. Dropping the last reference to it shuts it down."""
 
-    def __init__(self, config: EngineConfig, log_stats: bool = False) -> None:
+    def __init__(
+        self, config: EngineConfig, log_stats: bool = False, log_requests: bool = False
+    ) -> None:
         """Fetches the model if need be, and returns while the workers are still loading it."""
         log.configure()
         limits, replicas = RecoveryLimits.from_environment(), config.data_parallel_size
@@ -86,11 +88,12 @@ class Engine:
         self._tokenizer: Tokenizer | None = None
         self._preparer: Preparer | PoolingPreparer | None = None
         self._adapters = Adapters(self.config)
+        self._log_requests = log_requests
         self._priority_noted = False
 
     def wait_ready(self) -> None:
         """Returns once a real request has run. If the start fails, it raises with the cause."""
-        self._ready_preparer()
+        self.preparer()
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -118,7 +121,7 @@ class Engine:
     @property
     def pooler(self) -> PoolingPreparer | None:
         """What makes a pooling model's requests."""
-        return cast("PoolingPreparer", self._ready_preparer()) if self.pooling_tasks else None
+        return cast("PoolingPreparer", self.preparer()) if self.pooling_tasks else None
 
     @property
     def model_config(self) -> dict[str, Any]:
@@ -132,7 +135,7 @@ class Engine:
     @property
     def default_sampling(self) -> dict[str, Any]:
         """The generation config's defaults, by their names in SamplingParams."""
-        return dict(self._ready_preparer().defaults)
+        return dict(self.preparer().defaults)
 
     @property
     def metrics(self) -> Metrics:
@@ -182,15 +185,34 @@ class Engine:
         """Those that `add_lora` has added, by name."""
         return self._adapters.added()
 
+    def preparer(self) -> Preparer | PoolingPreparer:
+        """Waits for the start, and raises its cause if it fails."""
+        if self._preparer is None:
+            try:
+                from selfright.frontend.requests.pooling_request import PoolingPreparer
+                from selfright.frontend.requests.preparation import Preparer
+
+                tokenizer = self.tokenizer  # while the workers load
+                ready = self.supervisor.started.result()
+                kind = PoolingPreparer if ready.pooling_tasks else Preparer
+                with self._setup:
+                    self._preparer = self._preparer or kind(self.config, ready, tokenizer)
+            except BaseException:
+                self.shutdown()
+                raise
+        return self._preparer
+
     def encode(
         self, text: str, add_special_tokens: bool = True, truncate: int | None = None
     ) -> list[int]:
         """A prompt's tokens. Text far past the context is refused without being read whole."""
-        return self._ready_preparer().encode(text, add_special_tokens, truncate)
+        return self.preparer().encode(text, add_special_tokens, truncate)
 
     def check(self, params: Params, output_kind: RequestOutputKind | None = None) -> Any:
         """For parameters that many prompts share: pass the result to `prepare` in their place."""
-        return self._ready_preparer().check(params, output_kind)
+        if isinstance(params, SamplingParams):  # their owner may have changed them, and may again
+            params = params.clone()
+        return self.preparer().check(params, output_kind)
 
     def prepare(
         self,
@@ -204,17 +226,26 @@ class Engine:
         lora_request: LoRARequest | Adapter | None = None,
     ) -> Request:
         """Checks and tokenizes a request, and starts nothing. Raises RequestError."""
-        preparer, arrived_at = self._ready_preparer(), time.monotonic()
-        checked: Any = preparer.check(params, output_kind)
+        preparer, arrived_at = self.preparer(), time.monotonic()
         return preparer.prepare(
             prompt,
-            checked,
+            self.check(params, output_kind),
             add_special_tokens,
             request_id=request_id,
             adapter=self._adapters.find(lora_request),
             priority=self._priority(priority),
             arrived_at=arrived_at,
         )
+
+    def submit(self, requests: Sequence[Request], queue_limit: int | None = None) -> None:
+        """Starts all of the requests, or raises UnavailableError and starts none.
+
+        `queue_limit` is the most sequences that may wait, though an idle engine refuses nothing.
+        """
+        self.supervisor.submit(requests, queue_limit)
+        for request in requests if self._log_requests else ():
+            name, length = request.request_id, len(request.prompt_token_ids)
+            logger.info("Request %r: %d prompt tokens, %.1000r", name, length, request.params)
 
     def run(self, requests: Iterable[Request]) -> Generator[Any, None, None]:
         """Yields RequestOutputs or PoolingRequestOutputs as they come. Closing aborts the rest.
@@ -223,15 +254,15 @@ class Engine:
         stop_reason, and its exception as `request.error`. Any other failure is raised.
         """
         unfinished = dict(enumerate(requests))
-        news: queue.SimpleQueue[int] = queue.SimpleQueue()
+        ready: queue.SimpleQueue[int] = queue.SimpleQueue()
         for index, request in unfinished.items():
-            request.notify = partial(news.put, index)
-        self.supervisor.submit(list(unfinished.values()))
+            request.notify = partial(ready.put, index)
+        self.submit(list(unfinished.values()))
         try:
             while unfinished:
-                index = news.get()
+                index = ready.get()
                 output = unfinished[index].take() if index in unfinished else None
-                if output is None:  # an earlier output already held this news
+                if output is None:  # an earlier output already held what was new
                     continue
                 if output.finished:
                     error = unfinished.pop(index).error
@@ -252,7 +283,7 @@ class Engine:
     def add_lora(self, lora_request: LoRARequest) -> None:
         """Runs one token with the adapter, so that one that does not fit is refused now."""
         adapter = self._adapters.open(lora_request)
-        probe = self.prepare([0], self._ready_preparer().probe, "add_lora", lora_request=adapter)
+        probe = self.prepare([0], self.preparer().probe, "add_lora", lora_request=adapter)
         list(self.run([probe]))
         if probe.error:
             raise probe.error
@@ -275,6 +306,11 @@ class Engine:
             )
         return self.supervisor.scale(replicas, drain_seconds)
 
+    def drain(self, seconds: float) -> Future[None]:
+        """Refuses new work at once. After `seconds`, open requests fail with UnavailableError."""
+        self.supervisor.drain(seconds)
+        return self.supervisor.drained
+
     def shutdown(self) -> None:
         """Fails the live requests with UnavailableError, and returns once the worker is gone."""
         self.supervisor.stop()
@@ -288,22 +324,6 @@ class Engine:
             self._priority_noted = True
             logger.info("A request's priority has no effect without --scheduling-policy priority.")
         return operator.index(priority)
-
-    def _ready_preparer(self) -> Preparer | PoolingPreparer:
-        if self._preparer is None:
-            try:
-                from selfright.frontend.requests.pooling_request import PoolingPreparer
-                from selfright.frontend.requests.preparation import Preparer
-
-                tokenizer = self.tokenizer  # while the workers load
-                ready = self.supervisor.started.result()
-                kind = PoolingPreparer if ready.pooling_tasks else Preparer
-                with self._setup:
-                    self._preparer = self._preparer or kind(self.config, ready, tokenizer)
-            except BaseException:
-                self.shutdown()
-                raise
-        return self._preparer
 
 
 def _launcher(config: EngineConfig) -> Launcher:

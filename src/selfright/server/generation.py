@@ -1,56 +1,44 @@
-"""The one chat request and event stream, to which every wire format is mapped.
+"""From a chat to running sequences, and from their outputs to what every wire format reads.
 
-generation = await start_chat(service, ChatRequest(...))    # raises before anything is sent
-choices = await generation.collect()                        # a whole reply, or
-EventStream(encode(generation), generation.abort)           # `async for delta in generation`
+generation = await start_chat(service, chat, reply_id)   # raises before anything is sent
+choices = await generation.collect()                     # a whole reply, or
+EventStream(encode(generation), generation.abort)        # `async for delta in generation`
 """
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from selfright.outputs import PromptLogprobs, SampleLogprobs
+from selfright.outputs import CompletionOutput, PromptLogprobs, SampleLogprobs
 from selfright.protocol.errors import RequestError
-from selfright.sampling_params import RequestOutputKind, SamplingParams
+from selfright.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from selfright.server.bodies import ChatCompletionRequest
 from selfright.server.chat_data import ChatDataLimit
-from selfright.server.service import Service, check_count, new_id, prompt_field
-from selfright.server.submission import Submission
+from selfright.server.service import Service, check_count, prompt_field
 from selfright.text.chat.prompt import template_variables
-from selfright.text.chat.reply import Turn
+from selfright.text.chat.reply import PreparedChat
 from selfright.text.parsers.events import Content, Event, Reasoning, ToolCall
+from selfright.text.parsers.reply_parser import ReplyParser
 
 if TYPE_CHECKING:
     from selfright.frontend.requests.request import Request
 
 
-@dataclass(kw_only=True)
-class ChatRequest:
-    """Messages, tools and the tool choice have the shapes of OpenAI's chat completions."""
-
-    messages: list[dict[str, Any]]
-    model: str | None = None  # it matters only where it names an adapter
-    sampling: dict[str, Any] = field(default_factory=dict)  # see Service.sampling_params
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: str | dict[str, Any] | None = None
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None  # "none" turns thinking off, and any other turns it on
-    chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    add_generation_prompt: bool | None = None  # None: unless the final message is continued
-    continue_final_message: bool = False
-    add_special_tokens: bool = False
-    mm_processor_kwargs: dict[str, Any] | None = None
-    cache_salt: str | None = None
-    priority: int | None = None
-    request_id: str = field(default_factory=lambda: new_id("chat-"))
+@dataclass
+class Usage:
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 @dataclass
-class ChatDelta:
-    """News of one choice. Only its last delta has a finish reason."""
+class Delta:
+    """What is new in one choice of one prompt. Only its last delta has a finish reason."""
 
+    prompt: int
     index: int
     events: list[Event] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
@@ -71,43 +59,44 @@ class ChatDelta:
         return [event for event in self.events if isinstance(event, ToolCall)]
 
 
-class ChatGeneration:
-    """A running chat. Unless it is collected, its holder must call `abort` in the end."""
+class Generation:
+    """Starts one request for each prompt. Unless it is collected, its holder must `abort` it."""
 
-    def __init__(self, prepared: PreparedChat, submission: Submission) -> None:
-        self.params = prepared.params
-        self.prompt_token_ids = prepared.request.prompt_token_ids
-        self.prompt_logprobs: PromptLogprobs | None = None  # known from the first delta on
-        self.usage = submission.usage  # up to date with every delta
-        self._turn = prepared.turn
-        self._submission = submission
+    def __init__(
+        self, service: Service, requests: Sequence[Request], chat: PreparedChat | None = None
+    ) -> None:
+        self.requests = requests
+        self.params: SamplingParams = requests[0].params
+        # Both are up to date with every delta. A prompt's logprobs come with its first.
+        self.usage = Usage(sum(len(request.prompt_token_ids) for request in requests))
+        self.prompt_logprobs: dict[int, PromptLogprobs] = {}
+        self._chat = chat
+        self._parsers: dict[int, ReplyParser] = {}
+        self._outputs = service.submit(requests)
 
     def abort(self) -> None:
-        self._submission.abort()
+        self._outputs.abort()
 
-    async def __aiter__(self) -> AsyncIterator[ChatDelta]:
-        parsers = {}
-        async for _, output, choice in self._submission:
-            self.prompt_logprobs = self.prompt_logprobs or output.prompt_logprobs
-            if choice.index not in parsers:
-                parsers[choice.index] = self._turn.parser()
-            parser = parsers[choice.index]
-            thought_before = parser.reasoning_tokens
-            events = parser.feed(choice.text, choice.token_ids)
-            reason = choice.finish_reason
-            if reason is not None:
-                events += parsers.pop(choice.index).finish()
-                if parser.calls and reason == "stop":
-                    reason = "tool_calls"
-            self.usage.reasoning_tokens += parser.reasoning_tokens - thought_before
-            logprobs = choice.logprobs or []
-            yield ChatDelta(
-                choice.index, events, choice.token_ids, logprobs, reason, choice.stop_reason
-            )
+    async def __aiter__(self) -> AsyncIterator[Delta]:
+        begun: set[int] = set()
+        async for prompt, output in self._outputs:
+            if prompt not in begun:
+                begun.add(prompt)
+                self.usage.cached_tokens += output.num_cached_tokens
+            if output.prompt_logprobs is not None:
+                self.prompt_logprobs[prompt] = output.prompt_logprobs
+            for choice in output.outputs:
+                self.usage.completion_tokens += len(choice.token_ids)
+                events, reason = self._parse(choice)
+                tokens, logprobs = choice.token_ids, choice.logprobs or []
+                yield Delta(
+                    prompt, choice.index, events, tokens, logprobs, reason, choice.stop_reason
+                )
+                await self._outputs.let_others_run()
 
-    async def collect(self) -> list[ChatDelta]:
-        """The whole reply: each choice's deltas, joined into one."""
-        choices = [ChatDelta(index) for index in range(self.params.n)]
+    async def collect(self) -> list[Delta]:
+        """The whole reply to one prompt: each choice's deltas, joined into one."""
+        choices = [Delta(0, index) for index in range(self.params.n)]
         try:
             async for delta in self:
                 choice = choices[delta.index]
@@ -119,82 +108,93 @@ class ChatGeneration:
             self.abort()
         return choices
 
+    def _parse(self, choice: CompletionOutput) -> tuple[list[Event], str | None]:
+        """Its text as reasoning, content and calls; and the finish reason that follows."""
+        reason = choice.finish_reason
+        if self._chat is None:
+            return [Content(choice.text)], reason
+        if choice.index not in self._parsers:
+            self._parsers[choice.index] = self._chat.parser()
+        parser = self._parsers[choice.index]
+        reasoned_before = parser.reasoning_tokens
+        events = parser.feed(choice.text, choice.token_ids)
+        if reason is not None:
+            events += self._parsers.pop(choice.index).finish()
+        self.usage.reasoning_tokens += parser.reasoning_tokens - reasoned_before
+        return events, "tool_calls" if parser.calls and reason == "stop" else reason
 
-@dataclass
-class PreparedChat:
-    turn: Turn
-    params: SamplingParams
-    request: Request
+
+async def start_chat(service: Service, body: ChatCompletionRequest, reply_id: str) -> Generation:
+    request, chat = await service.in_thread(prepare_chat, service, body, reply_id)
+    return Generation(service, [request], chat)
 
 
-async def start_chat(service: Service, chat: ChatRequest) -> ChatGeneration:
-    prepared = await service.in_thread(prepare_chat, service, chat)
-    return ChatGeneration(prepared, service.submit([prepared.request]))
-
-
-async def chat_token_ids(service: Service, chat: ChatRequest) -> list[int]:
-    """The prompt that `chat` would have. Only one with images must fit the context."""
+async def chat_token_ids(service: Service, body: ChatCompletionRequest) -> list[int]:
+    """The prompt that a chat would have. Only one with images must fit the context."""
 
     def tokenize() -> list[int]:
-        prompt = render_turn(service, chat, None).prompt
+        prompt = format_chat(service, body, None).prompt
         if prompt.images:
-            return prepare_chat(service, chat).request.prompt_token_ids
-        return service.tokenize(prompt.text, chat.add_special_tokens, "messages")
+            return prepare_chat(service, body, "")[0].prompt_token_ids
+        return service.tokenize(prompt.text, bool(body.add_special_tokens), "messages")
 
     return await service.in_thread(tokenize)
 
 
-def prepare_chat(service: Service, chat: ChatRequest) -> PreparedChat:
+def prepare_chat(
+    service: Service, body: ChatCompletionRequest, reply_id: str
+) -> tuple[Request, PreparedChat]:
     """Checks, renders, tokenizes and compiles. It blocks, so it belongs in a thread."""
     if not service.engine.generates:  # said here, or its lack of a template would get the blame
         raise RequestError("This model does not generate text: it embeds, classifies or scores.")
-    params = service.sampling_params(**chat.sampling, output_kind=RequestOutputKind.DELTA)
-    turn = render_turn(service, chat, params)
-    params.structured_outputs = turn.structured_outputs
-    params.keep_special_tokens = turn.keep_special_tokens
-    prompt: dict[str, Any] = {"prompt": turn.prompt.text}
-    prompt["mm_processor_kwargs"] = chat.mm_processor_kwargs
-    if turn.prompt.images:
-        prompt["multi_modal_data"] = {"image": turn.prompt.images}
+    if body.logprobs and (limit := service.engine.config.max_logprobs) >= 0:
+        check_count("top_logprobs", body.top_logprobs or 0, limit, "--max-logprobs", "logprobs")
+    params = service.sampling_params(**body.sampling(), output_kind=RequestOutputKind.DELTA)
+    chat = format_chat(service, body, params.structured_outputs)
+    params.structured_outputs = chat.structured_outputs
+    params.keep_special_tokens = chat.keep_special_tokens
+    prompt: dict[str, Any] = {"prompt": chat.prompt.text}
+    prompt["mm_processor_kwargs"] = body.mm_processor_kwargs
+    if chat.prompt.images:
+        prompt["multi_modal_data"] = {"image": chat.prompt.images}
     with prompt_field("messages"):
-        [request] = service.prepare(
-            [prompt], params, chat.request_id, chat, chat.add_special_tokens
-        )
-    return PreparedChat(turn, params, request)
+        [request] = service.prepare([prompt], params, reply_id, body, bool(body.add_special_tokens))
+    return request, chat
 
 
-def render_turn(service: Service, chat: ChatRequest, params: SamplingParams | None) -> Turn:
-    options = service.options
-    check_count("messages", len(chat.messages), options.max_messages, "--max-messages", "messages")
-    check_count("tools", len(chat.tools or ()), options.max_tools, "--max-tools", "tools")
+def format_chat(
+    service: Service, body: ChatCompletionRequest, constraint: StructuredOutputsParams | None
+) -> PreparedChat:
+    """Holds the chat to the server's limits, and renders its prompt."""
+    options, kwargs = service.options, body.template_kwargs()
+    check_count("messages", len(body.messages), options.max_messages, "--max-messages", "messages")
+    check_count("tools", len(body.tools or ()), options.max_tools, "--max-tools", "tools")
     limit = ChatDataLimit(options.max_json_depth, options.max_json_items)
-    limit.count_calls(chat.messages)
-    limit.count(chat.tools, "tools")
-    limit.count(chat.chat_template_kwargs.get("documents"), "documents")
-    limit.count(chat.chat_template_kwargs | {"documents": None}, "chat_template_kwargs")
-    if chat.chat_template is not None and not options.trust_request_chat_template:
+    limit.count_calls(body.messages)
+    limit.count(body.tools, "tools")
+    limit.count(kwargs.get("documents"), "documents")
+    limit.count(kwargs | {"documents": None}, "chat_template_kwargs")
+    if body.chat_template is not None and not options.trust_request_chat_template:
         raise RequestError(
             "chat_template is refused unless the server has --trust-request-chat-template.",
             "chat_template",
         )
-    if chat.tools and chat.tool_choice in (None, "auto") and not options.enable_auto_tool_choice:
+    if body.tools and body.tool_choice in (None, "auto") and not options.enable_auto_tool_choice:
         raise RequestError(
             'tool_choice "auto" is off on this server (--no-enable-auto-tool-choice).',
             "tool_choice",
         )
-    variables = template_variables(
-        {"reasoning_effort": chat.reasoning_effort, **chat.chat_template_kwargs}
-    )
-    add_prompt = chat.add_generation_prompt
+    variables = template_variables({"reasoning_effort": body.reasoning_effort, **kwargs})
+    add_prompt = body.add_generation_prompt
     return service.chat_format.prepare(
-        chat.messages,
-        tools=chat.tools,
-        tool_choice=chat.tool_choice,
-        parallel_tool_calls=chat.parallel_tool_calls,
-        structured_outputs=params.structured_outputs if params else None,
-        add_generation_prompt=not chat.continue_final_message if add_prompt is None else add_prompt,
-        continue_final_message=chat.continue_final_message,
-        chat_template=chat.chat_template,
+        body.messages,
+        tools=body.tools,
+        tool_choice=body.tool_choice,
+        parallel_tool_calls=body.parallel_tool_calls is not False,
+        structured_outputs=constraint,
+        add_generation_prompt=not body.continue_final_message if add_prompt is None else add_prompt,
+        continue_final_message=bool(body.continue_final_message),
+        chat_template=body.chat_template,
         chat_template_kwargs=options.default_chat_template_kwargs | variables,
         raw_text=service.engine.config.raw_chat_text,
     )

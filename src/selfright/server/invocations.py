@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
-from selfright.server.openai.bodies import ChatCompletionRequest, CompletionRequest
+from selfright.server.bodies import ChatCompletionRequest, CompletionRequest
 from selfright.server.openai.chat import chat
 from selfright.server.openai.completions import complete
 from selfright.server.pooling import embeddings, scoring

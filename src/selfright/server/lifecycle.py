@@ -11,11 +11,11 @@ import signal
 import sys
 from collections.abc import Iterator
 from ssl import SSLContext
+from typing import Any
 
 import uvicorn
 import uvloop
 
-from selfright.api.async_llm import AsyncLLM
 from selfright.frontend.engine import Engine
 from selfright.server.app import build_app
 from selfright.server.http.acceptor import Acceptor
@@ -29,22 +29,18 @@ from selfright.system.log import get_logger
 
 logger = get_logger(__name__)
 
-_LAST_WORDS_SECONDS = 2  # for error events to reach their clients, once the engine has stopped
+_ERROR_EVENT_SECONDS = 2  # for error events to reach their clients, once the engine has stopped
 _EXIT_SECONDS = 3.5  # for that, and for all else that follows the drain
 _SWITCH_SECONDS = 0.001  # how long a busy thread may keep the event loop out of the interpreter
 
 
 def serve(
-    engine: Engine,
-    options: ServerOptions,
-    listener: Listener,
-    tls: SSLContext | None,
-    log_requests: bool,
+    engine: Engine, options: ServerOptions, listener: Listener, tls: SSLContext | None
 ) -> None:
     """Returns after a signal. Raises what kept the engine from starting, or made it give up."""
 
     async def run() -> None:
-        service = Service(AsyncLLM(engine, log_requests), options)
+        service = Service(engine, options)
         server = _Server(service, listener, tls)
         try:
             await server.serve([])  # its Acceptor brings the connections
@@ -53,13 +49,13 @@ def serve(
         if server.failure is not None:
             raise server.failure
 
-    _say_who_gets_in(options, listener)
+    _log_who_can_connect(options, listener)
     sys.setswitchinterval(_SWITCH_SECONDS)
     _route_uvicorn_logs(options.uvicorn_log_level)
     uvloop.run(run())
 
 
-def _say_who_gets_in(options: ServerOptions, listener: Listener) -> None:
+def _log_who_can_connect(options: ServerOptions, listener: Listener) -> None:
     if options.api_key:
         return
     if listener.on_loopback:
@@ -96,7 +92,7 @@ class _Server(uvicorn.Server):
             log_config=None,
             access_log=not options.disable_uvicorn_access_log,
             timeout_keep_alive=2**20,  # Connection has the deadline
-            timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+            timeout_graceful_shutdown=_ERROR_EVENT_SECONDS,
         )
         super().__init__(config)
         self.failure: BaseException | None = None
@@ -141,16 +137,16 @@ class _Server(uvicorn.Server):
         """Sleeps until there is a reason to stop. uvicorn's own loop wakes ten times a second."""
         engine_ends = asyncio.create_task(self._run_engine())
         await _first(engine_ends, asyncio.create_task(self._stop.wait()))
-        llm, seconds = self._service.llm, self._service.options.shutdown_timeout
+        engine, seconds = self._service.engine, self._service.options.shutdown_timeout
         if not self._service.loaded:
             self._service.abandon_load()
             return
-        if llm.is_running and not self._stop_now.is_set():
+        if engine.healthy and not self._stop_now.is_set():
             logger.info("Stopping: new work is refused, and open requests have %g s.", seconds)
-            draining = asyncio.create_task(llm.drain(seconds))
+            draining = asyncio.wrap_future(engine.drain(seconds))
             await _first(draining, asyncio.create_task(self._stop_now.wait()))
-        await llm.drain(0)
-        self.failure = llm.engine.failure
+        await asyncio.wrap_future(engine.drain(0))
+        self.failure = engine.failure
 
     async def _run_engine(self) -> None:
         try:
@@ -158,12 +154,12 @@ class _Server(uvicorn.Server):
             gc.freeze()  # what exists now stays, so no collection need walk it again
             names = ", ".join(self._service.engine.config.served_model_names)
             logger.info("Application startup complete. Serving %s at %s", names, self._url)
-            await self._service.llm.wait_dead()
+            await asyncio.wrap_future(self._service.engine.supervisor.stopped)
         except Exception as error:
             self.failure = error
 
 
-async def _first(*tasks: asyncio.Task[object]) -> None:
+async def _first(*tasks: asyncio.Future[Any]) -> None:
     await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     for task in tasks:
         task.cancel()

@@ -12,14 +12,14 @@ from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from selfright.api.async_llm import AsyncLLM
+from selfright.frontend.engine import Engine
 from selfright.frontend.requests.generation_config import with_defaults
+from selfright.frontend.stream import OutputStream
 from selfright.protocol.errors import ConfigError, RequestError, UnavailableError
 from selfright.sampling_params import SamplingParams
 from selfright.server.http.access import callers_salt
 from selfright.server.http.failures import HttpError
 from selfright.server.options import ServerOptions
-from selfright.server.submission import Submission
 from selfright.system.bounded.attempt import run_for_client
 from selfright.system.bounded.processes import SLOW_POOL_SIZE
 from selfright.system.deadlines import awake_waits
@@ -64,7 +64,7 @@ def prompt_field(name: str) -> Iterator[None]:
         raise
 
 
-class Routing(Protocol):
+class Scheduling(Protocol):
     """The fields of any request that say where and when it runs."""
 
     model: str | None
@@ -73,9 +73,8 @@ class Routing(Protocol):
 
 
 class Service:
-    def __init__(self, llm: AsyncLLM, options: ServerOptions) -> None:
-        self.llm = llm
-        self.engine = llm.engine
+    def __init__(self, engine: Engine, options: ServerOptions) -> None:
+        self.engine = engine
         self.options = options
         self.started = int(time.time())
         self.bytes_in_flight = 0
@@ -97,7 +96,9 @@ class Service:
         TEMPLATE_LIMITS.seconds = options.chat_template_timeout
         await self.in_thread(self._choose_chat_format)  # a wrong name need not wait for the weights
         await self.in_thread(self._warm_template)
-        await self.llm.wait_ready()
+        # No thread waits for the worker, or a cancelled wait would hold up the process's exit.
+        await asyncio.wrap_future(self.engine.supervisor.started)
+        self.engine.wait_ready()
         if self._chat_format is not None and self.engine.generates:
             logger.info("%s", self._chat_format.description)
         for adapter in options.lora_modules:
@@ -129,7 +130,7 @@ class Service:
                     f"The name {name!r} is taken. To replace an adapter, set load_inplace.",
                     "lora_name",
                 )
-            await self.llm.add_lora(adapter)
+            await self.in_thread(self.engine.add_lora, adapter)
         logger.info("Loaded the adapter %r from %r.", name, adapter.lora_path)
 
     def abandon_load(self) -> None:
@@ -222,25 +223,24 @@ class Service:
         prompts: Sequence[Any],
         params: SamplingParams | PoolingParams,
         request_id: str,
-        routing: Routing,
+        body: Scheduling,
         add_special_tokens: bool = True,
     ) -> list[Request]:
         """Checks and tokenizes every prompt, and compiles any grammar once. It blocks."""
         prepare = partial(
             self.engine.prepare,
-            priority=routing.priority or 0,
+            priority=body.priority or 0,
             add_special_tokens=add_special_tokens,
-            lora_request=self.adapter(routing.model),
+            lora_request=self.adapter(body.model),
         )
-        checked, salt = self.engine.check(params), {"cache_salt": routing.cache_salt}
+        checked, salt = self.engine.preparer().check(params, None), {"cache_salt": body.cache_salt}
         return [prepare(prompt | salt, checked, request_id) for prompt in prompts]
 
-    def submit(self, requests: Sequence[Request]) -> Submission:
+    def submit(self, requests: Sequence[Request]) -> OutputStream:
         """Starts all of the prepared requests, or none. They share no cache with another key's."""
         for request in requests:
             request.cache_salt = callers_salt(request.cache_salt)
-        streams = self.llm.start(list(requests), queue_limit=self.options.max_num_queued_reqs)
-        return Submission(streams)
+        return OutputStream(self.engine, requests, self.options.max_num_queued_reqs)
 
 
 def _no_tokenizer() -> RequestError:

@@ -8,14 +8,21 @@ from typing import Any, ClassVar
 import msgspec
 
 from selfright.protocol.errors import RequestError
-from selfright.server.generation import ChatRequest
+from selfright.server.bodies import (
+    CacheSalt,
+    ChatCompletionRequest,
+    GenerationBody,
+    Object,
+    Priority,
+    SamplingBody,
+    StructuredOutputs,
+)
 from selfright.server.http.fields import Body
-from selfright.server.openai.bodies import CacheSalt, Generation, Object, Priority, Sampling
 
 _GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "response_format")
 
 
-class SingleReplyBody(Sampling, kw_only=True):
+class SingleReplyBody(SamplingBody, kw_only=True):
     model: str | None = None
     stream: bool | None = None
     add_generation_prompt: bool | None = None
@@ -28,32 +35,21 @@ class SingleReplyBody(Sampling, kw_only=True):
     priority: Priority | None = None
 
     REFUSED: ClassVar[dict[str, str]] = {
-        **Generation.REFUSED,
+        **GenerationBody.REFUSED,
         **dict.fromkeys(_GUIDED, "use structured_outputs"),
         **dict.fromkeys(("logprobs", "return_token_ids"), "use /v1/chat/completions"),
     }
 
-    def chat_request(self, messages: list[Object], request_id: str, **rest: Any) -> ChatRequest:
+    def chat_request(self, messages: list[Object], **rest: Any) -> ChatCompletionRequest:
         if self.n not in (None, 1) or self.prompt_logprobs is not None:
             name = "prompt_logprobs" if self.n in (None, 1) else "n"
             raise RequestError(
                 f"This API's reply has no place for {name}: use /v1/chat/completions.", name
             )
-        return ChatRequest(
-            messages=messages,
-            model=self.model,
-            sampling=self.sampling(),
-            chat_template=self.chat_template,
-            chat_template_kwargs=dict(self.chat_template_kwargs or {}),
-            add_generation_prompt=self.add_generation_prompt,
-            continue_final_message=bool(self.continue_final_message),
-            add_special_tokens=bool(self.add_special_tokens),
-            mm_processor_kwargs=self.mm_processor_kwargs,
-            cache_salt=self.cache_salt,
-            priority=self.priority or 0,
-            request_id=request_id,
-            **rest,
-        )
+        shared = {name: getattr(self, name) for name in SingleReplyBody.__struct_fields__}
+        if (constraint := self.constraint()) is not None:
+            shared["structured_outputs"] = StructuredOutputs(**constraint)
+        return ChatCompletionRequest(messages=messages, **shared, **rest)
 
 
 def required(value: Any, param: str) -> Any:

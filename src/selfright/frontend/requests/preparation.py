@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 class CheckedParams:
     """The work that does not depend on the prompt, done once for any number of them."""
 
-    params: SamplingParams  # a private copy
+    params: SamplingParams
     sampling: Sampling  # but for the seed and the lengths
     stops: StopStrings
 
@@ -61,6 +61,7 @@ class Preparer:
         self._seeds = random.Random(config.seed)
 
     def check(self, params: object, output_kind: RequestOutputKind | None) -> CheckedParams:
+        """The checks that need the model. The result keeps `params`: nobody may change them."""
         if isinstance(params, CheckedParams):
             return params
         if isinstance(params, PoolingParams):
@@ -71,7 +72,6 @@ class Preparer:
             )
         if not isinstance(params, SamplingParams):
             raise RequestError(f"Expected SamplingParams; got {reprlib.repr(params)}.")
-        params = params.clone()
         params.output_kind = output_kind or params.output_kind
         params.check_for_model(self._vocab_size, self._config.max_logprobs)
         if params.stop:

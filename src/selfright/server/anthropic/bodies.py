@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
 
+from selfright.server.bodies import Object
 from selfright.server.http.fields import Body
 from selfright.server.http.foreign_fields import REFUSED_IN_A_TURN
-from selfright.server.openai.bodies import Object
 from selfright.server.single_reply import SingleReplyBody
 
 

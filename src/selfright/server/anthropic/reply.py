@@ -1,4 +1,4 @@
-"""From the internal event stream to a message, whole or streamed."""
+"""From a generation's deltas to a message, whole or streamed."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from collections.abc import AsyncGenerator
 
 import msgspec
 
-from selfright.server.generation import ChatDelta, ChatGeneration
+from selfright.server.bodies import Object
+from selfright.server.generation import Delta, Generation
 from selfright.server.http.replies import event
-from selfright.server.openai.bodies import Object
 from selfright.text.parsers.events import Content, Event, Reasoning, ToolCall
 
 # Nothing checks it, but some clients drop a thinking block whose signature is empty.
@@ -17,7 +17,7 @@ _SIGNATURE = "selfright"
 
 
 class MessageReply:
-    def __init__(self, generation: ChatGeneration, message_id: str, model: str) -> None:
+    def __init__(self, generation: Generation, message_id: str, model: str) -> None:
         self._generation = generation
         self._heading = {"id": message_id, "type": "message", "role": "assistant", "model": model}
 
@@ -42,23 +42,23 @@ class MessageReply:
         yield _event("message_start", message=message)
         index = -1
         current: Event | None = None
-        async for news in self._generation:
+        async for delta in self._generation:
             data = b""
-            is_empty = news.finish_reason and current is None and not news.events
-            for part in [Content("")] if is_empty else news.events:
+            is_empty = delta.finish_reason and current is None and not delta.events
+            for part in [Content("")] if is_empty else delta.events:
                 if current is None or _block_key(part) != _block_key(current):
                     data += _closing(current, index)
                     current, index = part, index + 1
                     data += _event("content_block_start", index=index, content_block=_opened(part))
                 data += _event("content_block_delta", index=index, delta=_delta(part))
-            if news.finish_reason:
+            if delta.finish_reason:
                 data += _closing(current, index)
-                data += _event("message_delta", delta=self._ending(news), usage=self._usage())
+                data += _event("message_delta", delta=self._ending(delta), usage=self._usage())
                 data += _event("message_stop")
             if data:
                 yield data
 
-    def _ending(self, last: ChatDelta) -> Object:
+    def _ending(self, last: Delta) -> Object:
         sequence = None
         if last.finish_reason == "tool_calls":
             reason = "tool_use"

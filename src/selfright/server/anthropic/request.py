@@ -1,4 +1,4 @@
-"""From a Messages request to the internal one."""
+"""From a Messages request to a chat completion request."""
 
 from __future__ import annotations
 
@@ -11,10 +11,8 @@ from msgspec.structs import replace
 from selfright.protocol.errors import RequestError
 from selfright.server.anthropic.bodies import Block, BlockSource, MessagesRequest, ToolUseChoice
 from selfright.server.anthropic.tools import offered_tools
-from selfright.server.generation import ChatRequest
+from selfright.server.bodies import ChatCompletionRequest, Object
 from selfright.server.http.fields import note_once
-from selfright.server.openai.bodies import Object
-from selfright.server.service import new_id
 from selfright.server.single_reply import json_text, refuse_misplaced, required
 from selfright.text.chat.conversation import text_part
 
@@ -36,18 +34,19 @@ _PAYLOADS_BY_TYPE = {
 Placed = tuple[Block, str]  # a block, and where in the request it stands
 
 
-def to_chat_request(body: MessagesRequest, template_defaults: Mapping[str, Any]) -> ChatRequest:
+def to_chat_request(
+    body: MessagesRequest, template_defaults: Mapping[str, Any]
+) -> ChatCompletionRequest:
     choice = body.tool_choice
     chat = body.chat_request(
         _messages(body),
-        new_id("msg_"),
         tools=list(offered_tools(body.tools or ())) or None,
         tool_choice=choice and _tool_choice(choice),
         parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
     )
     if body.stop_sequences:
-        also = chat.sampling.get("stop") or []
-        chat.sampling["stop"] = body.stop_sequences + ([also] if isinstance(also, str) else also)
+        also = body.stop or []
+        chat.stop = body.stop_sequences + ([also] if isinstance(also, str) else also)
 
     # A last turn of the assistant's is the start of the reply.
     last = chat.messages[-1]
@@ -56,10 +55,11 @@ def to_chat_request(body: MessagesRequest, template_defaults: Mapping[str, Any])
         chat.continue_final_message = is_prefill
 
     # Clients that do not ask for thinking take the first block for the answer.
-    variables = {**template_defaults, **chat.chat_template_kwargs}
+    given = body.chat_template_kwargs or {}
+    variables = {**template_defaults, **given}
     if body.thinking or not any(name in variables for name in _THINKING_VARIABLES):
         thinks = body.thinking is not None and body.thinking.type != "disabled"
-        chat.chat_template_kwargs.setdefault("enable_thinking", thinks)
+        chat.chat_template_kwargs = {"enable_thinking": thinks, **given}
     chat.reasoning_effort = body.output_config.effort if body.output_config else None
     return chat
 

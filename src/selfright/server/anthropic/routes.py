@@ -7,12 +7,12 @@ from starlette.responses import Response
 from selfright.server.anthropic.bodies import MessagesRequest
 from selfright.server.anthropic.reply import MessageReply
 from selfright.server.anthropic.request import to_chat_request
-from selfright.server.generation import ChatRequest, chat_token_ids, start_chat
+from selfright.server.bodies import ChatCompletionRequest, Object
+from selfright.server.generation import chat_token_ids, start_chat
 from selfright.server.http.failures import HttpError
 from selfright.server.http.replies import EventStream, event, json_reply
-from selfright.server.openai.bodies import Object
 from selfright.server.routing import Call, Endpoint
-from selfright.server.service import Service, check_count
+from selfright.server.service import Service, check_count, new_id
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -33,9 +33,9 @@ def envelope(error: HttpError) -> Object:
 
 async def create(call: Call, body: MessagesRequest) -> Response:
     model = call.service.model_name(body.model)
-    chat = await _chat_request(call.service, body)
-    generation = await start_chat(call.service, chat)
-    reply = MessageReply(generation, chat.request_id, model)
+    chat, reply_id = await _chat_request(call.service, body), new_id("msg_")
+    generation = await start_chat(call.service, chat, reply_id)
+    reply = MessageReply(generation, reply_id, model)
     if body.stream:
         return EventStream(
             reply.stream(), generation.abort, lambda error: event(envelope(error), "error")
@@ -49,7 +49,7 @@ async def count_tokens(call: Call, body: MessagesRequest) -> Response:
     return json_reply({"input_tokens": len(tokens)})
 
 
-async def _chat_request(service: Service, body: MessagesRequest) -> ChatRequest:
+async def _chat_request(service: Service, body: MessagesRequest) -> ChatCompletionRequest:
     check_count("tools", len(body.tools or ()), service.options.max_tools, "--max-tools", "tools")
     defaults = service.options.default_chat_template_kwargs
     return await service.in_thread(to_chat_request, body, defaults)

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 
 from selfright.protocol.errors import RequestError
 from selfright.server.anthropic.bodies import ToolDefinition
+from selfright.server.bodies import Object
 from selfright.server.http.fields import note_once
-from selfright.server.openai.bodies import Object
 from selfright.server.single_reply import function_tool, json_text, required
 
 _HOSTED = ("web_search_", "web_fetch_", "code_execution_", "tool_search_tool_", "advisor_")

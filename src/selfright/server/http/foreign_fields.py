@@ -31,6 +31,7 @@ REFUSED = {
     ),
     "do_sample": "set temperature to 0",
     **dict.fromkeys(("lora", "lora_path", "lora_request"), "give the adapter's name as model"),
+    "guided_whitespace_pattern": "use structured_outputs.whitespace_pattern",
     "stop_regex": "use stop",
     "truncation_side": "truncate_prompt_tokens keeps the end of the prompt",
     **dict.fromkeys(
@@ -60,6 +61,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "do_sample": (True,),
     "n_predict": (-1, -2),
     "repeat_penalty": (1,),
+    **dict.fromkeys(("guided_whitespace_pattern", "activation", "softmax"), ()),
 }
 
 # Our name for each. Some clients send a setting under all of its names.

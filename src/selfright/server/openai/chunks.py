@@ -7,10 +7,10 @@ from typing import Any
 
 from starlette.responses import Response
 
+from selfright.server.bodies import StreamOptions
+from selfright.server.generation import Usage
 from selfright.server.http.replies import DONE, event, json_reply
-from selfright.server.openai.bodies import StreamOptions
 from selfright.server.service import Service
-from selfright.server.submission import Usage
 
 
 def heading(reply_id: str, kind: str, model: str) -> dict[str, Any]:

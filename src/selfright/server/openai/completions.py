@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator
 from typing import Any
 
 from starlette.responses import Response
 
 from selfright.frontend.requests.request import Request
-from selfright.outputs import CompletionOutput, PromptLogprobs
+from selfright.outputs import PromptLogprobs
 from selfright.protocol.errors import RequestError
 from selfright.sampling_params import MOST_ENTRIES, RequestOutputKind, SamplingParams
+from selfright.server.bodies import CompletionRequest
+from selfright.server.generation import Delta, Generation
 from selfright.server.http.replies import EventStream, collect
-from selfright.server.openai.bodies import CompletionRequest
 from selfright.server.openai.chunks import Framing, heading
 from selfright.server.openai.logprobs import CompletionLogprobs, TokenNames, prompt_logprobs
-from selfright.server.openai.prompts import read_prompts
+from selfright.server.prompts import read_prompts
 from selfright.server.routing import Call
 from selfright.server.service import Service, check_count, new_id
-from selfright.server.submission import Submission
 
 _MOST_ENTRIES_IN_ALL = 2**21  # of one list: the worker gets a copy of it with each prompt
 
@@ -28,21 +28,22 @@ async def complete(call: Call, body: CompletionRequest) -> Response:
     reply_id = new_id("cmpl-", body.request_id)
     top = heading(reply_id, "text_completion", service.model_name(body.model))
     requests = await service.in_thread(prepare_completions, service, body, reply_id)
-    submission = service.submit(requests)
-    framing = Framing(service, top, submission.usage, body.stream_options)
-    choices = _Choices(service, body, requests, submission)
+    generation = Generation(service, requests)
+    framing = Framing(service, top, generation.usage, body.stream_options)
+    choices = _Choices(service, body, generation)
+
+    async def stream() -> AsyncGenerator[bytes, None]:
+        async for delta in generation:
+            yield framing.chunk(await choices.format(delta))
+        yield framing.ending()
+
     if body.stream:
-        return EventStream(_stream(framing, choices), submission.abort)
+        return EventStream(stream(), generation.abort)
     try:
-        return framing.whole(await collect(choices, service.options.max_reply_bytes))
+        formatted = (await choices.format(delta) async for delta in generation)
+        return framing.whole(await collect(formatted, service.options.max_reply_bytes))
     finally:
-        submission.abort()
-
-
-async def _stream(framing: Framing, choices: _Choices) -> AsyncGenerator[bytes, None]:
-    async for choice in choices:
-        yield framing.chunk(choice)
-    yield framing.ending()
+        generation.abort()
 
 
 def prepare_completions(service: Service, body: CompletionRequest, reply_id: str) -> list[Request]:
@@ -86,55 +87,42 @@ def _only_echoes(body: CompletionRequest) -> bool:
 
 
 class _Choices:
-    """The engine's outputs as OpenAI's choices: whole, or a stretch at a time."""
+    """Deltas as OpenAI's choices."""
 
-    def __init__(
-        self,
-        service: Service,
-        body: CompletionRequest,
-        requests: list[Request],
-        submission: Submission,
-    ) -> None:
+    def __init__(self, service: Service, body: CompletionRequest, generation: Generation) -> None:
         self._service = service
         self._body = body
-        self._requests = requests
-        self._submission = submission
+        self._generation = generation
         self._names = TokenNames(service.engine.tokenizer, body.return_tokens_as_token_ids)
-        self._prompt_logprobs: dict[int, PromptLogprobs] = {}
         self._begun: dict[int, CompletionLogprobs] = {}
 
-    async def __aiter__(self) -> AsyncIterator[dict[str, Any]]:
-        async for prompt, output, choice in self._submission:
-            if output.prompt_logprobs is not None:
-                self._prompt_logprobs[prompt] = output.prompt_logprobs
-            if _only_echoes(self._body):
-                self._submission.usage.completion_tokens -= len(choice.token_ids)
-                choice = CompletionOutput(choice.index, "", [], finish_reason="length")
-            index = prompt * self._requests[prompt].params.n + choice.index
-            if self._is_long(index, prompt, choice):
-                yield await self._service.in_thread(self._format, index, prompt, choice)
-            else:
-                yield self._format(index, prompt, choice)
+    async def format(self, delta: Delta) -> dict[str, Any]:
+        generation = self._generation
+        if _only_echoes(self._body):
+            generation.usage.completion_tokens -= len(delta.token_ids)
+            delta = Delta(delta.prompt, delta.index, finish_reason="length")
+        index = delta.prompt * generation.params.n + delta.index
+        with_prompt = index not in self._begun and delta.prompt in generation.prompt_logprobs
+        if with_prompt or len(delta.logprobs) > 64:  # too long for the event loop
+            return await self._service.in_thread(self._format, index, delta)
+        return self._format(index, delta)
 
-    def _is_long(self, index: int, prompt: int, choice: CompletionOutput) -> bool:
-        with_prompt = index not in self._begun and prompt in self._prompt_logprobs
-        return with_prompt or len(choice.logprobs or ()) > 64
-
-    def _format(self, index: int, prompt: int, choice: CompletionOutput) -> dict[str, Any]:
-        body, request = self._body, self._requests[prompt]
-        text, tokens = choice.text, choice.token_ids
-        rankings: PromptLogprobs = list(choice.logprobs or ())
+    def _format(self, index: int, choice: Delta) -> dict[str, Any]:
+        body, request = self._body, self._generation.requests[choice.prompt]
+        of_prompt = self._generation.prompt_logprobs.get(choice.prompt)
+        text, tokens = choice.content, choice.token_ids
+        rankings: PromptLogprobs = list(choice.logprobs)
         extra: dict[str, Any] = {"token_ids": choice.token_ids} if body.return_token_ids else {}
         if index not in self._begun:
             self._begun[index] = CompletionLogprobs(self._names)
             if body.echo:
                 text = self._prompt_text(request) + text
                 tokens = request.prompt_token_ids + tokens
-                rankings = self._prompt_logprobs.get(prompt, []) + rankings
+                rankings = (of_prompt or []) + rankings
             if body.return_token_ids:
                 extra["prompt_token_ids"] = request.prompt_token_ids
             if body.prompt_logprobs is not None:
-                extra["prompt_logprobs"] = prompt_logprobs(self._prompt_logprobs.get(prompt))
+                extra["prompt_logprobs"] = prompt_logprobs(of_prompt)
         logprobs = self._begun.pop(index) if choice.finish_reason else self._begun[index]
         return {
             "index": index,

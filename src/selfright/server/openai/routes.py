@@ -7,8 +7,8 @@ from typing import Any
 
 from starlette.responses import Response
 
+from selfright.server.bodies import ChatCompletionRequest, CompletionRequest
 from selfright.server.http.replies import json_reply
-from selfright.server.openai.bodies import ChatCompletionRequest, CompletionRequest
 from selfright.server.openai.chat import chat
 from selfright.server.openai.completions import complete
 from selfright.server.routing import Call, Endpoint

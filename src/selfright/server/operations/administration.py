@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from msgspec import Meta
 from starlette.responses import PlainTextResponse, Response
 
 from selfright.lora.request import LoRARequest
+from selfright.protocol.errors import ConfigError
 from selfright.server.http.failures import HttpError
 from selfright.server.http.fields import Body
 from selfright.server.http.replies import json_reply
@@ -56,7 +58,10 @@ async def _unload(call: Call, body: UnloadAdapterRequest) -> Response:
 
 async def _scale(call: Call, body: ScaleRequest) -> Response:
     seconds = {} if body.drain_timeout is None else {"drain_seconds": body.drain_timeout}
-    await call.service.llm.scale(body.new_data_parallel_size, **seconds)
+    try:
+        await asyncio.wrap_future(call.service.engine.scale(body.new_data_parallel_size, **seconds))
+    except ConfigError as error:  # that many do not fit
+        raise HttpError(400, str(error), "new_data_parallel_size") from None
     return json_reply({"message": f"Scaled to {body.new_data_parallel_size} data parallel engines"})
 
 

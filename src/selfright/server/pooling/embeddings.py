@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from starlette.responses import Response
@@ -12,15 +12,22 @@ from selfright.frontend.requests.pooling_inputs import purpose_of
 from selfright.models.pooling.sentence_inputs import InputFormat
 from selfright.pooling_params import PoolingParams, PoolingTask
 from selfright.protocol.errors import RequestError
-from selfright.server.generation import ChatRequest, render_turn
+from selfright.server.bodies import (
+    CacheSalt,
+    ChatCompletionRequest,
+    Message,
+    Object,
+    Priority,
+    Prompts,
+    RequestId,
+)
+from selfright.server.generation import format_chat
 from selfright.server.http.fields import Body, note_once
 from selfright.server.http.replies import collect, json_reply
-from selfright.server.openai.bodies import CacheSalt, Message, Object, Priority, RequestId
 from selfright.server.openai.chunks import heading
-from selfright.server.openai.prompts import Prompts, read_prompts
+from selfright.server.prompts import read_prompts
 from selfright.server.routing import Call, Endpoint
 from selfright.server.service import Service, new_id, prompt_field
-from selfright.server.submission import Submission
 
 if TYPE_CHECKING:
     from selfright.frontend.requests.request import Request
@@ -38,10 +45,7 @@ class PoolingBody(Body, kw_only=True):
     model: str | None = None
     truncate_prompt_tokens: int | None = None
     use_activation: bool | None = None
-    # Three older names for use_activation.
-    normalize: bool | None = None
-    activation: bool | None = None
-    softmax: bool | None = None
+    normalize: bool | None = None  # an older name for use_activation
     prompt_name: str | None = None
     input_type: str | None = None
     request_id: RequestId | None = None
@@ -49,6 +53,7 @@ class PoolingBody(Body, kw_only=True):
     priority: Priority | None = None
 
     REFUSED: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(("activation", "softmax"), "use use_activation"),
         "mm_processor_kwargs": "pooling takes only text",
         "truncation_side": "truncate_prompt_tokens cuts as the model's tokenizer does",
         **dict.fromkeys(
@@ -58,13 +63,12 @@ class PoolingBody(Body, kw_only=True):
     }
 
     def params(self, task: PoolingTask | None, dimensions: int | None = None) -> PoolingParams:
-        switches = (self.use_activation, self.normalize, self.activation, self.softmax)
-        activate = next((switch for switch in switches if switch is not None), None)
         return PoolingParams(
             task,
             dimensions,
-            activate,
+            self.use_activation,
             self.truncate_prompt_tokens,
+            normalize=self.normalize,
             prompt_name=self.prompt_name,
             input_type=self.input_type,
         )
@@ -138,21 +142,18 @@ async def _listing(
     entry: Callable[[Floats], Object],
 ) -> Response:
     top = heading(new_id(id_prefix, body.request_id), "list", service.model_name(body.model))
-    submission = service.submit(await service.in_thread(_prepare, service, body, params, top["id"]))
-
-    async def entries() -> AsyncIterator[Object]:
-        async for index, output in submission.outputs():
-            yield {"index": index, **entry(output.outputs.data)}
-
+    requests = await service.in_thread(_prepare, service, body, params, top["id"])
+    outputs = service.submit(requests)
     try:
-        data = await collect(entries(), service.options.max_reply_bytes)
+        entries = ({"index": i, **entry(output.outputs.data)} async for i, output in outputs)
+        data = await collect(entries, service.options.max_reply_bytes)
     finally:
-        submission.abort()
-    return json_reply({**top, "data": data, "usage": usage_of(submission)})
+        outputs.abort()
+    return json_reply({**top, "data": data, "usage": usage_of(requests)})
 
 
-def usage_of(submission: Submission) -> Object:
-    tokens = submission.usage.prompt_tokens
+def usage_of(requests: Sequence[Request]) -> Object:
+    tokens = sum(len(request.prompt_token_ids) for request in requests)
     return {"prompt_tokens": tokens, "total_tokens": tokens}
 
 
@@ -207,7 +208,7 @@ def _conversation(service: Service, body: ClassifyRequest, messages: list[Object
     opens_reply = body.add_generation_prompt
     if opens_reply is None and not body.continue_final_message:
         opens_reply = use is not None and use.add_generation_prompt
-    chat = ChatRequest(
+    chat = ChatCompletionRequest(
         messages=messages,
         chat_template=body.chat_template,
         chat_template_kwargs={
@@ -217,7 +218,7 @@ def _conversation(service: Service, body: ClassifyRequest, messages: list[Object
         add_generation_prompt=bool(opens_reply),
         continue_final_message=bool(body.continue_final_message),
     )
-    prompt = render_turn(service, chat, None).prompt
+    prompt = format_chat(service, chat, None).prompt
     if prompt.images:
         raise RequestError("messages hold an image, but pooling takes only text.", "messages")
     return prompt.text

@@ -8,9 +8,9 @@ from msgspec import Meta
 from starlette.responses import Response
 
 from selfright.protocol.errors import RequestError
+from selfright.server.bodies import Object
 from selfright.server.http.fields import Body
 from selfright.server.http.replies import json_reply
-from selfright.server.openai.bodies import Object
 from selfright.server.openai.chunks import heading
 from selfright.server.pooling.embeddings import PoolingBody, usage_of
 from selfright.server.routing import Call, Endpoint
@@ -82,13 +82,13 @@ async def _scores(
     with prompt_field("documents"):
         params = body.params(scoring.task)
         requests = await service.in_thread(service.prepare, prompts, params, reply_id, body)
-    submission = service.submit(requests)
+    stream = service.submit(requests)
     try:
-        outputs = {index: output async for index, output in submission.outputs()}
+        outputs = {index: output async for index, output in stream}
     finally:
-        submission.abort()
+        stream.abort()
     scored = scoring.scores([outputs[index] for index in range(len(prompts))])
-    return [output.outputs.score for output in scored], usage_of(submission)
+    return [output.outputs.score for output in scored], usage_of(requests)
 
 
 ROUTES = [

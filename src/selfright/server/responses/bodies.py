@@ -6,9 +6,9 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
+from selfright.server.bodies import Effort, Object
 from selfright.server.http.fields import Body
 from selfright.server.http.foreign_fields import REFUSED_IN_A_TURN
-from selfright.server.openai.bodies import Effort, Object
 from selfright.server.single_reply import SingleReplyBody, required
 
 Metadata = Annotated[dict[str, Annotated[str, Meta(max_length=512)]], Meta(max_length=16)]

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
 
-from selfright.server.openai.bodies import Object
+from selfright.server.bodies import Object
 from selfright.server.responses.bodies import Item, ResponseTool
 from selfright.server.single_reply import json_text
 

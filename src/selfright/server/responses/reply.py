@@ -10,10 +10,10 @@ from collections.abc import AsyncGenerator
 
 import msgspec
 
-from selfright.server.generation import ChatDelta, ChatGeneration
+from selfright.server.bodies import Object
+from selfright.server.generation import Delta, Generation
 from selfright.server.http.failures import HttpError, openai_envelope
 from selfright.server.http.replies import encoded, event
-from selfright.server.openai.bodies import Object
 from selfright.server.openai.logprobs import TokenNames, chat_logprobs
 from selfright.server.responses.bodies import ResponsesRequest
 from selfright.server.responses.tools import Toolbox
@@ -38,7 +38,7 @@ def response_id_of(item_id: str) -> str:
 
 
 def new_response(
-    body: ResponsesRequest, tools: Toolbox, response_id: str, model: str, generation: ChatGeneration
+    body: ResponsesRequest, tools: Toolbox, response_id: str, model: str, generation: Generation
 ) -> Object:
     text_format = msgspec.to_builtins(body.text_format)
     if body.text_format.type == "json_schema":
@@ -75,7 +75,7 @@ class ResponseReply:
     """Each method that changes the response returns the events that tell of it."""
 
     def __init__(
-        self, response: Object, generation: ChatGeneration, tools: Toolbox, names: TokenNames
+        self, response: Object, generation: Generation, tools: Toolbox, names: TokenNames
     ) -> None:
         self._response = response
         self._generation = generation
@@ -99,8 +99,8 @@ class ResponseReply:
     async def events(self) -> AsyncGenerator[list[bytes], None]:
         """Up to the end of the output. `finish` makes the last event, once the reply is stored."""
         yield [self._about_response("created"), self._about_response("in_progress")]
-        async for news in self._generation:
-            if events := self._add(news):
+        async for delta in self._generation:
+            if events := self._add(delta):
                 yield events
 
     def finish(self) -> list[bytes]:
@@ -117,32 +117,32 @@ class ResponseReply:
         """OpenAI has no event for this, so the stream ends as that of any cut-off response."""
         return [*self._end("cancelled"), self._about_response("incomplete")]
 
-    def _add(self, news: ChatDelta) -> list[bytes]:
-        self._note_logprobs(news)
+    def _add(self, delta: Delta) -> list[bytes]:
+        self._note_logprobs(delta)
         events = []
-        for part in news.events:
+        for part in delta.events:
             events += self._call(part) if isinstance(part, ToolCall) else self._write(part)
-        if news.finish_reason and not self._response["output"]:
+        if delta.finish_reason and not self._response["output"]:
             events += self._write(Content(""))
-        if news.finish_reason == "length":
+        if delta.finish_reason == "length":
             events += self._end("incomplete")
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
-        elif news.finish_reason:
+        elif delta.finish_reason:
             events += self._end("completed")
             self._response["completed_at"] = int(time.time())
         return events
 
-    def _note_logprobs(self, news: ChatDelta) -> None:
+    def _note_logprobs(self, delta: Delta) -> None:
         top, usage = self._generation.params.logprobs, self._generation.usage
         if top is None:
             return
         # Neither the reasoning, which comes first, nor the end token is part of the text.
-        start = max(usage.reasoning_tokens - (usage.completion_tokens - len(news.token_ids)), 0)
-        ended = news.finish_reason in ("stop", "tool_calls") and not isinstance(
-            news.stop_reason, str
+        start = max(usage.reasoning_tokens - (usage.completion_tokens - len(delta.token_ids)), 0)
+        ended = delta.finish_reason in ("stop", "tool_calls") and not isinstance(
+            delta.stop_reason, str
         )
         text = slice(start, -1 if ended else None)
-        listed = chat_logprobs(self._names, news.token_ids[text], news.logprobs[text], top)
+        listed = chat_logprobs(self._names, delta.token_ids[text], delta.logprobs[text], top)
         self._unsent_logprobs += map(encoded, listed["content"])  # far smaller than objects
 
     def _write(self, part: Content | Reasoning) -> list[bytes]:

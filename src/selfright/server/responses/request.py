@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from selfright.protocol.errors import RequestError
-from selfright.server.generation import ChatRequest
+from selfright.server.bodies import ChatCompletionRequest, Object
 from selfright.server.http.fields import note_once
-from selfright.server.openai.bodies import Object
 from selfright.server.responses.bodies import Item, Part, ResponsesRequest
 from selfright.server.responses.client_tools import CLIENT_CALLS, client_arguments
 from selfright.server.responses.tools import Toolbox, function_name
@@ -40,8 +39,8 @@ def is_reference(item: Item) -> bool:
 
 
 def to_chat_request(
-    body: ResponsesRequest, earlier: list[Item], items: list[Item], tools: Toolbox, response_id: str
-) -> ChatRequest:
+    body: ResponsesRequest, earlier: list[Item], items: list[Item], tools: Toolbox
+) -> ChatCompletionRequest:
     messages = [{"role": "system", "content": body.instructions}] if body.instructions else []
     conversation = _Conversation(tools)
     conversation.add_all(earlier, "previous_response_id")
@@ -51,16 +50,14 @@ def to_chat_request(
     offered, choice = tools.for_chat()
     chat = body.chat_request(
         [*messages, *conversation.messages],
-        response_id,
+        max_completion_tokens=body.max_output_tokens,
+        logprobs=_LOGPROBS in (body.include or ()) or bool(body.top_logprobs),
+        top_logprobs=body.top_logprobs,
         tools=offered,
         tool_choice=choice if offered or choice != "auto" else None,
-        parallel_tool_calls=body.parallel_tool_calls is not False,
+        parallel_tool_calls=body.parallel_tool_calls,
         reasoning_effort=body.reasoning.effort if body.reasoning else None,
     )
-    if body.max_output_tokens is not None:
-        chat.sampling["max_tokens"] = body.max_output_tokens
-    if _LOGPROBS in (body.include or ()) or body.top_logprobs:
-        chat.sampling["logprobs"] = body.top_logprobs or 0
     for name in body.include or ():
         if name != _LOGPROBS:
             note_once(f"{name[:100]!r} in include has no effect.")

@@ -8,7 +8,8 @@ import msgspec
 from starlette.responses import Response
 
 from selfright.protocol.errors import RequestError
-from selfright.server.generation import ChatRequest, start_chat
+from selfright.server.bodies import ChatCompletionRequest
+from selfright.server.generation import start_chat
 from selfright.server.http.access import caller
 from selfright.server.http.failures import HttpError
 from selfright.server.http.replies import EventStream, json_reply
@@ -45,13 +46,13 @@ async def create(call: Call, body: ResponsesRequest) -> Response:
     }
     limit = service.options.max_body_bytes
     chat, tools, stored = await service.in_thread(_prepare, body, previous, referred, limit)
-    stored.owner = caller.get()
+    stored.owner, response_id = caller.get(), new_id("resp_")
     try:
-        generation = await start_chat(service, chat)
+        generation = await start_chat(service, chat, response_id)
     except RequestError as error:
         error.param = "input" if error.param == "messages" else error.param
         raise
-    response = new_response(body, tools, chat.request_id, model, generation)
+    response = new_response(body, tools, response_id, model, generation)
     reply = ResponseReply(response, generation, tools, TokenNames(service.tokenizer))
     run = Run(reply, generation, store, stored if body.store is not False else None)
     if body.background:
@@ -59,7 +60,7 @@ async def create(call: Call, body: ResponsesRequest) -> Response:
         run.detach(bool(body.stream), min(body.max_output_tokens or 0, room))
         if stored.events is None:
             return _json(stored)
-        return EventStream(store.follow(chat.request_id, stored.events, 0), lambda: None)
+        return EventStream(store.follow(response_id, stored.events, 0), lambda: None)
     if body.stream:
         return EventStream(run.stream(), generation.abort)
     await run.complete()
@@ -99,7 +100,7 @@ async def delete(call: Call) -> Response:
 
 def _prepare(
     body: ResponsesRequest, previous: Stored | None, referred: dict[int, Stored], limit: int
-) -> tuple[ChatRequest, Toolbox, Stored]:
+) -> tuple[ChatCompletionRequest, Toolbox, Stored]:
     earlier: list[Item] = []
     if previous is not None:
         earlier = msgspec.json.decode(previous.inputs, type=list[Item]) + _output(previous)
@@ -112,7 +113,7 @@ def _prepare(
             raise HttpError(404, f"input[{index}].id names no stored item.", f"input[{index}].id")
         items[index] = item
     tools = Toolbox(body)
-    chat = to_chat_request(body, earlier, items, tools, new_id("resp_"))
+    chat = to_chat_request(body, earlier, items, tools)
     return (
         chat,
         tools,

@@ -8,7 +8,7 @@ from contextlib import aclosing
 
 import msgspec
 
-from selfright.server.generation import ChatGeneration
+from selfright.server.generation import Generation
 from selfright.server.http.failures import HttpError
 from selfright.server.responses.event_log import EventLog
 from selfright.server.responses.reply import ResponseReply
@@ -27,7 +27,7 @@ class Run:
     def __init__(
         self,
         reply: ResponseReply,
-        generation: ChatGeneration,
+        generation: Generation,
         store: ResponseStore,
         stored: Stored | None,
     ) -> None:

@@ -13,8 +13,8 @@ import msgspec
 
 from selfright.protocol import checks
 from selfright.protocol.errors import RequestError
+from selfright.server.bodies import Object
 from selfright.server.http.fields import note_once
-from selfright.server.openai.bodies import Object
 from selfright.server.responses.bodies import ResponsesRequest, ResponseTool, ResponseToolChoice
 from selfright.server.responses.client_tools import client_call, client_function, client_tool_name
 from selfright.server.single_reply import function_tool, required

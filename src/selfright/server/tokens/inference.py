@@ -9,14 +9,12 @@ from typing import Any, ClassVar
 from starlette.responses import Response
 
 from selfright.frontend.requests.request import Request
-from selfright.outputs import CompletionOutput, PromptLogprobs
 from selfright.protocol.errors import RequestError
 from selfright.sampling_params import RequestOutputKind
-from selfright.server.generation import prepare_chat
+from selfright.server import bodies
+from selfright.server.generation import Delta, Generation, prepare_chat
 from selfright.server.http.fields import Body
 from selfright.server.http.replies import EventStream, encoded, json_reply
-from selfright.server.openai import bodies
-from selfright.server.openai.chat import to_chat_request
 from selfright.server.openai.chunks import Framing
 from selfright.server.openai.completions import prepare_completions
 from selfright.server.openai.logprobs import TokenNames, chat_logprobs, prompt_logprobs
@@ -24,7 +22,7 @@ from selfright.server.routing import Call, Endpoint
 from selfright.server.service import new_id, prompt_field
 
 
-class GenerateSampling(bodies.Sampling, kw_only=True):
+class GenerateSampling(bodies.SamplingBody, kw_only=True):
     max_tokens: int | None = 16  # null runs to the end of the context
     logprobs: int | None = None
 
@@ -41,7 +39,7 @@ class GenerateRequest(Body, kw_only=True):
 
     REFUSED: ClassVar[dict[str, str]] = {
         "features": "send images to /v1/chat/completions",
-        "kv_transfer_params": bodies.Generation.REFUSED["kv_transfer_params"],
+        "kv_transfer_params": bodies.GenerationBody.REFUSED["kv_transfer_params"],
     }
 
 
@@ -59,15 +57,14 @@ async def _generate(call: Call, body: GenerateRequest) -> Response:
         with prompt_field("token_ids"):
             return service.prepare([prompt], params, top["request_id"], body)[0]
 
-    request = await service.in_thread(prepare)
-    submission = service.submit([request])
-    framing = Framing(service, top, submission.usage, body.stream_options)
-    names, count = TokenNames(service.engine.tokenizer), request.params.logprobs
+    generation = Generation(service, [await service.in_thread(prepare)])
+    framing = Framing(service, top, generation.usage, body.stream_options)
+    names, count = TokenNames(service.engine.tokenizer), generation.params.logprobs
 
-    def listed(choice: CompletionOutput) -> dict[str, Any]:
+    def listed(choice: Delta) -> dict[str, Any]:
         logprobs = None
         if count is not None:
-            logprobs = chat_logprobs(names, choice.token_ids, choice.logprobs or (), count)
+            logprobs = chat_logprobs(names, choice.token_ids, choice.logprobs, count)
         return {
             "index": choice.index,
             "token_ids": choice.token_ids,
@@ -75,23 +72,22 @@ async def _generate(call: Call, body: GenerateRequest) -> Response:
             "finish_reason": choice.finish_reason,
         }
 
+    def of_prompt() -> Any:
+        """Given once, with the first choice."""
+        return prompt_logprobs(generation.prompt_logprobs.pop(0, None))
+
     async def stream() -> AsyncGenerator[bytes, None]:
-        async for _, output, choice in submission:
-            of_prompt = output.prompt_logprobs if choice is output.outputs[0] else None
-            yield framing.chunk(listed(choice), prompt_logprobs=prompt_logprobs(of_prompt))
+        async for delta in generation:
+            yield framing.chunk(listed(delta), prompt_logprobs=of_prompt())
         yield framing.ending()
 
-    def whole(choices: list[CompletionOutput], of_prompt: PromptLogprobs | None) -> Response:
+    def whole(choices: list[Delta]) -> Response:
         parts = [encoded(listed(choice)) for choice in choices]
-        return framing.whole(parts, prompt_logprobs=prompt_logprobs(of_prompt))
+        return framing.whole(parts, prompt_logprobs=of_prompt())
 
     if body.stream:
-        return EventStream(stream(), submission.abort)
-    try:
-        output, *_ = [output async for _, output, _ in submission]
-    finally:
-        submission.abort()
-    return await service.in_thread(whole, output.outputs, output.prompt_logprobs)
+        return EventStream(stream(), generation.abort)
+    return await service.in_thread(whole, await generation.collect())
 
 
 async def _render_completions(call: Call, body: bodies.CompletionRequest) -> Response:
@@ -108,7 +104,7 @@ async def _render_chat(call: Call, body: bodies.ChatCompletionRequest) -> Respon
     call.service.model_name(body.model)
 
     def render() -> Response:
-        request = prepare_chat(call.service, to_chat_request(call.service, body)).request
+        request, _ = prepare_chat(call.service, body, new_id("chatcmpl-", body.request_id))
         if request.images:
             raise RequestError("A prompt with images cannot be given as token ids.", "messages")
         return json_reply(_as_generate_body(request, body))
@@ -116,7 +112,7 @@ async def _render_chat(call: Call, body: bodies.ChatCompletionRequest) -> Respon
     return await call.service.in_thread(render)
 
 
-def _as_generate_body(request: Request, body: bodies.Generation) -> dict[str, Any]:
+def _as_generate_body(request: Request, body: bodies.GenerationBody) -> dict[str, Any]:
     params = request.params
     sampling = {name: getattr(params, name) for name in GenerateSampling.__struct_fields__}
     if wanted := params.structured_outputs:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+from msgspec.structs import asdict
 from starlette.responses import Response
 
 from selfright.sampling_params import check_token_ids
-from selfright.server.generation import ChatRequest, chat_token_ids
+from selfright.server.bodies import ChatCompletionRequest, Message, Tool
+from selfright.server.generation import chat_token_ids
 from selfright.server.http.failures import HttpError
 from selfright.server.http.fields import Body
 from selfright.server.http.replies import json_reply
-from selfright.server.openai.bodies import Message, Tool
 from selfright.server.routing import Call, Endpoint
 from selfright.server.service import check_count
 
@@ -49,17 +50,10 @@ async def _tokenize(call: Call, body: TokenizeTextRequest | TokenizeChatRequest)
         with_special = body.add_special_tokens is not False
         ids = await service.in_thread(service.tokenize, body.prompt, with_special, "prompt")
     else:
-        chat = ChatRequest(
-            messages=body.messages,
-            tools=body.tools,
-            chat_template=body.chat_template,
-            chat_template_kwargs={"documents": body.documents, **(body.chat_template_kwargs or {})},
-            mm_processor_kwargs=body.mm_processor_kwargs,
-            add_generation_prompt=body.add_generation_prompt,
-            continue_final_message=bool(body.continue_final_message),
-            add_special_tokens=bool(body.add_special_tokens),
-        )
-        ids = await chat_token_ids(service, chat)
+        shared = {
+            name: value for name, value in asdict(body).items() if name != "return_token_strs"
+        }
+        ids = await chat_token_ids(service, ChatCompletionRequest(**shared))
     names = None
     if body.return_token_strs:
         names = await service.in_thread(service.tokenizer.convert_ids_to_tokens, ids)

@@ -23,7 +23,7 @@ from selfright.text.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Turn:
+class PreparedChat:
     prompt: ChatPrompt
     structured_outputs: StructuredOutputsParams | None  # replaces the request's own
     keep_special_tokens: tuple[str, ...]
@@ -72,7 +72,7 @@ class ChatFormat:
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         raw_text: bool = False,
-    ) -> Turn:
+    ) -> PreparedChat:
         """Blocks while a grammar compiles."""
         offered = read_tools(tools)
         choice = read_tool_choice(tool_choice, offered, parallel_tool_calls)
@@ -118,7 +118,7 @@ class ChatFormat:
         )
         markers = calls.markers if choice.tools else ()
         markers += (thoughts.start, thoughts.end) if thoughts else ()
-        return Turn(prompt, structured_outputs, markers, expected, self._tokenizer)
+        return PreparedChat(prompt, structured_outputs, markers, expected, self._tokenizer)
 
     def _formats(self, template: str) -> tuple[ToolFormat, ReasoningFormat | None]:
         return (

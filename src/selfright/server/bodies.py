@@ -1,19 +1,23 @@
-"""The bodies of OpenAI's requests, with vLLM's additions. Null always means "not given"."""
+"""The bodies of OpenAI's requests, with vLLM's additions. Null always means "not given".
+
+Every other way to ask for a chat is translated into a ChatCompletionRequest.
+"""
 
 from __future__ import annotations
 
-from typing import Annotated, Any, ClassVar, Literal
+import dataclasses
+from typing import Annotated, Any, ClassVar, Literal, get_type_hints
 
 import msgspec
 from msgspec import Meta
 
 from selfright.protocol.errors import RequestError
-from selfright.sampling_params import StructuredOutputsParams
+from selfright.sampling_params import SamplingParams, StructuredOutputsParams
 from selfright.server.http import foreign_fields
 from selfright.server.http.fields import Body
-from selfright.server.openai.prompts import Prompts
 
 Object = dict[str, Any]
+Prompts = str | list[int | str | list[int]]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 RequestId = Annotated[str, Meta(max_length=256)]
@@ -65,17 +69,16 @@ Message = Annotated[
 Tool = Annotated[Object, _described(["function"], type={"const": "function"}, function=_FUNCTION)]
 
 
-class StructuredOutputs(Body, kw_only=True, omit_defaults=True):
-    """Exactly one of the first six."""
+def _body_of(params: Any, **types: Any) -> Any:
+    """A Body with a dataclass's fields, all optional. `types` are those that differ in JSON."""
+    types = get_type_hints(params) | types
+    names = [field.name for field in dataclasses.fields(params) if field.metadata.get("http", True)]
+    fields = [(name, types[name] | None, None) for name in names]
+    return msgspec.defstruct(params.__name__, fields, bases=(Body,), kw_only=True)
 
-    json: str | Object | bool | None = None
-    regex: str | None = None
-    choice: list[str] | None = None
-    grammar: str | None = None
-    json_object: bool | None = None
-    structural_tag: str | Object | None = None
-    disable_any_whitespace: bool | None = None
-    whitespace_pattern: str | None = None
+
+class StructuredOutputs(_body_of(StructuredOutputsParams)):  # type: ignore[misc]
+    """Exactly one of the first six."""
 
     REFUSED: ClassVar[dict[str, str]] = {
         "disable_additional_properties": "put additionalProperties: false in the schema"
@@ -116,57 +119,38 @@ class StreamOptions(Body, kw_only=True):
     continuous_usage_stats: bool | None = None
 
 
-class Sampling(Body, kw_only=True, omit_defaults=True):
-    """The fields that SamplingParams has under the same name and with the same meaning."""
+_SamplingFields = _body_of(
+    SamplingParams, structured_outputs=StructuredOutputs, logit_bias=dict[str, float]
+)
 
-    n: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool | None = None
-    prompt_logprobs: int | None = None
-    detokenize: bool | None = None
-    skip_special_tokens: bool | None = None
-    spaces_between_special_tokens: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    truncate_prompt_tokens: int | None = None
-    logit_bias: dict[str, float] | None = None
-    allowed_token_ids: list[int] | None = None
-    bad_words: list[str] | None = None
-    structured_outputs: StructuredOutputs | None = None
 
+class SamplingBody(_SamplingFields, Body):  # type: ignore[misc, valid-type]
     REFUSED: ClassVar[dict[str, str]] = foreign_fields.REFUSED
     SYNONYMS: ClassVar[dict[str, str]] = foreign_fields.SYNONYMS
 
     def sampling(self) -> Object:
         """The arguments of Service.sampling_params."""
-        given = {name: getattr(self, name) for name in Sampling.__struct_fields__}
+        given = {name: getattr(self, name) for name in _SamplingFields.__struct_fields__}
+        if (constraint := self.constraint()) is not None:
+            given["structured_outputs"] = StructuredOutputsParams(**constraint)
+        if self.stop == "":  # a form's empty box
+            del given["stop"]
+        return given
+
+    def constraint(self) -> Object | None:
+        """As the fields of StructuredOutputsParams, whichever field of the body asked for it."""
         constraints = {name: kind for name, kind in self._constraints().items() if kind is not None}
         if len(constraints) > 1:
             names = " and ".join(constraints)
             raise RequestError(f"{names} each constrain the output; give one.", min(constraints))
-        given["structured_outputs"] = next(
-            (StructuredOutputsParams(**kind) for kind in constraints.values()), None
-        )
-        if self.stop == "":  # a form's empty box
-            del given["stop"]
-        return given
+        return next(iter(constraints.values()), None)
 
     def _constraints(self) -> dict[str, Object | None]:
         wanted = self.structured_outputs
         return {} if wanted is None else {"structured_outputs": _given(wanted)}
 
 
-class Generation(Sampling, kw_only=True):
+class GenerationBody(SamplingBody, kw_only=True):
     """What completions and chat completions share."""
 
     model: str | None = None
@@ -177,7 +161,6 @@ class Generation(Sampling, kw_only=True):
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
-    guided_whitespace_pattern: str | None = None
     best_of: int | None = None
     add_special_tokens: bool | None = None
     return_token_ids: bool | None = None
@@ -187,7 +170,7 @@ class Generation(Sampling, kw_only=True):
     priority: Priority | None = None
 
     REFUSED: ClassVar[dict[str, str]] = {
-        **Sampling.REFUSED,
+        **SamplingBody.REFUSED,
         "use_beam_search": "beam search is in the Python API, as LLM.beam_search",
         "logits_processors": "use logit_bias, allowed_token_ids, bad_words or structured_outputs",
         "structural_tag": "put it in structured_outputs",
@@ -217,20 +200,17 @@ class Generation(Sampling, kw_only=True):
         for kind in ("json", "regex", "choice", "grammar"):
             if (value := getattr(self, f"guided_{kind}")) is not None:
                 constraints[f"guided_{kind}"] = {kind: value}
-        if self.guided_whitespace_pattern is not None:
-            for constraint in filter(None, constraints.values()):
-                constraint.setdefault("whitespace_pattern", self.guided_whitespace_pattern)
         return constraints
 
 
-class CompletionRequest(Generation, kw_only=True):
+class CompletionRequest(GenerationBody, kw_only=True):
     prompt: Prompts
     max_tokens: int | None = 16  # null runs to the end of the context
     logprobs: int | None = None
     echo: bool | None = None
 
 
-class ChatCompletionRequest(Generation, kw_only=True):
+class ChatCompletionRequest(GenerationBody, kw_only=True):
     messages: list[Message]
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool | None = None
@@ -248,6 +228,27 @@ class ChatCompletionRequest(Generation, kw_only=True):
     chat_template_kwargs: Object | None = None
     enable_thinking: bool | None = None  # as Qwen's own API has it
     mm_processor_kwargs: Object | None = None
+
+    def sampling(self) -> Object:
+        given = super().sampling()
+        if self.max_completion_tokens is not None:
+            given["max_tokens"] = self.max_completion_tokens
+        if self.logprobs:
+            given["logprobs"] = self.top_logprobs or 0
+        elif self.top_logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        return given
+
+    def template_kwargs(self) -> Object:
+        variables = dict(self.chat_template_kwargs or {})
+        for name in ("documents", "enable_thinking"):
+            if (value := getattr(self, name)) is not None:
+                if variables.get(name) not in (None, value):
+                    raise RequestError(
+                        f"{name} is in chat_template_kwargs too; give it once.", name
+                    )
+                variables[name] = value
+        return variables
 
 
 def _given(body: Body) -> Object:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from selfright.protocol.errors import RequestError
+from selfright.server.bodies import Prompts
 from selfright.server.service import check_count
-
-Prompts = str | list[int | str | list[int]]
 
 
 def read_prompts(given: Prompts, param: str, limit: int) -> list[dict[str, Any]]:

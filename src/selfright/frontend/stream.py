@@ -1,0 +1,89 @@
+"""Hands outputs from the supervisor's thread to an event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from selfright.protocol.errors import SelfrightError
+
+if TYPE_CHECKING:
+    from selfright.frontend.engine import Engine
+    from selfright.frontend.requests.request import Request
+
+_TIME_SLICE = 0.005  # seconds for which one stream's reader may keep the event loop
+
+
+class OutputStream:
+    """Starts requests, and gives (a request's index, its next output) as they come.
+
+    A slow reader gets fewer and larger outputs, and a cancelled wait loses nothing. If a request
+    fails, the output that it had made comes first, and then its error ends the stream. That,
+    or dropping the stream, aborts what is unfinished.
+    """
+
+    def __init__(
+        self, engine: Engine, requests: Sequence[Request], queue_limit: int | None = None
+    ) -> None:
+        self._engine = engine
+        self._unfinished = dict(enumerate(requests))
+        self._ready: OrderedDict[int, None] = OrderedDict()  # a queue that holds no index twice
+        self._wakeup = asyncio.Event()
+        self._slice_ends = 0.0
+        for index, request in enumerate(requests):
+            request.loop = asyncio.get_running_loop()
+            # Not a method: a request that referred to its stream would keep it from being dropped.
+            request.notify = partial(_mark_ready, self._ready, self._wakeup, index)
+        engine.submit(requests, queue_limit)
+
+    def __aiter__(self) -> OutputStream:
+        return self
+
+    async def __anext__(self) -> tuple[int, Any]:
+        while self._unfinished:
+            if self._ready:
+                await self.let_others_run()
+            else:
+                self._wakeup.clear()
+                await self._wakeup.wait()
+                self._slice_ends = time.monotonic() + _TIME_SLICE
+            index, _ = self._ready.popitem(last=False)
+            if (output := self._take(index)) is not None:
+                return index, output
+        raise StopAsyncIteration
+
+    async def let_others_run(self) -> None:
+        """With thousands of prompts or choices there is always more to read."""
+        if time.monotonic() > self._slice_ends:
+            await asyncio.sleep(0)
+            self._slice_ends = time.monotonic() + _TIME_SLICE
+
+    def abort(self) -> None:
+        if running := [request for request in self._unfinished.values() if not request.finished]:
+            self._engine.supervisor.abort(running)
+
+    __del__ = abort
+
+    def _take(self, index: int) -> Any:
+        if (request := self._unfinished.get(index)) is None:
+            return None
+        try:
+            output = request.take(raise_error=True)
+        except SelfrightError:
+            self.abort()
+            self._unfinished.clear()
+            raise
+        if output is not None and output.finished:
+            del self._unfinished[index]
+        elif request.error:
+            self._ready[index] = None  # the next `take` raises it
+        return output
+
+
+def _mark_ready(ready: OrderedDict[int, None], wakeup: asyncio.Event, index: int) -> None:
+    ready[index] = None
+    wakeup.set()
