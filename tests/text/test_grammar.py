@@ -175,13 +175,11 @@ def test_that_child_runs_no_file_of_the_working_folder(admits, monkeypatch, tmp_
 
 
 def test_verdicts_are_remembered_but_not_for_ever(monkeypatch):
-    monkeypatch.setattr(check, "_REMEMBERED", 3)
-    monkeypatch.setattr(check, "_verdicts", type(check._verdicts)())
-    tried = []
+    tried, most = [], check._remembered_problem.cache.maxsize
     monkeypatch.setattr(check, "within_limits", lambda *job: tried.append(job) or "")
-    for length in (1, 2, 3, 1, 4, 1, 2):
-        check.find_problem("a" * length)
-    assert len(tried) == 5
+    for number in (*range(most), 0, most, 0, 1):
+        check.find_problem(f"no grammar {number}")
+    assert len(tried) == most + 2
 
 
 def allowed(matcher):

@@ -91,7 +91,6 @@ class _Server(uvicorn.Server):
             lifespan="off",
             log_config=None,
             access_log=not options.disable_uvicorn_access_log,
-            timeout_keep_alive=2**20,  # Connection has the deadline
             timeout_graceful_shutdown=_ERROR_EVENT_SECONDS,
         )
         super().__init__(config)

@@ -90,7 +90,6 @@ class Connection(HttpToolsProtocol):
             self._refuse(431, f"The headers are over {limit} bytes (--max-header-bytes).")
 
     def _parse(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -123,6 +122,8 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
+        if self.timeout_keep_alive_task is not None:  # uvicorn's timer: our deadline replaces it
+            self.timeout_keep_alive_task.cancel()
         if self.cycle.response_complete:
             self._wait_for_client()
 

@@ -6,11 +6,14 @@ Each holds its whole conversation, so dropping one never breaks another. All are
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
+
+from cachetools import LRUCache
 
 from selfright.protocol.errors import UnavailableError
 from selfright.server.http.access import caller
@@ -93,12 +96,14 @@ class ResponseStore:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._full = f"{limit} bytes (--max-response-store-bytes)"
-        self._running, self._unread, self._evictable = _Entries(), _Entries(), _Entries()
+        self._running, self._unread = _Entries(), _Entries()
+        # `_make_room` bounds it, because its room is whatever the other two leave.
+        self._evictable: LRUCache[str, _Entry] = LRUCache(math.inf, lambda entry: entry.size)
 
     def get(self, response_id: str, param: str | None = None) -> Stored:
         """Another key's response is as one that never was."""
-        groups = (self._running, self._unread, self._evictable)
-        entry = next(filter(None, (group.by_id.get(response_id) for group in groups)), None)
+        groups = (self._running.by_id, self._unread.by_id, self._evictable)
+        entry = next(filter(None, (group.get(response_id) for group in groups)), None)
         if entry is None or entry.stored.owner != caller.get():
             raise HttpError(
                 404,
@@ -156,19 +161,20 @@ class ResponseStore:
             self._unread.put(response_id, _Entry(stored, stored.size))
             self._trim_events()
         elif stored.size <= self._unclaimed():
-            self._evictable.put(response_id, _Entry(stored, stored.size))
+            self._evictable[response_id] = _Entry(stored, stored.size)
         else:
             return False
         self._make_room()
         return True
 
     def delete(self, response_id: str) -> None:
-        for group in (self._running, self._unread, self._evictable):
-            group.pop(response_id)
+        self._running.pop(response_id)
+        self._unread.pop(response_id)
+        self._evictable.pop(response_id, None)
 
     def _note_read(self, response_id: str) -> None:
-        if entry := self._unread.pop(response_id) or self._evictable.pop(response_id):
-            self._evictable.put(response_id, entry)
+        if entry := self._unread.pop(response_id):
+            self._evictable[response_id] = entry
 
     def _unclaimed(self) -> int:
         unread, expired = self._unread.by_id, time.monotonic() - _UNREAD_SECONDS
@@ -190,5 +196,5 @@ class ResponseStore:
 
     def _make_room(self) -> None:
         room = self._limit - self._running.size - self._unread.size
-        while self._evictable.size > max(room, 0):
-            self._evictable.pop(next(iter(self._evictable.by_id)))
+        while self._evictable.currsize > max(room, 0):
+            self._evictable.popitem()

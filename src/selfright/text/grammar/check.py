@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import hashlib
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
+from cachetools import LRUCache, cached
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from selfright.system.bounded.process import OutOfMemory, OutOfTime
@@ -34,10 +34,6 @@ LIMITS = LLParserLimits(
     max_grammar_size=5_000_000,
     verbose_errors=False,
 )
-_REMEMBERED = 4096
-
-_verdicts: OrderedDict[tuple[bytes, SpecialTokens | None], str] = OrderedDict()
-_verdicts_lock = threading.Lock()
 
 
 class OverLimit(Exception):
@@ -65,20 +61,19 @@ def within_limits(size: int, function: Callable[..., _T], *arguments: Any) -> _T
 
 def find_problem(source: str, special: SpecialTokens | None = None) -> str:
     """Why llguidance cannot enforce this source, or the empty string."""
-    key = hashlib.sha256(source.encode()).digest(), special
-    with _verdicts_lock:
-        if key in _verdicts:
-            _verdicts.move_to_end(key)
-            return _verdicts[key]
     try:
-        problem = within_limits(len(source), problem_of, source, special)
+        return _remembered_problem(source, special)
     except OverLimit as error:  # not remembered: it may have run out of time on a busy host
         return str(error)
-    with _verdicts_lock:
-        _verdicts[key] = problem
-        if len(_verdicts) > _REMEMBERED:
-            _verdicts.popitem(last=False)
-    return problem
+
+
+@cached(
+    LRUCache(4096),
+    key=lambda source, special: (hashlib.sha256(source.encode()).digest(), special),
+    lock=threading.Lock(),
+)
+def _remembered_problem(source: str, special: SpecialTokens | None) -> str:
+    return within_limits(len(source), problem_of, source, special)
 
 
 def problem_of(source: str, special: SpecialTokens | None) -> str:
