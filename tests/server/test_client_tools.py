@@ -15,7 +15,7 @@ from selfright.server.anthropic.bodies import ToolDefinition
 from selfright.server.anthropic.tools import offered_tools
 from selfright.server.http.fields import to_body
 from selfright.server.responses.bodies import ResponsesRequest
-from selfright.server.responses.tools import Toolbox
+from selfright.server.responses.tools import ToolSet
 from tests.server.test_anthropic import connect
 from tests.server.test_responses import call, forced, without_ids
 from tests.support.traffic import HELLO
@@ -59,7 +59,7 @@ def test_each_of_openais_types_is_offered_or_refused_unless_it_is_hosted():
         tool = {"type": kind, "name": "t", "tools": [{"type": "function", "name": "f"}]}
         tool |= {"execution": "client"} if kind in ("tool_search", "video_read") else {}
         try:
-            tools, _ = Toolbox(to_body({"tools": [tool]}, [ResponsesRequest])).for_chat()
+            tools, _ = ToolSet(to_body({"tools": [tool]}, [ResponsesRequest])).for_chat()
         except RequestError as error:
             assert error.param == "tools[0].type"
         else:

@@ -10,7 +10,7 @@ from selfright.server.anthropic.bodies import MessagesRequest
 from selfright.server.http.fields import to_body
 from selfright.server.responses import request as responses_request
 from selfright.server.responses.bodies import ResponsesRequest
-from selfright.server.responses.tools import Toolbox
+from selfright.server.responses.tools import ToolSet
 from selfright.text.chat.prompt import render_chat
 from selfright.text.tokenization.tokenizer import Tokenizer
 from tests.server.test_anthropic import connect
@@ -140,7 +140,7 @@ def test_all_of_a_responses_request_is_in_the_prompt(prompt_of):
         ],
     }
     body = to_body(request, [ResponsesRequest])
-    prompt = prompt_of(responses_request.to_chat_request(body, [], body.input, Toolbox(body)))
+    prompt = prompt_of(responses_request.to_chat_request(body, [], body.input, ToolSet(body)))
     assert len(marks_in(request)) == 17
     assert [mark for mark in marks_in(request) if mark not in prompt] == []
 

@@ -12,7 +12,7 @@ from selfright.text.markers import MARKERS
 from selfright.text.parsers import registry
 from selfright.text.parsers.events import Content, Reasoning, ToolCall
 from selfright.text.parsers.reasoning import Thinking
-from selfright.text.parsers.reply_parser import Expectation, ReplyParser
+from selfright.text.parsers.reply_parser import ExpectedReply, ReplyParser
 from selfright.text.parsers.tool_format import Call
 
 TOOLS = {
@@ -87,7 +87,7 @@ def strict_json(text):
 
 
 def expecting(name, thinking=Thinking.OFF, **options):
-    return Expectation(QWEN3, thinking, FORMATS[name], TOOLS, **options)
+    return ExpectedReply(QWEN3, thinking, FORMATS[name], TOOLS, **options)
 
 
 @every_format
@@ -220,7 +220,7 @@ def test_parsers_follow_the_template(
 )
 def test_reasoning(thinking, text, events):
     for sizes in (None, [1], [4]):
-        assert parse(Expectation(QWEN3, thinking), text, sizes) == events
+        assert parse(ExpectedReply(QWEN3, thinking), text, sizes) == events
 
 
 def test_a_call_may_end_the_thinking_unless_a_grammar_waits_for_its_end():
@@ -237,7 +237,10 @@ def test_a_call_may_end_the_thinking_unless_a_grammar_waits_for_its_end():
     sizes=cut_sizes,
 )
 def test_reasoning_survives_any_cuts(name, parts, thinking, sizes):
-    expected, text = Expectation(registry.reasoning_format_for("", name), thinking), "".join(parts)
+    expected, text = (
+        ExpectedReply(registry.reasoning_format_for("", name), thinking),
+        "".join(parts),
+    )
     events = parse(expected, text, sizes)
     assert events == parse(expected, text)
     assert sum(event.text.count("a") for event in events) == text.count("a")
@@ -249,7 +252,7 @@ def test_reasoning_survives_any_cuts(name, parts, thinking, sizes):
 def test_reasoning_tokens_do_not_depend_on_the_cuts(tokenizer, thought, answer):
     ids = tokenizer.encode(thought) + tokenizer.encode(answer)
     for size in (1, 3, len(ids)):
-        parser = ReplyParser(Expectation(QWEN3, Thinking.POSSIBLE), tokenizer.token_bytes)
+        parser = ReplyParser(ExpectedReply(QWEN3, Thinking.POSSIBLE), tokenizer.token_bytes)
         for at in range(0, len(ids), size):
             parser.feed(tokenizer.decode(ids[at : at + size]), ids[at : at + size])
         parser.finish()

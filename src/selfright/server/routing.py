@@ -69,7 +69,7 @@ class EndpointApp:
         upload = _Upload(self._service)
         try:
             caller.set(self._keys.identify(request.headers))
-            if not self._endpoint.public:  # a stranger's body is not worth holding
+            if not self._endpoint.public:  # a body that came with no key is not worth holding
                 await upload.read(request)
         except HttpError as error:
             upload.release()

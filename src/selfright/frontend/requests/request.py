@@ -85,7 +85,7 @@ class Request(ABC):
 
     @abstractmethod
     def apply(self, choice: Choice, update: Update, now: float) -> int:
-        """Takes in a worker's news, and returns how many tokens it added."""
+        """Takes in a worker's update, and returns how many tokens it added."""
 
     @abstractmethod
     def end(self, error: SelfrightError | None) -> None:
@@ -93,7 +93,7 @@ class Request(ABC):
 
     @abstractmethod
     def take(self, raise_error: bool = False) -> Any:
-        """The next output, or None if there is no news.
+        """The next output, or None if nothing is new.
 
         A failure that an output can report is raised only with `raise_error`, once any new tokens
         have been taken.

@@ -19,7 +19,7 @@ _SIGNATURE = "selfright"
 class MessageReply:
     def __init__(self, generation: Generation, message_id: str, model: str) -> None:
         self._generation = generation
-        self._heading = {"id": message_id, "type": "message", "role": "assistant", "model": model}
+        self._header = {"id": message_id, "type": "message", "role": "assistant", "model": model}
 
     async def whole(self) -> Object:
         [reply] = await self._generation.collect()
@@ -34,11 +34,11 @@ class MessageReply:
             blocks.append(
                 _opened(first) | (thought if isinstance(first, Reasoning) else {"text": text})
             )
-        return {**self._heading, "content": blocks, **self._ending(reply), "usage": self._usage()}
+        return {**self._header, "content": blocks, **self._ending(reply), "usage": self._usage()}
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
         unfinished: Object = {"content": [], "stop_reason": None, "stop_sequence": None}
-        message = {**self._heading, **unfinished, "usage": self._usage()}
+        message = {**self._header, **unfinished, "usage": self._usage()}
         yield _event("message_start", message=message)
         index = -1
         current: Event | None = None

@@ -116,8 +116,12 @@ def _assistant(blocks: list[Placed]) -> list[Object]:
     messages = []
     runs = itertools.groupby(blocks, lambda placed: placed[0].type.endswith("_tool_result"))
     for are_results, run in runs:
-        messages += [_hosted_result(*placed) for placed in run] if are_results else [_said(run)]
-    return messages or [_said([])]
+        messages += (
+            [_hosted_result(*placed) for placed in run]
+            if are_results
+            else [_assistant_message(run)]
+        )
+    return messages or [_assistant_message([])]
 
 
 def _hosted_result(block: Block, where: str) -> Object:
@@ -126,7 +130,7 @@ def _hosted_result(block: Block, where: str) -> Object:
     return _result(block, where)
 
 
-def _said(blocks: Iterable[Placed]) -> Object:
+def _assistant_message(blocks: Iterable[Placed]) -> Object:
     thoughts, calls, rest = [], [], []
     for block, where in blocks:
         if block.type == "thinking":

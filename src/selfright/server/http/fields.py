@@ -49,7 +49,7 @@ def to_body(parsed: Any, kinds: Sequence[type[msgspec.Struct]]) -> Any:
         body = msgspec.convert(parsed, kind, strict=False)
     except msgspec.ValidationError as error:
         raise _invalid(str(error)) from None
-    _account_for_the_rest(parsed, body, "")
+    _check_extra_fields(parsed, body, "")
     return body
 
 
@@ -76,7 +76,7 @@ def _attributes(kind: type[msgspec.Struct]) -> dict[str, str]:
     return dict(zip(kind.__struct_encode_fields__, kind.__struct_fields__, strict=True))
 
 
-def _account_for_the_rest(parsed: dict[str, Any], body: msgspec.Struct, prefix: str) -> None:
+def _check_extra_fields(parsed: dict[str, Any], body: msgspec.Struct, prefix: str) -> None:
     known = _attributes(type(body))
     refused = body.REFUSED if isinstance(body, Body) else {}
     synonyms = body.SYNONYMS if isinstance(body, Body) else {}
@@ -85,11 +85,11 @@ def _account_for_the_rest(parsed: dict[str, Any], body: msgspec.Struct, prefix: 
         if name in known:
             inner = getattr(body, known[name])
             if isinstance(inner, msgspec.Struct) and isinstance(value, dict):
-                _account_for_the_rest(value, inner, f"{path}.")
+                _check_extra_fields(value, inner, f"{path}.")
             elif isinstance(inner, list) and inner and isinstance(inner[0], Body):
                 for index, (given, entry) in enumerate(zip(value, inner, strict=True)):
                     if isinstance(entry, Body):
-                        _account_for_the_rest(given, entry, f"{path}[{index}].")
+                        _check_extra_fields(given, entry, f"{path}[{index}].")
         elif name in refused:
             if _asks_for_something(name, value):
                 raise RequestError(f"{path} is not supported: {refused[name]}.", path)

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from selfright.server.bodies import ChatCompletionRequest
 from selfright.server.generation import Delta, Generation, start_chat
 from selfright.server.http.replies import EventStream, encoded
-from selfright.server.openai.chunks import Framing, heading
+from selfright.server.openai.chunks import ReplyWriter, reply_header
 from selfright.server.openai.logprobs import TokenNames, chat_logprobs, prompt_logprobs
 from selfright.server.routing import Call
 from selfright.server.service import new_id
@@ -25,9 +25,9 @@ async def chat(call: Call, body: ChatCompletionRequest) -> Response:
     reply_id = new_id("chatcmpl-", body.request_id)
     generation = await start_chat(service, body, reply_id)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    top = heading(reply_id, kind, model)
-    framing = Framing(service, top, generation.usage, body.stream_options)
-    reply = _Reply(body, generation, framing, service.tokenizer)
+    header = reply_header(reply_id, kind, model)
+    writer = ReplyWriter(service, header, generation.usage, body.stream_options)
+    reply = _Reply(body, generation, writer, service.tokenizer)
     if body.stream:
         return EventStream(reply.stream(), generation.abort)
     choices = await generation.collect()
@@ -40,12 +40,12 @@ class _Reply:
         self,
         body: ChatCompletionRequest,
         generation: Generation,
-        framing: Framing,
+        writer: ReplyWriter,
         tokenizer: Tokenizer,
     ) -> None:
         self._body = body
         self._generation = generation
-        self._framing = framing
+        self._writer = writer
         self._names = TokenNames(tokenizer, body.return_tokens_as_token_ids)
 
     def whole(self, choices: list[Delta]) -> Response:
@@ -57,7 +57,7 @@ class _Reply:
                 message["tool_calls"] = [_call(call) for call in calls]
             message["content"] = content or (None if calls or choice.reasoning else "")
             listed.append(encoded(self._choice(choice) | {"message": message}))
-        return self._framing.whole(listed, **self._about_prompt())
+        return self._writer.whole(listed, **self._about_prompt())
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
         """A choice's role waits for its first token: benchmarks time the first chunk."""
@@ -68,7 +68,7 @@ class _Reply:
                 opening = {"role": "assistant", "content": self._echoed()}
                 first = {"index": delta.index, "delta": opening, "logprobs": None}
                 about_prompt = {} if begun else self._about_prompt()
-                chunks = self._framing.chunk(first | {"finish_reason": None}, **about_prompt)
+                chunks = self._writer.chunk(first | {"finish_reason": None}, **about_prompt)
                 begun.add(delta.index)
             added = self._reasoning(delta)
             if content := delta.content:
@@ -76,10 +76,10 @@ class _Reply:
             if calls := delta.tool_calls:
                 added["tool_calls"] = [{"index": call.index, **_call(call)} for call in calls]
             if added or delta.finish_reason or self._body.logprobs or self._body.return_token_ids:
-                chunks += self._framing.chunk(self._choice(delta) | {"delta": added})
+                chunks += self._writer.chunk(self._choice(delta) | {"delta": added})
             if chunks:
                 yield chunks
-        yield self._framing.ending()
+        yield self._writer.ending()
 
     def _choice(self, delta: Delta) -> dict[str, Any]:
         top = self._generation.params.logprobs

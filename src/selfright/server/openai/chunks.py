@@ -1,4 +1,4 @@
-"""What completions, chat completions and their streams have in common: the heading and usage."""
+"""What completions, chat completions and their streams have in common: the header and usage."""
 
 from __future__ import annotations
 
@@ -13,34 +13,34 @@ from selfright.server.http.replies import DONE, event, json_reply
 from selfright.server.service import Service
 
 
-def heading(reply_id: str, kind: str, model: str) -> dict[str, Any]:
+def reply_header(reply_id: str, kind: str, model: str) -> dict[str, Any]:
     return {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
 
 
-class Framing:
+class ReplyWriter:
     """Wraps a reply's choices. `usage` is live, so each chunk shows the count so far."""
 
     def __init__(
-        self, service: Service, heading: dict[str, Any], usage: Usage, options: StreamOptions | None
+        self, service: Service, header: dict[str, Any], usage: Usage, options: StreamOptions | None
     ) -> None:
-        self._heading = heading
+        self._header = header
         self._usage = usage
         self._with_cached = service.options.enable_prompt_tokens_details
         self._usage_last = bool(options and options.include_usage)
         self._usage_always = bool(self._usage_last and options and options.continuous_usage_stats)
 
     def whole(self, choices: list[Any], **extra: Any) -> Response:
-        return json_reply({**self._heading, "choices": choices, "usage": self._counts(), **extra})
+        return json_reply({**self._header, "choices": choices, "usage": self._counts(), **extra})
 
     def chunk(self, choice: dict[str, Any], **extra: Any) -> bytes:
         if self._usage_last:
             extra["usage"] = self._counts() if self._usage_always else None
-        return event({**self._heading, "choices": [choice], **extra})
+        return event({**self._header, "choices": [choice], **extra})
 
     def ending(self) -> bytes:
         if not self._usage_last:
             return DONE
-        return event({**self._heading, "choices": [], "usage": self._counts()}) + DONE
+        return event({**self._header, "choices": [], "usage": self._counts()}) + DONE
 
     def _counts(self) -> dict[str, Any]:
         usage = self._usage

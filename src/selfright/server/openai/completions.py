@@ -14,7 +14,7 @@ from selfright.sampling_params import MOST_ENTRIES, RequestOutputKind, SamplingP
 from selfright.server.bodies import CompletionRequest
 from selfright.server.generation import Delta, Generation
 from selfright.server.http.replies import EventStream, collect
-from selfright.server.openai.chunks import Framing, heading
+from selfright.server.openai.chunks import ReplyWriter, reply_header
 from selfright.server.openai.logprobs import CompletionLogprobs, TokenNames, prompt_logprobs
 from selfright.server.prompts import read_prompts
 from selfright.server.routing import Call
@@ -26,22 +26,22 @@ _MOST_ENTRIES_IN_ALL = 2**21  # of one list: the worker gets a copy of it with e
 async def complete(call: Call, body: CompletionRequest) -> Response:
     service = call.service
     reply_id = new_id("cmpl-", body.request_id)
-    top = heading(reply_id, "text_completion", service.model_name(body.model))
+    header = reply_header(reply_id, "text_completion", service.model_name(body.model))
     requests = await service.in_thread(prepare_completions, service, body, reply_id)
     generation = Generation(service, requests)
-    framing = Framing(service, top, generation.usage, body.stream_options)
+    writer = ReplyWriter(service, header, generation.usage, body.stream_options)
     choices = _Choices(service, body, generation)
 
     async def stream() -> AsyncGenerator[bytes, None]:
         async for delta in generation:
-            yield framing.chunk(await choices.format(delta))
-        yield framing.ending()
+            yield writer.chunk(await choices.format(delta))
+        yield writer.ending()
 
     if body.stream:
         return EventStream(stream(), generation.abort)
     try:
         formatted = (await choices.format(delta) async for delta in generation)
-        return framing.whole(await collect(formatted, service.options.max_reply_bytes))
+        return writer.whole(await collect(formatted, service.options.max_reply_bytes))
     finally:
         generation.abort()
 

@@ -24,7 +24,7 @@ from selfright.server.bodies import (
 from selfright.server.generation import format_chat
 from selfright.server.http.fields import Body, note_once
 from selfright.server.http.replies import collect, json_reply
-from selfright.server.openai.chunks import heading
+from selfright.server.openai.chunks import reply_header
 from selfright.server.prompts import read_prompts
 from selfright.server.routing import Call, Endpoint
 from selfright.server.service import Service, new_id, prompt_field
@@ -141,15 +141,17 @@ async def _listing(
     id_prefix: str,
     entry: Callable[[Floats], Object],
 ) -> Response:
-    top = heading(new_id(id_prefix, body.request_id), "list", service.model_name(body.model))
-    requests = await service.in_thread(_prepare, service, body, params, top["id"])
+    header = reply_header(
+        new_id(id_prefix, body.request_id), "list", service.model_name(body.model)
+    )
+    requests = await service.in_thread(_prepare, service, body, params, header["id"])
     outputs = service.submit(requests)
     try:
         entries = ({"index": i, **entry(output.outputs.data)} async for i, output in outputs)
         data = await collect(entries, service.options.max_reply_bytes)
     finally:
         outputs.abort()
-    return json_reply({**top, "data": data, "usage": usage_of(requests)})
+    return json_reply({**header, "data": data, "usage": usage_of(requests)})
 
 
 def usage_of(requests: Sequence[Request]) -> Object:

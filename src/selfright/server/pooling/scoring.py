@@ -11,7 +11,7 @@ from selfright.protocol.errors import RequestError
 from selfright.server.bodies import Object
 from selfright.server.http.fields import Body
 from selfright.server.http.replies import json_reply
-from selfright.server.openai.chunks import heading
+from selfright.server.openai.chunks import reply_header
 from selfright.server.pooling.embeddings import PoolingBody, usage_of
 from selfright.server.routing import Call, Endpoint
 from selfright.server.service import Service, check_count, new_id, prompt_field
@@ -49,25 +49,30 @@ class RerankRequest(PoolingBody, kw_only=True):
 
 
 async def score(call: Call, body: ScoreRequest) -> Response:
-    top = heading(new_id("score-", body.request_id), "list", call.service.model_name(body.model))
+    header = reply_header(
+        new_id("score-", body.request_id), "list", call.service.model_name(body.model)
+    )
     queries = body.texts("queries", "text_1", "data_1")
     documents = body.texts("documents", "text_2", "data_2", "items")
-    scores, usage = await _scores(call.service, body, top["id"], queries, documents)
+    scores, usage = await _scores(call.service, body, header["id"], queries, documents)
     data = [{"index": i, "object": "score", "score": value} for i, value in enumerate(scores)]
-    return json_reply({**top, "data": data, "usage": usage})
+    return json_reply({**header, "data": data, "usage": usage})
 
 
 async def rerank(call: Call, body: RerankRequest) -> Response:
-    top = {"id": new_id("rerank-", body.request_id), "model": call.service.model_name(body.model)}
+    header = {
+        "id": new_id("rerank-", body.request_id),
+        "model": call.service.model_name(body.model),
+    }
     documents = [given if isinstance(given, str) else given.text for given in body.documents]
-    scores, usage = await _scores(call.service, body, top["id"], [body.query], documents)
+    scores, usage = await _scores(call.service, body, header["id"], [body.query], documents)
     best_first = sorted(range(len(scores)), key=lambda index: -scores[index])
     results = [
         {"index": index, "relevance_score": scores[index]}
         | ({} if body.return_documents is False else {"document": {"text": documents[index]}})
         for index in best_first[: body.top_n or None]
     ]
-    return json_reply({**top, "results": results, "usage": usage})
+    return json_reply({**header, "results": results, "usage": usage})
 
 
 async def _scores(

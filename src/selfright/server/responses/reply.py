@@ -16,7 +16,7 @@ from selfright.server.http.failures import HttpError, openai_envelope
 from selfright.server.http.replies import encoded, event
 from selfright.server.openai.logprobs import TokenNames, chat_logprobs
 from selfright.server.responses.bodies import ResponsesRequest
-from selfright.server.responses.tools import Toolbox
+from selfright.server.responses.tools import ToolSet
 from selfright.text.parsers.events import Content, Reasoning, ToolCall
 
 _ID_PREFIXES = {
@@ -38,7 +38,7 @@ def response_id_of(item_id: str) -> str:
 
 
 def new_response(
-    body: ResponsesRequest, tools: Toolbox, response_id: str, model: str, generation: Generation
+    body: ResponsesRequest, tools: ToolSet, response_id: str, model: str, generation: Generation
 ) -> Object:
     text_format = msgspec.to_builtins(body.text_format)
     if body.text_format.type == "json_schema":
@@ -75,7 +75,7 @@ class ResponseReply:
     """Each method that changes the response returns the events that tell of it."""
 
     def __init__(
-        self, response: Object, generation: Generation, tools: Toolbox, names: TokenNames
+        self, response: Object, generation: Generation, tools: ToolSet, names: TokenNames
     ) -> None:
         self._response = response
         self._generation = generation

@@ -9,7 +9,7 @@ from selfright.server.bodies import ChatCompletionRequest, Object
 from selfright.server.http.fields import note_once
 from selfright.server.responses.bodies import Item, Part, ResponsesRequest
 from selfright.server.responses.client_tools import CLIENT_CALLS, client_arguments
-from selfright.server.responses.tools import Toolbox, function_name
+from selfright.server.responses.tools import ToolSet, function_name
 from selfright.server.single_reply import json_text, refuse_misplaced, required
 from selfright.text.chat.conversation import text_part
 
@@ -39,7 +39,7 @@ def is_reference(item: Item) -> bool:
 
 
 def to_chat_request(
-    body: ResponsesRequest, earlier: list[Item], items: list[Item], tools: Toolbox
+    body: ResponsesRequest, earlier: list[Item], items: list[Item], tools: ToolSet
 ) -> ChatCompletionRequest:
     messages = [{"role": "system", "content": body.instructions}] if body.instructions else []
     conversation = _Conversation(tools)
@@ -69,7 +69,7 @@ def to_chat_request(
 class _Conversation:
     """Chat messages, from items. A turn's reasoning, text and calls are items of their own."""
 
-    def __init__(self, tools: Toolbox) -> None:
+    def __init__(self, tools: ToolSet) -> None:
         self.messages: list[Object] = []
         self._tools = tools
 

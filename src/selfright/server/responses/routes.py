@@ -19,7 +19,7 @@ from selfright.server.responses.reply import ResponseReply, new_response, respon
 from selfright.server.responses.request import input_items, is_reference, to_chat_request
 from selfright.server.responses.run import Run
 from selfright.server.responses.store import ResponseStore, Stored
-from selfright.server.responses.tools import Toolbox
+from selfright.server.responses.tools import ToolSet
 from selfright.server.routing import Call, Endpoint
 from selfright.server.service import check_count, new_id
 from selfright.server.single_reply import required
@@ -100,7 +100,7 @@ async def delete(call: Call) -> Response:
 
 def _prepare(
     body: ResponsesRequest, previous: Stored | None, referred: dict[int, Stored], limit: int
-) -> tuple[ChatCompletionRequest, Toolbox, Stored]:
+) -> tuple[ChatCompletionRequest, ToolSet, Stored]:
     earlier: list[Item] = []
     if previous is not None:
         earlier = msgspec.json.decode(previous.inputs, type=list[Item]) + _output(previous)
@@ -112,7 +112,7 @@ def _prepare(
         if (item := next(found, None)) is None:
             raise HttpError(404, f"input[{index}].id names no stored item.", f"input[{index}].id")
         items[index] = item
-    tools = Toolbox(body)
+    tools = ToolSet(body)
     chat = to_chat_request(body, earlier, items, tools)
     return (
         chat,

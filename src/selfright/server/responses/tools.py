@@ -43,7 +43,7 @@ def function_name(name: str, namespace: str | None) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-class Toolbox:
+class ToolSet:
     def __init__(self, body: ResponsesRequest) -> None:
         self._offered: dict[str, _Offered] = {}
         self.described = self._offer(body.tools or [], "tools", None)  # for the response to repeat

@@ -15,7 +15,7 @@ from selfright.server import bodies
 from selfright.server.generation import Delta, Generation, prepare_chat
 from selfright.server.http.fields import Body
 from selfright.server.http.replies import EventStream, encoded, json_reply
-from selfright.server.openai.chunks import Framing
+from selfright.server.openai.chunks import ReplyWriter
 from selfright.server.openai.completions import prepare_completions
 from selfright.server.openai.logprobs import TokenNames, chat_logprobs, prompt_logprobs
 from selfright.server.routing import Call, Endpoint
@@ -45,7 +45,7 @@ class GenerateRequest(Body, kw_only=True):
 
 async def _generate(call: Call, body: GenerateRequest) -> Response:
     service = call.service
-    top = {"request_id": new_id("", body.request_id), "model": service.model_name(body.model)}
+    header = {"request_id": new_id("", body.request_id), "model": service.model_name(body.model)}
 
     def prepare() -> Request:
         kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
@@ -55,10 +55,10 @@ async def _generate(call: Call, body: GenerateRequest) -> Response:
         )
         prompt = {"prompt_token_ids": body.token_ids}
         with prompt_field("token_ids"):
-            return service.prepare([prompt], params, top["request_id"], body)[0]
+            return service.prepare([prompt], params, header["request_id"], body)[0]
 
     generation = Generation(service, [await service.in_thread(prepare)])
-    framing = Framing(service, top, generation.usage, body.stream_options)
+    writer = ReplyWriter(service, header, generation.usage, body.stream_options)
     names, count = TokenNames(service.engine.tokenizer), generation.params.logprobs
 
     def listed(choice: Delta) -> dict[str, Any]:
@@ -78,12 +78,12 @@ async def _generate(call: Call, body: GenerateRequest) -> Response:
 
     async def stream() -> AsyncGenerator[bytes, None]:
         async for delta in generation:
-            yield framing.chunk(listed(delta), prompt_logprobs=of_prompt())
-        yield framing.ending()
+            yield writer.chunk(listed(delta), prompt_logprobs=of_prompt())
+        yield writer.ending()
 
     def whole(choices: list[Delta]) -> Response:
         parts = [encoded(listed(choice)) for choice in choices]
-        return framing.whole(parts, prompt_logprobs=of_prompt())
+        return writer.whole(parts, prompt_logprobs=of_prompt())
 
     if body.stream:
         return EventStream(stream(), generation.abort)

@@ -21,7 +21,7 @@ class Piece(NamedTuple):
     at: int  # the index of its message or document
 
 
-class Tagged:
+class TaggedChat:
     def __init__(
         self, turns: Sequence[Message], documents: Sequence[Any], template_source: str
     ) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from selfright.protocol.errors import RequestError
 from selfright.text.chat.conversation import ROLES, read_documents, read_messages, read_tools
-from selfright.text.chat.coverage import Piece, Tagged
+from selfright.text.chat.coverage import Piece, TaggedChat
 from selfright.text.chat.quoting import Quoting
 from selfright.text.chat.rewriting import Rewriting
 from selfright.text.chat.template_traits import traits_of
@@ -88,7 +88,7 @@ class _Chat:
 
 def _complete(chat: _Chat, rewriting: Rewriting) -> Rewriting:
     """The least rewriting under which the template shows all that the chat holds."""
-    tagged = Tagged(chat.turns, chat.documents, chat.template.source)
+    tagged = TaggedChat(chat.turns, chat.documents, chat.template.source)
     tools = [tagged.tool(tool) for tool in chat.tools[:1]]
     trial = replace(chat, turns=tagged.turns, tools=tools, documents=tagged.documents)
     rewriting = replace(rewriting, tools_as_text=not rewriting.traits.tools)

@@ -1,4 +1,4 @@
-"""Keeps what strangers wrote from becoming control tokens in a chat's prompt.
+"""Keeps untrusted text from becoming control tokens in a chat's prompt.
 
 A break is put into each control token that they typed, so the template does not see the token
 either. Once it has rendered, the breaks are taken out and their places go to the tokenizer.

@@ -16,7 +16,7 @@ from selfright.text.grammar.builder import ANY_TEXT, Grammar
 from selfright.text.grammar.constraints import constraint, field_of
 from selfright.text.parsers.reasoning import ReasoningFormat, Thinking
 from selfright.text.parsers.registry import load_plugin, reasoning_format_for, tool_format_for
-from selfright.text.parsers.reply_parser import Expectation, ReplyParser
+from selfright.text.parsers.reply_parser import ExpectedReply, ReplyParser
 from selfright.text.parsers.tool_format import ToolFormat
 from selfright.text.templates.template import compile_template
 from selfright.text.tokenization.tokenizer import Tokenizer
@@ -27,7 +27,7 @@ class PreparedChat:
     prompt: ChatPrompt
     structured_outputs: StructuredOutputsParams | None  # replaces the request's own
     keep_special_tokens: tuple[str, ...]
-    expected: Expectation
+    expected: ExpectedReply
     tokenizer: Tokenizer
 
     def parser(self) -> ReplyParser:
@@ -108,7 +108,7 @@ class ChatFormat:
             answer = _answer(grammar, structured_outputs, replace(choice, parallel=several), calls)
             whole = grammar.compile(f"{thought} ({answer})")
             structured_outputs = StructuredOutputsParams(grammar=whole)
-        expected = Expectation(
+        expected = ExpectedReply(
             reasoning_format=thoughts,
             thinking=thinking,
             tool_format=calls if choice.tools else None,

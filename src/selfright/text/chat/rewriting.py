@@ -78,7 +78,7 @@ def _signed(turn: Message) -> Message:
 
 
 def _with_documents(turns: list[Message], documents: list[Any]) -> list[Message]:
-    """They open the last user turn: a stranger's text must not speak as the system."""
+    """They open the last user turn: untrusted text must not speak as the system."""
     listing = "\n".join(f"<document>\n{_as_lines(each)}\n</document>" for each in documents)
     opening = {"role": "user", "content": [text_part(listing)]}
     roles = [turn["role"] for turn in turns]

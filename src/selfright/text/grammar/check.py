@@ -112,10 +112,10 @@ def _single_bytes() -> LLTokenizer:
 
 @lru_cache(maxsize=1)
 def _bytes_and(special: SpecialTokens) -> LLTokenizer:
-    return LLTokenizer(TokenizerWrapper(_StandIn(special)), eos_token=list(special.ends))
+    return LLTokenizer(TokenizerWrapper(_StubVocabulary(special)), eos_token=list(special.ends))
 
 
-class _StandIn:
+class _StubVocabulary:
     """A model's special tokens at their ids, and one token for each byte: quick to build."""
 
     bos_token_id = None

@@ -58,7 +58,7 @@ def next_mask(matcher: LLMatcher, new_tokens: Sequence[int] = ()) -> Mask:
 
 
 @dataclass
-class _Held:
+class _ChildState:
     """What a child that serves one grammar keeps between jobs."""
 
     vocabulary: LLTokenizer = field(init=False)
@@ -66,7 +66,7 @@ class _Held:
     places: dict[int, tuple[LLMatcher, int]] = field(default_factory=dict)  # with tokens consumed
 
 
-_held = _Held()
+_held = _ChildState()
 
 
 def hold_vocabulary(source: VocabularySource) -> None:

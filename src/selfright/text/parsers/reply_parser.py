@@ -13,7 +13,7 @@ from selfright.text.parsers.tool_format import Call, Schemas, ToolFormat
 
 
 @dataclass(frozen=True)
-class Expectation:
+class ExpectedReply:
     """What one request's replies may hold."""
 
     reasoning_format: ReasoningFormat | None = None
@@ -39,7 +39,7 @@ class ReplyParser:
     comes back: what only began like a call is content.
     """
 
-    def __init__(self, expected: Expectation, token_bytes: Callable[[int], bytes]) -> None:
+    def __init__(self, expected: ExpectedReply, token_bytes: Callable[[int], bytes]) -> None:
         self.calls = 0
         self._expected = expected
         self._reader = Reader()
