@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from selfright import AsyncEngineArgs, EngineArgs
-from selfright.arguments import engine_options, values, vllm_only
+from selfright.arguments import engine_options, removed, values, vllm_only
 from selfright.arguments.flags import Flag
 from selfright.arguments.parser import parse_command_line
 from selfright.protocol.config import EngineConfig, PoolerConfig, SpeculativeConfig
@@ -64,10 +64,10 @@ def test_no_options_mean_the_defaults():
         ("-pp=3", "pipeline_parallel_size", 3),
         ("-dp 4", "data_parallel_size", 4),
         ("-ep", "enable_expert_parallel", True),
-        ("--task embed", "runner", "pooling"),
+        ("--runner pooling", "runner", "pooling"),
         ("--convert classify", "runner", "pooling"),
         (
-            """--override-pooler-config '{"pooling_type": "MEAN", "normalize": false}'""",
+            """--pooler-config '{"pooling_type": "MEAN", "normalize": false}'""",
             "pooler",
             PoolerConfig(pooling_type="MEAN", use_activation=False),
         ),
@@ -83,7 +83,6 @@ def test_no_options_mean_the_defaults():
         ),
         ("--hf-overrides.architectures+=A,B", "hf_overrides", {"architectures": ["A", "B"]}),
         ("""--limit-mm-per-prompt '{"image": {"count": 3}}'""", "max_images_per_prompt", 3),
-        ("--limit-mm-per-prompt image=2,video=0", "max_images_per_prompt", 2),
         ("--mm-processor-kwargs.max_pixels 4096", "hf_overrides", {"max_pixels": 4096}),
         ("--limit-mm-per-prompt.image 0", "language_model_only", True),
         ("--speculative-config off", "speculative", None),
@@ -111,7 +110,6 @@ def test_every_flag_changes_something(monkeypatch):
         "device": "cuda",
         "runner": "pooling",
         "convert": "embed",
-        "task": "generate",
         "pooler_config": {"dimensions": 8},
         "distributed_executor_backend": "ray",
         "quantization": "int8",
@@ -171,6 +169,12 @@ def test_a_switch_does_not_swallow_the_model():
         ("--enable-sleep-mode", "--enable-sleep-mode is not supported"),
         ("--runner generate --convert embed", "both to generate and to pool"),
         ("--pooler-config.step_tag_id 5", "'step_tag_id' is not supported"),
+        ("--pooler-config.softmax false", "no 'softmax'.*use use_activation"),
+        ("--pooler-config.activation true", "no 'activation'.*use use_activation"),
+        ("--limit-mm-per-prompt image=4", 'must be a JSON object such as {"image": 4}'),
+        ("--task embed", "--task is gone.*use --runner and --convert"),
+        ("--override-pooler-config.pooling_type MEAN", "is gone.*use --pooler-config"),
+        ("--no-use-v2-block-manager", "is gone.*use nothing"),
         ("--logprobs-mode processed_logits", "--logprobs-mode.*raw logits"),
         ("--rope-theta 1e6", "--rope-theta.*--hf-overrides"),
         ("--tokenizer-mode mistral", "--tokenizer-mode mistral.*--tokenizer"),
@@ -211,7 +215,19 @@ def test_a_mistyped_flag_does_not_show_its_value():
         assert "hunter2" not in str(refusal.value)
 
 
-def test_no_option_is_both_honoured_and_dismissed():
+@pytest.mark.parametrize("name", removed.INSTEAD)
+def test_a_removed_option_is_an_error_as_a_flag_a_keyword_or_a_files_key(name, tmp_path):
+    (tmp_path / "c.yaml").write_text(f"{name}: 0")
+    for use in (
+        lambda: config(f"--{name} 0"),
+        lambda: config(f"--config {tmp_path}/c.yaml"),
+        lambda: EngineArgs("m", **{name: False}),
+    ):
+        with pytest.raises(ConfigError, match=f"--{name.replace('_', '-')} is gone.*use "):
+            use()
+
+
+def test_no_option_is_both_honoured_and_ignored():
     assert not engine_options.FLAGS.keys() & vllm_only.FLAGS.keys()
 
 

@@ -219,11 +219,8 @@ def _image_area(given: dict[str, Any]) -> dict[str, int]:
 
 
 def _image_limit(args: EngineOptions) -> dict[str, Any]:
-    flag, limits = "--limit-mm-per-prompt", args.limit_mm_per_prompt
-    if isinstance(limits, str) and re.fullmatch(r"\w+=\d+(,\w+=\d+)*", limits):  # the older form
-        limits = dict(pair.split("=") for pair in limits.split(","))
-    found = {}
-    for modality, limit in read_value(flag, values.json_object, limits or {}).items():
+    flag, found = "--limit-mm-per-prompt", {}
+    for modality, limit in (args.limit_mm_per_prompt or {}).items():
         if modality not in ("image", "video", "audio"):
             raise ConfigError(f"{flag} takes image, video and audio; got {modality!r}.")
         count = limit.get("count") if isinstance(limit, dict) else limit

@@ -97,16 +97,10 @@ class EngineOptions:
     convert: str = _option(
         "Pooling", choice("auto", "none", "embed", "classify"), "what to pool for", "auto"
     )
-    task: str | None = _option(
-        "Pooling",
-        choice("auto", "generate", "embed", "embedding", "classify", "score"),
-        "the older spelling of --runner and --convert",
-    )
     pooler_config: dict[str, Any] | None = _option(
         "Pooling",
         values.json_object,
         "pooling_type (CLS, MEAN or LAST), use_activation or dimensions, over the checkpoint's",
-        short="--override-pooler-config",
     )
 
     device: str | None = _option(
@@ -214,9 +208,9 @@ class EngineOptions:
     raw_chat_text: bool = _option(
         "Chat", values.switch, "let users and tools type control tokens, and so forge turns", False
     )
-    limit_mm_per_prompt: dict[str, Any] | str | None = _option(
+    limit_mm_per_prompt: dict[str, Any] | None = _option(
         "Chat",
-        Kind(values.anything.read, values.json_object.expected, "JSON"),
+        Kind(values.json_object.read, 'a JSON object such as {"image": 4}', "JSON"),
         f'the most images in a prompt (default: {{"image": {_DEFAULTS.max_images_per_prompt}}})',
     )
     mm_processor_kwargs: dict[str, Any] | None = _option(

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from selfright.arguments import llama_cpp
+from selfright.arguments import llama_cpp, removed
 from selfright.arguments.values import Kind
 from selfright.protocol.errors import ConfigError
 
@@ -72,10 +72,11 @@ def spelled(name: str) -> str:
 
 def unknown_option(name: str, known: Iterable[str], typed: str | None = None) -> ConfigError:
     typed, known = typed or spelled(name), list(known)
-    if typed in llama_cpp.INSTEAD and "max_model_len" in known:  # a command that has an engine
-        return ConfigError(
-            f"{typed} is llama.cpp's option. In its place, use {llama_cpp.INSTEAD[typed]}."
-        )
+    if "max_model_len" in known:  # a command that has an engine
+        if ours := llama_cpp.INSTEAD.get(typed):
+            return ConfigError(f"{typed} is llama.cpp's option. In its place, use {ours}.")
+        if ours := removed.INSTEAD.get(name.partition(".")[0].removeprefix("no_")):
+            return ConfigError(f"{typed} is gone, as it is from vLLM. In its place, use {ours}.")
     nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
     advice = f"Did you mean {spelled(nearest[0])}?" if nearest else "--help lists the options."
     return ConfigError(f"There is no option {typed}. {advice}")

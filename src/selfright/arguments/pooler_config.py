@@ -1,4 +1,4 @@
-"""Reads vLLM's options for pooling models, in their present and older spellings."""
+"""Reads vLLM's options for pooling models."""
 
 from __future__ import annotations
 
@@ -10,36 +10,25 @@ from selfright.arguments.flags import read_value
 from selfright.protocol.config import PoolerConfig
 from selfright.protocol.errors import ConfigError
 
-_TASKS = {"embed": "embed", "embedding": "embed", "classify": "classify", "score": "auto"}
 _KINDS = {
     "pooling_type": values.choice("cls", "mean", "last"),
     "use_activation": values.switch,
     "dimensions": values.integer.between(1, 2**31 - 1),
 }
-_OTHER_NAMES = {
-    "seq_pooling_type": "pooling_type",
-    "normalize": "use_activation",
-    "activation": "use_activation",
-    "softmax": "use_activation",
-}
+_OTHER_NAMES = {"seq_pooling_type": "pooling_type", "normalize": "use_activation"}
 
 
 def pooling_options(args: EngineOptions) -> dict[str, Any]:
     """EngineConfig's runner, convert and pooler."""
     convert = "auto" if args.convert == "none" else args.convert
-    runners = {args.runner}
-    if args.task == "generate":
-        runners.add("generate")
-    if args.task in _TASKS or convert != "auto":
-        runners.add("pooling")
-    if {"generate", "pooling"} <= runners:
+    if args.runner == "generate" and convert != "auto":
         raise ConfigError(
-            "--runner, --convert and --task ask both to generate and to pool. One server does one "
-            "of the two: give only --runner."
+            "--runner and --convert ask both to generate and to pool. One server does one of the "
+            "two: give only --runner."
         )
     return {
-        "runner": next(iter(runners - {"auto"}), "auto"),
-        "convert": _TASKS.get(args.task or "", "auto") if convert == "auto" else convert,
+        "runner": args.runner if convert == "auto" else "pooling",
+        "convert": convert,
         "pooler": _pooler(args.pooler_config or {}),
     }
 
@@ -51,6 +40,8 @@ def _pooler(options: dict[str, Any]) -> PoolerConfig:
         if name in _KINDS and value is not None:
             value = read_value(f"--pooler-config's {key}", _KINDS[name], value)
             found[name] = value.upper() if name == "pooling_type" else value
+        elif key in ("activation", "softmax"):
+            raise ConfigError(f"--pooler-config has no {key!r}. In its place, use use_activation.")
         elif value:
             raise ConfigError(
                 f"--pooler-config's {key!r} is not supported. It takes {', '.join(_KINDS)}."

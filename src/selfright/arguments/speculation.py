@@ -27,7 +27,7 @@ def speculative_config(options: dict[str, Any] | str | None) -> SpeculativeConfi
         return None  # "off" is the only word that the flag takes
     options = {key: value for key, value in (options or {}).items() if value is not None}
     model = options.pop("model", None)
-    if model in ("ngram", "[ngram]", "suffix"):  # vLLM once named these methods here
+    if model in ("ngram", "[ngram]", "suffix"):  # vLLM takes a method's name here too
         options.setdefault("method", model.strip("[]"))
         model = None
     method: Any = str(options.pop("method", "draft_model" if model else "suffix")).lower()

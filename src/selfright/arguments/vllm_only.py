@@ -17,14 +17,13 @@ from selfright.protocol.errors import ConfigError
 _ENGINE_NO_EFFECT = """
     additional_config aggregate_engine_logging? all2all_backend allow_deprecated_quantization?
     async_scheduling? async_scheduling_depth attention_backend attention_config,-ac
-    cache_aware_admission_threshold cache_aware_admission_window calculate_kv_scales?
-    checkpoint_prepare_on_startup? code_revision collect_detailed_traces* compilation_config,-cc
-    cp_kv_cache_interleave_size cpu_distributed_timeout_seconds cpu_offload_gb cpu_offload_params*
-    cuda_graph_sizes* cudagraph_capture_sizes* cudagraph_metrics? custom_histogram_buckets
-    dbo_decode_token_threshold dbo_prefill_token_threshold dbo_schedule dcp_comm_backend
-    dcp_kv_cache_interleave_size dcp_q_replicate? disable_async_output_proc? disable_cascade_attn?
-    disable_chunked_mm_input? disable_custom_all_reduce? disable_hybrid_kv_cache_manager?
-    disable_log_requests? disable_mm_preprocessor_cache? disable_nccl_for_dp_synchronization?
+    cache_aware_admission_threshold cache_aware_admission_window checkpoint_prepare_on_startup?
+    code_revision collect_detailed_traces* compilation_config,-cc cp_kv_cache_interleave_size
+    cpu_distributed_timeout_seconds cpu_offload_gb cpu_offload_params* cudagraph_capture_sizes*
+    cudagraph_metrics? custom_histogram_buckets dbo_decode_token_threshold
+    dbo_prefill_token_threshold dbo_schedule dcp_comm_backend dcp_kv_cache_interleave_size
+    dcp_q_replicate? disable_chunked_mm_input? disable_custom_all_reduce?
+    disable_hybrid_kv_cache_manager? disable_log_requests? disable_nccl_for_dp_synchronization?
     distributed_timeout_seconds dp_sync_interval enable_batch_sharded_sampling?
     enable_chunked_prefill? enable_cumem_allocator? enable_dbo? enable_ep_weight_filter?
     enable_extensible_kv_cache? enable_fault_tolerance? enable_flashinfer_autotune? enable_hc_sp?
@@ -32,57 +31,51 @@ _ENGINE_NO_EFFECT = """
     enable_mamba_cache_stochastic_rounding? enable_mamba_shared_prefix_checkpoint?
     enable_mfu_metrics? enable_nccl_comm_suspend? enable_shm_tensor_arena? encoder_cache_size
     engram_config eplb_config expert_placement_strategy fail_on_environ_validation?
-    fault_tolerance_config gdn_prefill_backend guided_decoding_backend ignore_patterns*
-    ir_op_priority jit_monitor_mode jit_monitor_verbose? kda_decode_backend kda_prefill_backend
-    kernel_config kv_cache_dtype_skip_layers* kv_cache_metrics? kv_cache_metrics_sample
-    kv_offloading_backend kv_offloading_size kv_sharing_fast_prefill? linear_backend log_level
-    logging_config long_prefill_token_threshold long_prefill_token_threshold_adaptive?
-    mamba_backend mamba_block_size mamba_cache_dtype mamba_cache_mode mamba_cache_philox_rounds
-    mamba_prefill_backend mamba_ssm_cache_dtype mamba_ssu_algorithm master_addr master_port
-    max_async_kv_loads_per_step max_cudagraph_capture_size max_long_partial_prefills
-    max_num_active_seqs max_num_inflight_kv_loads max_num_partial_prefills
-    max_num_queued_reqs max_num_scheduled_tokens max_parallel_loading_workers max_seq_len_to_capture
-    mm_device_do_normalize? mm_encoder_attn_backend mm_encoder_attn_dtype
-    mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_path
-    mm_encoder_tp_mode mm_hasher_algorithm mm_ipc_gpu_memory_gb mm_processor_cache_gb
-    mm_processor_cache_type mm_processor_device mm_shm_cache_buffer_name
-    mm_shm_cache_max_object_size_mb mm_tensor_ipc model_impl model_loader_extra_config moe_backend
-    monokernel? num_lookahead_slots num_scheduler_steps numa_bind? numa_bind_cpus* numa_bind_nodes*
-    offload_backend offload_group_size offload_num_in_group offload_params* offload_prefetch_step
-    optimization_level,-O otlp_traces_endpoint per_request_spec_decode_metrics performance_mode
-    pp_microbatch_min_tokens preemption_mode prefill_schedule_interval
+    fault_tolerance_config gdn_prefill_backend ignore_patterns* ir_op_priority jit_monitor_mode
+    jit_monitor_verbose? kda_decode_backend kda_prefill_backend kernel_config
+    kv_cache_dtype_skip_layers* kv_cache_metrics? kv_cache_metrics_sample kv_offloading_backend
+    kv_offloading_size kv_sharing_fast_prefill? linear_backend log_level logging_config
+    long_prefill_token_threshold long_prefill_token_threshold_adaptive? mamba_backend
+    mamba_block_size mamba_cache_dtype mamba_cache_philox_rounds mamba_prefill_backend
+    mamba_ssm_cache_dtype mamba_ssu_algorithm master_addr master_port max_async_kv_loads_per_step
+    max_cudagraph_capture_size max_num_active_seqs max_num_inflight_kv_loads max_num_queued_reqs
+    max_num_scheduled_tokens max_parallel_loading_workers mm_device_do_normalize?
+    mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path
+    mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_path mm_encoder_tp_mode
+    mm_hasher_algorithm mm_ipc_gpu_memory_gb mm_processor_cache_gb mm_processor_cache_type
+    mm_processor_device mm_shm_cache_buffer_name mm_shm_cache_max_object_size_mb mm_tensor_ipc
+    model_impl model_loader_extra_config moe_backend monokernel? numa_bind? numa_bind_cpus*
+    numa_bind_nodes* offload_backend offload_group_size offload_num_in_group offload_params*
+    offload_prefetch_step optimization_level,-O otlp_traces_endpoint per_request_spec_decode_metrics
+    performance_mode pp_microbatch_min_tokens prefill_schedule_interval
     prefix_cache_retention_interval prefix_caching_hash_algo prefix_match_unit profiler_config
     pt_load_map_location ray_workers_use_nsight? renderer_num_workers replayssm_buffer_len
     safetensors_load_strategy safetensors_prefetch_block_size safetensors_prefetch_num_threads
-    scheduler_delay_factor scheduler_reserve_full_isl? show_hidden_metrics_for_version
-    shuffle_safetensors_files? shutdown_timeout skip_mm_profiling? sleep_mode_backend
-    sleep_mode_offload_cudagraph? sleep_preserve_parameter_names* sparse_indexer_topk_backend
-    stream_interval swa_bounded_replay? swap_space tokenizer_pool_size trust_remote_code?
-    ubatch_size use_fp64_gumbel? use_replayssm? use_tqdm_on_load? use_v2_block_manager?
-    watchdog_config watermark
-    data_parallel_coordinator_startup_timeout_seconds elastic_ep_max_dp_size enable_elastic_ep?
-    enable_eplb? fully_sharded_loras? lora_dtype lora_split_k_reduction max_cpu_loras
-    max_expert_lora_rank specialize_active_lora?
+    scheduler_reserve_full_isl? show_hidden_metrics_for_version shuffle_safetensors_files?
+    shutdown_timeout skip_mm_profiling? sleep_mode_backend sleep_mode_offload_cudagraph?
+    sleep_preserve_parameter_names* sparse_indexer_topk_backend stream_interval swa_bounded_replay?
+    swap_space trust_remote_code? ubatch_size use_fp64_gumbel? use_replayssm? use_tqdm_on_load?
+    watchdog_config watermark data_parallel_coordinator_startup_timeout_seconds
+    elastic_ep_max_dp_size enable_elastic_ep? enable_eplb? fully_sharded_loras? lora_dtype
+    lora_split_k_reduction max_cpu_loras max_expert_lora_rank specialize_active_lora?
 """
 _SERVER_NO_EFFECT = """
     api_server_count,-asc cohere_format cohere_is_reasoning_model? disable_access_log_for_endpoints
-    disable_frontend_multiprocessing? dp_supervisor_probe_interval_s
-    dp_supervisor_probe_failure_threshold dp_supervisor_probe_timeout_s
-    enable_flash_late_interaction? enable_log_deltas? enable_log_outputs? enable_offline_docs?
-    enable_per_request_metrics? enable_reasoning? enable_request_id_headers?
+    dp_supervisor_probe_interval_s dp_supervisor_probe_failure_threshold
+    dp_supervisor_probe_timeout_s enable_flash_late_interaction? enable_log_deltas?
+    enable_log_outputs? enable_offline_docs? enable_per_request_metrics? enable_request_id_headers?
     enable_server_load_tracking? fingerprint_mode fingerprint_value h11_max_header_count
-    h11_max_incomplete_event_size log_config_file log_error_stack? max_log_len
-    sse_keep_alive_interval
+    h11_max_incomplete_event_size log_error_stack? max_log_len sse_keep_alive_interval
 """
 
 # Each entry is the advice for some options, and those options. After =, the values that ask for
 # nothing; false, zero and empty values never ask for anything.
 _ENGINE_REFUSED = {
     "Use -tp, -pp and -dp, and --distributed-executor-backend ray for several hosts.": """
-        decode_context_parallel_size,-dcp=1 prefill_context_parallel_size,-pcp=1 nnodes=1
-        node_rank worker_use_ray? data_parallel_rank,-dpn data_parallel_start_rank,-dpr
-        data_parallel_size_local,-dpl data_parallel_address,-dpa data_parallel_rpc_port,-dpp
-        data_parallel_backend,-dpb=mp data_parallel_hybrid_lb?,-dph data_parallel_external_lb?,-dpe
+        decode_context_parallel_size,-dcp=1 prefill_context_parallel_size,-pcp=1 nnodes=1 node_rank
+        data_parallel_rank,-dpn data_parallel_start_rank,-dpr data_parallel_size_local,-dpl
+        data_parallel_address,-dpa data_parallel_rpc_port,-dpp data_parallel_backend,-dpb=mp
+        data_parallel_hybrid_lb?,-dph data_parallel_external_lb?,-dpe
         data_parallel_multi_port_external_lb?,-dpm
     """,
     "Each replica computes its requests from start to end.": """
@@ -102,10 +95,7 @@ _ENGINE_REFUSED = {
         hf_config_path config_format=auto|hf rope_scaling rope_theta disable_sliding_window?
     """,
     "Use --quantization int8 or int4.": "quantization_config",
-    "Use --speculative-config.": """
-        spec_method spec_model spec_tokens speculative_model num_speculative_tokens
-        ngram_prompt_lookup_max ngram_prompt_lookup_min
-    """,
+    "Use --speculative-config.": "spec_method spec_model spec_tokens",
     "Logprobs are those of the raw logits.": "logprobs_mode=raw_logprobs",
     "Use a request's logit_bias, allowed_token_ids, bad_words or structured_outputs.": """
         logits_processors* masked_token_ids* watermark_config
