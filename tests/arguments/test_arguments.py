@@ -322,19 +322,25 @@ SAME_AS_YAML = """team/model --served-model-name 1.10 on --api-key 0123 --port 9
         YAML.encode("utf-8-sig"),
         YAML.encode("utf-16"),
         YAML.replace("\n", "\r\n").encode(),
-        YAML.replace("\n", " \t\n").encode(),
-        YAML.replace(": ", ":\t").encode(),
-        YAML.replace(" ", "\xa0").replace("\n", "\xa0\n").encode(),
+        YAML.replace("\n", "  \n").encode(),
         f"---\n{YAML}...\n".encode(),
         YAML.replace("port", "--port").encode(),
         YAML.replace("enable-prefix-caching: false", "no-enable-prefix-caching: true").encode(),
         YAML.replace("\n  rms_norm_eps: 1e-6", """ '{"rms_norm_eps": 1e-6}'""").encode(),
     ],
-    ids=range(11),
+    ids=range(9),
 )
 def test_a_config_file_means_what_its_flags_do_however_it_is_saved(tmp_path, saved):
     (tmp_path / "c.yaml").write_bytes(saved)
     assert parse(f"--config {tmp_path}/c.yaml") == parse(SAME_AS_YAML)
+
+
+def test_a_template_in_a_config_file_keeps_every_character(tmp_path):
+    text = "chat-template: |\n  -\tlist:\t\xa0\n  ### Assistant: \n"
+    (tmp_path / "c.yaml").write_bytes(text.encode())
+    assert (
+        config(f"--config {tmp_path}/c.yaml").chat_template == "-\tlist:\t\xa0\n### Assistant: \n"
+    )
 
 
 def test_the_servers_own_options_can_all_come_from_a_file(tmp_path):
@@ -439,6 +445,10 @@ def test_the_command_line_wins_over_the_file(tmp_path):
         (b"hf-overrides: {when: 2024-13-45}", "line 1"),
         (b"hf-overrides: &a {b: *a}", "line 1"),
         (b"hf-overrides:\n\ta: 1", "line 2: .*spaces, not tabs"),
+        (b"port: 1\nseed:\t2", "line 2: .*spaces, not tabs"),
+        (b"port: 1\nseed: 2\t\n", "line 2: .*spaces, not tabs"),
+        ("speculative-config:\n\xa0\xa0model: d".encode(), "line 2: .*no-break space"),
+        ("port: 1\napi-key: hunter2\xa0".encode(), "line 2: .*no-break space"),
         (b"- port", "one option to a line"),
         (b"model: \xe9\xe9", "UTF-8"),
         (b"\0\1", "not YAML"),
@@ -446,7 +456,7 @@ def test_the_command_line_wins_over_the_file(tmp_path):
         (b"#" * (2**20 + 1), "1 MiB"),
         (None, "cannot be read"),
     ],
-    ids=range(14),
+    ids=range(18),
 )
 def test_a_bad_config_file_is_refused_with_its_name_and_line(tmp_path, content, words):
     if content is not None:

@@ -21,9 +21,16 @@ _NODE_BYTES = 8  # what a value counts for besides its text, so that empty ones 
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1 takes 1e-6 for text; JSON, and everyone who writes it, means a number."""
+    def scan_plain(self) -> yaml.ScalarToken:
+        """YAML takes a no-break space for a letter, so one that indents would move its key."""
+        token: yaml.ScalarToken = super().scan_plain()  # type: ignore[no-untyped-call]
+        if "\xa0" in token.value:
+            problem = "it has a no-break space outside quotes"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.start_mark)
+        return token
 
 
+# YAML 1.1 takes 1e-6 for text; JSON, and everyone who writes it, means a number.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
 )
@@ -39,24 +46,16 @@ def read_config_file(name: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
     if len(data) > _MAX_BYTES:
         raise ConfigError(f"The config file {name} is larger than the limit of 1 MiB.")
     try:
-        return _options(_Loader(_decoded(data)), name, flags)
+        return _options(_Loader(data), name, flags)
     except yaml.MarkedYAMLError as error:
         # The error's own text would quote the line, which may hold a key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        advice = " Use spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         raise ConfigError(
             f"{name}, line {line}: this is not valid YAML: {error.problem}.{advice}"
         ) from None
-    except (yaml.YAMLError, UnicodeError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError) as error:
         raise ConfigError(f"{name} is not YAML text in UTF-8 or UTF-16: {error}.") from None
-
-
-def _decoded(data: bytes) -> str:
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    # Tabs and no-break spaces look like spaces, but PyYAML refuses them or takes them for text.
-    text = "\n".join(line.rstrip(" \t\xa0") for line in re.split("\r\n?|\n", text))
-    text = re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), text)
-    return re.sub(r"(?m)^( *(?:[\w-]+:|-(?=[\t\xa0])))[ \t\xa0]+", r"\1 ", text)
 
 
 def _options(loader: _Loader, name: str, flags: Mapping[str, Flag]) -> dict[str, Any]:
@@ -116,7 +115,7 @@ def _check_filled_in(key: str, value: Any) -> None:
 
 def _flag(key: str, flags: Mapping[str, Flag]) -> tuple[Flag, bool]:
     """The flag that a key names, and whether the key is its no- form."""
-    name = key.strip().lstrip("-").replace("-", "_").lower()
+    name = key.lstrip("-").replace("-", "_").lower()
     if name in flags:
         return flags[name], False
     positive = flags.get(name.removeprefix("no_"))

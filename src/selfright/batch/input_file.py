@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import io
+import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -50,19 +51,7 @@ def _encoding(path: str, start: bytes) -> str:
     for magic, kind in _ARCHIVES.items():
         if start.startswith(magic):
             raise ConfigError(f"{path} is a {kind} file. Give plain text, one request to a line.")
-    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "utf-16"
-    # With no mark, JSON's first character is ASCII, and the zeros around it tell the rest.
-    zeros = tuple(index for index, byte in enumerate(start) if not byte)
-    wide = {
-        (1, 3): "utf-16-le",
-        (0, 2): "utf-16-be",
-        (1, 2, 3): "utf-32-le",
-        (0, 1, 2): "utf-32-be",
-    }
-    return wide.get(zeros, "utf-8")
+    return json.detect_encoding(start)
 
 
 def _lines(path: str, file: io.TextIOWrapper, max_bytes: int) -> Iterator[Line]:
@@ -84,10 +73,8 @@ def _lines(path: str, file: io.TextIOWrapper, max_bytes: int) -> Iterator[Line]:
             data, problem = text.encode(), None
         except UnicodeEncodeError as error:
             data = text.encode(errors="replace")
-            problem = (
-                f"character {error.start + 1} is not valid {file.encoding.upper()}. "
-                "Save the file as UTF-8"
-            )
+            encoding = file.encoding.removesuffix("-sig").upper()
+            problem = f"character {error.start + 1} is not valid {encoding}. Save the file as UTF-8"
         if too_long or len(data) > max_bytes:
             data, problem = data[:1024], f"it is longer than {max_bytes} bytes (--max-body-bytes)"
         yield Line(number, index, data, problem)

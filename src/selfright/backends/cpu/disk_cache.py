@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
+import platformdirs
 import xxhash
 
 from selfright import __version__
@@ -240,8 +241,9 @@ def _regular_files(folder: Path, name: re.Pattern[str]) -> Iterator[Path]:
 def _folder() -> Path | None:
     if given := os.environ.get("SELFRIGHT_CACHE_DIR"):
         return Path(os.path.expanduser(given))
-    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return base / "selfright" if base.is_absolute() else None  # a user with no home
+    with suppress(RuntimeError):  # a user with no home
+        return platformdirs.user_cache_path("selfright")
+    return None
 
 
 def _bound() -> int:

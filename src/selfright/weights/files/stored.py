@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from selfright.ops.matrices import Dense, Floats, widen_bfloat16
@@ -130,8 +131,8 @@ class Transposer:
     loaded: from the first read until as many columns as it has were served.
     """
 
-    _MAX_HELD = 3  # by all instances, in case some are never read to their end
-    _held: dict[Transposer, NDArray[Any]] = {}  # noqa: RUF012
+    # Three for all instances, in case some are never read to their end.
+    _held: LRUCache[Transposer, NDArray[Any]] = LRUCache(3)
     _lock = threading.Lock()
 
     def __init__(self, tensor: StoredTensor) -> None:
@@ -148,8 +149,6 @@ class Transposer:
                 self._served = 0
             else:
                 self._held[self] = whole
-                if len(self._held) > self._MAX_HELD:
-                    del self._held[next(iter(self._held))]
         rows = np.empty((stop - start, len(whole)), whole.dtype)
         for first in range(0, len(whole), 128):  # in bands that stay in the CPU's cache
             rows[:, first : first + 128] = whole[first : first + 128, start:stop].T

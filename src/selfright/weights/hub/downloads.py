@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
+from platformdirs import user_cache_dir
+
 from selfright.protocol.errors import CheckpointError
 
 _LISTING_SECONDS = 30
@@ -50,9 +52,9 @@ class HuggingFace:
         self.repo = repo
         self._revision = revision or "main"
         self._seconds = seconds
-        home = os.environ.get("HF_HOME") or f"{_user_cache()}/huggingface"
         cache = cache or os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
-        self._cache = Path(os.path.expandvars(cache or f"{home}/hub")).expanduser().absolute()
+        cache = cache or f"{os.environ.get('HF_HOME') or user_cache_dir('huggingface')}/hub"
+        self._cache = Path(os.path.expandvars(cache)).expanduser().absolute()
 
     def cached(self) -> Path | None:
         folder = self._cache / f"models--{self.repo.replace('/', '--')}"
@@ -132,7 +134,7 @@ class ModelScope:
     def __init__(self, repo: str, revision: str | None, cache: str | None) -> None:
         self.repo = repo
         self._revision = revision
-        root = cache or os.environ.get("MODELSCOPE_CACHE") or f"{_user_cache()}/modelscope/hub"
+        root = cache or os.environ.get("MODELSCOPE_CACHE") or user_cache_dir("modelscope/hub")
         # ModelScope's own cache keeps one revision of a model, and its layout has changed
         # between releases, so we name the folder ourselves.
         name = repo if revision is None else f"{repo}@{revision.replace('/', '--')}"
@@ -189,7 +191,3 @@ def _download_failure(repo: str, error: Exception) -> Exception:
         f"{repo} could not be downloaded ({type(error).__name__}: {error}). Check the name, and "
         "that the cache has room and is writable; --download-dir chooses another."
     )
-
-
-def _user_cache() -> str:
-    return os.environ.get("XDG_CACHE_HOME") or "~/.cache"
