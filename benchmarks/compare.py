@@ -9,6 +9,7 @@ import platform
 import re
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 from benchmarks import chart, llama_cpp
 from benchmarks.in_process import RecordedModel
 from benchmarks.options import common_parser, save
-from benchmarks.roofline import Roofline
+from benchmarks.roofline import Cost, Probe, Roofline
 from benchmarks.servers import Server
 from benchmarks.subjects import PEER_FORMATS, Subject
 from benchmarks.workloads import WORKLOADS, Prompts, Workload
@@ -59,7 +60,12 @@ class Peer:
 
 
 def race(
-    workload: Workload, rounds: list[list[list[int]]], ours: Server, peer: Peer | None
+    workload: Workload,
+    rounds: list[list[list[int]]],
+    ours: Server,
+    peer: Peer | None,
+    probe: Probe,
+    cost: Cost,
 ) -> dict[str, Any]:
     def running() -> dict[str, Server]:
         return {"ours": ours} | (peer.servers(workload) if peer else {})
@@ -68,20 +74,29 @@ def race(
     if workload.cached:
         for server in running().values():
             server.complete(rounds[0][0], 1)
+    samples, drafted = [probe.measure()], [ours.drafted()]
     for index, prompts in enumerate(rounds):
         order = list(running().items())
         for name, server in reversed(order) if index % 2 else order:
             rates[name].append(workload.run(server, prompts, seed=index))
+        samples.append(probe.measure())
+        drafted.append(ours.drafted())
         note(f"  {workload.name}: " + ", ".join(f"{s.name} {rates[n][-1]:.1f}" for n, s in order))
         if peer and len(order) > 2 and index + 1 == _TRIAL_ROUNDS:
             peer.choose(workload, max(("on", "off"), key=lambda name: max(rates[name])))
     finalists = [name for name in running() if name != "ours"]
     best = max(finalists, key=lambda name: median(rates[name]), default=None)
+    roofline = Roofline.best(samples)
+    limits = [workload.limit(cost, roofline, after - before) for before, after in pairwise(drafted)]
     return {
         "ours": median(rates["ours"]),
         "theirs": median(rates[best]) if best else None,
         "flash_attention": best,
         "rounds": rates,
+        "roofline": asdict(roofline),
+        "drafted": drafted[-1] - drafted[0],
+        "limit": median(limits),
+        "share": median(rate / limit for rate, limit in zip(rates["ours"], limits, strict=True)),
     }
 
 
@@ -90,9 +105,9 @@ def describe(row: dict[str, Any]) -> str:
     if row["theirs"]:
         ratio = row["ours"] / row["theirs"]
         theirs = f"{row['theirs']:9.1f} {row['flash_attention']:>4} {ratio:6.2f}x"
-    share = row["ours"] / row["limit"]
     start = f"{row['precision']:9} {row['workload']:8} {row['ours']:9.1f}"
-    return f"{start} {theirs} {row['limit']:9.1f} {share:6.0%} {row['roofline']['read']:6.1f}"
+    limit = f"{row['limit']:9.1f} {row['share']:6.0%} {row['roofline']['read']:6.1f}"
+    return f"{start} {theirs} {limit}"
 
 
 def cpu_name() -> str:
@@ -133,17 +148,15 @@ def main() -> None:
     for precision in arguments.precision:
         model = RecordedModel(subject.path, precision, arguments.threads)
         report["isa"], cost = model.isa, model.cost()
+        probe = Probe(arguments.threads, cost.weight_bytes, arguments.build == "avx2")
         with ExitStack() as stack:
             ours = stack.enter_context(Server.selfright(subject.path, precision, arguments.threads))
             peer = Peer(ggufs[precision], arguments, stack) if ggufs else None
             ours.wait()
             for workload in workloads:
-                # Each time, since a shared machine's limits drift within minutes.
-                roofline = Roofline.measure(arguments.threads, arguments.build == "avx2")
                 row = {"precision": precision, "workload": workload.name}
-                row |= {"roofline": asdict(roofline)}
-                row |= race(workload, prompts[workload], ours, peer)
-                row |= {"limit": workload.limit(cost, roofline), "weight_bytes": cost.weight_bytes}
+                row |= race(workload, prompts[workload], ours, peer, probe, cost)
+                row |= {"weight_bytes": cost.weight_bytes}
                 report["results"].append(row)
                 note(describe(row))
                 save(report, arguments.json)

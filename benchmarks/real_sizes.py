@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 
 from benchmarks.options import save
-from benchmarks.roofline import Cost, Roofline
+from benchmarks.roofline import Cost, Probe, Roofline
 from benchmarks.workspace import note, shared_file
 from selfright import LLM, SamplingParams
 from selfright.backends import create_backend
@@ -149,8 +149,9 @@ def median_of_rounds(measure: Callable[[], float], seconds: float) -> tuple[floa
 def measure_model(folder: Path, threads: int, seconds: float) -> dict[str, Any]:
     overrides, layers = cut_to_fit(folder)
     cost = cost_of(forward_of(folder, overrides))
-    roofline = Roofline.measure(threads)
-    steps = max(8, min(96, int(ROUND_SECONDS / cost.seconds(roofline, 1, 0, 1))))
+    probe = Probe(threads, cost.weight_bytes)
+    samples = [probe.measure()]
+    steps = max(8, min(96, int(ROUND_SECONDS / cost.seconds(samples[0], 1, 0, 1))))
     tokens = random.Random(0)
 
     def timed(prompt: int, output: int) -> float:
@@ -158,8 +159,10 @@ def measure_model(folder: Path, threads: int, seconds: float) -> dict[str, Any]:
         params = SamplingParams(max_tokens=output, top_p=0.95, ignore_eos=True, detokenize=False)
         started = time.perf_counter()
         [result] = llm.generate(request, params, use_tqdm=False)
+        elapsed = time.perf_counter() - started
         assert len(result.outputs[0].token_ids) == output, result
-        return time.perf_counter() - started
+        samples.append(probe.measure())
+        return elapsed
 
     with LLM(
         folder,
@@ -177,6 +180,7 @@ def measure_model(folder: Path, threads: int, seconds: float) -> dict[str, Any]:
         prefill, prefill_rounds = median_of_rounds(
             lambda: PREFILL_TOKENS / timed(PREFILL_TOKENS, 1), seconds
         )
+    roofline = Roofline.best(samples)
     return {
         "layers": layers,
         "cost": asdict(cost),
@@ -203,7 +207,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument(
-        "--seconds", type=float, default=6.0, help="no round of a figure starts after this long"
+        "--seconds", type=float, default=10.0, help="no round of a figure starts after this long"
     )
     parser.add_argument("--json", type=Path, help="also write the results here")
     options = parser.parse_args()

@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+import ctypes
+import itertools
 import os
 import tempfile
-from dataclasses import dataclass
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from benchmarks.workspace import run, shared_file
+import numpy as np
+
+from benchmarks.workspace import run
+
+_STREAMS = (1, 2, 4, 8)
+_BYTES_AHEAD = (0, 512, 2048)
+_MOST_BYTES = 1 << 30  # no cache holds a useful part of more
+_BYTES_A_TRIAL = 1 << 29
+_ROUNDS_A_TRIAL = 4_000_000  # about 10 ms
+_TRIALS = 4
 
 
 @dataclass(frozen=True)
@@ -17,23 +31,53 @@ class Roofline:
     read: float
     fp32: float
     int8: float
-    bf16: float | None = None
+    bf16: float = 0
 
     @classmethod
-    def measure(cls, threads: int, avx2_only: bool = False) -> Roofline:
-        """Takes about three seconds, and needs the machine to itself."""
-        target = ["-mavx2", "-mfma"] if avx2_only else ["-march=native"]
-        with tempfile.TemporaryDirectory() as folder:
-            program = Path(folder) / "roofline"
-            source = shared_file("roofline.c")
-            run(os.environ.get("CC", "cc"), "-O2", "-fopenmp", *target, source, "-o", program)
-            lines = run(program, env={"OMP_NUM_THREADS": str(threads)}).splitlines()
-        rates = (line.split() for line in lines if "/s" in line)
-        return cls(**{name.split("_")[0]: float(rate) for name, rate in rates})
+    def best(cls, samples: Sequence[Roofline]) -> Roofline:
+        """A shared machine drifts, and only its best moment bounds all the others."""
+        return cls(*map(max, zip(*map(astuple, samples), strict=True)))
 
     def operations(self, integer: bool) -> float:
         """The rate of the fastest dot product that this CPU has for the weights' format."""
-        return self.int8 if integer else max(self.fp32, self.bf16 or 0)
+        return self.int8 if integer else max(self.fp32, self.bf16)
+
+
+class Probe:
+    """Measures a Roofline in about half a second, so that it can run between a benchmark's rounds.
+
+    It reads as many bytes as a step does, over and over, so the caches help it as they help a step.
+    """
+
+    def __init__(self, threads: int, step_bytes: int, avx2_only: bool = False) -> None:
+        target = ["-mavx2", "-mfma"] if avx2_only else ["-march=native"]
+        with tempfile.TemporaryDirectory() as folder:
+            source, library = Path(__file__).with_suffix(".c"), f"{folder}/roofline.so"
+            run(os.environ.get("CC", "cc"), "-O2", "-shared", *target, source, "-o", library)
+            self._loops = ctypes.CDLL(library)
+        self._threads = threads
+        # Pages of equal bytes might be stored once.
+        self._memory = np.arange(min(step_bytes, _MOST_BYTES) // 8, dtype=np.int64)
+
+    def measure(self) -> Roofline:
+        parts = np.array_split(self._memory, self._threads)
+        parts *= max(1, _BYTES_A_TRIAL // self._memory.nbytes)
+        read = max(
+            self._rate("read_bytes", [(p.ctypes.data, p.nbytes, streams, ahead) for p in parts])
+            for streams, ahead in itertools.product(_STREAMS, _BYTES_AHEAD)
+        )
+        rounds = [(_ROUNDS_A_TRIAL,)] * self._threads
+        kinds = [kind for kind in ("fp32", "int8", "bf16") if hasattr(self._loops, kind)]
+        return Roofline(read, *(max(self._rate(k, rounds) for _ in range(_TRIALS)) for k in kinds))
+
+    def _rate(self, name: str, calls: Sequence[tuple[int, ...]]) -> float:
+        """ctypes releases the interpreter's lock, so the calls run side by side."""
+        loop = getattr(self._loops, name)
+        loop.argtypes, loop.restype = [ctypes.c_size_t] * len(calls[0]), ctypes.c_double
+        with ThreadPoolExecutor(self._threads) as pool:
+            started = time.perf_counter()
+            work: float = sum(pool.map(lambda arguments: loop(*arguments), calls))
+            return work / (time.perf_counter() - started) / 1e9
 
 
 @dataclass(frozen=True)
@@ -47,7 +91,7 @@ class Cost:
     cache_bytes: int  # of one token
     integer: bool
 
-    def seconds(self, roofline: Roofline, sequences: int, cached: int, tokens: int) -> float:
+    def seconds(self, roofline: Roofline, sequences: int, cached: float, tokens: float) -> float:
         """The least time for one step in which each sequence adds `tokens` and samples one."""
         attended = tokens * (cached + (tokens + 1) / 2)
         products = tokens * self.body_weights + self.head_weights + 2 * self.query_width * attended

@@ -95,6 +95,13 @@ class Server:
             raise self.failure(f"was asked for {len(prompt)} + {tokens} tokens, and did {usage}")
         return usage
 
+    def drafted(self) -> float:
+        """How many draft tokens Selfright has accepted so far."""
+        with self.send("/metrics") as response:
+            lines = response.read().decode().splitlines()
+        counter = "vllm:spec_decode_num_accepted_tokens_total{"
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(counter))
+
     def post(self, body: dict[str, Any]) -> http.client.HTTPResponse:
         """A completion that must be accepted."""
         response = self.send(COMPLETIONS, json.dumps({"model": _MODEL, **body}))

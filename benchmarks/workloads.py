@@ -69,11 +69,14 @@ class Workload:
                 )
         return self.counted / seconds
 
-    def limit(self, cost: Cost, roofline: Roofline) -> float:
+    def limit(self, cost: Cost, roofline: Roofline, drafted: float = 0) -> float:
+        """`drafted` of a round's tokens were accepted drafts, which need no step of their own."""
         known = self.prompt - 1 if self.cached else 0
         seconds = cost.seconds(roofline, self.clients, known, self.prompt - known)
-        for context in range(self.prompt, self.prompt + self.output - 1):
-            seconds += cost.seconds(roofline, self.clients, context, 1)
+        if steps := self.output - 1 - drafted / self.clients:
+            tokens = (self.output - 1) / steps
+            context = self.prompt + (self.output - 1 - tokens) / 2  # on average
+            seconds += steps * cost.seconds(roofline, self.clients, context, tokens)
         return self.counted / seconds
 
 

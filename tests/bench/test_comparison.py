@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.compare import race
 from benchmarks.quality import divergence, surprise
-from benchmarks.roofline import Cost, Roofline
+from benchmarks.roofline import Cost, Probe, Roofline
 from benchmarks.workloads import WORKLOADS
 
 
@@ -34,9 +34,26 @@ def test_rounds_alternate_and_the_peer_keeps_its_better_setting():
         servers=lambda workload: {name: servers[name] for name in running},
         choose=lambda workload, setting: running.__setitem__(slice(None), [setting]),
     )
-    row = race(SimpleNamespace(name="x", cached=False, run=run), [[]] * 4, servers["ours"], peer)
+    servers["ours"].drafted = iter([0, 0, 4, 4, 4]).__next__
+    probe = SimpleNamespace(measure=(Roofline(read, 1, 1) for read in (8, 10, 7, 9, 6)).__next__)
+    workload = SimpleNamespace(name="x", cached=False, run=run)
+    workload.limit = lambda cost, roofline, drafted: roofline.read + drafted
+    row = race(workload, [[]] * 4, servers["ours"], peer, probe, None)
     assert " ".join(order) == "ours on off off on ours ours off off ours"
     assert (row["ours"], row["theirs"], row["flash_attention"]) == (6, 2, "off")
+    assert (row["limit"], row["drafted"]) == (10, 4) and row["share"] == pytest.approx(0.6)
+
+
+def test_accepted_drafts_spare_a_reading_of_the_weights():
+    cost, roofline = Cost(10**9, 0, 0, 0, 0, integer=False), Roofline(1, 1, 1)
+    assert WORKLOADS["decode"].limit(cost, roofline) == 1
+    assert WORKLOADS["decode"].limit(cost, roofline, drafted=48) == 2
+    assert WORKLOADS["batch"].limit(cost, roofline, drafted=16 * 32) == 32
+
+
+def test_the_probe_builds_and_runs_each_loop():
+    found = Probe(threads=2, step_bytes=1 << 26).measure()
+    assert min(found.read, found.fp32, found.int8) > 0
 
 
 @pytest.mark.parametrize(("name", "cached"), [("deep", 0), ("prefill", 496)])
