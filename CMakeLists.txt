@@ -17,7 +17,8 @@ else()
   set(all_isas portable)
 endif()
 
-set(SELFRIGHT_ISAS "${all_isas}" CACHE STRING "Instruction sets to build the kernels for")
+set(SELFRIGHT_ISAS all CACHE STRING
+    "Instruction sets to build the kernels for: all, best (the one that this CPU uses), or a list")
 set(SELFRIGHT_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
 option(SELFRIGHT_WERROR "Treat warnings as errors" OFF)
 option(SELFRIGHT_EMULATE "Build every x86 set for AVX2, on an <immintrin.h> that emulates it" OFF)
@@ -46,6 +47,28 @@ set(isa_avx512 avx512 ${avx512})
 set(isa_avx512vnni ${isa_avx512} -mavx512vnni -DSELFRIGHT_VNNI)
 set(isa_avx512bf16 ${isa_avx512vnni} -mavx512bf16 -DSELFRIGHT_BFLOAT16_DOTS)
 
+if(SELFRIGHT_ISAS STREQUAL "all")
+  set(SELFRIGHT_ISAS ${all_isas})
+elseif(SELFRIGHT_ISAS STREQUAL "best")
+  # The engine's own chooser answers, given an empty table of kernels for each set.
+  set(probe "${CMAKE_BINARY_DIR}/best_isa.cpp")
+  file(WRITE "${probe}" "#include <cstdio>\n#include \"kernels.h\"\n")
+  foreach(isa IN LISTS all_isas)
+    file(APPEND "${probe}" "#define SELFRIGHT_HAS_${isa}\n"
+         "namespace selfright::${isa} { extern const Kernels kKernels{}; }\n")
+  endforeach()
+  file(APPEND "${probe}" "#include \"isa.cpp\"\n"
+       "int main() { std::fputs(selfright::supported_isas()[0].c_str(), stdout); }\n")
+  try_run(status compiled "${CMAKE_BINARY_DIR}/best_isa" "${probe}"
+          CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${CMAKE_SOURCE_DIR}/csrc"
+          COMPILE_OUTPUT_VARIABLE complaints RUN_OUTPUT_VARIABLE best)
+  if(NOT best IN_LIST all_isas)
+    message(FATAL_ERROR "Could not ask this CPU for its instruction sets.\n${complaints}")
+  endif()
+  set(SELFRIGHT_ISAS ${best})
+endif()
+message(STATUS "Instruction sets: ${SELFRIGHT_ISAS}")
+
 find_package(Threads REQUIRED)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
@@ -73,10 +96,12 @@ foreach(isa IN LISTS all_isas)
   target_compile_options(kernels_${isa} PRIVATE ${options} ${flags})
   target_compile_definitions(kernels_${isa} PRIVATE SELFRIGHT_ISA=${isa}
                              SELFRIGHT_ISA_HEADER="simd/${header}.h")
-  set_property(SOURCE csrc/isa.cpp APPEND PROPERTY COMPILE_DEFINITIONS SELFRIGHT_HAS_${isa})
+  target_compile_definitions(core PRIVATE SELFRIGHT_HAS_${isa})
   target_link_libraries(core PUBLIC kernels_${isa})
 endforeach()
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP csrc/bindings.cpp)
 target_link_libraries(_native PRIVATE core)
+# These files are short, and nearly all their time goes to headers, which one unit reads once.
+set_target_properties(core nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 install(TARGETS _native LIBRARY DESTINATION selfright/backends/cpu)

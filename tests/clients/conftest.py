@@ -1,4 +1,4 @@
-"""These tests need packages that the project does not: `tests/clients/run` runs them."""
+"""These tests need packages that the project does not: `make test-clients` runs them."""
 
 import os
 

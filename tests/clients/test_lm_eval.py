@@ -2,9 +2,9 @@
 
 import math
 import os
-from pathlib import Path
 
-GSM8K = Path(__file__).resolve().parents[3] / "shared" / "data" / "gsm8k_test.jsonl"
+from benchmarks.workspace import shared_file
+
 QUESTIONS = 3
 
 
@@ -12,9 +12,10 @@ def test_generation_and_loglikelihood(tmp_path):
     import lm_eval
     from lm_eval.tasks import TaskManager
 
+    gsm8k = shared_file("data/gsm8k_test.jsonl")
     shared = {
         "dataset_path": "json",
-        "dataset_kwargs": {"data_files": {"test": str(GSM8K)}, "cache_dir": str(tmp_path)},
+        "dataset_kwargs": {"data_files": {"test": str(gsm8k)}, "cache_dir": str(tmp_path)},
         "test_split": "test",
         "doc_to_text": "Question: {{question}}\nAnswer:",
         "doc_to_target": " {{answer}}",
