@@ -89,6 +89,17 @@ def test_they_are_each_requests_defaults(tmp_path):
         assert reply(1).text == "<|im_start|>" * 4
         assert reply(1, skip_special_tokens=True).text == ""
 
+        words = {"properties": {"text": {"const": "the the the"}}, "required": ["text"]}
+        forced = server.openai().chat.completions.create(
+            model=server.model,
+            messages=[{"role": "user", "content": "Hi"}],
+            tools=[{"type": "function", "function": {"name": "say", "parameters": words}}],
+            tool_choice={"type": "function", "function": {"name": "say"}},
+            max_tokens=200,
+        )
+        [call] = forced.choices[0].message.tool_calls
+        assert json.loads(call.function.arguments) == {"text": "the the the"}
+
 
 def test_the_end_tokens_are_the_generation_configs_and_the_tokenizers():
     assert settle({"eos_token_id": 258}).end_tokens == {258, 5}
