@@ -16,7 +16,9 @@ from tests.support.traffic import (
     CHAT,
     COMPLETIONS,
     HELLO,
+    connect,
     data_of,
+    head,
     paused,
     post,
     refusal,
@@ -54,6 +56,17 @@ def test_sigterm_refuses_new_work_and_lets_open_streams_finish(launch):
                 in refusal(server.http.post(COMPLETIONS, json=STREAM), 503)["message"]
             )
         assert data_of(stream.iter_lines())[-1]["choices"][0]["finish_reason"] == "length"
+    assert server.wait_exit() == 0
+    assert all(line.startswith("INFO") for line in server.log.splitlines()), server.log
+
+
+def test_a_half_sent_body_gets_a_503_at_the_end(launch):
+    server = launch().wait_ready()
+    with connect(server) as client:
+        client.sendall(head(COMPLETIONS, 100) + b'{"prompt": ')
+        server.http.get("/health")  # by its reply, the earlier bytes have been read
+        server.process.terminate()
+        assert client.recv(4096).startswith(b"HTTP/1.1 503")
     assert server.wait_exit() == 0
     assert all(line.startswith("INFO") for line in server.log.splitlines()), server.log
 

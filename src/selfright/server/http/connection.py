@@ -62,6 +62,13 @@ class Connection(HttpToolsProtocol):
         else:
             self.transport.abort()
 
+    def shutdown(self) -> None:
+        """The engine has stopped, so a body that is still arriving is not worth waiting for."""
+        if self._header_bytes is None and self.cycle and not self.cycle.response_started:
+            self._refuse(503, "The server shut down before the request's body had arrived.")
+        else:
+            super().shutdown()
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(high=self._options.max_unsent_bytes)
