@@ -84,7 +84,11 @@ def _decode(text: memoryview, levels: int, most_entries: Mapping[str, int] | Non
         for name, most in (most_entries or {}).items():
             for _, _, commas in shape_so_far(bytes(fields.get(name, b""))):
                 checks.at_most(name, commas + 1, most, "entries")
-        return {name: _decode(memoryview(raw), levels - 1) for name, raw in fields.items()}
+        within = {"sampling_params": most_entries}  # a user's own data may have the same names
+        return {
+            name: _decode(memoryview(raw), levels - 1, within.get(name))
+            for name, raw in fields.items()
+        }
     inside = text[1:-1]
     pieces = (bytes(inside[start : start + _PIECE]) for start in range(0, len(inside), _PIECE))
     if not any(mark in piece for piece in pieces for mark in (b'"', b"[", b"{")):
