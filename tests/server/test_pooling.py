@@ -14,6 +14,7 @@ from tests.support.traffic import CHAT, COMPLETIONS, HELLO, post, refusal
 
 EMBED = "/v1/embeddings"
 QUERY = "How does a lifeboat come back upright?"
+TITLED = {"title": "Cork", "text": "It floats."}
 DOCUMENTS = [
     "Bananas are rich in potassium.",
     "A self-righting lifeboat has a heavy keel and a buoyant cabin, so it rolls back upright.",
@@ -133,7 +134,7 @@ def test_scoring_and_reranking(model, request):
         results = post(server, path, query=QUERY, documents=DOCUMENTS)["results"]
         assert [r["relevance_score"] for r in results] == sorted(scores, reverse=True)
         assert all(r["document"]["text"] == DOCUMENTS[r["index"]] for r in results)
-    wrapped = [{"text": text} for text in DOCUMENTS]
+    wrapped = [{"text": text, "id": "a label"} for text in DOCUMENTS]
     best = post(server, "/rerank", query=QUERY, documents=wrapped, top_n=1, return_documents=False)
     assert best["results"] == [{"index": 1, "relevance_score": scores[1]}]
 
@@ -165,6 +166,8 @@ def test_bad_requests_and_the_wrong_kind_of_model(embedder, reranker, tiny):
         (reranker, "/score", {"text_1": ["a", "b"], "text_2": DOCUMENTS}, "2 queries"),
         (reranker, "/score", {"text_1": "a"}, "documents"),
         (reranker, "/rerank", {"query": "a", "documents": []}, "0 documents"),
+        (reranker, "/rerank", {"query": "a", "documents": ["b", TITLED]}, "documents[1].title"),
+        (reranker, "/rerank", {"query": "a", "documents": ["b"], "rank_fields": ["c"]}, "rank_f"),
         (tiny, EMBED, {"input": "a"}, "--runner pooling"),
         (tiny, "/rerank", {"query": "a", "documents": ["b"]}, "--runner pooling"),
     ]:

@@ -86,7 +86,7 @@ def _check_extra_fields(parsed: dict[str, Any], body: msgspec.Struct, prefix: st
             inner = getattr(body, known[name])
             if isinstance(inner, msgspec.Struct) and isinstance(value, dict):
                 _check_extra_fields(value, inner, f"{path}.")
-            elif isinstance(inner, list) and inner and isinstance(inner[0], Body):
+            elif isinstance(inner, list) and inner and isinstance(inner[0], Body | str):
                 for index, (given, entry) in enumerate(zip(value, inner, strict=True)):
                     if isinstance(entry, Body):
                         _check_extra_fields(given, entry, f"{path}[{index}].")

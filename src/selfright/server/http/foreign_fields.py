@@ -38,7 +38,7 @@ REFUSED = {
         (
             *("prompt", "messages", "input", "system", "system_prompt", "instructions"),
             *("documents", "tools", "images", "image_data", "multi_modal_data"),
-            *("input_prefix", "input_suffix", "input_extra"),
+            *("input_prefix", "input_suffix", "input_extra", "history", "chat_history", "preamble"),
         ),
         "on this route it would not reach the model",
     ),
@@ -58,6 +58,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "top_n_sigma": (0, -1),
     "truncation_side": ("left",),
     "format": ("", "text"),
+    "rank_fields": ([], ["text"]),
     "do_sample": (True,),
     "n_predict": (-1, -2),
     "repeat_penalty": (1,),

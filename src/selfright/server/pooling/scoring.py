@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from msgspec import Meta
 from starlette.responses import Response
@@ -40,12 +40,20 @@ class ScoreRequest(PoolingBody, kw_only=True):
 class Document(Body):
     text: str
 
+    REFUSED: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("title", "content", "image"), "only text is scored, so put all of the document there"
+    )
+
 
 class RerankRequest(PoolingBody, kw_only=True):
     query: str
     documents: list[str | Document]
     top_n: Annotated[int, Meta(ge=0)] | None = None  # 0 keeps all
     return_documents: bool | None = None
+
+    REFUSED: ClassVar[dict[str, str]] = PoolingBody.REFUSED | {
+        "rank_fields": "only a document's text is scored"
+    }
 
 
 async def score(call: Call, body: ScoreRequest) -> Response:
