@@ -2,8 +2,8 @@ import gzip
 
 import pytest
 
-from selfright.batch.input_file import count_lines, read_lines
 from selfright.protocol.errors import ConfigError
+from selfright.server.batches.input_file import count_lines, read_lines
 
 ROWS = ['{"a": "é\u2028\x85☃"}', '{"b": "🚤"}', '{"c": 3}']
 CLEAN = "\n".join(ROWS) + "\n"

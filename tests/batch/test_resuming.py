@@ -6,11 +6,11 @@ import threading
 
 import pytest
 
-from selfright.batch.input_file import Line
 from selfright.batch.job import answer_in_order
 from selfright.batch.output_file import OutputFile
 from selfright.batch.record import JobRecord
 from selfright.protocol.errors import ConfigError, EngineDeadError, SelfrightError
+from selfright.server.batches.input_file import Line
 
 LINES = [Line(index + 1, index, b"{}") for index in range(3)]
 

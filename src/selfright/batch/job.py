@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 
-from selfright.batch.input_file import Line
+from selfright.server.batches.input_file import Line
 
 # Rows may run this many times further ahead than the engine is wide, so that one long reply, which
 # they must wait for, does not leave it idle.

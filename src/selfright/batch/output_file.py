@@ -20,10 +20,10 @@ from typing import IO, Any
 
 import msgspec
 
-from selfright.batch.input_file import Line
 from selfright.batch.record import JobRecord
 from selfright.batch.tally import Tally, is_answer
 from selfright.protocol.errors import ConfigError, SelfrightError
+from selfright.server.batches.input_file import Line
 
 _OPENING = b'{"id":"batch_req_%b'
 _RECORD_AT = len(_OPENING % bytes(32))

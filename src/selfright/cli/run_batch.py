@@ -14,7 +14,6 @@ from dataclasses import replace
 from selfright.arguments import values
 from selfright.arguments.flags import Flag, spelled
 from selfright.arguments.parser import parse_command_line
-from selfright.batch.input_file import Line, count_lines, read_lines
 from selfright.batch.job import answer_in_order
 from selfright.batch.output_file import OutputFile
 from selfright.batch.record import JobRecord
@@ -22,6 +21,7 @@ from selfright.batch.resuming import check_context, check_settings
 from selfright.batch.settings import HTTP_ONLY, job_key, job_settings
 from selfright.frontend.engine import Engine
 from selfright.protocol.errors import ConfigError, SelfrightError
+from selfright.server.batches.input_file import Line, count_lines, read_lines
 from selfright.server.options import FLAGS, ServerOptions
 from selfright.system import log
 

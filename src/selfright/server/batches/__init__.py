@@ -1,0 +1,1 @@
+"""OpenAI's Files and Batches API, and the lines of a batch file, which `run-batch` reads too."""
