@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from selfright.api.beam_search import search_beams
+from selfright.api.conversations import as_conversations, chat_prompts
 from selfright.api.offline import OfflineRunner, as_batch, one_each
 from selfright.api.progress_bar import UseTqdm, progress_bar
 from selfright.arguments.engine_args import EngineArgs
@@ -68,13 +69,54 @@ class LLM:
         """A request that fails does so alone, with the finish_reason "error" and a stop_reason."""
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
-        return self._runner.run(as_batch(prompts), sampling_params, use_tqdm, **options)
+        return self._runner.run(as_batch(prompts), sampling_params, use_tqdm, prompts, **options)
+
+    def generate_as_completed(
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: UseTqdm = True,
+        **options: Any,
+    ) -> Generator[tuple[int, RequestOutput], None, None]:
+        """As `generate`, but yields each prompt's position and output as soon as it finishes.
+
+        An invalid prompt fails alone too. Leaving the loop aborts the rest.
+        """
+        if sampling_params is None:
+            sampling_params = self.get_default_sampling_params()
+        return self._runner.as_completed(as_batch(prompts), sampling_params, use_tqdm, **options)
 
     def chat(
         self,
         messages: Sequence[Any],
         sampling_params: Params = None,
         use_tqdm: UseTqdm = True,
+        **options: Any,
+    ) -> list[RequestOutput]:
+        """As `generate`, for one conversation of OpenAI-style messages, or a list or a Series.
+
+        With no `sampling_params`, a reply runs to its end. It also takes `tools`, `chat_template`,
+        `chat_template_kwargs`, `add_generation_prompt` and `continue_final_message`.
+        """
+        prompts, params, options = self._chat_arguments(messages, sampling_params, **options)
+        return self._runner.run(prompts, params, use_tqdm, messages, **options)
+
+    def chat_as_completed(
+        self,
+        messages: Sequence[Any],
+        sampling_params: Params = None,
+        use_tqdm: UseTqdm = True,
+        **options: Any,
+    ) -> Generator[tuple[int, RequestOutput], None, None]:
+        """As `generate_as_completed`, for what `chat` takes."""
+        prompts, params, options = self._chat_arguments(messages, sampling_params, **options)
+        return self._runner.as_completed(prompts, params, use_tqdm, **options)
+
+    def _chat_arguments(
+        self,
+        messages: Sequence[Any],
+        sampling_params: Params,
         *,
         chat_template: str | None = None,
         add_generation_prompt: bool | None = None,
@@ -83,41 +125,25 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
-    ) -> list[RequestOutput]:
-        """As `generate`, for one conversation of OpenAI-style messages or a list of them.
-
-        With no `sampling_params`, a reply runs to its end.
-        """
+    ) -> tuple[list[Any], Params, dict[str, Any]]:
         from selfright.frontend.requests.generation_config import with_defaults
-        from selfright.text.chat.prompt import render_chat
 
-        checks.not_a_table("messages", messages)
         if sampling_params is None:
             sampling_params = SamplingParams(**with_defaults(self._engine.default_sampling, {}))
         if add_generation_prompt is None:
             add_generation_prompt = not continue_final_message
-        several = isinstance(messages, list | tuple) and all(
-            isinstance(entry, list | tuple) for entry in messages
+        prompts = chat_prompts(
+            self.get_tokenizer(),
+            as_conversations(messages),
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template=chat_template,
+            chat_template_kwargs=chat_template_kwargs,
+            raw_text=self._engine.config.raw_chat_text,
         )
-        prompts: list[Any] = []
-        for conversation in messages if several else [messages]:
-            rendered = render_chat(
-                self.get_tokenizer(),
-                conversation,
-                tools=tools,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                chat_template=chat_template,
-                chat_template_kwargs=chat_template_kwargs,
-                raw_text=self._engine.config.raw_chat_text,
-            )
-            images = {"multi_modal_data": {"image": rendered.images}} if rendered.images else {}
-            prompts.append({"prompt": rendered.text, **images})
-        options["tokenization_kwargs"] = {
-            "add_special_tokens": False,
-            **(tokenization_kwargs or {}),
-        }
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, **options)
+        tokenization = {"add_special_tokens": False, **(tokenization_kwargs or {})}
+        return list(prompts), sampling_params, {**options, "tokenization_kwargs": tokenization}
 
     def beam_search(
         self,
@@ -174,7 +200,7 @@ class LLM:
             params: Any = list(map(completed, pooling_params))
         else:
             params = completed(pooling_params or PoolingParams())
-        return self._runner.run(as_batch(prompts), params, use_tqdm, **options)
+        return self._runner.run(as_batch(prompts), params, use_tqdm, prompts, **options)
 
     def embed(
         self, prompts: Prompts, **options: Any

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from selfright.api.progress_bar import UseTqdm, progress_bar
-from selfright.outputs import RequestOutput
+from selfright.outputs import CompletionOutput, RequestOutput
 from selfright.protocol import checks
 from selfright.protocol.errors import RequestError
 from selfright.sampling_params import RequestOutputKind
@@ -18,6 +18,8 @@ from selfright.sampling_params import RequestOutputKind
 if TYPE_CHECKING:
     from selfright.frontend.engine import Engine
 
+# Each output with its prompt's position.
+Completions = Generator[tuple[int, Any], None, None]
 
 _REFUSED = {
     "chat_template_content_format": "The format is found from the template",
@@ -34,13 +36,35 @@ class OfflineRunner:
         prompts: Sequence[Any],
         params: Any,
         use_tqdm: UseTqdm,
+        source: Any = None,
+        **options: Any,
+    ) -> list[Any]:
+        """`source` is what the caller gave, whose index also names a row if it is a Series."""
+        requests = []
+        for index, request in enumerate(self._requests(prompts, params, **options)):
+            if isinstance(request, RequestError):
+                message = f"{_row_name(index, len(prompts), source)}{request}"
+                raise RequestError(message, request.param, request.code)
+            requests.append(request)
+        outputs = dict(self._complete(requests, use_tqdm))
+        return [outputs[index] for index in range(len(requests))]
+
+    def as_completed(
+        self, prompts: Sequence[Any], params: Any, use_tqdm: UseTqdm, **options: Any
+    ) -> Completions:
+        return self._complete(list(self._requests(prompts, params, **options)), use_tqdm)
+
+    def _requests(
+        self,
+        prompts: Sequence[Any],
+        params: Any,
         *,
         lora_request: Any = None,
         priority: Any = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         **unsupported: Any,
-    ) -> list[Any]:
+    ) -> Iterator[Any]:
         """`params`, `lora_request` and `priority` are each one for all prompts, or one for each."""
         for name, value in unsupported.items():  # accepted as long as they ask for nothing
             if name not in _REFUSED:
@@ -57,23 +81,29 @@ class OfflineRunner:
             one_each("priority", 0 if priority is None else priority, len(prompts)),
             strict=True,
         )
-        requests = self._prepare(list(entries), tokenization_kwargs or {})
-        outputs = {}
+        return self._prepare(entries, tokenization_kwargs or {})
+
+    def _complete(self, requests: Sequence[Any], use_tqdm: UseTqdm) -> Completions:
+        valid = {r.request_id: i for i, r in enumerate(requests) if not isinstance(r, RequestError)}
         # Closing the run aborts what is left of it, so Ctrl-C leaves the engine idle and usable.
         with (
             progress_bar(use_tqdm, len(requests)) as bar,
-            contextlib.closing(self._engine.run(requests)) as finished,
+            contextlib.closing(self._engine.run(requests[i] for i in valid.values())) as finished,
         ):
+            for index, request in enumerate(requests):
+                if isinstance(request, RequestError):
+                    bar.advance(1)
+                    yield index, _refused(str(next(self._request_ids)), request)
             for output in finished:
-                outputs[output.request_id] = output
                 choices = output.outputs if isinstance(output, RequestOutput) else []
                 generated = sum(len(choice.token_ids) for choice in choices)
                 bar.advance(1, len(output.prompt_token_ids), generated)
-        return [outputs[request.request_id] for request in requests]
+                yield valid[output.request_id], output
 
     def _prepare(
-        self, entries: list[tuple[Any, ...]], tokenization: Mapping[str, Any]
-    ) -> list[Any]:
+        self, entries: Iterable[tuple[Any, ...]], tokenization: Mapping[str, Any]
+    ) -> Iterator[Any]:
+        """A request for each entry, or the RequestError that refuses it."""
         if unknown := tokenization.keys() - {"add_special_tokens", "truncate_prompt_tokens"}:
             raise RequestError(
                 f"tokenization_kwargs cannot set {', '.join(sorted(unknown))}; it takes "
@@ -82,13 +112,15 @@ class OfflineRunner:
             )
         keep = tokenization.get("truncate_prompt_tokens")
         checked = {}  # by identity: many prompts share one object
-        requests = []
-        for index, (prompt, params, adapter, priority) in enumerate(entries):
+        for prompt, params, adapter, priority in entries:
+            if isinstance(prompt, RequestError):  # a chat that could not be rendered
+                yield prompt
+                continue
             try:
                 if id(params) not in checked:
                     meant = params if keep is None else replace(params, truncate_prompt_tokens=keep)
                     checked[id(params)] = self._engine.check(meant, RequestOutputKind.FINAL_ONLY)
-                request = self._engine.prepare(
+                yield self._engine.prepare(
                     prompt,
                     checked[id(params)],
                     str(next(self._request_ids)),
@@ -97,22 +129,31 @@ class OfflineRunner:
                     lora_request=adapter,
                 )
             except RequestError as error:
-                where = f"Prompt {index} of {len(entries)}: " if len(entries) > 1 else ""
-                raise RequestError(f"{where}{error}", error.param, error.code) from None
-            requests.append(request)
-        return requests
+                yield error
+
+
+def _refused(request_id: str, error: RequestError) -> RequestOutput:
+    choice = CompletionOutput(0, "", [], finish_reason="error", stop_reason=str(error))
+    return RequestOutput(request_id, None, [], None, [choice], finished=True)
+
+
+def _row_name(index: int, count: int, source: Any) -> str:
+    if count == 1:
+        return ""
+    label = source.index[index] if hasattr(source, "iloc") else index
+    return f"Prompt {index} of {count}{'' if str(label) == str(index) else f' (index {label})'}: "
 
 
 def as_batch(prompts: Any) -> list[Any]:
     """One prompt, in any of its forms, or several."""
-    batch = _several("prompts", prompts)
+    batch = several("prompts", prompts)
     if batch is None:
         return [prompts]
     return [batch] if batch and isinstance(batch[0], Integral) else batch
 
 
 def one_each(name: str, given: Any, count: int) -> list[Any]:
-    each = _several(name, given)
+    each = several(name, given)
     if each is None:
         return [given] * count
     if len(each) != count:
@@ -120,7 +161,7 @@ def one_each(name: str, given: Any, count: int) -> list[Any]:
     return each
 
 
-def _several(name: str, given: Any) -> list[Any] | None:
+def several(name: str, given: Any) -> list[Any] | None:
     checks.not_a_table(name, given)
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         return None
