@@ -47,12 +47,19 @@ class Server:
         )
 
     @classmethod
-    def selfright(cls, model: Path, precision: str, threads: int, *flags: str) -> Server:
-        command = [sys.executable, "-m", "selfright", "serve", str(model), *flags]
+    def selfright(
+        cls, model: Path, precision: str, threads: int, *flags: str, installed: Path | None = None
+    ) -> Server:
+        """`installed` is the environment of another version, which shares no weights with ours."""
+        python, env = sys.executable, {"OMP_NUM_THREADS": str(threads)}
+        if installed:
+            python = str(installed / "bin/python")
+            env |= {"SELFRIGHT_CACHE_DIR": str(installed / "weights"), "PYTHONPATH": ""}
+        command = [python, "-m", "selfright", "serve", str(model), *flags]
         command += ["--served-model-name", _MODEL, "--enable-prompt-tokens-details"]
         if precision != "default":
             command += ["--quantization", precision]
-        return cls("selfright", command, {"OMP_NUM_THREADS": str(threads)})
+        return cls("selfright", command, env)
 
     @classmethod
     def tiny(cls, model: Path, *flags: str) -> Server:
