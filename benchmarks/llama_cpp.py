@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 from benchmarks.workspace import CACHE, making, note, run
@@ -25,9 +26,14 @@ BUILDS = {
 def source() -> Path:
     if not SOURCE.exists():
         note(f"Downloading llama-cpp-python {VERSION}'s source")
-        options = ["--no-deps", "--no-binary", "llama-cpp-python", "--dest", CACHE]
-        run(sys.executable, "-m", "pip", "download", *options, f"llama-cpp-python=={VERSION}")
-        run("tar", "-xzf", f"{_PACKAGE}.tar.gz", "-C", CACHE)
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            options = ["--no-deps", "--no-binary", "llama-cpp-python", "--dest", folder]
+            run(sys.executable, "-m", "pip", "download", *options, f"llama-cpp-python=={VERSION}")
+            unpacked = Path(folder) / _PACKAGE.name
+            run("tar", "-xzf", f"{unpacked}.tar.gz", "-C", folder)
+            if not SOURCE.exists():  # another test's process may have been quicker
+                unpacked.rename(_PACKAGE)
     return SOURCE
 
 

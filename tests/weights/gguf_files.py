@@ -1,18 +1,9 @@
-"""Writes GGUF files with the gguf package, and finds llama.cpp's source where it is unpacked."""
+"""Writes GGUF files with the gguf package."""
 
 import json
 
 import gguf
 import numpy as np
-import pytest
-
-from benchmarks.llama_cpp import SOURCE
-
-
-def llama_cpp_source():
-    if not SOURCE.is_dir():
-        pytest.skip("llama.cpp's source is not unpacked; `python -m benchmarks.compare` fetches it")
-    return SOURCE
 
 
 def write_gguf(path, tensors, architecture="llama", metadata=None, **options):
@@ -20,7 +11,10 @@ def write_gguf(path, tensors, architecture="llama", metadata=None, **options):
     writer = gguf.GGUFWriter(path, architecture, **options)
     defaults = {"{}.embedding_length": 64, "{}.attention.head_count": 2}
     for key, value in (defaults | (metadata or {})).items():
-        writer.add_key_value(key.format(architecture), value, gguf.GGUFValueType.get_type(value))
+        kind = gguf.GGUFValueType.get_type(value)
+        if kind == gguf.GGUFValueType.INT32 and value >= 0:  # as llama.cpp wants a count
+            kind = gguf.GGUFValueType.UINT32
+        writer.add_key_value(key.format(architecture), value, kind)
     for name, tensor in ({"token_embd.weight": np.zeros((4, 64), np.float16)} | tensors).items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
         writer.add_tensor(name, data, raw_dtype=kind and gguf.GGMLQuantizationType[kind])

@@ -1,4 +1,4 @@
-"""GGUF tensors against the gguf package, and whole files against transformers."""
+"""GGUF tensors against the gguf package, and whole files against transformers and llama.cpp."""
 
 import json
 import subprocess
@@ -9,12 +9,14 @@ import gguf
 import numpy as np
 import pytest
 
+from benchmarks import llama_cpp
 from selfright.models.registry import read_checkpoint
 from selfright.protocol.errors import CheckpointError
 from selfright.weights.hub.resolution import resolve
 from tests.models.support import build, logprobs
 from tests.support.checkpoints import random_checkpoint, reference
-from tests.weights.gguf_files import llama_cpp_source, write_gguf
+from tests.weights import llama_cpp_logprobs
+from tests.weights.gguf_files import write_gguf
 from tests.weights.support import decode_in_pieces
 
 # Each recipe, and those of its settings that no published model has and so GGUF cannot hold.
@@ -86,7 +88,7 @@ def test_a_split_quantised_file_matches_transformers_reading_of_it(tmp_path):
 
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
-    source, output = llama_cpp_source(), tmp_path_factory.mktemp("converted")
+    source, output = llama_cpp.source(), tmp_path_factory.mktemp("converted")
     script = Path(__file__).with_name("convert_with_llama_cpp.py")
     folders = map(random_checkpoint, CONVERTED)
     subprocess.run([sys.executable, script, source, output, *folders], check=True)
@@ -100,6 +102,18 @@ def test_what_llama_cpp_converts_matches_transformers(recipe, converted):
     tokens, expected = reference(recipe)
     found = logprobs(build(converted / f"{recipe}.gguf", hf_overrides=overrides), tokens)
     assert np.abs(found - expected).max() < 1e-3
+
+
+@pytest.mark.parametrize("architecture", llama_cpp_logprobs.ARCHITECTURES)
+def test_a_file_of_every_type_gives_the_logprobs_that_llama_cpp_gave(architecture, tmp_path):
+    path = llama_cpp_logprobs.write_model(tmp_path / "a.gguf", architecture)
+    recorded = json.loads(llama_cpp_logprobs.RECORDED.read_text())[architecture]
+    assert [int(length) for length in recorded] == list(llama_cpp_logprobs.LENGTHS)
+    found = logprobs(build(path), llama_cpp_logprobs.TOKENS)
+    for length, top in recorded.items():
+        ours = {token: found[int(length) - 1, int(token)] for token in top}
+        # llama.cpp rounds the input of each quantised product to 8 bits.
+        assert ours == pytest.approx(top, abs=0.1)
 
 
 def test_generation_defaults_and_every_end_of_a_turn(tmp_path):

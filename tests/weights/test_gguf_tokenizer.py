@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import llama_cpp
 from selfright.protocol.errors import CheckpointError
 from selfright.text.tokenization.tokenizer import Tokenizer
-from tests.weights.gguf_files import byte_level_metadata, llama_cpp_source, write_gguf
+from tests.weights.gguf_files import byte_level_metadata, write_gguf
 
 
 @pytest.mark.parametrize(
@@ -24,7 +25,7 @@ from tests.weights.gguf_files import byte_level_metadata, llama_cpp_source, writ
     ],
 )
 def test_real_vocabularies_give_the_expected_ids(name, start):
-    path = llama_cpp_source() / "models" / f"ggml-vocab-{name}.gguf"
+    path = llama_cpp.source() / "models" / f"ggml-vocab-{name}.gguf"
     tokenizer = Tokenizer.load(path)
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     lines = Path(f"{path}.out").read_text().splitlines()
