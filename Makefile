@@ -5,15 +5,18 @@ VENV ?= .venv
 CAPABILITIES ?= 80 86 89 90 120
 # `make run` builds only the kernels that this CPU uses, unless SELFRIGHT_ISA may ask for others.
 ISAS ?= $(if $(SELFRIGHT_ISA),all,best)
+INSTALLS ?= run wheel git
+CLIENTS ?= agents lm_eval
 
 BIN := $(VENV)/bin
-CLIENTS := $(VENV)-clients
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 
 # Without cached bytecode, every process that starts compiles all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint test-native test-install test-clients test-gpu-kernels gpu-check bench
+.PHONY: test-packages
+.PRECIOUS: $(VENV)-%/.installed
 
 run: $(VENV)/.$(ISAS)
 	$(BIN)/selfright serve $(MODEL) $(FLAGS)
@@ -30,13 +33,15 @@ lint: $(VENV)/.test
 test-native: $(VENV)/.test
 	PYTHON=$(abspath $(BIN))/python scripts/test_native.sh sanitize
 
-test-install: $(VENV)/.test
-	$(BIN)/python scripts/test_install.py $(INSTALLS)
+test-install:
+	$(PYTHON) -m scripts.test_install $(INSTALLS)
 
-test-clients: $(VENV)/.test $(CLIENTS)/.installed
-	$(BIN)/python -m tests.clients.beside_a_server $(CLIENTS)/bin/python -m pytest -q \
+test-clients: $(CLIENTS:%=test-client-%)
+
+test-client-%: $(VENV)/.test $(VENV)-%/.installed
+	$(BIN)/python -m tests.clients.beside_a_server $(VENV)-$*/bin/python -m pytest -q \
 		-c /dev/null --rootdir . --confcutdir tests/clients -p tests.support.no_silent_skips \
-		tests/clients $(TESTS)
+		tests/clients/test_$*.py
 
 test-gpu-kernels: $(VENV)/.test
 	CAPABILITIES="$(CAPABILITIES)" $(BIN)/pytest -q tests/backends/cuda/test_compiling.py
@@ -60,8 +65,13 @@ $(VENV)/.test: $(BUILD_INPUTS) | $(BIN)/python
 	@$(BIN)/python scripts/install.py --isas all --test
 	@touch $@ $(VENV)/.all $(VENV)/.best
 
-# The client libraries have an environment of their own, so that their pins cannot touch ours.
-$(CLIENTS)/.installed: tests/clients/requirements.txt
-	$(PYTHON) -m venv $(CLIENTS)
-	$(CLIENTS)/bin/python -m pip install --quiet --no-compile --requirement $<
+# The tests' packages without the kernels, so that CI can fetch them while it compiles elsewhere.
+test-packages: | $(BIN)/python
+	@rm -f $(VENV)/.best $(VENV)/.all $(VENV)/.test
+	$(BIN)/pip install --quiet --no-compile --editable '.[test]' --config-settings wheel.cmake=false
+
+# Client libraries have environments of their own, so that their pins cannot touch ours.
+$(VENV)-%/.installed: tests/clients/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --requirement $<
 	@touch $@

@@ -1,16 +1,21 @@
 import logging
 import os
-from pathlib import Path
+import signal
 
 import pytest
 from hypothesis import settings
+
+from benchmarks.workspace import SHARED
+
+pytest_plugins = ["tests.support.no_silent_skips"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+# A shell's background job ignores SIGINT, and so would every process that the tests stop with it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -18,15 +23,20 @@ def private_weight_cache(tmp_path_factory):
     os.environ["SELFRIGHT_CACHE_DIR"] = str(tmp_path_factory.mktemp("weight-cache"))
 
 
+@pytest.fixture
+def children_heed_sighup():
+    """Under nohup they would inherit that it is ignored. A handler is not inherited."""
+    usual = signal.signal(signal.SIGHUP, lambda *_: None)
+    yield
+    signal.signal(signal.SIGHUP, usual)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """The folder of public test data, which lies beside the checkout."""
-    if not SHARED_DATA.is_dir():
-        reason = f"the public test data is not at {SHARED_DATA}"
-        if os.environ.get("CI"):
-            pytest.fail(reason)
-        pytest.skip(reason)
-    return SHARED_DATA
+    if not (SHARED / "data").is_dir():
+        pytest.skip(f"This machine lacks the public data in {SHARED}/data: see CONTRIBUTING.md")
+    return SHARED / "data"
 
 
 @pytest.fixture(scope="session")

@@ -197,7 +197,7 @@ def test_a_server_that_can_serve_no_request_says_so_and_exits(faults):
     assert "causal_conv has no kernel for this device" in last_five_lines(server.log)
 
 
-def test_a_server_whose_workers_keep_dying_exits_with_the_first_cause(faults):
+def test_a_server_whose_workers_keep_dying_exits_with_the_first_cause(faults, children_heed_sighup):
     environment = faults.environment | {"SELFRIGHT_MAX_RESTARTS": "2"}
     with Server(random_checkpoint("llama", True), env=environment) as server:
         stream = held_stream(server, faults, load="exit")

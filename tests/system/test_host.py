@@ -91,7 +91,7 @@ def test_a_host_without_proc_still_has_limits(root):
     assert host.cpu_budget().value == len(os.sched_getaffinity(0))
 
 
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="This machine lacks a second CPU")
 def test_the_real_affinity_mask_is_followed():
     before = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(before)})

@@ -264,6 +264,6 @@ def test_a_run_before_loading_is_refused():
 
 
 def test_the_reference_refuses_quantization_by_name():
-    pytest.importorskip("torch")
+    pytest.importorskip("torch", reason="This machine lacks PyTorch")
     with pytest.raises(ConfigError, match="--quantization int4"):
         backend_for("torch", quantization="int4")
