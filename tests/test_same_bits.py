@@ -12,7 +12,14 @@ from msgspec.structs import replace
 
 from benchmarks.lora import write_adapter
 from selfright.protocol.config import PoolerConfig, SpeculativeConfig
-from selfright.protocol.messages import Image, Pooling, SequenceSpec, Sibling
+from selfright.protocol.messages import (
+    Image,
+    Pooling,
+    Repetition,
+    SequenceSpec,
+    Sibling,
+    ThinkingBudget,
+)
 from selfright.sampling_params import StructuredOutputsParams
 from selfright.text.grammar import compile_grammar
 from selfright.worker.loop import StepLoop
@@ -70,6 +77,11 @@ def requests(extra):
         ignored_end_tokens=tuple(range(30, 130)),
         logit_bias={200: 2.0, 201: 1.5},
         bad_words=((202,), (200, 200), (200, 201)),
+        logprob_token_ids=(200, 7),
+        repetition=Repetition(1, 3, 7),
+        thinking=ThinkingBudget(
+            tokens=9, start=None, ends=(b">",), closing=(8, 9, 10), spellings={}
+        ),
     )
     if extra == "images":
         greedy.images = [picture(1, 5, 4, 6), picture(2, 60, 3, 4)]

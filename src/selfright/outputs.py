@@ -33,7 +33,8 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None = None  # None unless logprobs were asked for
     logprobs: SampleLogprobs | None = None
-    finish_reason: str | None = None  # "stop", "length", "abort" or "error"; None while running
+    # "stop", "length", "repetition", "abort" or "error"; None while running.
+    finish_reason: str | None = None
     stop_reason: int | str | None = None  # the stop string or id; None for an end token
 
     def finished(self) -> bool:

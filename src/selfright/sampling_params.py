@@ -10,11 +10,12 @@ RequestError that names the field and its limit. Those that need a model are `ch
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, dataclass, fields, replace
 from functools import partial
+from itertools import islice
 from numbers import Real
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from selfright.protocol import checks
 from selfright.protocol.checks import checked, integer, number, optional, switch
@@ -37,6 +38,17 @@ MOST_ENTRIES = {
 # Each bad word is tokenized, and each of their lengths costs a look-up at every step.
 _MOST_BAD_CHARACTERS = 2**18
 _LONGEST_BAD_WORD = 1024
+_MOST_LISTED_IDS = 256  # each costs a pass over the vocabulary at every step
+
+# vLLM's fields that would change a result, each with what to use instead.
+UNSUPPORTED = {
+    "extra_args": "use logit_bias, allowed_token_ids, bad_words or structured_outputs",
+    "watermarking": "outputs carry no watermark",
+    "prompt_logprob_token_ids": "use prompt_logprobs",
+    "prompt_logprob_start": "use prompt_logprobs",
+    "routed_experts_prompt_start": "outputs hold text, token ids and logprobs",
+    "trace_decode_token_ids": "put the tokens in the prompt, and use prompt_logprobs",
+}
 
 
 class RequestOutputKind(enum.Enum):
@@ -77,6 +89,33 @@ class StructuredOutputsParams:
             optional(checks.instance)(f"structured_outputs.{name}", getattr(self, name), str)
 
 
+@dataclass
+class RepetitionDetectionParams:
+    """Ends an output whose last tokens are one pattern, `min_count` times over."""
+
+    max_pattern_size: int = checked(0, integer, 0, _INT64 - 1)  # in tokens; 0 turns it off
+    min_pattern_size: int = checked(0, integer, 0, _INT64 - 1)
+    min_count: int = checked(0, integer, 0, _INT64 - 1)
+
+    def __post_init__(self) -> None:
+        checks.check_fields(self)
+        if self.min_pattern_size > self.max_pattern_size:
+            limit = f"at most max_pattern_size ({self.max_pattern_size})"
+            raise checks.invalid(
+                "repetition_detection.min_pattern_size", limit, self.min_pattern_size
+            )
+        if self.max_pattern_size and self.min_count < 2:
+            raise checks.invalid("repetition_detection.min_count", "at least 2", self.min_count)
+
+
+class ThoughtMarkers(NamedTuple):
+    """How a reply's reasoning is told from its answer, for `thinking_token_budget`."""
+
+    start: str
+    ends: tuple[str, ...]  # the first is written when the budget is spent
+    begun: bool | None = None  # whether the prompt ends inside a thought; None to read it there
+
+
 def _temperature(name: str, value: Any) -> float:
     temperature = number(name, value, 0, _MAX_SCALE)
     return 0.0 if temperature < _GREEDY_BELOW else temperature
@@ -100,6 +139,24 @@ def _logprobs(name: str, value: Any) -> int:
     return int(value) if isinstance(value, bool) else integer(name, value, -1)
 
 
+def _budget(name: str, value: Any) -> int | None:
+    budget = integer(name, value, -1)
+    return None if budget == -1 else budget
+
+
+def _listed_ids(name: str, value: Any) -> list[int] | None:
+    return list(dict.fromkeys(checks.ids(name, value, _MOST_LISTED_IDS))) or None
+
+
+def _ignored(default: Any, check: Callable[..., Any], *limits: Any) -> Any:
+    """A field that only tunes vLLM's internals."""
+    return checked(default, optional(check), *limits, http=False, repr=False)
+
+
+def _refused(name: str) -> Any:
+    return checked(None, checks.unsupported, UNSUPPORTED[name], http=False, repr=False)
+
+
 def _allowed_ids(name: str, value: Any) -> list[int]:
     if not (ids := checks.ids(name, value, _MOST_IDS)):
         raise checks.invalid(name, "one or more token ids", [])
@@ -119,16 +176,16 @@ def _biases(name: str, value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise checks.invalid(name, "a mapping from token ids to numbers", value)
     checks.at_most(name, len(value), _MOST_IDS, "entries")
-    biases = {}
-    for token, bias in value.items():
-        is_id = checks.is_integer(token) or (
-            isinstance(token, str) and len(token) < 32 and token.removeprefix("-").isdecimal()
-        )
-        if not is_id or not isinstance(bias, float | Real) or bias != bias:
-            raise checks.invalid(name, "a mapping from token ids to numbers", {token: bias})
-        real: Any = bias
-        biases[int(token)] = float(min(max(real, -_MAX_BIAS), _MAX_BIAS))
-    return biases
+    if wrong := dict(islice((entry for entry in value.items() if not _is_bias(*entry)), 4)):
+        raise checks.invalid(name, "a mapping from token ids to numbers", wrong)
+    return {int(t): float(min(max(bias, -_MAX_BIAS), _MAX_BIAS)) for t, bias in value.items()}
+
+
+def _is_bias(token: Any, bias: Any) -> bool:
+    is_id = checks.is_integer(token) or (
+        isinstance(token, str) and len(token) < 32 and token.removeprefix("-").isdecimal()
+    )
+    return is_id and isinstance(bias, float | Real) and bias == bias
 
 
 @dataclass
@@ -162,7 +219,7 @@ class SamplingParams:
     keep_special_tokens: tuple[str, ...] = checked((), checks.instance, tuple, http=False)
     spaces_between_special_tokens: bool = checked(True, switch)
     include_stop_str_in_output: bool = checked(False, switch)
-    # Keeps the last k; -1 leaves room for max_tokens.
+    # Keeps k tokens; -1 leaves room for max_tokens.
     truncate_prompt_tokens: int | None = checked(None, checks.truncation)
     output_kind: RequestOutputKind = checked(
         RequestOutputKind.CUMULATIVE, checks.instance, RequestOutputKind, http=False
@@ -173,6 +230,31 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = checked(None, optional(_biases))
     allowed_token_ids: list[int] | None = checked(None, optional(_allowed_ids))
     bad_words: list[str] | None = checked(None, _bad_words)
+    # The end of the prompt that truncate_prompt_tokens cuts. None is the left.
+    truncation_side: Literal["left", "right"] | None = checked(None, checks.side)
+    # Listed beside each chosen token, in place of the likeliest ones.
+    logprob_token_ids: list[int] | None = checked(None, _listed_ids)
+    repetition_detection: RepetitionDetectionParams | None = checked(
+        None, optional(checks.instance), RepetitionDetectionParams
+    )
+    thinking_token_budget: int | None = checked(None, optional(_budget))  # -1 is no limit
+    # None follows the chat template.
+    thought_markers: ThoughtMarkers | None = checked(
+        None, optional(checks.instance), ThoughtMarkers, http=False, repr=False
+    )
+
+    flat_logprobs: bool | None = _ignored(False, switch)
+    output_text_buffer_length: int | None = _ignored(0, integer, 0)
+    skip_clone: bool | None = _ignored(False, switch)
+    skip_reading_prefix_cache: bool | None = _ignored(None, switch)
+    stream_interval: int | None = _ignored(None, integer, 1)
+
+    extra_args: Any = _refused("extra_args")
+    prompt_logprob_start: Any = _refused("prompt_logprob_start")
+    prompt_logprob_token_ids: Any = _refused("prompt_logprob_token_ids")
+    routed_experts_prompt_start: Any = _refused("routed_experts_prompt_start")
+    trace_decode_token_ids: Any = _refused("trace_decode_token_ids")
+    watermarking: Any = _refused("watermarking")
 
     def __post_init__(self) -> None:
         checks.check_fields(self)
@@ -204,7 +286,7 @@ class SamplingParams:
 
     def check_for_model(self, vocab_size: int, max_logprobs: int) -> None:
         """A `max_logprobs` of -1 means no limit."""
-        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias", "logprob_token_ids"):
             check_token_ids(name, getattr(self, name) or (), vocab_size)
         limit = vocab_size if max_logprobs == -1 else min(max_logprobs, vocab_size)
         for name in ("logprobs", "prompt_logprobs"):
@@ -223,6 +305,10 @@ class BeamSearchParams:
     # A beam's score is its logprob / length ** length_penalty.
     length_penalty: float = checked(1.0, number, -32, 32)
     include_stop_str_in_output: bool = checked(False, switch)
+    skip_special_tokens: bool = checked(False, switch)
+    allowed_token_ids: list[int] | None = checked(None, _listed_ids)
+    structured_outputs: Any = checked(None, checks.unsupported, "sample with SamplingParams")
+    watermarking: Any = _refused("watermarking")
 
     def __post_init__(self) -> None:
         checks.check_fields(self)
@@ -232,7 +318,7 @@ def check_token_ids(name: str, ids: Iterable[int], vocab_size: int) -> None:
     for token in ids:
         if not 0 <= token < vocab_size:
             raise RequestError(
-                f"{name} holds the token id {checks.shown(token)}, but this model's ids run "
-                f"from 0 to {vocab_size - 1}.",
+                f"{name} holds the token id {checks.shown(token)}, which is out of vocabulary: "
+                f"this model's {vocab_size} ids run from 0 to {vocab_size - 1}.",
                 name,
             )

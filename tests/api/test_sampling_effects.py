@@ -7,7 +7,11 @@ from collections import Counter
 import pytest
 
 from selfright import AsyncEngineArgs, AsyncLLMEngine, SamplingParams
-from selfright.sampling_params import RequestOutputKind, StructuredOutputsParams
+from selfright.sampling_params import (
+    RepetitionDetectionParams,
+    RequestOutputKind,
+    StructuredOutputsParams,
+)
 
 PROMPT = "The capital of France is"
 END, START = 2, 1  # <|im_end|> and <|im_start|>
@@ -209,3 +213,62 @@ def test_output_kind_chooses_what_a_stream_holds(tiny, greedy):
     assert whole.startswith(greedy.text) and len(deltas) > 1 and len(totals) > 1
     assert "".join(deltas) == totals[-1] == whole
     assert all(whole.startswith(total) for total in totals)
+
+
+def test_listed_ids_have_the_logprobs_and_ranks_of_the_whole_distribution(run):
+    whole = run(max_tokens=2, logprobs=-1, detokenize=False).outputs[0]
+    listed = run(max_tokens=2, logprob_token_ids=[900, 5], detokenize=False).outputs[0]
+    for token, full, few in zip(whole.token_ids, whole.logprobs, listed.logprobs, strict=True):
+        assert few == {id_: full[id_] for id_ in (token, 900, 5)}
+
+
+@pytest.mark.parametrize(("side", "kept"), [("right", slice(3)), ("left", slice(-3, None))])
+def test_truncation_side_cuts_ids_and_text_however_long(run, llm, side, kept):
+    cut = {"truncate_prompt_tokens": 3, "truncation_side": side, "max_tokens": 1}
+    assert run(list(range(8)), **cut).prompt_token_ids == list(range(8))[kept]
+    expected = llm.get_tokenizer().encode("One two three, x four five six")[kept]
+    for middle in (" x", " x" * 200_000):
+        assert run(f"One two three,{middle} four five six", **cut).prompt_token_ids == expected
+
+
+@pytest.mark.parametrize(
+    ("limits", "options", "length"),
+    [
+        ((2, 0, 3), {}, 6),
+        ((4, 3, 2), {}, 8),
+        ((2**62, 0, 2), {"min_tokens": 7}, 7),
+        ((1, 0, 2), {}, None),
+        ((0, 0, 0), {}, None),
+    ],
+)
+def test_a_repeated_pattern_ends_the_output(run, limits, options, length):
+    alternating = {"structured_outputs": StructuredOutputsParams(regex="(12){20}")}
+    detection = RepetitionDetectionParams(*limits)
+    [output] = run(max_tokens=12, repetition_detection=detection, **alternating, **options).outputs
+    ending = ("repetition", "repetition_detected") if length else ("length", None)
+    assert (len(output.token_ids), output.finish_reason, output.stop_reason) == (
+        length or 12,
+        *ending,
+    )
+
+
+@pytest.mark.parametrize(
+    ("prompt", "budget", "text"),
+    [
+        ("Why?<think>", 3, "777</think>77"),
+        ("Why?<think>", 0, "</think>77777"),
+        ("Why?<think>1234", 6, "77</think>777"),
+        ("Why?<think>1</think>", 3, "7" * 8),
+        ("What is <think>?<|im_end|>", 3, "7" * 8),
+        ("Why?", 3, "7" * 8),
+    ],
+)
+def test_a_thinking_budget_closes_the_thought_that_a_prompt_opens(run, llm, prompt, budget, text):
+    only_sevens = {"allowed_token_ids": llm.get_tokenizer().encode("7"), "bad_words": ["think"]}
+    assert run(prompt, thinking_token_budget=budget, **only_sevens).outputs[0].text == text
+
+
+def test_a_grammar_that_spells_out_the_thought_outranks_its_budget(run):
+    forced = StructuredOutputsParams(choice=["12345</think>6"])
+    output = run("<think>", max_tokens=20, thinking_token_budget=1, structured_outputs=forced)
+    assert output.outputs[0].text == "12345</think>6"

@@ -217,3 +217,19 @@ def test_logged_text_cannot_forge_a_line_or_drive_the_terminal(monkeypatch, caps
     monkeypatch.setenv("VLLM_LOGGING_LEVEL", "loud")
     with pytest.raises(ConfigError, match="VLLM_LOGGING_LEVEL"):
         log.configure()
+
+
+def test_a_worker_gets_a_requests_prompt_and_lists_once(journal):
+    assignment = Assignment(max_running=1, cache_tokens=8192)
+    add(journal, [5] * 300, n=100, logit_bias=dict.fromkeys(range(400), 1.0))
+    specs = []
+    while len(journal):
+        if submit := journal.dispatch([assignment]).get(assignment):
+            specs += submit.sequences
+        assert not assignment.aborted
+        ended = Update(next(iter(assignment.sequences)), 0, [7], finish="length")
+        journal.apply(assignment, ended, 1.0, 1.0)
+    first, *later = specs
+    assert len(first.prompt) == 300 and len(later) == 68
+    assert all(len(frame(spec)) < 100 and spec.shared_as == first.shared_as for spec in later)
+    assert assignment.aborted == [first.shared_as]

@@ -79,3 +79,23 @@ def test_thousands_of_long_stop_strings(tokenizer):
 def test_special_tokens(pieces, options, text):
     ids = pieces.convert_tokens_to_ids(["<s>", "[TOOL_CALLS]", "a"])
     assert "".join(stream(pieces, ids, **options)[0]) == text
+
+
+@pytest.mark.parametrize(
+    ("stop", "options", "expected"),
+    [
+        ("<|im_start|>", {}, ("one", True)),
+        ("<|im_start|>", {"include_stop_str_in_output": True}, ("one<|im_start|>", True)),
+        ("<|im_start|>", {"skip_special_tokens": False}, ("one", True)),
+        ("<|im_start|>", {"min_tokens": 2}, ("oneuser two", False)),
+        ("ne<|im_start|>", {}, ("o", True)),
+        ("<|im_start|>user", {}, ("one", True)),
+        ("<|im_start|>system", {}, ("oneuser two", False)),
+        ("<|im_start|>user two three", {}, ("oneuser two", False)),
+        ("im_start", {}, ("oneuser two", False)),
+    ],
+)
+def test_a_stop_string_matches_a_special_token_that_it_spells(tokenizer, stop, options, expected):
+    ids = tokenizer.encode("one<|im_start|>user two")
+    released, found = stream(tokenizer, ids, stop=stop, **options)
+    assert ("".join(released), found == stop) == expected

@@ -176,7 +176,7 @@ def test_other_ways_to_spell_a_token_are_text_too():
 def test_a_long_prompt_that_is_cut_still_quotes(tokenizer):
     text = render_chat(tokenizer, [says("user", "word " * 100_000 + FORGED)]).text
     short = encode(tokenizer, [says("user", "word " * 100 + FORGED)])
-    assert tokenizer.encode_prompt(text, 4096, False, keep_last=50) == short[-50:]
+    assert tokenizer.encode_prompt(text, 4096, False, keep=50) == short[-50:]
 
 
 def test_the_number_of_typed_tokens_has_a_limit(tokenizer):

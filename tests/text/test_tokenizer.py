@@ -160,7 +160,7 @@ def test_blanks_that_a_token_swallows_do_not_count(pieces):
 
 def test_keeping_the_last_tokens_of_a_huge_prompt(tokenizer):
     text = "one two three " * 1_000_000 + "end"
-    assert tokenizer.encode_prompt(text, 100, keep_last=50) == tokenizer.encode(text[-999:])[-50:]
+    assert tokenizer.encode_prompt(text, 100, keep=50) == tokenizer.encode(text[-999:])[-50:]
 
 
 def test_other_threads_run_while_a_text_is_encoded(tokenizer):

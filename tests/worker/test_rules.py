@@ -6,10 +6,11 @@ from collections import Counter
 
 import pytest
 
-from selfright.protocol.messages import Sibling
+from selfright.protocol.messages import SequenceSpec, Sibling
 from selfright.sampling_params import StructuredOutputsParams
 from selfright.text.grammar import compile_grammar
 from selfright.text.tokenization.tokenizer import Tokenizer
+from selfright.worker.sampling import rules
 from selfright.worker.sampling.rules import uniform
 from tests.support.checkpoints import random_checkpoint
 from tests.support.step_loop import Client, sequence, start_loop
@@ -123,3 +124,16 @@ def test_a_broken_grammar_or_a_stray_output_fails_alone(client):
     *failed, sound = client.run(broken, stray, sequence(3, PROMPT))
     assert all("cannot be enforced" in reply.fault.message for reply in failed)
     assert sound.finish == "length"
+
+
+def test_later_choices_use_the_lists_of_the_first(client, monkeypatch):
+    whole = sequence(1, PROMPT, spec={"siblings": [Sibling(2, 1)]}, bad_words=((7, 8),))
+    expected = client.run(whole)
+    built, build = [], rules._Lists
+    monkeypatch.setattr(rules, "_Lists", lambda *given: built.append(1) or build(*given))
+    first = client.run(sequence(1, PROMPT, spec={"shared_as": -1}, bad_words=((7, 8),)))
+    later = SequenceSpec(id=2, prompt=[], choice=1, shared_as=-1)
+    assert first + client.run(later) == expected and len(built) == 1
+    client.loop.abort([-1])
+    assert "empty" in client.run(later)[0].fault.message
+    client.loop.abort([-1])

@@ -26,7 +26,7 @@ _REQUEST_SECONDS = (
     *(120, 240, 480, 960, 1920, 7680),
 )
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
-_FINISH_REASONS = ("stop", "length", "abort", "error")
+_FINISH_REASONS = ("stop", "length", "repetition", "abort", "error")
 
 
 @dataclass
@@ -195,7 +195,7 @@ class Metrics:
 
     def count_finish(self, request: Request, choice: Choice, now: float) -> None:
         self._finished[choice.finish_reason or "error"].inc()
-        if choice.finish_reason not in ("stop", "length"):
+        if choice.finish_reason not in ("stop", "length", "repetition"):
             return
         decode_time = choice.last_token_at - choice.first_token_at
         self._end_to_end.observe(now - request.arrived_at)

@@ -15,9 +15,13 @@ from typing import Any
 from selfright.protocol.errors import RequestError
 
 
-def checked(default: Any, check: Callable[..., Any], *limits: Any, **tags: bool) -> Any:
+def checked(
+    default: Any, check: Callable[..., Any], *limits: Any, repr: bool = True, **tags: bool
+) -> Any:
     """A dataclass field whose value goes through `check(name, value, *limits)`."""
-    return dataclasses.field(default=default, metadata={"check": (check, limits), **tags})
+    return dataclasses.field(
+        default=default, repr=repr, metadata={"check": (check, limits), **tags}
+    )
 
 
 def check_fields(params: Any) -> None:
@@ -122,3 +126,15 @@ def truncation(name: str, value: Any) -> int | None:
     if kept == 0:
         raise invalid(name, "at least 1, or -1 for what fits", kept)
     return kept
+
+
+def side(name: str, value: Any) -> str | None:
+    if value not in (None, "left", "right"):
+        raise invalid(name, "left or right", value)
+    return None if value is None else str(value)
+
+
+def unsupported(name: str, value: Any, instead: str) -> None:
+    """For a field of vLLM's that Selfright lacks: only a value that asks for nothing passes."""
+    if len(value) if isinstance(value, Sized) else value:
+        raise RequestError(f"{name} is not supported: {instead}.", name)

@@ -34,7 +34,25 @@ class Fault(msgspec.Struct, frozen=True):
         return cls(type(error).__name__, str(error), "".join(traceback.format_exception(error)))
 
 
-class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Repetition(msgspec.Struct, frozen=True):
+    """Patterns of `shortest` to `longest` tokens end an output that has one `count` times over."""
+
+    shortest: int
+    longest: int
+    count: int
+
+
+class ThinkingBudget(msgspec.Struct, frozen=True, kw_only=True):
+    """Markers are found in the output's bytes, since a model may cut them into any tokens."""
+
+    tokens: int  # that the thought may still take
+    start: bytes | None  # None if the prompt ends inside the thought
+    ends: tuple[bytes, ...]
+    closing: tuple[int, ...]  # written once the budget is spent
+    spellings: dict[int, bytes]  # of the blank tokens, and of those that can hold part of a marker
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, weakref=True):
     """What SamplingParams come to for one model and prompt. Stop strings stay in the front end."""
 
     seed: int
@@ -47,11 +65,14 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     ignored_end_tokens: tuple[int, ...] = ()  # they stop nothing, but min_tokens holds them back
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    logprob_token_ids: tuple[int, ...] = ()  # listed in place of the likeliest
     logit_bias: dict[int, float] = {}
     allowed_token_ids: tuple[int, ...] | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()
     grammar: str | None = None  # llguidance source, already checked
     grammar_seconds: float = 10.0  # the longest that it may take to compile
+    repetition: Repetition | None = None
+    thinking: ThinkingBudget | None = None
 
 
 class Image(msgspec.Struct, frozen=True):
@@ -107,6 +128,9 @@ class SequenceSpec(msgspec.Struct, kw_only=True, omit_defaults=True):
     priority: int = 0  # lower goes first, under the priority policy
     alone_until: int = 0  # a suspect of a crash shares no step while its output is shorter
     siblings: list[Sibling] = []  # queued right after it, and like it in all else
+    # Choices that are sent later name their request by this id, and bring no prompt or options.
+    # The worker keeps the first spec with it, until the id is aborted.
+    shared_as: int | None = None
 
 
 class Placement(msgspec.Struct, frozen=True, kw_only=True):
@@ -174,6 +198,7 @@ class TokenLogprobs(msgspec.Struct, array_like=True):
     rank: int
     top_ids: list[int]
     top_logprobs: list[float]
+    top_ranks: list[int] | None = None  # None if they are the likeliest, in order
 
 
 class Pooled(msgspec.Struct):
@@ -191,7 +216,8 @@ class Update(msgspec.Struct, omit_defaults=True):
     # For prompt tokens 1 onwards, sent whole with the first output token of choice 0.
     prompt_logprobs: list[TokenLogprobs] | None = None
     cached_tokens: int | None = None  # in the first update only
-    finish: Literal["stop", "length", "error"] | None = None  # a stop token is the last of tokens
+    # A stop token is the last of `tokens`.
+    finish: Literal["stop", "length", "repetition", "error"] | None = None
     fault: Fault | None = None
     pooled: Pooled | None = None  # with finish "stop"
 

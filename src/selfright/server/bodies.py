@@ -12,7 +12,11 @@ import msgspec
 from msgspec import Meta
 
 from selfright.protocol.errors import RequestError
-from selfright.sampling_params import SamplingParams, StructuredOutputsParams
+from selfright.sampling_params import (
+    RepetitionDetectionParams,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 from selfright.server.http import foreign_fields
 from selfright.server.http.fields import Body
 
@@ -119,8 +123,12 @@ class StreamOptions(Body, kw_only=True):
     continuous_usage_stats: bool | None = None
 
 
+RepetitionDetection = _body_of(RepetitionDetectionParams)
 _SamplingFields = _body_of(
-    SamplingParams, structured_outputs=StructuredOutputs, logit_bias=dict[str, float]
+    SamplingParams,
+    structured_outputs=StructuredOutputs,
+    repetition_detection=RepetitionDetection,
+    logit_bias=dict[str, float],
 )
 
 
@@ -133,6 +141,8 @@ class SamplingBody(_SamplingFields, Body):  # type: ignore[misc, valid-type]
         given = {name: getattr(self, name) for name in _SamplingFields.__struct_fields__}
         if (constraint := self.constraint()) is not None:
             given["structured_outputs"] = StructuredOutputsParams(**constraint)
+        if (repetition := self.repetition_detection) is not None:
+            given["repetition_detection"] = RepetitionDetectionParams(**_given(repetition))
         if self.stop == "":  # a form's empty box
             del given["stop"]
         return given

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from selfright.text.tokenization.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_UNSHOWN = "\ud800"  # stands for each character of a skipped token; no decoded text has it
 
 
 class Detokenizer:
@@ -43,24 +44,43 @@ class Detokenizer:
         if not self._stops:
             return text
         self._unstoppable -= 1
-        return self._release(text)
+        skipped = self._skipped_text(token_id)
+        if skipped and self._stops.mentions(skipped):
+            return self._pass_over(skipped).replace(_UNSHOWN, "")
+        return self._release(text).replace(_UNSHOWN, "")
 
     def finish(self) -> str:
         """What was held back: a partial stop string, and U+FFFD for an unfinished character."""
         if self.stop is not None:
             return ""
         rest, self._held = self._held + self._utf8.decode(b"", final=True), ""
-        return rest
+        return rest.replace(_UNSHOWN, "")
 
     def _bytes(self, token_id: int) -> bytes:
         added = self._tokenizer.added_tokens_decoder.get(token_id)
         after_added, self._after_added = self._after_added, added is not None
         if added is not None:
-            if token_id in self._skipped and added.content not in self._kept:
+            if self._skipped_text(token_id):
                 return b""
             if after_added and self._join_added:  # without any space that the decoder would add
                 return str(added.content).encode()
         return self._tokenizer.token_bytes(token_id)
+
+    def _skipped_text(self, token_id: int) -> str:
+        if token_id not in self._skipped:
+            return ""
+        text = str(self._tokenizer.added_tokens_decoder[token_id].content)
+        return "" if text in self._kept else text
+
+    def _pass_over(self, token: str) -> str:
+        """A stop string that spells out a special token matches it, though it is never shown."""
+        for character in token:
+            self._prefix = self._stops.advance(self._prefix, character)
+        match, unshown = self._prefix.match, _UNSHOWN * len(token)
+        if match is None or not match.endswith(token) or self._unstoppable >= 0:
+            return self._hold(unshown)
+        self.stop = match
+        return token if self._include_stop else (self._held + unshown)[: -len(match)]
 
     def _release(self, text: str) -> str:
         for count, character in enumerate(text, 1):
@@ -69,6 +89,10 @@ class Detokenizer:
                 self.stop = self._prefix.match
                 text = self._held + text[:count]
                 return text if self._include_stop else text[: -len(self.stop)]
+        return self._hold(text)
+
+    def _hold(self, text: str) -> str:
+        """Keeps back the end that may begin a stop string."""
         if self._include_stop:
             return text
         text = self._held + text

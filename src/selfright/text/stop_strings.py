@@ -29,10 +29,17 @@ class StopStrings:
         self._places = {stop: place for place, stop in enumerate(dict.fromkeys(stops or ()))}
         self._stops = sorted(self._places)
         self._initials = {stop[0] for stop in self._stops}
+        self._mentioned: dict[str, bool] = {}
         self.start = Prefix(0, len(self._stops), 0, None, None)
 
     def __bool__(self) -> bool:
         return bool(self._stops)
+
+    def mentions(self, special_token: str) -> bool:
+        """Whether some stop string holds the whole of it."""
+        if special_token not in self._mentioned:
+            self._mentioned[special_token] = any(special_token in stop for stop in self._stops)
+        return self._mentioned[special_token]
 
     def advance(self, state: Prefix, character: str) -> Prefix:
         """The longest beginning of a stop string that the text ends with, one character later."""

@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterable
 from itertools import count
 
+from msgspec.structs import replace
+
 from selfright.protocol.errors import RequestError
 from selfright.protocol.messages import SequenceSpec, Sibling, Stats, Step, Update
 from selfright.protocol.progress import ProgressPage
@@ -39,6 +41,7 @@ class StepLoop:
         self.grammars = grammars
         self._progress = progress
         self._live: dict[int, Sequence] = {}
+        self._shared: dict[int, SequenceSpec] = {}
         self._arrivals = count()
         self._refusals: list[Update] = []
         self._stalled_at: int | None = None  # the count of masks made, when nothing could run
@@ -61,7 +64,7 @@ class StepLoop:
         return self.runner.pooling.pooler.spec.tasks if self.runner.pooling else ()
 
     def submit(self, specs: Iterable[SequenceSpec]) -> None:
-        for spec in specs:
+        for spec in map(self._completed, specs):
             problem = self._problem(spec)
             for choice in (Sibling(spec.id, spec.choice, spec.output), *spec.siblings):
                 self.abort([choice.id])  # a sequence that is sent again starts afresh
@@ -75,8 +78,10 @@ class StepLoop:
                     self._enter(Sequence(spec, choice, next(self._arrivals)), update)
 
     def abort(self, ids: Iterable[int]) -> None:
-        for sequence in filter(None, map(self._live.get, ids)):
-            self._retire(sequence)
+        for id_ in ids:
+            self._shared.pop(id_, None)
+            if sequence := self._live.get(id_):
+                self._retire(sequence)
 
     def reset_prefix_cache(self) -> None:
         self.scheduler.cache.forget_prefixes()
@@ -112,6 +117,14 @@ class StepLoop:
         stats.step_seconds = time.perf_counter() - started
         scheduler.stats = Stats()
         return Step(updates, stats)
+
+    def _completed(self, spec: SequenceSpec) -> SequenceSpec:
+        """With the very prompt and options that its request's first choices came with."""
+        if spec.shared_as is None:
+            return spec
+        first = self._shared.setdefault(spec.shared_as, spec)
+        own = ("id", "choice", "output", "alone_until", "siblings")
+        return replace(first, **{name: getattr(spec, name) for name in own})
 
     def _enter(self, sequence: Sequence, update: Update) -> None:
         if self.runner.pooling:

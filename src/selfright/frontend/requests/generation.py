@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import threading
+import time
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from msgspec import structs
 
 from selfright.frontend.requests.request import Choice, Request
-from selfright.outputs import CompletionOutput, Logprob, PromptLogprobs, RequestOutput
+from selfright.outputs import (
+    CompletionOutput,
+    Logprob,
+    PromptLogprobs,
+    RequestMetrics,
+    RequestOutput,
+)
 from selfright.protocol.errors import SelfrightError
 from selfright.protocol.messages import Sampling, SequenceSpec, TokenLogprobs, Update
 from selfright.sampling_params import RequestOutputKind, SamplingParams
@@ -49,6 +57,21 @@ class GenerationRequest(Request):
             sampling = structs.replace(sampling, prompt_logprobs=None)
         return self._prompt_spec(id_, sampling=sampling, choice=choice.index, output=choice.tokens)
 
+    def followed_by(self, tokens: list[int], sampling: Sampling) -> GenerationRequest:
+        """A new request for one choice, whose prompt is this one's and then `tokens`."""
+        return replace(
+            self,
+            prompt_token_ids=self.prompt_token_ids + tokens,
+            sampling=sampling,
+            max_tokens=sampling.max_tokens,
+            stops=StopStrings(()),
+            choices=[Choice(0)],
+            arrived_at=time.monotonic(),
+            timings=RequestMetrics(),
+            _changed={},
+            _lock=threading.Lock(),
+        )
+
     def apply(self, choice: Choice, update: Update, now: float) -> int:
         known = len(choice.tokens)
         if update.position > known:
@@ -67,6 +90,8 @@ class GenerationRequest(Request):
                 self._note_tokens(choice, added, now)
             if update.finish in ("stop", "length") and not choice.finish_reason:
                 self._finish(choice, update.finish)
+            elif update.finish == "repetition" and not choice.finish_reason:
+                self._finish(choice, "repetition", "repetition_detected")
         return added
 
     def end(self, error: SelfrightError | None) -> None:
@@ -151,9 +176,8 @@ class GenerationRequest(Request):
 
     def _ranking(self, token: int, found: TokenLogprobs) -> dict[int, Logprob]:
         ranking = {token: Logprob(found.logprob, found.rank)}
-        for rank, (other, logprob) in enumerate(
-            zip(found.top_ids, found.top_logprobs, strict=True), 1
-        ):
+        ranks = found.top_ranks or range(1, len(found.top_ids) + 1)
+        for other, logprob, rank in zip(found.top_ids, found.top_logprobs, ranks, strict=True):
             if other != token:
                 ranking[other] = Logprob(logprob, rank)
         if self.tokenizer is not None:

@@ -27,12 +27,18 @@ from selfright.media.image_request import read_processor_options
 from selfright.pooling_params import PoolingParams
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import RequestError
-from selfright.protocol.messages import Image, Ready, Sampling
-from selfright.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from selfright.protocol.messages import Image, Ready, Repetition, Sampling
+from selfright.sampling_params import (
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+    check_token_ids,
+)
 from selfright.text.stop_strings import StopStrings
 from selfright.text.tokenization.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from selfright.frontend.requests.thinking import ThinkingBudgets
     from selfright.text.grammar.compiler import ConstraintCompiler
 
 
@@ -74,8 +80,12 @@ class Preparer:
             raise RequestError(f"Expected SamplingParams; got {reprlib.repr(params)}.")
         params.output_kind = output_kind or params.output_kind
         params.check_for_model(self._vocab_size, self._config.max_logprobs)
-        if params.stop:
-            need_tokenizer(self._tokenizer, "stop")
+        if params.stop and self._tokenizer is None:
+            raise RequestError(
+                "stop strings require a tokenizer, but --skip-tokenizer-init is set. Use "
+                "stop_token_ids.",
+                "stop",
+            )
         decodable = self._vocab_size if self._tokenizer is None else self._tokenizer.vocab_limit
         end_tokens = () if params.ignore_eos else self.generation.end_tokens
         allowed = params.allowed_token_ids
@@ -85,6 +95,8 @@ class Preparer:
                 f"tokenizer's ids run from 0 to {decodable - 1}.",
                 "allowed_token_ids",
             )
+        listed = params.logprob_token_ids or []
+        check_token_ids("logprob_token_ids", listed, decodable)
         sampling = Sampling(
             seed=0,
             max_tokens=1,
@@ -92,7 +104,8 @@ class Preparer:
             draw_options=params.draw_options,
             stop_token_ids=tuple(sorted({*end_tokens, *(params.stop_token_ids or ())})),
             ignored_end_tokens=tuple(sorted(self.generation.end_tokens.difference(end_tokens))),
-            logprobs=self._listed(params.logprobs),
+            logprobs=0 if listed else self._listed(params.logprobs),
+            logprob_token_ids=tuple(listed),
             prompt_logprobs=self._listed(params.prompt_logprobs),
             logit_bias=params.logit_bias or {},
             allowed_token_ids=tuple(sorted(set(allowed))) if allowed else None,
@@ -110,13 +123,14 @@ class Preparer:
         text = parts.get("prompt")
         ceilings = [n for n in (params.max_tokens, self.generation.max_tokens) if n is not None]
         kept = self._kept(params.truncate_prompt_tokens, min(ceilings, default=self._context))
+        side = params.truncation_side or "left"
         given: Sequence[Any]
         if parts.get("prompt_token_ids") is None:
-            given = self._encode(parts["prompt"], add_special_tokens, kept)
+            given = self._encode(parts["prompt"], add_special_tokens, kept, side)
         else:
             given = as_sequence(parts["prompt_token_ids"])
             if kept:
-                given = given[-kept:]
+                given = given[:kept] if side == "right" else given[-kept:]
         self._check_length(len(given))
         tokens = checked_tokens(given, self._vocab_size)
         tokens, images = self._attach_images(tokens, parts)
@@ -129,7 +143,11 @@ class Preparer:
             seed=self._seeds.getrandbits(63) if params.seed is None else params.seed % 2**64,
             max_tokens=max_tokens,
             min_tokens=min(params.min_tokens, max_tokens),
+            repetition=_repetition(params, max_tokens),
         )
+        if (budget := params.thinking_token_budget) is not None:
+            thinking = self._budgets.after(tokens, budget, params.thought_markers)
+            sampling = replace(sampling, thinking=thinking)
         return GenerationRequest(
             prompt=text and str(text),  # a chat's is a subclass, which holds the tokenizer
             prompt_token_ids=tokens,
@@ -148,11 +166,13 @@ class Preparer:
     def encode(self, text: str, add_special_tokens: bool, truncate: int | None) -> list[int]:
         return self._encode(text, add_special_tokens, self._kept(truncate, max_tokens=1))
 
-    def _encode(self, text: str, add_special_tokens: bool, kept: int | None) -> list[int]:
+    def _encode(
+        self, text: str, add_special_tokens: bool, kept: int | None, side: str = "left"
+    ) -> list[int]:
         if not text:  # checked here, because a start token would hide it
             raise empty_prompt()
         tokenizer = need_tokenizer(self._tokenizer, "prompt")
-        return tokenizer.encode_prompt(text, self._context, add_special_tokens, kept)
+        return tokenizer.encode_prompt(text, self._context, add_special_tokens, kept, side=side)
 
     def _kept(self, truncate: int | None, max_tokens: int) -> int | None:
         """Truncating to the whole context leaves room for the reply.
@@ -221,3 +241,19 @@ class Preparer:
 
         tokenizer = need_tokenizer(self._tokenizer, "structured_outputs")
         return ConstraintCompiler(tokenizer, self.generation.end_tokens, self._vocab_size)
+
+    @cached_property
+    def _budgets(self) -> ThinkingBudgets:
+        from selfright.frontend.requests.thinking import ThinkingBudgets
+
+        tokenizer = need_tokenizer(self._tokenizer, "thinking_token_budget")
+        return ThinkingBudgets(tokenizer, self._vocab_size)
+
+
+def _repetition(params: SamplingParams, max_tokens: int) -> Repetition | None:
+    """Only patterns that the output has room to repeat are looked for."""
+    if (asked := params.repetition_detection) is None or not asked.max_pattern_size:
+        return None
+    shortest = max(asked.min_pattern_size, 1)
+    longest = min(asked.max_pattern_size, max_tokens // asked.min_count)
+    return Repetition(shortest, longest, asked.min_count) if shortest <= longest else None

@@ -38,6 +38,7 @@ class Journal:
         self._sequences: dict[int, Sequence] = {}
         self._backlog: list[tuple[int, float, int]] = []  # a heap, with stale entries
         self._updated: dict[Request, None] = {}
+        self._sharers: dict[Request, list[Assignment]] = {}  # workers that keep its spec
 
     def __len__(self) -> int:
         return len(self._sequences)
@@ -128,7 +129,7 @@ class Journal:
             if sequence and sequence.assignment is None and not place(sequence):
                 break
             heapq.heappop(self._backlog)
-        return {assignment: Submit(_specs(sequences)) for assignment, sequences in admitted.items()}
+        return {each: Submit(self._specs(each, sequences)) for each, sequences in admitted.items()}
 
     def take_back(self, assignment: Assignment) -> None:
         """Its worker is gone, so what it held goes to the head of the backlog."""
@@ -136,6 +137,33 @@ class Journal:
         for sequence in list(assignment.sequences.values()):
             assignment.remove(sequence)
             self._queue(sequence)
+
+    def _specs(self, assignment: Assignment, sequences: Iterable[Sequence]) -> list[SequenceSpec]:
+        """However many choices a request has, a worker gets its prompt and options once."""
+        specs = []
+        for (request, alone_until), run in itertools.groupby(
+            sequences, lambda sequence: (sequence.request, sequence.alone_until)
+        ):
+            first, *others = run
+            sharers = self._sharers.get(request, [])
+            if assignment in sharers:
+                choice = first.choice
+                spec = SequenceSpec(
+                    id=first.id, prompt=[], choice=choice.index, output=choice.tokens
+                )
+            else:
+                spec = request.spec(first.id, first.choice)
+                if len(others) + 1 < len(request.choices):
+                    sharers = self._sharers[request] = [*sharers, assignment]
+            if assignment in sharers:
+                spec.shared_as = self._shared_id(request)
+            spec.alone_until = alone_until
+            spec.siblings = [Sibling(s.id, s.choice.index, s.choice.tokens) for s in others]
+            specs.append(spec)
+        return specs
+
+    def _shared_id(self, request: Request) -> int:
+        return -self._first_ids[request]  # no sequence's id is negative
 
     def _queue(self, sequence: Sequence) -> None:
         """Those that had begun go first, the cheapest to recompute leading; the rest by arrival."""
@@ -173,22 +201,10 @@ class Journal:
                 assignment.aborted.append(sequence.id)
 
     def _forget(self, request: Request) -> None:
+        for assignment in self._sharers.pop(request, ()):
+            assignment.aborted.append(self._shared_id(request))
         del self._first_ids[request]
         self.isolator.forget(request)
         self._by_name[request.request_id].remove(request)
         if not self._by_name[request.request_id]:
             del self._by_name[request.request_id]
-
-
-def _specs(sequences: Iterable[Sequence]) -> list[SequenceSpec]:
-    """Neighbours from one request become siblings, so that its prompt is sent once for them."""
-    specs = []
-    for (request, alone_until), run in itertools.groupby(
-        sequences, lambda sequence: (sequence.request, sequence.alone_until)
-    ):
-        first, *others = run
-        spec = request.spec(first.id, first.choice)
-        spec.alone_until = alone_until
-        spec.siblings = [Sibling(s.id, s.choice.index, s.choice.tokens) for s in others]
-        specs.append(spec)
-    return specs

@@ -33,7 +33,6 @@ REFUSED = {
     **dict.fromkeys(("lora", "lora_path", "lora_request"), "give the adapter's name as model"),
     "guided_whitespace_pattern": "use structured_outputs.whitespace_pattern",
     "stop_regex": "use stop",
-    "truncation_side": "truncate_prompt_tokens keeps the end of the prompt",
     **dict.fromkeys(
         (
             *("prompt", "messages", "input", "system", "system_prompt", "instructions"),

@@ -89,18 +89,19 @@ class TokenizerCore:
         text: str,
         limit: int,
         add_special_tokens: bool = True,
-        keep_last: int | None = None,
+        keep: int | None = None,
         param: str = "prompt",
+        side: str = "left",
     ) -> list[int]:
         """Encodes a user's text, in a time that `limit` bounds however long the text is.
 
         A text far past `limit` tokens is refused. One a little past it is returned whole, for the
-        caller to refuse with its exact length. With `keep_last`, only that many tokens are kept.
+        caller to refuse with its exact length. With `keep`, the rest is cut from `side`.
         """
         if len(text) > _EXACT_BELOW:
-            wanted = limit if keep_last is None else min(keep_last, limit)
-            tail, at_least = self._find_part(text, wanted, "left", param)
-            if at_least > limit and (keep_last is None or keep_last > limit):
+            wanted = limit if keep is None else min(keep, limit)
+            part, at_least = self._find_part(text, wanted, side, param)
+            if at_least > limit and (keep is None or keep > limit):
                 raise RequestError(
                     f"This model's maximum context length is {limit} tokens, but {param} has "
                     f"{len(text)} characters, which make at least {at_least} tokens. "
@@ -108,9 +109,9 @@ class TokenizerCore:
                     param,
                     "context_length_exceeded",
                 )
-            text = tail
+            text = part
         ids = self._encode([text], add_special_tokens, param)[0]
-        return ids if keep_last is None else ids[-keep_last:]
+        return ids if keep is None else ids[:keep] if side == "right" else ids[-keep:]
 
     def encode_within(
         self, text: str, max_length: int, add_special_tokens: bool = True, param: str = "input"

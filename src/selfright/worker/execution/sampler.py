@@ -7,7 +7,7 @@ from typing import Protocol, cast
 
 from selfright.backends.interface import NON_FINITE, Draw, Drawn, Program
 from selfright.protocol.errors import RequestError, RequestFailedError
-from selfright.protocol.messages import Fault, TokenLogprobs, Update
+from selfright.protocol.messages import Fault, Sampling, TokenLogprobs, Update
 from selfright.worker.sampling.grammar import MaskPending
 from selfright.worker.sampling.rules import Rules
 from selfright.worker.scheduling.sequence import Chunk, Sequence
@@ -132,8 +132,10 @@ class Sampler:
                 fail(update, drawn)
                 continue
             try:
-                if self._accept(chunk, update, drawn):
+                if self._accept(chunk, update, row, drawn):
                     following.append((chunk, update, row + 1))
+            except self._fatal:
+                raise
             except Exception as error:
                 fail(update, error)
         return following
@@ -155,13 +157,23 @@ class Sampler:
                 return [error]
             return [self._draw([draw])[0] for draw in draws]
 
-    def _accept(self, chunk: Chunk, update: Update, drawn: Drawn) -> bool:
+    def _accept(self, chunk: Chunk, update: Update, row: int, drawn: Drawn) -> bool:
         sequence, count = chunk.sequence, len(update.tokens)
         if drawn.token < 0:
             raise _refusal(drawn, len(sequence.tokens))
+        sampling = sequence.spec.sampling
+        logprobs = None if sampling.logprobs is None else self._listed(sampling, row, drawn)
         update.finish = self._rules(sequence).accept(drawn.token)
         update.tokens.append(drawn.token)
-        if sequence.spec.sampling.logprobs is not None:
-            update.logprobs = [*(update.logprobs or ()), _logprobs(drawn)]
+        if logprobs is not None:
+            update.logprobs = [*(update.logprobs or ()), logprobs]
         drafts = chunk.drafts
         return update.finish is None and count < len(drafts) and drafts[count] == drawn.token
+
+    def _listed(self, sampling: Sampling, row: int, drawn: Drawn) -> TokenLogprobs:
+        if not (ids := list(sampling.logprob_token_ids)):
+            return _logprobs(drawn)
+        limit = min(sampling.vocab_limit, self._vocab_size)
+        scored = self._program.sample([Draw(row, limit, logprobs=0, forced=token) for token in ids])
+        logprobs, ranks = [each.logprob for each in scored], [each.rank for each in scored]
+        return TokenLogprobs(drawn.logprob, drawn.rank, ids, logprobs, ranks)

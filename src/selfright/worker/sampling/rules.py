@@ -6,10 +6,11 @@ All of it follows from the spec and the tokens so far, so a resumed sequence dra
 from __future__ import annotations
 
 import struct
+import weakref
 from collections.abc import Iterable
+from dataclasses import replace
 from hashlib import blake2b
 from typing import Literal
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from selfright.backends.interface import Draw
 from selfright.ops.matrices import Ints
 from selfright.protocol.messages import Sampling, SequenceSpec
 from selfright.worker.sampling.grammar import Grammar
+from selfright.worker.sampling.repetition import RepetitionDetector
+from selfright.worker.sampling.thinking import Thought
 
 _pack_draw = struct.Struct("<3Q").pack
 
@@ -45,7 +48,6 @@ class _Lists:
     """A request's lists, ready to look up. They may be long, so its choices share one copy."""
 
     def __init__(self, sampling: Sampling, vocab_size: int) -> None:
-        self.sampling = sampling  # held, so that no other object takes its id
         self.stop_ids = frozenset(sampling.stop_token_ids)
         endings = self.stop_ids.union(sampling.ignored_end_tokens) if sampling.min_tokens else ()
         limit = min(sampling.vocab_limit, vocab_size)
@@ -61,13 +63,14 @@ class _Lists:
         self.opening_lengths = {len(opening) for opening in by_opening}
 
 
-_LISTS: WeakValueDictionary[tuple[int, int], _Lists] = WeakValueDictionary()
+_LISTS: dict[tuple[int, int], _Lists] = {}  # each for as long as its Sampling lives
 
 
 def _lists_of(sampling: Sampling, vocab_size: int) -> _Lists:
     key = (id(sampling), vocab_size)
     if (lists := _LISTS.get(key)) is None:
         lists = _LISTS[key] = _Lists(sampling, vocab_size)
+        weakref.finalize(sampling, _LISTS.pop, key)
     return lists
 
 
@@ -99,6 +102,11 @@ class Rules:
 
         self._mask_words = -(-vocab_size // 32)
         self._grammar = grammar
+        self._thought = Thought(sampling.thinking) if sampling.thinking else None
+        self._repetition = RepetitionDetector(sampling.repetition) if sampling.repetition else None
+        if self._thought or self._repetition:
+            for token in tokens[self._prompt_length :]:
+                self._follow(token)
 
     def draw(self, row: int) -> Draw:
         """For the next token. It is valid until the next call."""
@@ -114,18 +122,31 @@ class Rules:
             draw.allowed = mask if self._lists.allowed is None else mask & self._lists.allowed
         if self._lists.word_endings or position <= self._sampling.min_tokens:
             draw.banned = self._banned(position)
+        if self._thought and (token := self._thought.forced) is not None:
+            only = _bitmask([token], 32 * self._mask_words)
+            # A grammar that spells out the thought decides where it ends.
+            if not self._grammar or (only & self._grammar.mask()[: self._mask_words]).any():
+                return replace(draw, allowed=only, banned=None)
         return draw
 
-    def accept(self, token: int) -> Literal["stop", "length"] | None:
+    def accept(self, token: int) -> Literal["stop", "length", "repetition"] | None:
         """Appends the token, and says why the sequence ends with it, if it does."""
         if self._history is not None:
             self._history[len(self._tokens)] = token
         self._tokens.append(token)
         if token in self._lists.stop_ids or (self._grammar and self._grammar.advance(token)):
             return "stop"
-        if len(self._tokens) - self._prompt_length >= self._sampling.max_tokens:
+        length = len(self._tokens) - self._prompt_length
+        if length >= self._sampling.max_tokens:
             return "length"
-        return None
+        repeats = self._follow(token)
+        return "repetition" if repeats and length >= self._sampling.min_tokens else None
+
+    def _follow(self, token: int) -> bool:
+        """Whether the output now ends in a repetition."""
+        if self._thought:
+            self._thought.add(token)
+        return self._repetition is not None and self._repetition.add(token)
 
     def _banned(self, position: int) -> Ints | None:
         lists = self._lists
