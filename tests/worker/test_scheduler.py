@@ -255,3 +255,37 @@ def test_work_per_token_is_flat():
     base = calls_per_token(16, 100)
     assert calls_per_token(256, 300) <= base
     assert calls_per_token(16, 20_000) <= base
+
+
+def with_background_work(client, count=200):
+    spec = {"background": True}
+    client.submit(*(sequence(100 + n, [n % 9, *text(60, n)], 150, spec=spec) for n in range(count)))
+
+
+def test_background_steps_are_short_and_a_live_prompt_has_the_next_to_itself():
+    client = slow_client()
+    with_background_work(client)
+    steps = [client.step() for _ in range(120)]
+    assert 0.2 < max(step.stats.kernel_seconds for step in steps) < 0.4
+    client.submit(sequence(1, text(30, 3), 20))
+    for _ in range(20):
+        assert [update.id for update in client.step().updates] == [1]
+    assert client.replies[1].finish
+
+
+def test_background_work_keeps_one_step_in_a_hundred():
+    client = slow_client()
+    with_background_work(client, 1)
+    client.submit(sequence(1, text(30, 3), 500))
+    steps = [client.step() for _ in range(303)]
+    assert sum(step.updates[0].id == 100 for step in steps) == 3
+
+
+@pytest.mark.parametrize("options", [{"pages": 60}, {"pages": 2000, "max_num_seqs": 2}])
+def test_a_live_sequence_takes_the_place_of_background_ones(options):
+    client, _ = client_of(**options)
+    with_background_work(client, 4)
+    client.step()
+    client.submit(sequence(1, text(150, 3), 1))
+    assert [update.id for update in client.step().updates] == [1]
+    assert client.totals["preemptions"]

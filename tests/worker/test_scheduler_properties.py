@@ -30,6 +30,7 @@ def random_spec(rng, id, context, stems):
         stop_token_ids=rng.choice([(), (8,)]),
     )
     spec.priority = rng.randint(0, 2)
+    spec.background = id % 3 == 2
     spec.cache_salt = rng.choice([None, None, None, "salt"])
     spec.adapter = rng.choice([None] * 4 + [Adapter("same name", path, "") for path in "123"])
     spec.alone_until = rng.choice([0] * 7 + [3])

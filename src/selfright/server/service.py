@@ -39,6 +39,8 @@ logger = get_logger(__name__)
 
 _T = TypeVar("_T")
 large_request: ContextVar[bool] = ContextVar("large_request", default=False)
+# True for the lines of a stored batch, which give way to requests that a client is waiting for.
+in_background: ContextVar[bool] = ContextVar("in_background", default=False)
 
 
 def new_id(prefix: str, chosen: str | None = None) -> str:
@@ -240,7 +242,9 @@ class Service:
         """Starts all of the prepared requests, or none. They share no cache with another key's."""
         for request in requests:
             request.cache_salt = callers_salt(request.cache_salt)
-        return OutputStream(self.engine, requests, self.options.max_num_queued_reqs)
+            request.background = in_background.get()
+        queue_limit = None if in_background.get() else self.options.max_num_queued_reqs
+        return OutputStream(self.engine, requests, queue_limit)
 
 
 def _no_tokenizer() -> RequestError:

@@ -56,6 +56,7 @@ class Request(ABC):
     images: list[Image] = field(default_factory=list)
     max_tokens: int = 0
     end_tokens: frozenset[int] = frozenset()  # the model's own, unless they are ignored
+    background: bool = False  # it gives way to other requests, and takes no place in their queue
 
     # Called when there is something to take: on `loop`, or with none on the supervisor's thread.
     notify: Callable[[], object] | None = None
@@ -117,5 +118,6 @@ class Request(ABC):
             images=self.images,
             cache_salt=self.cache_salt,
             priority=self.priority,
+            background=self.background,
             **fields,
         )

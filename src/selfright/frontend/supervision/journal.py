@@ -21,6 +21,8 @@ from selfright.system.log import get_logger
 
 logger = get_logger(__name__)
 
+_AFTER_ALL = 2**63  # a priority is a 64-bit integer
+
 
 class WorkerError(Exception):
     """Stands for an exception in the worker, so that its traceback is shown as a cause."""
@@ -28,7 +30,7 @@ class WorkerError(Exception):
 
 class Journal:
     def __init__(self, by_priority: bool, metrics: Metrics) -> None:
-        self.retired = 0  # sequences that have ever left it
+        self.retired = 0  # sequences that have ever left it, but for background ones
         self.isolator = CrashIsolator()
         self._metrics = metrics
         self._by_priority = by_priority
@@ -51,6 +53,8 @@ class Journal:
         self._first_ids[request] = self._next_id
         self._by_name.setdefault(request.request_id, set()).add(request)
         priority = request.priority if self._by_priority else 0
+        if request.background:
+            priority = _AFTER_ALL
         for choice in request.choices:
             self._sequences[self._next_id] = Sequence(self._next_id, request, choice, priority)
             self._queue(self._sequences[self._next_id])
@@ -189,7 +193,7 @@ class Journal:
     def _retire(self, sequence: Sequence, now: float, tell_worker: bool) -> None:
         request, choice = sequence.request, sequence.choice
         del self._sequences[sequence.id]
-        self.retired += 1
+        self.retired += not request.background
         self._metrics.count_finish(request, choice, now)
         self._updated[request] = None
         if request.adapter:

@@ -24,7 +24,7 @@ class Sequence:
     id: int
     request: Request
     choice: Choice
-    priority: int  # 0 unless priorities count
+    priority: int  # 0 unless priorities count, or it is a background sequence
     alone_until: int = 0
     assignment: Assignment | None = None
     prompt_cost: int = 0  # what its replica has yet to compute before it can go on

@@ -64,7 +64,7 @@ class Supervisor:
         self._wake_writer.setblocking(False)
         self._lock = threading.Lock()  # guards the next three
         self._refusal: SelfrightError | None = None
-        self._admitted = 0  # sequences, ever
+        self._admitted = 0  # sequences, ever, but for background ones
         self._scaled: Future[None] | None = None
         self._drain_until: float | None = None
         self._stopping = False
@@ -93,7 +93,7 @@ class Supervisor:
             )
         if any(request.timings.queued_ts for request in requests):
             raise ValueError("A prepared request can be run only once.")
-        sequences = sum(len(request.choices) for request in requests)
+        sequences = sum(len(request.choices) for request in requests if not request.background)
         with self._lock:
             self._check_open()
             if queue_limit is not None:

@@ -70,6 +70,11 @@ class CostModel:
             cost += pairs * self.pair_seconds / self.floor_seconds
         return cost
 
+    @property
+    def smooth_seconds(self) -> float:
+        """How long a step may last if somebody is waiting for its end."""
+        return max(_SMOOTH_SECONDS, _SMOOTH_STEPS * self.floor_seconds)
+
     def seconds(self, start: int, rows: int) -> float:
         return rows * self.row_seconds + _pairs(start, rows) * self.pair_seconds
 
@@ -99,9 +104,8 @@ class Budget:
         self._spent_seconds = 0.0
         self._spent_rows = 0
         decoding = sum(cost_model.seconds(chunk.start, 1) for chunk in decodes)
-        target = max(_SMOOTH_SECONDS, _SMOOTH_STEPS * cost_model.floor_seconds)
         # However many streams there are, prompts get a third of the time.
-        self._smooth_seconds = max(target - decoding, decoding / 2)
+        self._smooth_seconds = max(cost_model.smooth_seconds - decoding, decoding / 2)
 
     def rows_for(self, start: int, wanted: int) -> int:
         if self._streaming:

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import bisect
 import heapq
+import math
 from typing import NamedTuple
 
+from selfright.cache.allocation import Allocation
 from selfright.cache.keys import PageKeys
 from selfright.cache.manager import Cache, Match
 from selfright.protocol.messages import Stats
 from selfright.worker.scheduling.adapters import NO_ADAPTER, AdapterSlots, identity
 from selfright.worker.scheduling.cost_model import Budget, CostModel
 from selfright.worker.scheduling.sequence import Chunk, Sequence
+
+_Rank = tuple[bool, int, int]
+_LIVE_STEPS_IN_A_ROW = 100
 
 
 class StepLimits(NamedTuple):
@@ -27,6 +32,9 @@ class StepLimits(NamedTuple):
 class Scheduler:
     """Sequences rank by (priority, arrival). They are admitted from the best and preempted from
     the worst, and any one fits the cache alone: so the best always finishes, and none starves.
+
+    Background sequences rank after all others. They share no step with live ones, and get only
+    those that no live one needs, and one in a hundred of the rest.
     """
 
     def __init__(
@@ -40,7 +48,8 @@ class Scheduler:
         self._by_priority = by_priority
         self.running: list[Sequence] = []  # best first
         self.waiting: dict[int, Sequence] = {}  # by arrival
-        self._queue: list[tuple[int, int]] = []  # a heap of ranks, some of sequences that have left
+        self._queue: list[_Rank] = []  # a heap, with some ranks of sequences that have left
+        self._live_steps = 0  # since the background's last turn
         self._suspects_turn = False
 
     def add(self, sequence: Sequence) -> None:
@@ -62,7 +71,7 @@ class Scheduler:
         if self._suspects_turn and (chunks := self._schedule_suspect()):
             return chunks
         self._suspects_turn = True
-        return self._schedule_shared() or self._schedule_suspect()
+        return self._schedule_in_turn() or self._schedule_suspect()
 
     def add_drafts(self, chunk: Chunk, drafts: list[int]) -> None:
         """Only as many as there is room for: nobody is preempted for a guess."""
@@ -83,30 +92,45 @@ class Scheduler:
         assert self.running == sorted(self.running, key=self._rank), "running is out of order"
         assert set(map(self._rank, self.waiting.values())) <= set(self._queue), "a lost sequence"
 
-    def _rank(self, sequence: Sequence) -> tuple[int, int]:
-        return sequence.spec.priority if self._by_priority else 0, sequence.arrival
+    def _rank(self, sequence: Sequence) -> _Rank:
+        spec = sequence.spec
+        return spec.background, spec.priority if self._by_priority else 0, sequence.arrival
 
-    def _schedule_shared(self) -> list[Chunk]:
+    def _schedule_in_turn(self) -> list[Chunk]:
+        self._live_steps += 1
+        is_due = self._live_steps > _LIVE_STEPS_IN_A_ROW
+        if not is_due and (chunks := self._schedule_shared(background=False)):
+            return chunks
+        self._live_steps = 0
+        return self._schedule_shared(background=True) or self._schedule_shared(background=False)
+
+    def _schedule_shared(self, background: bool) -> list[Chunk]:
         chunks: list[Chunk] = []
         behind: list[Sequence] = []
         preemptions = self.stats.preemptions
+        # A live request may arrive during a background step, so that is always a short one.
+        # Its prompts get the last third.
+        decoding_seconds = self._cost_model.smooth_seconds * 2 / 3 if background else math.inf
         for sequence in self.running:  # preemption shortens the list, from its far end
-            if sequence.alone or sequence.awaits_mask:
+            if sequence.spec.background != background or sequence.alone or sequence.awaits_mask:
                 continue
             start = sequence.allocation.computed
             if start + 1 < len(sequence.tokens) or sequence.pool:
                 behind.append(sequence)
             # An overlapped loop leaves one with nothing to run while its last token is drawn.
-            elif start < len(sequence.tokens) and self._reserve(sequence, start + 1):
-                chunks.append(Chunk(sequence, start, start + 1, start, True))
-        admitting = bool(self.waiting) and self.stats.preemptions == preemptions
+            elif start < len(sequence.tokens) and decoding_seconds > 0:
+                if self._reserve(sequence, start + 1):
+                    chunks.append(Chunk(sequence, start, start + 1, start, True))
+                if background:
+                    decoding_seconds -= self._cost_model.seconds(start, 1)
+        has_room = decoding_seconds > 0 and self.stats.preemptions == preemptions
+        admitting = has_room and self._first_waiting(background) is not None
         if not (behind or admitting):
             return chunks
 
-        budget = Budget(
-            self._cost_model, self.limits.rows, self.limits.outputs, chunks, bool(chunks)
-        )
-        if behind and admitting and not self.limits.whole:
+        smooth = background or bool(chunks)
+        budget = Budget(self._cost_model, self.limits.rows, self.limits.outputs, chunks, smooth)
+        if behind and admitting and not (self.limits.whole or background):
             chunks += self._admit_short(budget)
         for sequence in behind:
             if chunk := self._catch_up(sequence, budget):
@@ -114,7 +138,7 @@ class Scheduler:
             elif self.limits.whole:
                 return chunks
         while admitting and budget.outputs and budget.rows_for(0, 1):
-            admitted = self._admit()
+            admitted = self._admit(background)
             if admitted is None or admitted.alone:
                 break
             if not (chunk := self._catch_up(admitted, budget)):
@@ -160,39 +184,47 @@ class Scheduler:
     def _admit_urgent(self) -> None:
         """A sequence takes the place of running ones whose priority is strictly worse."""
         while (first := self._first_waiting()) and self.running:
-            if first.spec.priority >= self.running[-1].spec.priority:
+            if self._rank(first)[:2] >= self._rank(self.running[-1])[:2]:
                 return
             if self._match(first)[1].next_is_pending:
                 return
             if self._admit() is None:
                 self._preempt_worst()
 
-    def _first_waiting(self) -> Sequence | None:
-        while self._queue and self._queue[0][1] not in self.waiting:
+    def _first_waiting(self, background: bool = False) -> Sequence | None:
+        """The best waiting sequence, if it is of that kind."""
+        while self._queue and self._queue[0][-1] not in self.waiting:
             heapq.heappop(self._queue)
-        return self.waiting[self._queue[0][1]] if self._queue else None
+        if not self._queue or self._queue[0][0] != background:
+            return None
+        return self.waiting[self._queue[0][-1]]
 
-    def _admit(self, most_rows: int | None = None) -> Sequence | None:
+    def _admit(self, background: bool = False, most_rows: int | None = None) -> Sequence | None:
         """Starts the best waiting sequence, with pages for all its known tokens, if it can."""
-        sequence = self._first_waiting()
-        if sequence is None or len(self.running) >= self.limits.sequences:
+        sequence = self._first_waiting(background)
+        if sequence is None:
             return None
-        # It waits for a slot at the head of the queue, or a popular adapter would starve it.
-        if not self._adapters.has_room(sequence.spec.adapter):
-            return None
-        if sequence.tokens[-1] < 0:  # just preempted, and its last token is still on the device
-            return None
-        keys, match = self._match(sequence)
-        length = len(sequence.tokens)
-        # Waiting for another's pages is how the choices of one request share their prompt.
-        if match.next_is_pending:
-            return None
-        if most_rows is not None and length - match.tokens > most_rows:
-            return None
-        # A page is left for each running sequence, or the newcomer would soon be preempted.
-        allocation = self.cache.acquire(keys, match, length, spare=len(self.running))
-        if allocation is None:
-            return None
+        while True:
+            has_place = len(self.running) < self.limits.sequences
+            # It waits for a slot at the head of the queue, or a popular adapter would starve it.
+            if has_place and self._adapters.has_room(sequence.spec.adapter):
+                if sequence.tokens[-1] < 0:  # just preempted, with its last token on the device
+                    return None
+                keys, match = self._match(sequence)
+                length = len(sequence.tokens)
+                # Waiting for another's pages is how the choices of one request share their prompt.
+                if match.next_is_pending:
+                    return None
+                if most_rows is not None and length - match.tokens > most_rows:
+                    return None
+                # A page is left for each running sequence, or the newcomer would soon be preempted.
+                if allocation := self.cache.acquire(keys, match, length, spare=len(self.running)):
+                    return self._start(sequence, allocation, match)
+            if background or not (self.running and self.running[-1].spec.background):
+                return None
+            self._preempt_worst()
+
+    def _start(self, sequence: Sequence, allocation: Allocation, match: Match) -> Sequence:
         heapq.heappop(self._queue)
         del self.waiting[sequence.arrival]
         sequence.allocation = allocation
@@ -201,7 +233,7 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(match.tokens, sequence.prompt_length)
             if self.cache.shares_prefixes:
-                self.stats.prefix_queries += length
+                self.stats.prefix_queries += len(sequence.tokens)
                 self.stats.prefix_hits += match.tokens
         return sequence
 
