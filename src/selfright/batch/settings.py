@@ -23,7 +23,17 @@ from selfright.weights.files.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, unre
 from selfright.weights.hub.resolution import gguf_shards, resolve_adapter
 from selfright.weights.hub.snapshots import small_files
 
-HTTP_ONLY = ("host", "port", "api_key", "root_path", "allow", "ssl_", "uvicorn", "disable_uvicorn")
+HTTP_ONLY = (
+    "host",
+    "port",
+    "api_key",
+    "root_path",
+    "allow",
+    "ssl_",
+    "uvicorn",
+    "disable_uvicorn",
+    "batch_",
+)
 _MEMORY_OPTIONS = ("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override")
 _HARMLESS = {
     # They choose files, whose contents count instead.

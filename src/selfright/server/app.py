@@ -14,6 +14,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from selfright.server import invocations
 from selfright.server.anthropic import routes as anthropic
+from selfright.server.batches import batch_routes, file_routes
+from selfright.server.batches.runner import Runner
 from selfright.server.http.access import BrowserGuard
 from selfright.server.http.failures import HttpError, openai_envelope
 from selfright.server.http.replies import json_reply
@@ -28,19 +30,19 @@ from selfright.server.tokens import inference, tokenizing
 
 _MODULES = (
     *(openai, responses, anthropic, tokenizing, inference, embeddings, scoring, invocations),
-    *(monitoring, administration),
+    *(file_routes, batch_routes, monitoring, administration),
 )
 _API = [endpoint for module in _MODULES for endpoint in module.ROUTES]
 ROUTES = [*_API, *openapi.routes_describing(_API), *page.ROUTES]
 
 
-def build_app(service: Service, on_loopback: bool) -> ASGIApp:
+def build_app(service: Service, on_loopback: bool, batches: Runner | None) -> ASGIApp:
     options = service.options
     routes = [Route(e.path, EndpointApp(service, e), methods=[e.method]) for e in ROUTES]
     guard = BrowserGuard(options, on_loopback)
-    app = guard.with_cors(
-        Starlette(routes=routes, exception_handlers={404: _no_route, 405: _no_route})
-    )
+    router = Starlette(routes=routes, exception_handlers={404: _no_route, 405: _no_route})
+    router.state.batches = batches
+    app = guard.with_cors(router)
     root_path = "/".join(["", *filter(None, options.root_path.split("/"))])
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:

@@ -18,6 +18,8 @@ import uvloop
 
 from selfright.frontend.engine import Engine
 from selfright.server.app import build_app
+from selfright.server.batches.runner import Runner
+from selfright.server.batches.store import Store
 from selfright.server.http.acceptor import Acceptor
 from selfright.server.http.connection import Connection
 from selfright.server.http.listener import Listener
@@ -84,8 +86,9 @@ def _is_not_the_page_polling(record: logging.LogRecord) -> bool:
 class _Server(uvicorn.Server):
     def __init__(self, service: Service, listener: Listener, tls: SSLContext | None) -> None:
         options = service.options
+        self._batches = Runner(service, Store(options.batch_dir)) if options.batch_dir else None
         config = uvicorn.Config(
-            build_app(service, listener.on_loopback),
+            build_app(service, listener.on_loopback, self._batches),
             http="httptools",
             ws="none",
             lifespan="off",
@@ -136,6 +139,8 @@ class _Server(uvicorn.Server):
         """Sleeps until there is a reason to stop. uvicorn's own loop wakes ten times a second."""
         engine_ends = asyncio.create_task(self._run_engine())
         await _first(engine_ends, asyncio.create_task(self._stop.wait()))
+        if self._batches is not None:
+            self._batches.stop()
         engine, seconds = self._service.engine, self._service.options.shutdown_timeout
         if not self._service.loaded:
             self._service.abandon_load()
@@ -153,6 +158,8 @@ class _Server(uvicorn.Server):
             gc.freeze()  # what exists now stays, so no collection need walk it again
             names = ", ".join(self._service.engine.config.served_model_names)
             logger.info("Application startup complete. Serving %s at %s", names, self._url)
+            if self._batches is not None:
+                self._batches.start()
             await asyncio.wrap_future(self._service.engine.supervisor.stopped)
         except Exception as error:
             self.failure = error

@@ -127,6 +127,18 @@ class ServerOptions:
         _adapters, [], "adapters to serve, each under its name; needs --enable-lora"
     )
 
+    batch_dir: str | None = _option(
+        values.path, None, "a folder for uploaded files and batches; turns on their routes"
+    )
+    batch_max_file_bytes: int = _option(_count, 200 * _MIB, "the largest upload")
+    batch_max_requests: int = _option(_count, 50_000, "in a batch")
+    batch_max_stored_bytes: int = _option(
+        _count, 10 * 1024 * _MIB, "of one key's files and results"
+    )
+    batch_retention_days: float = _option(
+        values.number.between(0.001, 36500), 30.0, "for which files and ended batches are kept"
+    )
+
     max_body_bytes: int = _option(_count, 32 * _MIB, "the largest request body")
     max_bytes_in_flight: int = _option(_count, 256 * _MIB, "of all open requests' bodies")
     max_reply_bytes: int = _option(
@@ -161,6 +173,10 @@ class ServerOptions:
     shutdown_timeout: float = _option(
         values.number.between(0), 25.0, "seconds that open requests get after SIGTERM"
     )
+
+    @property
+    def batch_retention_seconds(self) -> int:
+        return round(self.batch_retention_days * 24 * 3600)
 
 
 FLAGS = [Flag(option.name, *option.metadata["flag"]) for option in fields(ServerOptions)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Container, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +30,7 @@ _SMALL_BODY = 64 * 1024
 @dataclass(frozen=True)
 class Call:
     service: Service
-    http: Request  # for the headers, the path and the query; its body has been read
+    http: Request  # for the headers, the path and the query; its body has been read, as a rule
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Endpoint:
     envelope: Callable[[HttpError], dict[str, Any]] = openai_envelope
     public: bool = False  # needs no key
     needs_model: bool = True  # waits while the model is first being loaded
+    reads_own_body: bool = False  # with `body_chunks`, and under limits of its own
     # Narrows `bodies`, given the body's fields, where those alone do not tell the forms apart.
     choose: Callable[[Service, Container[str]], Sequence[type[msgspec.Struct]]] | None = None
 
@@ -69,6 +70,8 @@ class EndpointApp:
         upload = _Upload(self._service)
         try:
             caller.set(self._keys.identify(request.headers))
+            if self._endpoint.reads_own_body:
+                return await self._answer(request, upload, send)
             if not self._endpoint.public:  # a body that came with no key is not worth holding
                 await upload.read(request)
         except HttpError as error:
@@ -100,6 +103,8 @@ class EndpointApp:
             elif endpoint.bodies:
                 arguments.append(self._parse(upload))
             response = await endpoint.handler(*arguments)
+        except _Disconnected:
+            return
         except Exception as error:
             response = self._refusal(HttpError.of(error))
         await response(request.scope, request.receive, send)
@@ -122,6 +127,23 @@ async def _exchange_ends(receive: Receive) -> None:
         pass
 
 
+async def body_chunks(service: Service, request: Request) -> AsyncIterator[bytes]:
+    more = True
+    while more:
+        message = await _receive(request, service.options.client_timeout)
+        if message["type"] == "http.disconnect":
+            raise _Disconnected
+        more = message.get("more_body", False)
+        yield message.get("body", b"")
+
+
+async def _receive(request: Request, limit: float) -> Message:
+    for seconds in awake_waits(limit):
+        with suppress(asyncio.TimeoutError):
+            return await asyncio.wait_for(request.receive(), seconds)
+    raise HttpError(408, f"The body stalled for {limit:g} s (--client-timeout).")
+
+
 class _Upload:
     """A body. Its bytes count as in flight until the reply ends: what they became is still held."""
 
@@ -133,12 +155,7 @@ class _Upload:
     async def read(self, request: Request) -> None:
         service, options = self._service, self._service.options
         self._check_size(int(request.headers.get("content-length", 0)))
-        more = True
-        while more:
-            message = await self._receive(request)
-            if message["type"] == "http.disconnect":
-                raise _Disconnected
-            chunk, more = message.get("body", b""), message.get("more_body", False)
+        async for chunk in body_chunks(service, request):
             self._chunks.append(chunk)
             self.size += len(chunk)
             service.bytes_in_flight += len(chunk)
@@ -157,13 +174,6 @@ class _Upload:
 
     def release(self) -> None:
         self._service.bytes_in_flight -= self.size
-
-    async def _receive(self, request: Request) -> Message:
-        limit = self._service.options.client_timeout
-        for seconds in awake_waits(limit):
-            with suppress(asyncio.TimeoutError):
-                return await asyncio.wait_for(request.receive(), seconds)
-        raise HttpError(408, f"The body stalled for {limit:g} s (--client-timeout).")
 
     def _check_size(self, size: int) -> None:
         limit = self._service.options.max_body_bytes

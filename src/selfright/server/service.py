@@ -88,6 +88,7 @@ class Service:
         # waiting nor crowd the event loop out of the interpreter.
         self._small_work = ThreadPoolExecutor(16, "selfright-request")
         self._large_work = ThreadPoolExecutor(2, "selfright-large-request")
+        self._background_work = ThreadPoolExecutor(1, "selfright-background-request")
         self._slow_work = ThreadPoolExecutor(SLOW_POOL_SIZE, "selfright-slow-request")
 
     async def load(self) -> None:
@@ -151,7 +152,7 @@ class Service:
 
     def close(self) -> None:
         self._drained.cancel()  # or the engine's end would call into a closed loop
-        for pool in (self._small_work, self._large_work, self._slow_work):
+        for pool in (self._small_work, self._large_work, self._background_work, self._slow_work):
             pool.shutdown(wait=False, cancel_futures=True)
 
     @property
@@ -202,6 +203,7 @@ class Service:
     async def in_thread(self, work: Callable[..., _T], *arguments: Any) -> _T:
         """`work` starts again from the top if a template or grammar in it proves slow."""
         pool = self._large_work if large_request.get() else self._small_work
+        pool = self._background_work if in_background.get() else pool
         return await run_for_client(pool, self._slow_work, self._drained, work, *arguments)
 
     @cached_property

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from selfright.protocol.checks import shown
 from selfright.protocol.errors import RequestError
 from selfright.server.batches.input_file import Line
+from selfright.server.http.failures import HttpError, openai_envelope
 from selfright.server.http.fields import to_body
 from selfright.server.http.json_body import parse_json
 from selfright.server.openai import routes as openai
@@ -78,3 +79,16 @@ def entry_body(entry: dict[str, Any], endpoint: Endpoint, digest: str) -> Any:
     if hasattr(body, "store"):
         body.store = False
     return body
+
+
+def refusal_fields(
+    refusal: HttpError, line: Line, digest: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The `response` and the `error` of a failed line's row."""
+    body = openai_envelope(refusal)
+    error = {
+        "code": refusal.code or body["error"]["type"],
+        "message": f"Line {line.number}: {refusal.message}",
+        "line": line.number,
+    }
+    return {"status_code": refusal.status, "request_id": digest, "body": body}, error
