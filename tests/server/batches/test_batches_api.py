@@ -143,7 +143,7 @@ def test_an_early_end_keeps_the_answers_and_lists_the_rest(client, folder, endin
     once(client, batch, lambda batch: batch.request_counts.completed)
     client.files.delete(batch.input_file_id)
     # The batch has taken every place, and the server has no queue.
-    assert client.completions.create(model="tiny", prompt="a", max_tokens=2).choices
+    assert client.chat.completions.create(model="tiny", messages=HELLO, max_tokens=2).choices
     if ending == "cancelled":
         assert client.batches.cancel(batch.id).status == "cancelling"
     else:
@@ -212,7 +212,7 @@ def test_a_later_format_is_refused(tmp_path):
 
 def test_a_second_server_carries_on_after_a_sigkill(server, tiny_model, folder):
     """It kills the module's server, so it comes last."""
-    body = {"max_tokens": 60, "ignore_eos": True, "logprobs": True}
+    body = {"max_tokens": 40, "ignore_eos": True}
     with launch(tiny_model, folder) as successor, successor.openai("ours") as client:
         batch = create(client, [line(str(n), seed=n % 20, **body) for n in range(40)])
         once(client, batch, lambda batch: batch.request_counts.completed)

@@ -33,7 +33,8 @@ from selfright.server.service import new_id
 
 _LONGEST_WINDOW_DAYS = 30
 _MOST_UNFINISHED = 1000  # of one key
-_Key, _Value = Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]
+_Key = Annotated[str, Meta(max_length=64)]
+_Value = Annotated[str, Meta(max_length=512)]
 
 
 class BatchRequest(Body, kw_only=True):

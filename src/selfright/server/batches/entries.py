@@ -22,7 +22,7 @@ from selfright.server.service import Service
 
 # Routes that only answer: the rest would change the engine, or make one line depend on another.
 _KINDS = ("completions", "responses", "embeddings", "pooling", "classify", "score", "rerank")
-_ENDPOINTS = {
+_ENDPOINTS: dict[str, Endpoint] = {
     route.path: route
     for module in (openai, responses, embeddings, scoring)
     for route in module.ROUTES
