@@ -184,7 +184,7 @@ class GenerationBody(SamplingBody, kw_only=True):
         "use_beam_search": "beam search is in the Python API, as LLM.beam_search",
         "logits_processors": "use logit_bias, allowed_token_ids, bad_words or structured_outputs",
         "structural_tag": "put it in structured_outputs",
-        "suffix": "put the model's own fill-in-the-middle tokens in prompt",
+        "suffix": "it is a field of /v1/completions",
         "prompt_embeds": "send text or token ids",
         "mm_processor_kwargs": "this route takes no images",
         "kv_transfer_params": "every request is computed here from start to end",
@@ -215,6 +215,7 @@ class GenerationBody(SamplingBody, kw_only=True):
 
 class CompletionRequest(GenerationBody, kw_only=True):
     prompt: Prompts
+    suffix: str | None = None
     max_tokens: int | None = 16  # null runs to the end of the context
     logprobs: int | None = None
     echo: bool | None = None

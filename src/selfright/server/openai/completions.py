@@ -19,6 +19,7 @@ from selfright.server.openai.logprobs import CompletionLogprobs, TokenNames, pro
 from selfright.server.prompts import read_prompts
 from selfright.server.routing import Call
 from selfright.server.service import Service, check_count, new_id
+from selfright.text.infilling import Infilling
 
 _MOST_ENTRIES_IN_ALL = 2**21  # of one list: the worker gets a copy of it with each prompt
 
@@ -60,6 +61,8 @@ def prepare_completions(service: Service, body: CompletionRequest, reply_id: str
     check_count(
         "n", len(prompts) * params.n, options.max_choices, "--max-choices", "choices in all"
     )
+    if body.suffix:
+        _fill_in_the_middle(service, body, prompts, params)
     _check_lists(params, len(prompts))
     return service.prepare(
         prompts,
@@ -68,6 +71,23 @@ def prepare_completions(service: Service, body: CompletionRequest, reply_id: str
         body,
         add_special_tokens=body.add_special_tokens is not False,
     )
+
+
+def _fill_in_the_middle(
+    service: Service, body: CompletionRequest, prompts: list[dict[str, Any]], params: SamplingParams
+) -> None:
+    infilling, suffix = Infilling.of(service.tokenizer), body.suffix or ""
+    if body.echo or body.truncate_prompt_tokens is not None or "prompt" not in prompts[0]:
+        raise RequestError(
+            "suffix needs a prompt that is text, and neither echo nor truncate_prompt_tokens.",
+            "suffix",
+        )
+    size, limit = len(suffix) * len(prompts), service.options.max_body_bytes
+    check_count("suffix", size, limit, "--max-body-bytes", "characters over all the prompts")
+    for prompt in prompts:
+        prompt["prompt"] = infilling.prompt(prompt["prompt"], suffix)
+    if not params.ignore_eos:
+        params.stop_token_ids = [*(params.stop_token_ids or ()), *infilling.end_tokens]
 
 
 def _check_lists(params: SamplingParams, prompts: int) -> None:
