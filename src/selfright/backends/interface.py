@@ -41,6 +41,7 @@ class BackendOptions:
     pack_weights: bool = True  # lossless 12-bit bfloat16
     # Names the checkpoint's exact bytes, so that slow conversions can be kept on disk.
     fingerprint: str | None = None
+    model_path: str = ""  # noted with what is kept, for `selfright list`
     progress: ProgressPage | None = None
     group: Group | None = None  # needed to run collectives, but not to record them
     graphs: bool = True  # on a GPU, small steps are replayed as CUDA graphs

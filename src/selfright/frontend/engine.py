@@ -336,6 +336,7 @@ def _launcher(config: EngineConfig) -> Launcher:
 
 
 def with_local_paths(config: EngineConfig) -> EngineConfig:
+    from selfright.weights.hub.names import shown_name
     from selfright.weights.hub.resolution import resolve, resolve_model
 
     def local(name: str, weights: bool = True) -> str:
@@ -352,5 +353,5 @@ def with_local_paths(config: EngineConfig) -> EngineConfig:
         model=model,
         tokenizer=tokenizer,
         speculative=speculative,
-        served_model_names=config.served_model_names or (config.model,),
+        served_model_names=config.served_model_names or (shown_name(config.model),),
     )

@@ -21,7 +21,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 import platformdirs
@@ -52,16 +52,32 @@ class _Entry(msgspec.Struct, array_like=True):
     checksum: int
 
 
+class _Origin(msgspec.Struct, frozen=True):
+    """Only for people to read."""
+
+    model: bytes = b""
+    quantization: str | None = None
+
+
 class _Index(msgspec.Struct):
     identity: str
     entries: dict[str, _Entry]
+    origin: _Origin = _Origin()
+
+
+class Converted(NamedTuple):
+    path: Path
+    size: int
+    model: str  # the checkpoint's path, or empty if the file does not say
+    quantization: str | None
 
 
 class DiskCache:
     """Call `read` for each matrix, convert those that it lacks, then call `keep` once."""
 
-    def __init__(self, folder: Path, bound: int, identity: str) -> None:
+    def __init__(self, folder: Path, bound: int, identity: str, origin: _Origin) -> None:
         self._bound = bound
+        self._origin = origin
         self._identity = identity
         self._path = folder / _file_name(identity)
         self._entries: dict[str, _Entry] = {}
@@ -78,12 +94,15 @@ class DiskCache:
             os.utime(self._path)  # eviction goes by this time
 
     @classmethod
-    def open(cls, fingerprint: str | None, variant: str) -> DiskCache | None:
+    def open(
+        cls, fingerprint: str | None, variant: str, model: str = "", quantization: str | None = None
+    ) -> DiskCache | None:
         """`variant` names all else that decides the bytes. Dummy weights have no fingerprint."""
         bound, folder = _bound(), _folder()
         if fingerprint is None or bound == 0 or folder is None:
             return None
-        return cls(folder, bound, f"{_FORMAT} {__version__} {variant} {fingerprint}")
+        origin = _Origin(os.fsencode(model), quantization)
+        return cls(folder, bound, f"{_FORMAT} {__version__} {variant} {fingerprint}", origin)
 
     def read(self, key: str, allocate: Callable[[Sequence[int]], Sequence[Buffer]]) -> bool:
         """Fills the buffers that `allocate` returns for the stored sizes. Safe on any thread.
@@ -149,8 +168,20 @@ class DiskCache:
                 digest.update(chunk)
                 file.write(chunk)
             entries[key] = _Entry(offset, [part.nbytes for part in parts], digest.intdigest())
-        encoded = msgspec.json.encode(_Index(self._identity, entries))
+        encoded = msgspec.json.encode(_Index(self._identity, entries, self._origin))
         file.write(encoded + _TRAILER.pack(len(encoded), xxhash.xxh3_64_intdigest(encoded)))
+
+
+def converted_files() -> list[Converted]:
+    """Those that this cache wrote, and that are whole."""
+    folder, found = _folder(), []
+    if folder is None or not folder.is_dir():
+        return []
+    for path in sorted(_regular_files(folder, _COMPLETE_NAME)):
+        with suppress(OSError, ValueError), open(path, "rb") as file:
+            origin, size = _read_index(file, path.name).origin, os.fstat(file.fileno()).st_size
+            found.append(Converted(path, size, os.fsdecode(origin.model), origin.quantization))
+    return found
 
 
 def _file_name(identity: str) -> str:

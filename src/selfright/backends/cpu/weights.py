@@ -71,7 +71,9 @@ class WeightStore:
             f"{native.build_identity()} {self._isa} {options.quantization} {options.pack_weights} "
             f"{options.exact} {len(self._matrices)}"
         )
-        disk = DiskCache.open(options.fingerprint, variant)
+        disk = DiskCache.open(
+            options.fingerprint, variant, options.model_path, options.quantization
+        )
         keys = {matrix: f"{index} {matrix.name}" for index, matrix in enumerate(self._matrices)}
         threads = min(options.threads, _MOST_LOADERS)
         arenas: queue.SimpleQueue[Any] = queue.SimpleQueue()

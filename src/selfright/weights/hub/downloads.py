@@ -43,6 +43,17 @@ class Remote(Protocol):
         """Downloads files, the last one last, and returns the repository's local folder."""
 
 
+def hugging_face_cache(chosen: str | None) -> Path:
+    cache = chosen or os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
+    cache = cache or f"{os.environ.get('HF_HOME') or user_cache_dir('huggingface')}/hub"
+    return Path(os.path.expandvars(cache)).expanduser().absolute()
+
+
+def modelscope_cache(chosen: str | None) -> Path:
+    cache = chosen or os.environ.get("MODELSCOPE_CACHE") or user_cache_dir("modelscope/hub")
+    return Path(cache).expanduser().absolute()
+
+
 class HuggingFace:
     title = "Hugging Face"
 
@@ -52,9 +63,7 @@ class HuggingFace:
         self.repo = repo
         self._revision = revision or "main"
         self._seconds = seconds
-        cache = cache or os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
-        cache = cache or f"{os.environ.get('HF_HOME') or user_cache_dir('huggingface')}/hub"
-        self._cache = Path(os.path.expandvars(cache)).expanduser().absolute()
+        self._cache = hugging_face_cache(cache)
 
     def cached(self) -> Path | None:
         folder = self._cache / f"models--{self.repo.replace('/', '--')}"
@@ -134,11 +143,10 @@ class ModelScope:
     def __init__(self, repo: str, revision: str | None, cache: str | None) -> None:
         self.repo = repo
         self._revision = revision
-        root = cache or os.environ.get("MODELSCOPE_CACHE") or user_cache_dir("modelscope/hub")
         # ModelScope's own cache keeps one revision of a model, and its layout has changed
         # between releases, so we name the folder ourselves.
         name = repo if revision is None else f"{repo}@{revision.replace('/', '--')}"
-        self._folder = Path(root).expanduser().absolute() / "models" / name
+        self._folder = modelscope_cache(cache) / "models" / name
 
     def cached(self) -> Path | None:
         return self._folder if self._folder.is_dir() else None
@@ -173,7 +181,7 @@ class ModelScope:
             import modelscope
         except ImportError:
             raise CheckpointError(
-                "VLLM_USE_MODELSCOPE is set, but the modelscope package is not installed. "
+                "This model is to come from ModelScope, but its package is not installed. "
                 "Run: pip install modelscope"
             ) from None
         try:

@@ -18,6 +18,7 @@ from selfright.weights.files.layout import (
     weight_files,
 )
 from selfright.weights.hub.downloads import HuggingFace, ModelScope, Remote, UnreachableError
+from selfright.weights.hub.names import hub_name, is_set
 from selfright.weights.hub.snapshots import (
     absent,
     clients_listing,
@@ -30,13 +31,6 @@ from selfright.weights.hub.snapshots import (
 
 if TYPE_CHECKING:
     from selfright.protocol.config import EngineConfig
-
-# owner/name, owner/name:Q4_K_M or owner/name/file.gguf
-_HUB_NAME = re.compile(
-    r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)"
-    r"(?::(?P<quant>\w+)|/(?P<file>(?:\w[\w.-]*/)*\w[\w.-]*\.gguf))?",
-    re.ASCII,
-)
 
 
 def resolve(
@@ -78,19 +72,35 @@ def resolve_adapter(adapter: str | os.PathLike[str], download_dir: str | None = 
     return _locate(os.fspath(adapter), _AdapterFolder(), None, download_dir)
 
 
+def pull(model: str, revision: str | None = None, download_dir: str | None = None) -> Path:
+    """As `resolve`, but the hub is always asked, so that a cached branch is brought up to date."""
+    remote, wanted = _on_a_hub(model, _Folder(True, "auto", False), revision, download_dir)
+    try:
+        _require_online()
+        return wanted.download(remote)
+    except UnreachableError as error:
+        snapshot = remote.cached()
+        kept = " The copy in the cache still works." if snapshot and wanted.find(snapshot) else ""
+        raise CheckpointError(
+            f"{remote.repo} cannot be pulled, because {remote.title} cannot be reached: "
+            f"{str(error).rstrip('.')}.{kept}"
+        ) from None
+
+
+def _on_a_hub(
+    given: str, folder: _Wanted, revision: str | None, download_dir: str | None
+) -> tuple[Remote, _Wanted]:
+    name = hub_name(given, revision)
+    source = ModelScope if name.on_modelscope else HuggingFace
+    wanted = _GgufFile(name.quant, name.file) if name.quant or name.file else folder
+    return source(name.repo, name.revision, download_dir), wanted
+
+
 def _locate(given: str, folder: _Wanted, revision: str | None, download_dir: str | None) -> Path:
     local = Path(os.path.expanduser(given))
     if given and os.path.exists(local):
         return local.absolute()
-    name = _HUB_NAME.fullmatch(given)
-    if name is None or (given.endswith(".gguf") and not name["file"]):
-        raise CheckpointError(
-            f"{given!r} is not a file or folder, nor a hub name like owner/name. Check the path."
-        )
-    source = ModelScope if _is_set("VLLM_USE_MODELSCOPE") else HuggingFace
-    remote: Remote = source(name["repo"], revision, download_dir)
-    wanted = _GgufFile(name["quant"], name["file"]) if name["quant"] or name["file"] else folder
-
+    remote, wanted = _on_a_hub(given, folder, revision, download_dir)
     snapshot = remote.cached()
     found = snapshot and wanted.find(snapshot)
     if found:
@@ -137,7 +147,7 @@ def _completed(remote: Remote, snapshot: Path, wanted: _Folder) -> Path:
 
 
 def _require_online() -> None:
-    if _is_set("HF_HUB_OFFLINE") or _is_set("TRANSFORMERS_OFFLINE"):
+    if is_set("HF_HUB_OFFLINE") or is_set("TRANSFORMERS_OFFLINE"):
         raise UnreachableError("offline mode is on (HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE)")
 
 
@@ -243,7 +253,3 @@ def _only_gguf(path: Path) -> Path:
         if len(firsts) == 1:
             return path / firsts.pop()
     return path
-
-
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")

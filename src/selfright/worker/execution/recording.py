@@ -73,7 +73,8 @@ def record(
     fingerprint = checkpoint.local_fingerprint
     if fingerprint and not shard.is_whole:
         fingerprint = f"{fingerprint}-{shard.label}"
-    backend = create_backend(config.backend, replace(options, fingerprint=fingerprint))
+    options = replace(options, fingerprint=fingerprint, model_path=str(checkpoint.path))
+    backend = create_backend(config.backend, options)
     limits = step_limits(config, model, context)
     program = backend.record(model.forward, limits.rows, limits.outputs)
     adapter_bytes = _adapter_bytes(backend, config) if config.enable_lora else 0
