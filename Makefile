@@ -14,12 +14,15 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 # Without cached bytecode, every process that starts compiles all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint test-native test-install test-clients test-gpu-kernels gpu-check bench
+.PHONY: chat run test lint test-native test-install test-clients test-gpu-kernels gpu-check bench
 .PHONY: test-packages
 .PRECIOUS: $(VENV)-%/.installed
 
 run: $(VENV)/.$(ISAS)
 	$(BIN)/selfright serve $(MODEL) $(FLAGS)
+
+chat: $(VENV)/.$(ISAS)
+	$(BIN)/selfright chat $(MODEL) $(FLAGS)
 
 test: lint
 	$(BIN)/pytest -q -n 3 --dist loadfile -rfEs --durations 15 $(TESTS)

@@ -1,4 +1,4 @@
-"""`selfright chat`, against a real server."""
+"""`selfright chat`, against a real server and on its own engine."""
 
 import io
 import os
@@ -7,10 +7,14 @@ import subprocess
 import sys
 import threading
 
+import pexpect
+import psutil
 import pytest
 
 from selfright.bench.openai_client import OpenAIClient
 from selfright.cli.main import main
+from tests.support.server import wait_until
+from tests.support.traffic import CHAT, post
 
 
 @pytest.fixture(autouse=True)
@@ -95,6 +99,59 @@ def test_a_refusal_or_a_missing_server_is_explained(tiny, capsys):
         unused.bind(("127.0.0.1", 0))
         assert main(["chat", "--url", f"127.0.0.1:{unused.getsockname()[1]}"]) == 1
     assert "selfright serve MODEL" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--threads 1", "--threads cannot change a running server"),
+        ("m --url 127.0.0.1:9 --quantization int8", "--quantization cannot change"),
+        ("m --api-key k", "--api-key is for a server"),
+        ("m --top-p 7", "top_p must be"),
+    ],
+)
+def test_an_option_that_cannot_be_honoured_is_refused(capsys, line, words):
+    assert main(["chat", *line.split()]) == 1
+    assert words in capsys.readouterr().err
+
+
+def test_at_a_terminal_its_own_engine_answers_as_a_server_does(tiny, tiny_model):
+    def answer(*turns):
+        roles = ("user", "assistant")
+        messages = [{"role": roles[at % 2], "content": text} for at, text in enumerate(turns)]
+        reply = post(tiny, CHAT, messages=messages, max_tokens=4, seed=1, temperature=0.7)
+        return reply["choices"][0]["message"]["content"]
+
+    def typed(keys):
+        chat.send(keys)
+        chat.expect_exact("> ")
+        return chat.before.replace("\r\n", "\n")
+
+    flags = ["--max-tokens", "4", "--seed", "1", "--temperature", "0.7", "--max-model-len", "200"]
+    words = ["-m", "selfright", "chat", str(tiny_model), *flags]
+    environment = os.environ | {"TERM": "xterm", "INPUTRC": os.devnull}
+    with pexpect.spawn(sys.executable, words, 120, env=environment, encoding="utf-8") as chat:
+        assert "INFO" not in typed("")
+        first = answer("Hi")
+        assert first in typed("i\x1b[DH\r")  # the left arrow
+        assert answer("Hi", first, "a\nb") in typed("\x1b[200~a\nb\x1b[201~\r")  # pasted
+        assert "/clear starts afresh" in typed("word " * 200 + "\r")
+        assert "/bye" in typed("/help\r") and "no command /oops" in typed("/oops\r")
+        typed("/clear\r")
+        assert answer("a\nb") in typed('"""a\rb"""\r')
+        children = psutil.Process(chat.pid).children(recursive=True)
+        assert not [c for p in (*children, psutil.Process(chat.pid)) for c in p.net_connections()]
+        chat.sendline("/bye")
+        chat.expect(pexpect.EOF)
+    assert chat.exitstatus == 0 and children
+    wait_until(lambda: not any(map(_is_alive, children)), 5)
+
+
+def _is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def _with(sent=None, **fields):

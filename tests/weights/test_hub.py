@@ -15,8 +15,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from selfright.backends.cpu.disk_cache import DiskCache
+from selfright.cli.main import main
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import CheckpointError
+from selfright.weights.hub.names import hub_name, shown_name
 from selfright.weights.hub.resolution import resolve, resolve_adapter, resolve_model
 
 SMALL = {"config.json", "tokenizer.json", "generation_config.json", "1_Pooling/config.json"}
@@ -305,3 +308,84 @@ def test_modelscope(monkeypatch, tmp_path):
     assert resolve("team/model") == folder
     with pytest.raises(CheckpointError, match="pip install modelscope"):
         resolve("team/model", revision="v2")
+
+
+@pytest.mark.parametrize(
+    ("address", "name", "revision"),
+    [
+        ("https://huggingface.co/team/model", "team/model", None),
+        (" https://www.huggingface.co/team/model/?library=vllm#use\n", "team/model", None),
+        ("https://huggingface.co/team/model.git", "team/model", None),
+        ("https://huggingface.co/team/model/tree/refs%2Fpr%2F3", "team/model", "refs/pr/3"),
+        ("https://huggingface.co/team/model/blob/main/config.json", "team/model", None),
+        ("huggingface.co/gpt2/tree/main", "gpt2", None),
+        ("hf.co/team/gguf:Q4_K_M", "team/gguf:Q4_K_M", None),
+        ("hf://team/gguf/m.gguf", "team/gguf/m.gguf", None),
+        ("https://hf.co/team/gguf/resolve/v2/a/m.gguf?download=true", "team/gguf/a/m.gguf", "v2"),
+        ("https://huggingface.co/team/gguf?show_file_info=m.gguf", "team/gguf/m.gguf", None),
+        ("https://huggingface.co/team/files", "team/files", None),
+        ("https://modelscope.cn/models/team/model/files", "team/model", None),
+    ],
+)
+def test_a_pasted_address_names_its_model(address, name, revision):
+    found = hub_name(address)
+    assert (shown_name(address), found.revision) == (name, revision)
+    assert found.on_modelscope == ("modelscope" in address)
+
+
+@pytest.mark.parametrize(
+    ("address", "words"),
+    [
+        ("https://huggingface.co/datasets/team/data", "datasets"),
+        ("https://huggingface.co/team/model/tree/v2/onnx", "inside a folder"),
+        ("https://huggingface.co/team/model/tree/..%2Fx", "not a branch"),
+        ("https://huggingface.co/team/model/tree/v1", "--revision is 'v2'"),
+        ("https://huggingface.co.example/team/model", "only a model's on Hugging Face"),
+    ],
+)
+def test_an_address_of_anything_else_is_refused(address, words):
+    with pytest.raises(CheckpointError, match=words):
+        hub_name(address, "v2")
+
+
+def test_pull_list_and_rm(hub, tmp_path, monkeypatch, capsys):
+    def run(*words, status=0):
+        assert main(list(map(str, words))) == status
+        return "".join(capsys.readouterr())
+
+    def listed():
+        models = json.loads(run("list", "--json"))
+        return {m["name"]: (m["downloaded_bytes"], len(m["converted"])) for m in models}
+
+    monkeypatch.setenv("SELFRIGHT_CACHE_DIR", str(tmp_path / "ours"))
+    monkeypatch.setenv("MODELSCOPE_CACHE", str(tmp_path / "modelscope"))
+    assert "No model" in run("list")
+    pulled = run("pull", f"{os.environ['HF_ENDPOINT']}/team/model/tree/main", "team/gguf:Q4_K_M")
+    hub.down = True
+    folder, gguf = resolve("team/model"), resolve("team/gguf:Q4_K_M")
+    assert pulled.startswith(f"{folder}\n{gguf}\n")
+    assert "copy in the cache still works" in run("pull", "team/model", status=1)
+    (local := tmp_path / "mine").mkdir()
+    for source in (folder, gguf, local, ""):
+        converted = DiskCache.open(str(source), "layout", str(source))
+        assert not converted.read("a", None)
+        converted.keep({"a": [b"a"]}, 60).join()
+    before = listed()
+    assert list(before)[:2] == ["team/gguf", "team/model"] and before[str(local)] == (0, 1)
+    assert before["team/model"][0] > sum(len(content(name)) for name in SMALL | SHARDS)
+    assert "m-Q4_K_M.gguf" in run("list") and before["(unnamed)"] == (0, 1)
+
+    asked = run("rm", "team/model", status=1)
+    assert str(folder.parents[1]) in asked and ".weights" in asked and "--yes" in asked
+    assert "name team/gguf" in run("rm", "-y", "team/gguf:Q4_K_M", status=1)
+    assert "not stored" in run("rm", "-y", "team/model", "team/other", status=1)
+    assert listed() == before
+    # Both repositories have the same commit.
+    run("rm", "-y", "https://huggingface.co/team/model", local)
+    assert listed() == {name: before[name] for name in ("team/gguf", "(unnamed)")}
+    assert local.is_dir() and not folder.parents[1].exists()
+    run("rm", "-y", "--converted")
+    assert listed() == {"team/gguf": (before["team/gguf"][0], 0)}
+    gguf.resolve().unlink()  # which the hub's client then takes for a damaged repository
+    run("rm", "-y", "team/gguf")
+    assert not listed()

@@ -6,9 +6,9 @@ import argparse
 import contextlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from selfright.arguments import engine_options, llama_cpp, values, vllm_only
 from selfright.arguments.engine_args import EngineArgs
@@ -19,6 +19,9 @@ from selfright.protocol.errors import ConfigError
 class ArgumentParser(argparse.ArgumentParser):
     """Takes underscores for dashes, and raises ConfigError in place of printing pages of usage."""
 
+    # Shell completion takes over here, once a command has declared its options.
+    before_parsing: ClassVar[Callable[[argparse.ArgumentParser], None] | None] = None
+
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, conflict_handler="resolve", **options)
 
@@ -27,6 +30,8 @@ class ArgumentParser(argparse.ArgumentParser):
 
     def parse(self, argv: Sequence[str]) -> dict[str, Any]:
         """The options that were given."""
+        if ArgumentParser.before_parsing:
+            ArgumentParser.before_parsing(self)
         words, known = [_with_dashes(word) for word in argv], [a.dest for a in self._actions]
         for before, word in pairwise(["", *words]):
             if self._would_misread(word) and before not in ("--api-key", "--hf-token"):
@@ -56,10 +61,11 @@ def parse_command_line(
     description: str,
     flags: Sequence[Flag] = (),
     args_class: type[EngineArgs] = EngineArgs,
+    model_help: str = "the same as --model",
 ) -> tuple[EngineArgs, dict[str, Any]]:
     """The engine's options, and the values of a command's own `flags` by their names."""
     parser = ArgumentParser(prog=prog, description=description, usage="%(prog)s [MODEL] [options]")
-    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="the same as --model")
+    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help=model_help)
     parser.add_argument(
         "--config", metavar="FILE", action="append", help="YAML options; the command line wins"
     )

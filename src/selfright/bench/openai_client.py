@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import http.client
 import json
-import re
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -13,14 +12,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from selfright.protocol.errors import ConfigError, RequestFailedError
+from selfright.system.streams import printable
 
 _SILENCE_SECONDS = 600
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """A server's words must not be able to drive the terminal."""
-    return _CONTROLS.sub("", text)
 
 
 class OpenAIClient:

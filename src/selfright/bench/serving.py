@@ -16,9 +16,10 @@ from selfright.arguments.parser import ArgumentParser
 from selfright.arguments.values import Kind
 from selfright.bench import datasets, report
 from selfright.bench.load import MAX_CONCURRENCY, Timing, arrival_times, run_load, time_request
-from selfright.bench.openai_client import OpenAIClient, printable
+from selfright.bench.openai_client import OpenAIClient
 from selfright.protocol.errors import CheckpointError, ConfigError, RequestFailedError
 from selfright.system.host import allow_open_files
+from selfright.system.streams import printable
 from selfright.text.tokenization.tokenizer import Tokenizer
 from selfright.weights.hub.resolution import resolve
 

@@ -6,7 +6,7 @@ from importlib import import_module
 
 from selfright.protocol.errors import ConfigError
 
-_MODULES = {"latency": "offline", "throughput": "offline", "serve": "serving"}
+KINDS = {"latency": "offline", "throughput": "offline", "serve": "serving"}
 _USAGE = """usage: selfright bench KIND [options]
 
   latency     time one batch of requests from end to end
@@ -21,6 +21,6 @@ def main(argv: list[str]) -> int:
     if kind in ("-h", "--help"):
         print(_USAGE)
         return 0
-    if kind not in _MODULES:
-        raise ConfigError(f"There is no benchmark {kind!r}. Choose {', '.join(_MODULES)}.")
-    return int(getattr(import_module(f"selfright.bench.{_MODULES[kind]}"), kind)(rest))
+    if kind not in KINDS:
+        raise ConfigError(f"There is no benchmark {kind!r}. Choose {', '.join(KINDS)}.")
+    return int(getattr(import_module(f"selfright.bench.{KINDS[kind]}"), kind)(rest))

@@ -1,114 +1,55 @@
-"""`selfright chat`: a terminal client for any OpenAI-compatible server."""
+"""`selfright chat`: a conversation with a model, on its own engine or on a running server."""
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
-import os
-import select
-import sys
+from contextlib import closing
 
-from selfright.arguments.parser import ArgumentParser
-from selfright.arguments.secrets import clients_key
-from selfright.bench.openai_client import OpenAIClient, printable
-from selfright.protocol.errors import ConfigError, SelfrightError
+from selfright.arguments import values
+from selfright.arguments.flags import Flag
+from selfright.cli.talking import options, terminal
+from selfright.cli.talking.model import Messages, Model
+from selfright.protocol.errors import RequestError
 
-_MAX_PIPED_BYTES = 32 * 2**20
-_READ_BYTES = 2**16
-_QUIET_SECONDS = 5.0
+_OWN = [
+    Flag("quick", values.text, None, "ask this, after any text piped in, and exit", "-q"),
+    Flag("system_prompt", values.text, None, "starts the conversation"),
+    Flag("chat_template_kwargs", values.json_object, None, "variables for the chat template"),
+    Flag("reasoning_parser", values.text, None, "default: from the chat template"),
+]
 
 
 def main(argv: list[str]) -> int:
-    parser = ArgumentParser(prog="selfright chat", description="Talk to a running server.")
-    parser.add_argument("--url", default="http://localhost:8000/v1", help="default: %(default)s")
-    parser.add_argument("--model-name", "--model", help="default: the first that the server lists")
-    parser.add_argument("--api-key", help="default: VLLM_API_KEY")
-    parser.add_argument("--system-prompt", help="starts the conversation")
-    parser.add_argument(
-        "-q", "--quick", metavar="MESSAGE", help="ask this, after any text piped in, and exit"
-    )
-    options = parser.parse(argv)
-
-    client = OpenAIClient(options["url"], clients_key(options.get("api_key")))
-    model = options.get("model_name") or next(iter(client.models()))
-    system = options.get("system_prompt")
-    opening = [{"role": "system", "content": system}] if system else []
-    if "quick" in options:
-        question = "\n\n".join(filter(None, [_piped_text(), options["quick"]]))
-        _reply(client, model, [*opening, {"role": "user", "content": question}])
-        return 0
-    return _converse(client, model, opening)
+    purpose = "Talk to a model: on an engine of its own if MODEL is given, or else on a server."
+    args, given = options.parse(argv, "chat", purpose, _OWN)
+    system = given["system_prompt"]
+    with closing(options.open_model(args, given)) as model:
+        conversation = _Conversation(
+            model, [{"role": "system", "content": system}] if system else []
+        )
+        model.wait_ready(chats=True)
+        if given["quick"] is None:
+            terminal.take_turns(model.name, conversation.ask, conversation.clear)
+        else:
+            parts = [terminal.piped_text().rstrip(), given["quick"]]
+            conversation.ask("\n\n".join(filter(None, parts)))
+    return 0
 
 
-def _piped_text() -> str:
-    if sys.stdin.isatty():
-        return ""
-    descriptor, data = sys.stdin.fileno(), bytearray()
-    if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:  # as nohup leaves it
-        return ""
-    if not select.select([descriptor], [], [], _QUIET_SECONDS)[0]:
-        _note("Waiting for text on standard input. If none is coming, add </dev/null.")
-    # A plain read would end at the first pause, if the pipe's other users made it non-blocking.
-    while select.select([descriptor], [], []) and (piece := os.read(descriptor, _READ_BYTES)):
-        data += piece
-        if len(data) > _MAX_PIPED_BYTES:
-            raise ConfigError("The text on standard input is larger than the limit of 32 MiB.")
-    try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n").rstrip()
-    except UnicodeError as error:
-        raise ConfigError(f"Standard input is not text in UTF-8: {error}.") from None
+class _Conversation:
+    def __init__(self, model: Model, opening: Messages) -> None:
+        self._model = model
+        self._opening = self._messages = opening
 
+    def clear(self) -> None:
+        self._messages = self._opening
 
-def _converse(client: OpenAIClient, model: str, opening: list[dict[str, str]]) -> int:
-    interactive = sys.stdin.isatty()
-    if interactive:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 (gives input() line editing and history)
-        _show(f"{model}. Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D leaves.\n")
-    messages = opening
-    while True:
+    def ask(self, question: str) -> None:
+        """A turn that fails or is stopped is forgotten."""
+        asked = [*self._messages, {"role": "user", "content": question}]
         try:
-            line = input("> " if interactive else "").strip()
-        except EOFError:
-            return 0
-        except UnicodeError as error:
-            raise ConfigError(
-                f"Standard input is not text in {sys.stdin.encoding}: {error}."
-            ) from None
-        if line == "/clear":
-            messages = opening
-        elif line:
-            asked = [*messages, {"role": "user", "content": line}]
-            try:
-                messages = [*asked, {"role": "assistant", "content": _reply(client, model, asked)}]
-            except (SelfrightError, KeyboardInterrupt) as error:
-                if not interactive:
-                    raise
-                _note(f"\n{str(error) or 'Stopped.'}")  # that turn is forgotten
-
-
-def _reply(client: OpenAIClient, model: str, messages: list[dict[str, str]]) -> str:
-    """Prints the reply as it comes. Reasoning goes to stderr, so a pipe gets only the answer."""
-    pieces, ending = [], None
-    chunks = client.stream("chat/completions", {"model": model, "messages": messages})
-    for choice in (choice for chunk in chunks for choice in chunk["choices"]):
-        delta, ending = choice.get("delta") or {}, choice.get("finish_reason") or ending
-        if thought := delta.get("reasoning") or delta.get("reasoning_content"):
-            print(printable(thought), end="", file=sys.stderr, flush=True)
-        if piece := delta.get("content"):
-            pieces.append(piece)
-            _show(piece)
-    _show("\n")
-    if ending == "length":
-        _note("The reply was cut off: it filled the context, or reached the server's token limit.")
-    elif ending in ("content_filter", "abort", "error"):
-        _note(f"The reply was cut off by the server, which gave the reason {ending!r}.")
-    return "".join(pieces)
-
-
-def _note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def _show(text: str) -> None:
-    print(printable(text), end="", flush=True)
+            answer = terminal.show_reply(self._model.chat(asked))
+        except RequestError as error:
+            if error.code == "context_length_exceeded" and self._messages is not self._opening:
+                raise RequestError(f"{error} /clear starts afresh.") from None
+            raise
+        self._messages = [*asked, {"role": "assistant", "content": answer}]

@@ -16,15 +16,20 @@ from selfright.system import streams
 
 _COMMANDS = {
     "serve": "serve a model over the OpenAI and Anthropic APIs",
-    "chat": "talk to a running server",
+    "chat": "talk to a model, here or on a running server",
+    "complete": "continue a text, or fill in its middle",
     "doctor": "check this host, and whether a model fits it, without loading anything",
     "run-batch": "answer the requests in an OpenAI batch file",
     "bench": "measure latency, throughput or a server",
+    "pull": "download a model, or update it",
+    "list": "show the models on this disk, and their sizes",
+    "rm": "delete a model from this disk",
+    "completion": "print a shell's script for completing these commands",
 }
 _USAGE = "\n".join(
     [
         "usage: selfright COMMAND [options]\n",
-        *(f"  {name:11}{purpose}" for name, purpose in _COMMANDS.items()),
+        *(f"  {name:12}{purpose}" for name, purpose in _COMMANDS.items()),
         "\n`selfright COMMAND --help` lists a command's options.",
     ]
 )
@@ -35,6 +40,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """With no `argv`, the process is the command's own."""
     if argv is not None:
         return _dispatch(argv)
+    if "_ARGCOMPLETE" in os.environ:
+        from selfright.cli.completion import answer_shell
+
+        return answer_shell(_COMMANDS, _dispatch)
     serving = sys.argv[1:2] == ["serve"]
     streams.take_over(stdout_is_a_log=serving)
     hide_from_process_list()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import io
 import os
+import re
 import select
 import sys
 import threading
@@ -14,6 +15,12 @@ from typing import TextIO, cast
 
 _KEPT_BYTES = 2**20
 _FLUSH_SECONDS = 1.0
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """A model's or a server's words must not be able to drive the terminal."""
+    return _CONTROLS.sub("", text)
 
 
 def replace_closed_streams() -> None:
