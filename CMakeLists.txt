@@ -76,12 +76,13 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 add_library(core STATIC csrc/adapters.cpp csrc/batch.cpp csrc/isa.cpp csrc/matrix.cpp
-            csrc/memory.cpp csrc/operations.cpp csrc/program.cpp csrc/progress.cpp
+            csrc/memory.cpp csrc/operation.cpp csrc/program.cpp csrc/progress.cpp
             csrc/thread_pool.cpp)
 target_include_directories(core PUBLIC csrc)
 target_compile_options(core PUBLIC ${options})
 target_link_libraries(core PUBLIC Threads::Threads)
 
+file(GLOB operations CONFIGURE_DEPENDS csrc/operations/*.cpp)
 foreach(isa IN LISTS all_isas)
   if(NOT isa IN_LIST SELFRIGHT_ISAS)
     continue()
@@ -91,7 +92,9 @@ foreach(isa IN LISTS all_isas)
   if(SELFRIGHT_EMULATE)
     list(FILTER flags EXCLUDE REGEX "^-mavx(512|vnni)")
   endif()
-  add_library(kernels_${isa} STATIC csrc/kernels/table.cpp)
+  # One object, since the linker would drop any whose operations only register themselves.
+  add_library(kernels_${isa} STATIC csrc/kernels/table.cpp ${operations})
+  set_target_properties(kernels_${isa} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_include_directories(kernels_${isa} PRIVATE csrc)
   target_compile_options(kernels_${isa} PRIVATE ${options} ${flags})
   target_compile_definitions(kernels_${isa} PRIVATE SELFRIGHT_ISA=${isa}

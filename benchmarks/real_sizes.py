@@ -71,12 +71,12 @@ class OneToken:
         return self._ops.select_outputs(x)
 
     def experts(
-        self, x: Tensor, logits: Tensor, router: Router, experts: Sequence[Expert], activation: Any
+        self, x: Tensor, logits: Tensor, router: Router, experts: Sequence[Expert], *form: Any
     ) -> Tensor:
         used = experts[: router.top_k]
         self._count(used)
         repeated = [used[index % len(used)] for index in range(len(experts))]
-        return self._ops.experts(x, logits, router, repeated, activation)
+        return self._ops.experts(x, logits, router, repeated, *form)
 
     def _count(self, value: object) -> None:
         if isinstance(value, list | tuple):

@@ -13,8 +13,7 @@ void AdapterRows::group(std::span<const int32_t> slots) {
 
 View AdapterRows::room(int rows, int width) {
   if (buffers_used_ == buffers_.size()) buffers_.emplace_back();
-  const size_t stride = round_up(width, 16) | 16;
-  return {buffers_[buffers_used_++].get<float>(rows * stride), stride, rows, width};
+  return View::in(buffers_[buffers_used_++], rows, width);
 }
 
 void AdapterRows::attach(const Kernels& kernels, ThreadPool& pool, std::span<Product> products) {

@@ -11,11 +11,11 @@ void check_indices(Batch::Ints indices, int64_t low, int64_t high, const char* w
   }
 }
 
-void Batch::prepare(int max_rows, int max_outputs) {
-  check(!tokens.empty() && tokens.size() <= size_t(max_rows), "a batch has ", tokens.size(),
-        " rows, but the program takes 1 to ", max_rows);
-  check(outputs.size() <= size_t(max_outputs), "a batch has ", outputs.size(),
-        " outputs, but the program takes at most ", max_outputs);
+void Batch::prepare(const Needs& needs) {
+  check(!tokens.empty() && tokens.size() <= size_t(needs.max_rows), "a batch has ", tokens.size(),
+        " rows, but the program takes 1 to ", needs.max_rows);
+  check(outputs.size() <= size_t(needs.max_outputs), "a batch has ", outputs.size(),
+        " outputs, but the program takes at most ", needs.max_outputs);
   check(row_starts.size() == computed.size() + 1 && row_starts.front() == 0 &&
             row_starts.back() == rows(),
         "row_starts must run from 0 to the ", rows(), " rows, over ", sequences(), " sequences");
@@ -30,6 +30,15 @@ void Batch::prepare(int max_rows, int max_outputs) {
   check(adapters.empty() || adapters.size() == computed.size(),
         "adapters must name a slot for each of ", sequences(), " sequences");
   check_indices(adapters, -1, 1 << 16, "adapter slot");
+  if (needs.tokens >= 0) {
+    check_indices(tokens, 0, needs.tokens, "token");
+    check(embedded_rows.empty() || embeddings.width == size_t(needs.embedding_width),
+          "embeddings have a width of ", embeddings.width, ", not ", needs.embedding_width);
+  }
+  for (const auto& [name, width] : needs.input_widths) {
+    check(inputs[name].rows == tokens.size() && inputs[name].width == size_t(width), "the input ",
+          name, " must be [", rows(), ", ", width, "]");
+  }
 
   sequence_of.resize(rows());
   positions.resize(rows());
@@ -41,6 +50,7 @@ void Batch::prepare(int max_rows, int max_outputs) {
       positions[row] = computed[sequence] + row - first;
     }
   }
+  if (needs.positions >= 0) check_indices(positions, 0, needs.positions, "position");
 }
 
 void Batch::check_pages(const Cache& cache) const {
@@ -50,7 +60,7 @@ void Batch::check_pages(const Cache& cache) const {
     const size_t needed = positions[row_starts[sequence + 1] - 1] / cache.page_size + 1;
     check(needed <= pages_width, "sequence ", sequence, " needs ", needed, " pages, but lists ",
           pages_width);
-    check_indices({pages_of(sequence), needed}, 0, cache.pages.entries(), "page");
+    check_indices(pages.subspan(sequence * pages_width, needed), 0, cache.pages.entries(), "page");
   }
 }
 

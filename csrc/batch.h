@@ -3,12 +3,24 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <span>
+#include <string>
 #include <vector>
 
 namespace selfright {
 
 struct Cache;
+
+// What a program asks of a batch: see Needs in ops/recording.py. A limit of -1 is none.
+struct Needs {
+  int max_rows;
+  int max_outputs;
+  int tokens = -1;
+  int embedding_width = 0;
+  int positions = -1;
+  std::map<std::string, int> input_widths = {};
+};
 
 struct Batch {
   using Ints = std::span<const int32_t>;
@@ -21,10 +33,9 @@ struct Batch {
 
   int rows() const { return int(tokens.size()); }
   int sequences() const { return int(computed.size()); }
-  const int32_t* pages_of(int sequence) const { return pages.data() + sequence * pages_width; }
 
   // Checks all but the caches' indices, and fills in `sequence_of` and `positions`.
-  void prepare(int max_rows, int max_outputs);
+  void prepare(const Needs& needs);
   void check_pages(const Cache& cache) const;
   void check_states(const Cache& cache) const;
 
@@ -40,7 +51,7 @@ struct Batch {
   Ints adapters;
   Ints embedded_rows;
   Floats embeddings;
-  std::vector<Floats> inputs;
+  std::map<std::string, Floats> inputs;
 
   std::vector<int32_t> sequence_of;  // per row
   std::vector<int32_t> positions;

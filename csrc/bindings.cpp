@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <climits>
 
-#include "operations.h"
+#include "program.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -68,8 +68,8 @@ void run(Program& program, nb::handle source) {
   batch.adapters = fields.span(source, "adapters");
   batch.embedded_rows = fields.span(source, "embedded_rows");
   batch.embeddings = fields.floats(source.attr("embeddings"), "embeddings");
-  for (nb::handle input : nb::object(source.attr("inputs"))) {
-    batch.inputs.push_back(fields.floats(input, "an input"));
+  for (const auto [name, values] : nb::cast<nb::dict>(source.attr("inputs"))) {
+    batch.inputs[nb::cast<std::string>(name)] = fields.floats(values, "an input");
   }
   const nb::gil_scoped_release release;
   program.run(batch);
@@ -119,8 +119,9 @@ nb::list sample(Program& program, nb::iterable sources, nb::callable make_drawn)
   return out;
 }
 
-void append(Matrix& matrix, const Device& device, Arena& arena, Array<nb::ro, nb::ndim<2>> values,
-            std::optional<Table> scales, std::optional<Table> offsets) {
+void append_rows(Matrix& matrix, const Device& device, Arena& arena,
+                 Array<nb::ro, nb::ndim<2>> values, std::optional<Table> scales,
+                 std::optional<Table> offsets) {
   const Layout& source = matrix.source;
   const size_t rows = values.shape(0);
   check(values.shape(1) == size_t(matrix.inputs) && rows <= size_t(matrix.outputs) &&
@@ -150,16 +151,41 @@ auto float_array(View view) {
 }
 
 // `call` gets the tensors that are present, as arrays that it must not keep.
-void exchange(Program& program, const std::string& label, std::optional<Tensor> out,
-              std::optional<Tensor> x, nb::callable call) {
-  operations::exchange(program, label, out, x, [call](View from, View to) {
+Exchange exchange_through(nb::object call) {
+  return [call](View from, View to) {
     const nb::gil_scoped_acquire acquire;
     nb::list arrays;
     for (const View view : {from, to}) {
       if (view.data) arrays.append(nb::cast(float_array<float>(view), nb::rv_policy::reference));
     }
     call(*arrays);
-  });
+  };
+}
+
+Needs to_needs(nb::handle needs) {
+  const auto whole = [&](const char* name) {
+    return nb::cast<std::optional<int>>(needs.attr(name)).value_or(-1);
+  };
+  return {whole("max_rows"),  whole("max_outputs"),
+          whole("tokens"),    whole("embedding_width"),
+          whole("positions"), nb::cast<std::map<std::string, int>>(needs.attr("input_widths"))};
+}
+
+Argument to_argument(nb::handle value) {
+  if (value.is_none()) return {};
+  if (nb::isinstance<Tensor>(value)) return nb::cast<Tensor>(value);
+  if (nb::isinstance<Matrix>(value)) return nb::cast<std::shared_ptr<Matrix>>(value);
+  if (nb::isinstance<Vector>(value)) return nb::cast<std::shared_ptr<Vector>>(value);
+  if (nb::isinstance<nb::str>(value)) return nb::cast<std::string>(value);
+  if (nb::isinstance<nb::callable>(value)) return exchange_through(nb::borrow(value));
+  return nb::cast<double>(value);
+}
+
+void append_call(Program& program, const std::string& name, const std::string& place,
+                 nb::iterable values) {
+  std::vector<Argument> arguments;
+  for (nb::handle value : values) arguments.push_back(to_argument(value));
+  program.append(name, place, arguments);
 }
 
 void bind_weights(nb::module_& m) {
@@ -180,7 +206,7 @@ void bind_weights(nb::module_& m) {
       .def(nb::init<std::string, int, int, Layout, Format>())
       .def_prop_ro("expected_bytes", &Matrix::expected_bytes)
       .def("set_order", &Matrix::set_order)
-      .def("append", append, "device"_a, "arena"_a, "values"_a, "scales"_a.none(),
+      .def("append", append_rows, "device"_a, "arena"_a, "values"_a, "scales"_a.none(),
            "offsets"_a.none())
       .def(
           "data", [](Matrix& matrix) { return byte_array(matrix.data(), matrix.bytes()); },
@@ -201,8 +227,7 @@ void bind_weights(nb::module_& m) {
   nb::class_<Vector>(m, "Vector")
       .def(nb::init<size_t>())
       .def("fill", [](Vector& vector, Array<const float> values) {
-        check(values.size() == vector.size, "a vector of ", vector.size, " got ", values.size());
-        vector.values.assign(values.data(), values.data() + values.size());
+        vector.fill({values.data(), values.size()});
       });
 }
 
@@ -232,55 +257,21 @@ void bind_device(nb::module_& m) {
 }
 
 void bind_program(nb::module_& m) {
-  using namespace operations;
-  nb::enum_<Activation>(m, "Activation")
-      .value("none", Activation::none)
-      .value("silu", Activation::silu)
-      .value("gelu", Activation::gelu)
-      .value("gelu_tanh", Activation::gelu_tanh)
-      .value("relu", Activation::relu)
-      .value("sigmoid", Activation::sigmoid);
   m.attr("EXPERT_ROWS") = kExpertRows;
   nb::class_<Tensor>(m, "Tensor").def(nb::init<size_t, size_t, int, bool, int>());
-  nb::class_<Attention>(m, "Attention").def(nb::init<int, int, float, int, bool>());
-  nb::class_<Router>(m, "Router")
-      .def("__init__", [](Router* self, int top_k, bool softmax, bool normalize, float scale,
-                          int groups, int top_groups) {
-        new (self) Router{top_k, softmax, normalize, scale, nullptr, groups, top_groups};
-      });
-  nb::class_<ExpertPart>(m, "ExpertPart").def(nb::init<MatrixPtr, MatrixPtr, MatrixPtr>());
-  nb::class_<LinearPart>(m, "LinearPart")
-      .def(nb::init<Tensor, Tensor, MatrixPtr, VectorPtr, MatrixPtr, VectorPtr, Activation,
-                    std::optional<Tensor>>(),
-           "x"_a, "out"_a, "matrix"_a, "bias"_a.none(), "up"_a.none(), "up_bias"_a.none(),
-           "activation"_a, "residual"_a.none());
-
   nb::class_<Program>(m, "Program")
-      .def(nb::init<std::shared_ptr<Device>, int, int, size_t, Tensor>())
-      .def("embed", embed, "label"_a, "out"_a, "table"_a, "scale"_a, "first"_a.none())
-      .def("exchange", selfright::exchange, "label"_a, "out"_a.none(), "x"_a.none(), "call"_a)
-      .def("embed_positions", embed_positions)
-      .def("input", input)
-      .def("select_outputs", select_outputs)
-      .def("merge_rows", merge_rows)
-      .def("join_heads", join_heads)
-      .def("linear", linear)
-      .def("experts", experts, "label"_a, "out"_a, "x"_a, "logits"_a, "router"_a, "bias"_a.none(),
-           "parts"_a, "activation"_a)
-      .def("norm", norm, "label"_a, "out"_a, "x"_a, "weight"_a, "bias"_a.none(), "eps"_a)
-      .def("add", add)
-      .def("gate", gate)
-      .def("rope_angles", rope_angles)
-      .def("rope", rope)
-      .def("attention", attention, "label"_a, "out"_a, "q"_a, "k"_a, "v"_a.none(), "spec"_a)
-      .def("causal_conv", causal_conv)
-      .def("gated_delta", gated_delta)
+      .def("__init__",
+           [](Program* self, std::shared_ptr<Device> device, nb::handle needs, size_t arena_floats,
+              std::vector<Tensor> results) {
+             new (self) Program(device, to_needs(needs), arena_floats, results);
+           })
+      .def("append", append_call)
       .def("run", run)
       .def("sample", sample)
       .def("seconds", &Program::seconds)
       .def(
           "result",
-          [](const Program& program) { return float_array<const float>(program.result()); },
+          [](const Program& p, size_t index) { return float_array<const float>(p.result(index)); },
           nb::rv_policy::reference_internal);
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 
 #include "check.h"
@@ -42,6 +43,8 @@ struct PagedLayer {
   }
   size_t bytes() const { return strip_bytes() * kv_heads * (page_size / kStrip); }
 
+  const int32_t* pages_of(int sequence) const { return page_table + sequence * table_width; }
+
   // The strip that holds `position`, in the sequence whose page list is `pages`.
   StripPlace strip(const int32_t* pages, int head, int position) const {
     const size_t page = pages[position / page_size];
@@ -60,9 +63,13 @@ struct PagedLayer {
   int kv_heads;
   int key_dim;
   int value_dim;
+  int window;  // a token sees itself and the window - 1 before it; 0 for none
   bool latent;
   std::byte* base = nullptr;  // of this layer in the first shelf
   size_t shelf_bytes = 0;
+  // [sequences][table_width]. Kernels look here and not in the batch, so layers need not share one.
+  const int32_t* page_table = nullptr;
+  size_t table_width = 0;
 };
 
 struct StateLayer {

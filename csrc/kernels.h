@@ -1,5 +1,5 @@
-// What each instruction set's build of the kernels offers. The callers check every shape and index
-// first (operations.cpp, batch.cpp); the kernels trust them.
+// What all builds of the kernels share. Shapes are checked when an operation is recorded
+// (selfright/ops), and indices before each run (batch.cpp); the kernels trust them.
 //
 // The same-bits rule: a result is a function of its own row and sequence alone. One SIMD lane owns
 // one output and walks the inner dimension in order, so tiles and threads cannot change it.
@@ -9,6 +9,8 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "batch.h"
@@ -19,6 +21,12 @@
 namespace selfright {
 
 struct View {
+  // Rows in `scratch`, an odd number of cache lines apart, so that they fall in different sets.
+  static View in(Scratch& scratch, int rows, int width) {
+    const size_t stride = round_up(width, 16) | 16;
+    return {scratch.get<float>(rows * stride), stride, rows, width};
+  }
+
   float* row(size_t index) const { return data + index * stride; }
   View slice(int first_row, int count) const { return {row(first_row), stride, count, width}; }
   View columns(int first, int count) const { return {data + first, stride, rows, count}; }
@@ -30,6 +38,7 @@ struct View {
 };
 
 enum class Activation { none, silu, gelu, gelu_tanh, relu, sigmoid };
+constexpr std::string_view kActivations[] = {"", "silu", "gelu", "gelu_tanh", "relu", "sigmoid"};
 
 // Row rows[i] of a product gains narrow.row(i) times `up`. The rows ascend.
 struct Update {
@@ -38,7 +47,10 @@ struct Update {
   const Matrix* up;
 };
 
+// A Linear.
 struct Projection {
+  auto fields() { return std::tie(matrix, bias); }
+
   const Matrix* matrix = nullptr;
   const float* bias = nullptr;
   std::span<const Update> updates = {};
@@ -54,42 +66,8 @@ struct Product {
   View residual = {};
 };
 
-struct Attention {
-  int heads;
-  int kv_heads;
-  float scale;
-  int window;  // 0 for none
-  bool causal;
-};
-
-struct DeltaRule {
-  int key_heads;
-  int value_heads;
-  int key_dim;
-  int value_dim;
-  const float* a_log;
-  const float* dt_bias;
-};
-
-struct Router {
-  int top_k;
-  bool softmax;  // else sigmoid
-  bool normalize;
-  float scale;
-  const float* bias;
-  int groups;
-  int top_groups;
-};
-
 // Rows are routed this many at a time, which bounds the copies that grouping makes.
 constexpr int kExpertRows = 512;
-
-// All null if it lives on another rank.
-struct Expert {
-  const Matrix* gate;
-  const Matrix* up;
-  const Matrix* down;
-};
 
 // See Draw and Drawn in backends/interface.py.
 struct Draw {
@@ -126,31 +104,12 @@ struct Drawn {
   std::vector<float> top_logprobs;
 };
 
+// What one instruction set's build offers beside its operations: for those, see operation.h.
 struct Kernels {
   // Returns the bytes written, at most layout.max_panel_bytes().
   size_t (*pack_panel)(const Matrix&, const SourceRows&, std::byte* out);
-  // An id outside the table, after `offset` is added, gives zeros.
-  void (*embed)(ThreadPool&, const Matrix&, const int32_t* ids, int offset, float scale, View out);
   // With `exact`, activations are rounded only for a rotated matrix, which has no other form.
   void (*multiply)(ThreadPool&, std::span<const Product>, bool exact);
-  void (*experts)(ThreadPool&, View x, View logits, const Router&, std::span<const Expert>,
-                  Activation, bool exact, View out);
-
-  // A layer norm if there is a bias, else an RMS norm; of each run of `size` columns.
-  void (*norm)(ThreadPool&, View x, const float* weight, const float* bias, int size, float eps,
-               View out);
-  void (*add)(ThreadPool&, View a, View b, View out);
-  void (*gate)(ThreadPool&, View x, View gate, Activation, View out);
-  void (*rope)(ThreadPool&, View x, View angles, int head_dim, bool interleaved, View out);
-
-  // Writes k and v to the cache, then attends. A latent layer's k is its whole row; v is unused.
-  void (*attend)(ThreadPool&, const Batch&, const PagedLayer&, const Attention&, View q, View k,
-                 View v, View out);
-  void (*causal_conv)(ThreadPool&, const Batch&, const StateLayer&, View x, const float* weight,
-                      int taps, View out);
-  void (*gated_delta)(ThreadPool&, const Batch&, const StateLayer&, const DeltaRule&, View q,
-                      View k, View v, View a, View b, View out);
-
   void (*sample)(const Draw&, Drawn&);
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 namespace selfright {
@@ -36,53 +37,59 @@ void check_draw(const Draw& draw) {
 
 }  // namespace
 
-Program::Program(std::shared_ptr<Device> device, int max_rows, int max_outputs, size_t arena_floats,
-                 Tensor result)
+Program::Program(std::shared_ptr<Device> device, Needs needs, size_t arena_floats,
+                 std::vector<Tensor> results)
     : device_(std::move(device)),
-      max_rows_(max_rows),
-      max_outputs_(max_outputs),
+      needs_(std::move(needs)),
       arena_floats_(arena_floats),
-      result_(result) {
-  check(max_rows >= 1 && max_outputs >= 0, "a program cannot have ", max_rows, " rows and ",
-        max_outputs, " outputs");
-  use(result);
+      results_(std::move(results)) {
+  check(needs_.max_rows >= 1 && needs_.max_outputs >= 0, "a program cannot have ", needs_.max_rows,
+        " rows and ", needs_.max_outputs, " outputs");
+  for (const Tensor& result : results_) use(result);
 }
 
-void Program::append(const std::string& kind, const std::string& label, std::function<void()> run) {
-  operations_.push_back({kind + " " + label, &seconds_[kind], std::move(run)});
-}
-
-void Program::require(std::function<void(const Batch&)> condition) {
-  conditions_.push_back(std::move(condition));
+void Program::append(const std::string& name, const std::string& place,
+                     std::span<const Argument> arguments) {
+  for (const Argument& argument : arguments) {
+    if (auto* tensor = std::get_if<Tensor>(&argument)) use(*tensor);
+    if (auto* matrix = std::get_if<std::shared_ptr<Matrix>>(&argument))
+      matrices_.push_back(*matrix);
+    if (auto* vector = std::get_if<std::shared_ptr<Vector>>(&argument)) vectors_.push_back(*vector);
+  }
+  const std::string label = name + " " + place;
+  Binder binder(arguments, label, device_->cache);
+  Operation& operation = *operations_.emplace_back(find_kernel(device_->kernels, name)(binder));
+  operation.label = label;
+  operation.seconds = &seconds_[name];
+  paged_ |= operation.paged != nullptr;
+  stateful_ |= operation.state != nullptr;
 }
 
 void Program::use(const Tensor& tensor) {
   check(tensor.width >= 1 && size_t(tensor.width) <= tensor.stride && tensor.merged >= 1,
         "a tensor cannot have a width of ", tensor.width);
-  const size_t rows = (tensor.selected ? max_outputs_ : max_rows_) / tensor.merged;
+  const size_t rows = (tensor.selected ? needs_.max_outputs : needs_.max_rows) / tensor.merged;
   check(rows == 0 || tensor.offset + (rows - 1) * tensor.stride + tensor.width <= arena_floats_,
         "a tensor lies outside the arena");
+  merged_[tensor.selected] = std::lcm(merged_[tensor.selected], tensor.merged);
 }
 
-size_t Program::declare_pages(size_t bytes) {
-  paged_ = true;
-  return device_->cache.pages.declare(bytes);
-}
-
-size_t Program::declare_state(size_t bytes) {
-  stateful_ = true;
-  return device_->cache.states.declare(bytes);
-}
-
-size_t Program::list_product(std::vector<const Matrix*> matrices) {
-  products_.push_back(std::move(matrices));
-  return products_.size() - 1;
+void Step::project(std::span<Product> products) {
+  program.prefetch_after(products);
+  const Kernels& kernels = program.device_->kernels;
+  const Tensor& x = program.running_->views.front().second;
+  if (x.merged == 1) program.adapters_[x.selected].attach(kernels, pool, products);
+  kernels.multiply(pool, products, exact);
 }
 
 // The threads share out a product's panels in about equal runs, in order. A wrong guess at where
 // one starts only wastes a fetch.
-void Program::expect_product_after(size_t place) const {
-  const std::vector<const Matrix*>& matrices = products_[(place + 1) % products_.size()];
+void Program::prefetch_after(std::span<const Product> products) {
+  if (products_done_++ == products_.size()) {
+    products_.emplace_back();
+    for (const Product& product : products) products_.back().push_back(product.first.matrix);
+  }
+  const std::vector<const Matrix*>& matrices = products_[products_done_ % products_.size()];
   ThreadPool& pool = device_->pool;
   size_t panels = 0;
   for (const Matrix* matrix : matrices) panels += matrix->panels();
@@ -103,10 +110,33 @@ View Program::view(const Tensor& tensor) const {
           (tensor.selected ? outputs_ : rows_) / tensor.merged, tensor.width};
 }
 
+void Program::locate(Operation& operation, const Batch& batch) const {
+  const Cache& cache = device_->cache;
+  for (const auto& [parameter, tensor] : operation.views) *parameter = view(tensor);
+  if (PagedLayer* layer = operation.paged) {
+    layer->base = cache.pages.data() + kShelf * operation.cache_offset;
+    layer->shelf_bytes = kShelf * cache.pages.entry_bytes();
+    layer->page_table = batch.pages.data();
+    layer->table_width = batch.pages_width;
+  }
+  if (StateLayer* layer = operation.state) {
+    *layer = {cache.states.data() + operation.cache_offset, cache.states.entry_bytes()};
+  }
+}
+
 void Program::check_loaded() const {
   for (const auto& matrix : matrices_) check(matrix->loaded(), matrix->name, " is not loaded");
-  for (const auto& vector : vectors_) {
-    check(vector->values.size() == vector->size, "a vector of ", vector->size, " is not loaded");
+  for (const auto& vector : vectors_) check(vector->loaded(), "a vector is not loaded");
+}
+
+void Program::check_batch(Batch& batch) const {
+  batch.prepare(needs_);
+  if (paged_) batch.check_pages(device_->cache);
+  if (stateful_) batch.check_states(device_->cache);
+  for (const bool selected : {false, true}) {
+    const size_t rows = (selected ? batch.outputs : batch.tokens).size();
+    check(rows % merged_[selected] == 0, rows, " rows cannot be merged ", merged_[selected],
+          " at a time");
   }
 }
 
@@ -125,33 +155,33 @@ void Program::run(Batch& batch) {
     check_loaded();
     arena_ = std::make_unique<Region>(arena_floats_ * sizeof(float));
   }
-  batch.prepare(max_rows_, max_outputs_);
-  if (paged_) batch.check_pages(device_->cache);
-  if (stateful_) batch.check_states(device_->cache);
-  for (const auto& condition : conditions_) condition(batch);
+  check_batch(batch);
 
   group_by_adapter(batch);
-  batch_ = &batch;
   rows_ = batch.rows();
   outputs_ = int(batch.outputs.size());
+  products_done_ = 0;
+  Step step{*this, device_->pool, batch, device_->exact};
   const Progress& progress = device_->pool.progress();
   Stopwatch stopwatch;
-  for (const Operation& operation : operations_) {
-    progress.announce(operation.label);
-    operation.run();
-    *operation.seconds += stopwatch.lap();
+  for (const auto& operation : operations_) {
+    progress.announce(operation->label);
+    locate(*operation, batch);
+    running_ = operation.get();
+    operation->run(step);
+    *operation->seconds += stopwatch.lap();
   }
   progress.announce("");
 }
 
-View Program::result() const {
+View Program::result(size_t index) const {
   check(rows_ > 0, "the program has not run yet");
-  return view(result_);
+  return view(results_.at(index));
 }
 
 std::vector<Drawn> Program::sample(std::span<Draw> draws, std::span<const int> rows) {
   Stopwatch stopwatch;
-  const View logits = result();
+  const View logits = result(0);
   check_indices(rows, 0, logits.rows, "row");
   for (size_t i = 0; i < draws.size(); ++i) {
     draws[i].logits = logits.row(rows[i]);

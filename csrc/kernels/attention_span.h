@@ -6,6 +6,7 @@
 
 #include "kernels/cache_write.h"
 #include "kernels/prefetch.h"
+#include "simd/math.h"
 
 namespace selfright::SELFRIGHT_ISA {
 

@@ -1,7 +1,7 @@
 // Stores new keys and values in their strips (see cache.h), at the cache's precision.
 #pragma once
 
-#include "simd/simd.h"
+#include "kernels/tiles.h"
 
 namespace selfright::SELFRIGHT_ISA {
 
@@ -46,7 +46,7 @@ void write_cache(ThreadPool& pool, const Batch& batch, const PagedLayer& layer, 
     for (int row = first; row < std::min(first + kStrip, batch.rows()); ++row) {
       const int position = batch.positions[row];
       const int slot = position % kStrip;
-      const StripPlace strip = layer.strip(batch.pages_of(batch.sequence_of[row]), head, position);
+      const StripPlace strip = layer.strip(layer.pages_of(batch.sequence_of[row]), head, position);
       Cached* value = reinterpret_cast<Cached*>(strip.values) + slot * layer.row_width();
       const int key_dim = layer.key_dim;
       const float key_scale =

@@ -4,7 +4,7 @@
 // in order. A word is one input, except in the bfloat16 pair decoders, where it is two.
 #pragma once
 
-#include "simd/simd.h"
+#include "kernels/tiles.h"
 
 namespace selfright::SELFRIGHT_ISA {
 

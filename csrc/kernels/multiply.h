@@ -5,6 +5,7 @@
 #include "kernels/float_product.h"
 #include "kernels/integer_product.h"
 #include "kernels/panel_groups.h"
+#include "simd/math.h"
 
 namespace selfright::SELFRIGHT_ISA {
 
@@ -253,33 +254,6 @@ inline void multiply(ThreadPool& pool, std::span<const Product> products, bool e
     for (int i = 0; i < own.count; ++i) {
       finish_panel(product, own[i], first_row, rows, sums + i * floats, up_sums + i * floats);
     }
-  });
-}
-
-// Reads rows of the same panels that products use, so a tied table is stored once.
-inline void embed(ThreadPool& pool, const Matrix& table, const int32_t* ids, int offset,
-                  float scale, View out) {
-  const Layout& layout = table.layout;
-  pool.run(out.rows, [&](size_t row) {
-    const int id = ids[row] + offset;
-    if (id < 0 || id >= table.outputs) {
-      std::fill_n(out.row(row), out.width, 0.0f);
-      return;
-    }
-    static thread_local Scratch scratch;
-    float* widened = scratch.get<float>(size_t(layout.depth) * (kPanel + 1));
-    float* values = widened + size_t(layout.depth) * kPanel;
-    widen_panel(layout, table.panel(id / kPanel), widened);
-    for (int k = 0; k < layout.depth; ++k) values[k] = widened[size_t(k) * kPanel + id % kPanel];
-    for (int k = 0; layout.is_rotated() && k < layout.depth; k += kRotation) {
-      F32 block[kRotationVectors];
-      std::memcpy(block, values + k, sizeof block);
-      rotate_back(block);
-      std::memcpy(values + k, block, sizeof block);
-    }
-    const std::vector<int32_t>& order = table.order();
-    float* result = out.row(row);
-    for (int k = 0; k < out.width; ++k) result[order.empty() ? k : order[k]] = values[k] * scale;
   });
 }
 

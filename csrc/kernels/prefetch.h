@@ -2,7 +2,7 @@
 // A prefetch may run past the end of its buffer: it cannot fault.
 #pragma once
 
-#include "simd/simd.h"
+#include "kernels/tiles.h"
 
 namespace selfright::SELFRIGHT_ISA {
 

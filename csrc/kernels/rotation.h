@@ -2,7 +2,7 @@
 // alike. Products are unchanged, but an outlier is spread over the block, so one scale suits all.
 #pragma once
 
-#include "simd/simd.h"
+#include "kernels/tiles.h"
 
 namespace selfright::SELFRIGHT_ISA {
 

@@ -6,7 +6,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "simd/simd.h"
+#include "kernels/tiles.h"
+#include "simd/math.h"
 
 namespace selfright::SELFRIGHT_ISA {
 

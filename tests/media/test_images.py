@@ -95,7 +95,7 @@ def test_patches_match_transformers(processor, height, width, mode, kind):
     image = load(data)
     assert [1, image.height // 16, image.width // 16] == expected["image_grid_thw"][0].tolist()
     patches = build(random_checkpoint("qwen3_5")).vision.prepare(image)
-    np.testing.assert_allclose(patches.inputs[0], expected["pixel_values"], atol=1e-5)
+    np.testing.assert_allclose(patches.inputs["pixels"], expected["pixel_values"], atol=1e-5)
 
 
 @settings(max_examples=300)

@@ -117,14 +117,14 @@ def test_a_batch_larger_than_a_socket_holds_arrives_whole(members):
     leader, follower = members[3], members[0]
     ints = np.arange(12, dtype=np.int32)
     batch = Batch(ints, ints[:2], ints[:1], ints.reshape(3, 4)[:, :2], ints[:0])
-    batch.embeddings, batch.inputs = values(0, 2000, 500), [values(1, 12, 2)]
+    batch.embeddings, batch.inputs = values(0, 2000, 500), {"x": values(1, 12, 2)}
     sides = [
         lambda: leader.channels[0].send(Run.of(batch)),
         lambda: follower.channels[0].receive("the batch").batch(),
     ]
     _, received = on_each(lambda side: side(), sides)
     for field in fields(Batch):
-        assert np.array_equal(getattr(received, field.name), getattr(batch, field.name))
+        np.testing.assert_equal(getattr(received, field.name), getattr(batch, field.name))
     assert (received.pages.dtype, received.embeddings.dtype) == (np.int32, np.float32)
 
 

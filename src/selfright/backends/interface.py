@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -74,7 +74,7 @@ class Batch:
     state_out: Ints | None = None  # [rows]
     embedded_rows: Ints | None = None  # rows that take `embeddings` in place of their token's
     embeddings: Floats | None = None  # [len(embedded_rows), width]
-    inputs: Sequence[Floats] = ()  # each [rows, width], for Ops.input
+    inputs: Mapping[str, Floats] = field(default_factory=dict)  # each [rows, width], for Ops.input
     adapters: Ints | None = None  # [sequences]: each one's adapter slot, or -1
 
 
@@ -125,11 +125,11 @@ class Program(Protocol):
     def run(self, batch: Batch) -> None:
         """Raises ValueError, before anything is written, if an index or size is out of range."""
 
-    def result(self) -> Floats:
-        """The last run's [rows, width] result, valid until the next run."""
+    def result(self, name: str | None = None) -> Floats:
+        """One [rows, width] output of the last run, by default the first. Valid until the next."""
 
     def sample(self, draws: Sequence[Draw]) -> list[Drawn]:
-        """Draws from the last run's result, which it leaves unchanged."""
+        """Draws from the last run's first output, which it leaves unchanged."""
 
     def timings(self) -> dict[str, float]:
         """Seconds spent so far in each kind of operation, sampling included."""

@@ -78,7 +78,7 @@ class Bert(Transformer):
         )
 
     def embed(self, ops: Ops) -> Tensor:
-        x = ops.add(ops.embed(self.embedding), ops.input(0, self.hidden))
+        x = ops.add(ops.embed(self.embedding), ops.input("encoder_inputs", self.hidden))
         x = ops.add(x, ops.embed_positions(self.positions, self.offset))
         return self.embedding_norm(ops, x)
 

@@ -15,7 +15,7 @@ from selfright.protocol.messages import Image
 class Patches(NamedTuple):
     """One image, as the rows of one sequence of a batch."""
 
-    inputs: list[Floats]  # each [rows, width]
+    inputs: dict[str, Floats]  # each [rows, width]
     rope_positions: Ints  # [3, rows]
 
 

@@ -107,8 +107,8 @@ class Qwen3_5Vision:
         )
 
     def forward(self, ops: Ops) -> Tensor:
-        pixels = ops.input(0, self.patch_embedding.matrix.inputs)
-        x = ops.linear(pixels, self.patch_embedding, residual=ops.input(1, self.hidden))
+        pixels = ops.input("pixels", self.patch_embedding.matrix.inputs)
+        x = ops.linear(pixels, self.patch_embedding, residual=ops.input("positions", self.hidden))
         x = self.merger_norm(ops, run_layers(ops, x, self.layers, select_outputs=False))
         return self.merger(ops, ops.merge_rows(x, self.merged), None)
 
@@ -132,7 +132,7 @@ class Qwen3_5Vision:
         frames = np.repeat(patches.transpose(0, 3, 1, 2)[:, :, None], self.frames, axis=2)
         places = _stretch(_stretch(self._place_grid, height).swapaxes(0, 1), width)
         return Patches(
-            [frames.reshape(len(order), -1), places[columns, rows]],
+            {"pixels": frames.reshape(len(order), -1), "positions": places[columns, rows]},
             np.stack([np.zeros_like(rows), rows, columns]),
         )
 

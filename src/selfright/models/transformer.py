@@ -40,7 +40,7 @@ class Transformer(ABC):
     hidden: int  # the width of what passes between layers
     layers: Sequence[Layer]
     head: Matrix | None = None  # None when the model pools
-    encoder_inputs: EncoderInputs | None = None  # they reach `embed` as input 0
+    encoder_inputs: EncoderInputs | None = None  # they reach `embed` as an input
     vision: VisionTower | None = None
     _scoring_head: Matrix | None = None  # the output head, if a score is made of its logits
 

@@ -1,25 +1,22 @@
 """The operations that a model family is written against.
 
-A forward pass is a function of `Ops`. The CPU back end calls it once and records it; the PyTorch
-back end calls it at every step. So it may not depend on data, nor on the number of rows.
+A forward pass is a function of `Ops`. It is called once and recorded, so it may not depend on data,
+nor on the number of rows. Each operation is declared here and nowhere else: its method checks the
+shapes, names the cache that it needs, and returns its result's shape. A back end finds its own
+implementation by the method's name. See docs/adding-an-operation.md.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal
 
 from selfright.ops.matrices import Floats, Ints, Linear, Matrix, Vector
+from selfright.ops.recording import OUTPUTS, TOKENS, Needs, Paged, Recording, State, operation
+from selfright.ops.recording import Tensor as Tensor
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
-
-
-class Tensor(Protocol):
-    """An immutable [rows, width] float32 value. Heads lie side by side in a row."""
-
-    @property
-    def width(self) -> int: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,34 +67,69 @@ class Router:
 
 @dataclass(frozen=True, eq=False)
 class Expert:
-    gate: Matrix
-    up: Matrix
-    down: Matrix
+    gate: Linear
+    up: Linear
+    down: Linear
 
 
-class Ops(Protocol):
+@dataclass(frozen=True)
+class Clamp:
+    """SwiGLU as (clip(up, -limit, limit) + 1) * g * sigmoid(alpha * g); g = min(gate, limit)."""
+
+    limit: float
+    alpha: float
+
+
+class Ops:
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+
+    @operation
     def embed(self, table: Matrix, scale: float = 1.0, first: int | None = None) -> Tensor:
         """table[token] * scale, except for the rows whose embeddings the batch supplies.
 
         With `first`, the table is a shard that starts at that token. Other tokens give zeros, and
         so do supplied rows unless `first` is 0: the shards' results add up to the whole.
         """
+        needs = self.recording.needs
+        _expect((first or 0) >= 0, "a shard cannot start before the first token")
+        _expect(needs.embedding_width in (0, table.inputs), "all embeddings must have one width")
+        tokens = table.outputs if first is None else 2**31 - 1
+        needs.tokens, needs.embedding_width = min(needs.tokens or tokens, tokens), table.inputs
+        return Tensor(table.inputs)
 
+    @operation
     def embed_positions(self, table: Matrix, offset: int = 0) -> Tensor:
         """table[position in the sequence + offset]."""
+        needs, length = self.recording.needs, table.outputs - offset
+        _expect(0 <= offset < table.outputs, f"the table has no row {offset}")
+        needs.positions = min(needs.positions or length, length)
+        return Tensor(table.inputs)
 
-    def input(self, index: int, width: int) -> Tensor:
-        """The batch's inputs[index]."""
+    @operation
+    def input(self, name: str, width: int) -> Tensor:
+        """The batch's inputs[name], which has a row for each token."""
+        _same_size(name, width, self.recording.needs.input_widths.setdefault(name, width))
+        return Tensor(width)
 
+    @operation
     def select_outputs(self, x: Tensor) -> Tensor:
         """Only the rows that the batch wants results for. No attention may follow."""
+        _per_token(x)
+        return Tensor(x.width, OUTPUTS)
 
+    @operation
     def merge_rows(self, x: Tensor, factor: int) -> Tensor:
         """[rows, width] to [rows / factor, width * factor]. No attention may follow."""
+        return Tensor(x.width * factor, x.rows._replace(merged=x.rows.merged * factor))
 
+    @operation
     def split(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
         """Consecutive column ranges, at no cost."""
+        _same_size("x", x.width, sum(widths))
+        return [x.like(width) for width in widths]
 
+    @operation
     def linear(
         self,
         x: Tensor,
@@ -106,38 +138,88 @@ class Ops(Protocol):
         residual: Tensor | None = None,
     ) -> Tensor:
         """activation(x @ matrix.T + bias) + residual."""
+        if residual is not None:
+            _same_size("the residual", residual.width, layer.matrix.outputs)
+        return self._project(x, layer)
 
+    @operation
     def linears(self, x: Tensor, layers: Sequence[Linear]) -> list[Tensor]:
         """Several projections of one input, in one pass."""
+        _expect(bool(layers), "there is nothing to multiply")
+        return [self._project(x, layer) for layer in layers]
 
+    @operation
     def head_linear(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
         """Head h of the result is head h of x @ matrices[h].T."""
+        inputs = _divide("x", x.width, len(matrices))
+        for matrix in matrices:
+            _maps(Linear(matrix), inputs, matrices[0].outputs)
+        self._uses(scratch=x.width)
+        return x.like(len(matrices) * matrices[0].outputs)
 
+    @operation
     def gated_linear(self, x: Tensor, gate: Linear, up: Linear, activation: Activation) -> Tensor:
         """activation(gate(x)) * up(x)."""
+        out = self._project(x, gate)
+        _same_size(up.matrix.name, self._project(x, up).width, out.width)
+        return out
 
+    @operation
     def rms_norm(self, x: Tensor, weight: Vector, eps: float) -> Tensor:
         """Each run of weight.size columns is normalised alone, so heads can be."""
+        _divide("x", x.width, weight.size)
+        return x.like()
 
-    def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, eps: float) -> Tensor: ...
+    @operation
+    def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, eps: float) -> Tensor:
+        _holds(x.width, weight, bias)
+        return x.like()
 
-    def add(self, a: Tensor, b: Tensor) -> Tensor: ...
+    @operation
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        _same_size("b", b.width, a.width)
+        return a.like()
 
+    @operation
     def gate(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
         """x * activation(gate). A gate of width 1 applies to the whole row."""
+        if gate.width != 1:
+            _same_size("the gate", gate.width, x.width)
+        return x.like()
 
+    @operation
     def rope_angles(self, rope: Rope) -> Tensor:
         """Each row's cosines, then its sines: computed once, and shared by the layers."""
+        if rope.axes is not None:
+            _same_size("axes", len(rope.axes), len(rope.frequencies))
+            _expect(set(rope.axes.tolist()) <= {0, 1, 2}, "each axis must be 0, 1 or 2")
+        return Tensor(2 * len(rope.frequencies))
 
+    @operation
     def rope(self, x: Tensor, angles: Tensor, head_dim: int, interleaved: bool = False) -> Tensor:
         """Turns the first angles.width columns of each head, leaving them in their places.
 
         Column i pairs with i + angles.width / 2, or 2i with 2i + 1 if interleaved.
         """
+        _divide("x", x.width, head_dim)
+        _divide("angles", angles.width, 2)
+        _expect(angles.width <= head_dim, f"a head of {head_dim} has no {angles.width} to turn")
+        return x.like()
 
-    def paged_attention(self, q: Tensor, k: Tensor, v: Tensor, spec: Attention) -> Tensor:
-        """Causal attention. Each call declares a layer of paged cache, and writes k and v to it."""
+    @operation
+    def paged_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, spec: Attention, sinks: Vector | None = None
+    ) -> Tensor:
+        """Causal attention, which first writes k and v to its own layer of cache.
 
+        A head's sink is one more score in its softmax, with a value of zero.
+        """
+        _holds(spec.heads, sinks)
+        _expect(spec.window is None or spec.window > 0, f"a window cannot be {spec.window}")
+        self._uses(Paged(spec.kv_heads, spec.head_dim, spec.head_dim, spec.window))
+        return _attended(q, k, v, spec)
+
+    @operation
     def latent_attention(
         self, q_latent: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, scale: float
     ) -> Tensor:
@@ -145,27 +227,47 @@ class Ops(Protocol):
 
         Head h's query is its parts of q_latent and q_rope; its values are the latents.
         """
+        heads, row = _divide("q_latent", q_latent.width, latent.width), latent.width + k_rope.width
+        _same_size("q_rope", q_rope.width, heads * k_rope.width)
+        self._uses(Paged(1, row, 0), scratch=(heads + 1) * row)
+        return q_latent.like()
 
+    @operation
     def dense_attention(self, q: Tensor, k: Tensor, v: Tensor, spec: Attention) -> Tensor:
         """Each row sees every row of its own sequence. Nothing is cached."""
+        _per_token(q)
+        _expect(spec.window is None, "it cannot have a window")
+        self._uses(scratch=k.width + v.width)
+        return _attended(q, k, v, spec)
 
+    @operation
     def causal_conv(self, x: Tensor, weight: Vector) -> Tensor:
-        """silu of a depthwise convolution over time; weight is [width, taps], oldest tap first.
+        """silu of a depthwise convolution over time; weight is [width, taps], oldest tap first."""
+        taps = _divide(weight.name, weight.size, x.width)
+        self._uses(State((taps - 1, x.width)))
+        return x.like()
 
-        Declares a layer of state: the last taps - 1 rows.
-        """
-
+    @operation
     def gated_delta(
         self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, spec: DeltaRule
     ) -> Tensor:
-        """Gated DeltaNet, token by token. Declares a layer of state: S [key_dim, value_dim] a head.
+        """Gated DeltaNet, token by token, over a state S [key_dim, value_dim] for each head.
 
         q and k are scaled by rsqrt(sum of squares + 1e-6), and q by key_dim ** -0.5 too. Then
             S *= exp(-exp(a_log) * softplus(a + dt_bias))
             S += outer(k, (v - k @ S) * sigmoid(b))
         and the result is q @ S.
         """
+        heads, keys = spec.value_heads, spec.key_heads * spec.key_dim
+        _divide("value_heads", heads, spec.key_heads)
+        widths = (keys, keys, heads * spec.value_dim, heads, heads)
+        for name, tensor, width in zip("qkvab", (q, k, v, a, b), widths, strict=True):
+            _same_size(name, tensor.width, width)
+        _holds(heads, spec.a_log, spec.dt_bias)
+        self._uses(State((heads, spec.key_dim, spec.value_dim)))
+        return v.like()
 
+    @operation
     def experts(
         self,
         x: Tensor,
@@ -173,23 +275,109 @@ class Ops(Protocol):
         router: Router,
         experts: Sequence[Expert | None],
         activation: Activation,
+        clamp: Clamp | None = None,
     ) -> Tensor:
         """Routes each row by its logits, and adds up its experts' gated MLPs, best first.
 
         An expert that is None lives on another rank, and adds nothing here.
         """
+        _same_size("logits", logits.width, len(experts))
+        _holds(len(experts), router.bias)
+        eligible = router.top_groups * _divide("logits", logits.width, router.groups)
+        choice = f"{router.top_k} from {router.top_groups} of {router.groups} groups"
+        _expect(0 < router.top_k <= eligible <= len(experts), f"it cannot choose {choice}")
+        _expect(clamp is None or activation == "silu", f"{activation} has no clamped form")
+        hidden = next((expert.gate.matrix.outputs for expert in experts if expert), 0)
+        for expert in filter(None, experts):
+            _maps(expert.gate, x.width, hidden)
+            _maps(expert.up, x.width, hidden)
+            _maps(expert.down, hidden, x.width)
+        self._uses(scratch=2 * router.top_k * (x.width + hidden))
+        return x.like()
 
+    @operation
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of x over this stage's ranks, in rank order."""
+        return x.like()
 
+    @operation
     def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         """The x of each of this stage's ranks, side by side. `widths` has each one's width."""
+        _expect(x.width in widths, f"a width of {x.width} is no rank's among {widths}")
+        return x.like(sum(widths))
 
+    @operation
     def send(self, x: Tensor) -> Tensor:
         """Hands x, a row for each token, to the next pipeline stage. Returns x."""
+        _per_token(x)
+        self.recording.needs.staged = True
+        return x
 
+    @operation
     def receive(self, width: int) -> Tensor:
         """What the stage before sent."""
+        self.recording.needs.staged = True
+        return Tensor(width)
+
+    def _uses(self, cache: Paged | State | None = None, scratch: int = 0) -> None:
+        call = self.recording.calls[-1]
+        call.cache, call.scratch = cache, scratch
+
+    def _project(self, x: Tensor, layer: Linear) -> Tensor:
+        _maps(layer, x.width, layer.matrix.outputs)
+        self.recording.adaptable.append(layer.matrix)
+        self._uses(scratch=x.width)
+        return x.like(layer.matrix.outputs)
 
 
-Forward = Callable[[Ops], Tensor]
+# One tensor, or several by name. Draws are made from the first.
+Forward = Callable[[Ops], Tensor | Mapping[str, Tensor]]
+
+
+def record(forward: Forward, max_rows: int = 1, max_outputs: int = 1) -> Recording:
+    """Raises ValueError if a shape is wrong. It reads no weight, and needs no back end."""
+    recording = Recording(Needs(max_rows, max_outputs))
+    result = forward(Ops(recording))
+    recording.outputs = {"result": result} if isinstance(result, Tensor) else dict(result)
+    _expect(bool(recording.outputs), "a forward pass must return a tensor")
+    return recording
+
+
+def _expect(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise ValueError(otherwise)
+
+
+def _same_size(name: str, size: int, wanted: int) -> None:
+    _expect(size == wanted, f"{name} has a size of {size}, not {wanted}")
+
+
+def _divide(name: str, size: int, by: int) -> int:
+    _expect(0 < by <= size and size % by == 0, f"{name}'s size of {size} is no multiple of {by}")
+    return size // by
+
+
+def _per_token(x: Tensor) -> None:
+    _expect(x.rows == TOKENS, "it needs a row for each token, but some were selected or merged")
+
+
+def _holds(size: int, *vectors: Vector | None) -> None:
+    for vector in filter(None, vectors):
+        _same_size(vector.name, vector.size, size)
+
+
+def _maps(layer: Linear, inputs: int, outputs: int) -> None:
+    matrix = layer.matrix
+    if (matrix.outputs, matrix.inputs) != (outputs, inputs):
+        raise ValueError(
+            f"{matrix.name} is [{matrix.outputs}, {matrix.inputs}], not [{outputs}, {inputs}]"
+        )
+    _holds(outputs, layer.bias)
+
+
+def _attended(q: Tensor, k: Tensor, v: Tensor, spec: Attention) -> Tensor:
+    _divide("heads", spec.heads, spec.kv_heads)
+    _same_size("q", q.width, spec.heads * spec.head_dim)
+    _same_size("k", k.width, spec.kv_heads * spec.head_dim)
+    _same_size("v", v.width, k.width)
+    return q.like()

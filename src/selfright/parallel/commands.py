@@ -16,7 +16,7 @@ from selfright.parallel.waiting import Waiter
 from selfright.protocol.framing import FramedSocket
 from selfright.protocol.messages import Fault, Settled
 
-_BATCH_FIELDS = [field.name for field in fields(Batch)]
+_BATCH_ARRAYS = [field.name for field in fields(Batch) if field.name != "inputs"]
 
 
 class Entry(msgspec.Struct, tag=True):
@@ -53,14 +53,17 @@ class _Array(msgspec.Struct):
 class Run(msgspec.Struct, tag=True):
     """Not answered: the step's own collectives keep the ranks together."""
 
-    arrays: dict[str, _Array | list[_Array] | None]
+    arrays: dict[str, _Array | None]
+    inputs: dict[str, _Array | None]
 
     @classmethod
     def of(cls, batch: Batch) -> Run:
-        return cls({name: _pack(getattr(batch, name)) for name in _BATCH_FIELDS})
+        arrays = {name: _pack(getattr(batch, name)) for name in _BATCH_ARRAYS}
+        return cls(arrays, {name: _pack(values) for name, values in batch.inputs.items()})
 
     def batch(self) -> Batch:
-        return Batch(**{name: _unpack(value) for name, value in self.arrays.items()})
+        inputs = {name: _unpack(value) for name, value in self.inputs.items()}
+        return Batch(**{name: _unpack(value) for name, value in self.arrays.items()}, inputs=inputs)
 
 
 class Working(msgspec.Struct, tag=True):
@@ -74,16 +77,14 @@ class Done(msgspec.Struct, tag=True):
 Message = Entry | Build | Load | Allocate | SetAdapter | Run | Working | Done
 
 
-def _pack(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return _Array(value.dtype.str, value.shape, bytearray(value.tobytes()))
-    return None if value is None else [_pack(item) for item in value]
+def _pack(value: Any) -> _Array | None:
+    return (
+        None if value is None else _Array(value.dtype.str, value.shape, bytearray(value.tobytes()))
+    )
 
 
-def _unpack(value: _Array | list[_Array] | None) -> Any:
-    if isinstance(value, _Array):
-        return np.frombuffer(value.content, value.dtype).reshape(value.shape)
-    return None if value is None else [_unpack(item) for item in value]
+def _unpack(value: _Array | None) -> Any:
+    return None if value is None else np.frombuffer(value.content, value.dtype).reshape(value.shape)
 
 
 def listen_on(address: str) -> socket.socket:

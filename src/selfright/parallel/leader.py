@@ -83,8 +83,8 @@ class _GroupProgram:
         self._broadcast(Run.of(batch))
         self._program.run(batch)
 
-    def result(self) -> Floats:
-        return self._program.result()
+    def result(self, name: str | None = None) -> Floats:
+        return self._program.result(name)
 
     def sample(self, draws: Sequence[Draw]) -> list[Drawn]:
         return self._program.sample(draws)

@@ -102,11 +102,15 @@ def ready(isa, forward, rows, pages=0, states=0, adapters=(), **options):
     return program
 
 
+def named(inputs):
+    return dict(zip("xyz", inputs, strict=False))
+
+
 def one_sequence(*inputs, rows=None):
     rows = len(inputs[0]) if rows is None else rows
     everything = np.arange(rows, dtype=np.int32)
     pages = np.arange(-(-rows // 16), dtype=np.int32)[None]
-    return Batch(0 * everything, ints(0, rows), ints(0), pages, everything, inputs=inputs)
+    return Batch(0 * everything, ints(0, rows), ints(0), pages, everything, inputs=named(inputs))
 
 
 def apply(isa, forward, *inputs, **options):
@@ -117,7 +121,7 @@ def apply(isa, forward, *inputs, **options):
 
 
 def times(weights):
-    return lambda ops: ops.linear(ops.input(0, weights.inputs), Linear(weights))
+    return lambda ops: ops.linear(ops.input("x", weights.inputs), Linear(weights))
 
 
 def product(isa, weights, x, **options):
@@ -147,7 +151,7 @@ class Case:
     slots: tuple = ()  # each sequence's adapter, among options["adapters"]
 
     def forward(self, ops):
-        return self.operate(ops, *(ops.input(i, width) for i, width in enumerate(self.widths)))
+        return self.operate(ops, *(ops.input(*each) for each in named(self.widths).items()))
 
     @functools.cached_property
     def inputs(self):
@@ -187,7 +191,7 @@ class Case:
                 outputs=np.arange(len(rows), dtype=np.int32),
                 state_in=ints(*np.where(computed > 0, live, -1)),
                 state_out=state_out,
-                inputs=[values[rows] for values in self.inputs],
+                inputs=named(values[rows] for values in self.inputs),
                 adapters=ints(*self.slots)[live] if self.slots else None,
             )
             program.run(batch)

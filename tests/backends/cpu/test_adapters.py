@@ -88,7 +88,7 @@ def test_an_update_takes_the_natural_input_order_and_follows_selected_rows(isa):
     layer = replace(linear(9, 40), matrix=weights)
     backend = backend_for(isa)
     program = backend.record(
-        lambda ops: ops.linear(ops.select_outputs(ops.input(0, 40)), layer), 5, 5
+        lambda ops: ops.linear(ops.select_outputs(ops.input("x", 40)), layer), 5, 5
     )
     backend.load()
     backend.set_adapter(3, {weights: change}.get)
@@ -105,7 +105,7 @@ def test_a_slot_is_replaced_whole_or_not_at_all(isa):
     first, second, x = linear(8, 8), linear(8, 8, seed=1), normal(3, 8)
     backend = backend_for(isa)
     program = backend.record(
-        lambda ops: ops.linear(ops.linear(ops.input(0, 8), first), second), 3, 3
+        lambda ops: ops.linear(ops.linear(ops.input("x", 8), first), second), 3, 3
     )
     backend.load()
 
@@ -129,7 +129,7 @@ def test_a_slot_is_replaced_whole_or_not_at_all(isa):
 
 @BOTH
 def test_tables_heads_and_experts_take_no_adapter(isa):
-    asked, plain, expert = [], linear(2, 8), Expert(*(matrix(8, 8, seed=i) for i in range(3)))
+    asked, plain, expert = [], linear(2, 8), Expert(*(linear(8, 8, seed=i) for i in range(3)))
 
     def forward(ops):
         x = ops.head_linear(ops.embed(matrix(23, 8)), [matrix(4, 4)] * 2)

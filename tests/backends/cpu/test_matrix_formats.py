@@ -202,7 +202,7 @@ def test_one_pass_may_mix_formats_and_input_orders(isa):
 def test_experts_in_narrow_formats(isa, format):
     def expert(seed):
         gate, up = (matrix(40, 24, format, seed + i, reorder=seed == 2) for i in (0, 1))
-        return Expert(gate, up, matrix(24, 40, format, seed))
+        return Expert(Linear(gate), Linear(up), Linear(matrix(24, 40, format, seed)))
 
     experts = [expert(seed) for seed in (0, 2, 4, 6)]
     case = Case(lambda ops, x, logits: ops.experts(x, logits, Router(2), experts, "silu"), (24, 4))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from selfright.backends.interface import Batch, Draw
-from selfright.ops import Attention, DeltaRule, Expert, Rope, Router
+from selfright.ops import Attention, Clamp, DeltaRule, Expert, Rope, Router, record
 from selfright.ops.matrices import Affine, Dense, Fp8, Linear, Matrix, Rows, Vector
 from selfright.protocol.errors import ConfigError
 from tests.backends.cpu.support import (
@@ -38,7 +38,7 @@ def rule(key_heads=2, value_heads=2, key_dim=8, value_dim=8, decays=2):
 
 
 def experts(hidden=5, inputs=16, count=2):
-    return [Expert(matrix(5, inputs), matrix(5, inputs), matrix(16, hidden))] * count
+    return [Expert(linear(5, inputs), linear(5, inputs), linear(16, hidden))] * count
 
 
 def angles(ops, pairs, axes=None):
@@ -66,6 +66,8 @@ MISSHAPEN = {
     "keys": lambda ops, x, y: ops.paged_attention(x, y, x, heads()),
     "values": lambda ops, x, y: ops.dense_attention(x, x, y, heads()),
     "kv_heads": lambda ops, x, y: ops.paged_attention(y, x, x, heads(2, 16, 1)),
+    "sinks": lambda ops, x, y: ops.paged_attention(x, x, x, heads(), vector(3)),
+    "window": lambda ops, x, y: ops.paged_attention(x, x, x, replace(heads(), window=0)),
     "latent": lambda ops, x, y: ops.latent_attention(x, y, y, y, 1.0),
     "causal_conv": lambda ops, x, y: ops.causal_conv(x, vector(33)),
     "delta's keys": lambda ops, x, y: ops.gated_delta(x, x, x, y, y, rule(key_dim=7)),
@@ -81,6 +83,12 @@ MISSHAPEN = {
     ),
     "expert's inputs": lambda ops, x, y: ops.experts(x, y, Router(1), experts(inputs=9), "silu"),
     "expert's hidden": lambda ops, x, y: ops.experts(x, y, Router(1), experts(hidden=6), "silu"),
+    "expert's bias": lambda ops, x, y: ops.experts(
+        x, y, Router(1), [replace(experts()[0], up=Linear(matrix(5, 16), vector(4)))] * 2, "silu"
+    ),
+    "clamp": lambda ops, x, y: ops.experts(x, y, Router(1), experts(), "relu", Clamp(7, 1)),
+    "one input, two widths": lambda ops, x, y: ops.input("x", 3),
+    "no output": lambda ops, x, y: {},
     "selected and not": lambda ops, x, y: ops.add(ops.select_outputs(x), x),
     "attention after selecting": lambda ops, x, y: ops.paged_attention(
         *[ops.select_outputs(x)] * 3, heads()
@@ -88,18 +96,24 @@ MISSHAPEN = {
 }
 
 
-@BOTH
 @pytest.mark.parametrize("name", MISSHAPEN)
-def test_a_wrong_shape_is_refused_when_it_is_recorded(isa, name):
+def test_a_wrong_shape_is_refused_when_it_is_recorded(name):
     with pytest.raises(ValueError, match=r"\w"):
-        backend_for(isa).record(
-            lambda ops: MISSHAPEN[name](ops, ops.input(0, 16), ops.input(1, 2)), 8, 4
-        )
+        record(lambda ops: MISSHAPEN[name](ops, ops.input("x", 16), ops.input("y", 2)))
+
+
+def test_a_refusal_names_the_operation_and_the_nearest_weight():
+    def forward(ops):
+        x = ops.embed(replace(matrix(23, 16), name="model.embed"))
+        return ops.add(x, ops.input("y", 2))
+
+    with pytest.raises(ValueError, match=r"add after model\.embed: b has a size of 2, not 16"):
+        record(forward)
 
 
 def uses_everything(ops):
     x = ops.add(ops.embed(matrix(23, 16)), ops.embed_positions(matrix(42, 16), 2))
-    x = ops.rope(ops.add(x, ops.input(0, 16)), angles(ops, 2, ints(0, 2)), 8)
+    x = ops.rope(ops.add(x, ops.input("x", 16)), angles(ops, 2, ints(0, 2)), 8)
     x = ops.causal_conv(ops.paged_attention(x, x, x, heads()), vector(48))
     return ops.select_outputs(x)
 
@@ -115,7 +129,7 @@ def batch_of(computed, seed=0):
         state_out=ints(-1, 0, 1),
         embedded_rows=ints(1),
         embeddings=normal(1, 16),
-        inputs=[normal(3, 16, seed=seed)],
+        inputs={"x": normal(3, 16, seed=seed)},
     )
 
 
@@ -132,12 +146,15 @@ BAD_BATCHES = [
     *({"state_out": slots} for slots in (None, ints(0, 1), ints(-1, 0, 2), ints(-1, 0, -2))),
     *({"embedded_rows": rows} for rows in (ints(3), ints(-1), ints(0, 1))),
     *({"embeddings": values} for values in (None, normal(1, 15))),
-    *({"inputs": inputs} for inputs in ([], [normal(2, 16)], [normal(3, 17)])),
+    *(
+        {"inputs": inputs}
+        for inputs in ({"y": normal(3, 16)}, {"x": normal(2, 16)}, {"x": normal(3, 17)})
+    ),
     {
         "tokens": ints(1, 2, 3, 4, 5),
         "row_starts": ints(0, 2, 5),
         "state_out": ints(-1, 0, -1, -1, 1),
-        "inputs": [normal(5, 16)],
+        "inputs": {"x": normal(5, 16)},
     },
 ]
 
@@ -164,7 +181,7 @@ def test_a_bad_batch_is_refused_before_anything_is_written(isa, fields):
 
 @BOTH
 def test_rows_that_cannot_be_merged_are_refused(isa):
-    program = ready(isa, lambda ops: ops.merge_rows(ops.input(0, 3), 4), 8)
+    program = ready(isa, lambda ops: ops.merge_rows(ops.input("x", 3), 4), 8)
     with pytest.raises(ValueError, match="4"):
         program.run(one_sequence(normal(6, 3)))
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from selfright.ops import Expert, Rope, Router
+from selfright.backends.interface import Draw
+from selfright.ops import Clamp, Expert, Rope, Router
 from selfright.ops.matrices import Dense
 from tests.backends.cpu.support import (
     ISAS,
@@ -43,15 +44,16 @@ def turning(heads, head_dim, turned, interleaved):
     )
 
 
-def mixture(count, router, width=19, hidden=13, **more):
+def mixture(count, router, width=19, hidden=13, bias=False, clamp=None, **more):
     experts = [
         Expert(
-            *(matrix(hidden, width, seed=2 * i + j) for j in (0, 1)), matrix(width, hidden, seed=i)
+            *(linear(hidden, width, seed=2 * i + j, bias=bias) for j in (0, 1)),
+            linear(width, hidden, seed=i, bias=bias),
         )
         for i in range(count)
     ]
     return Case(
-        lambda ops, x, logits: ops.experts(x, logits, router, experts, "silu"),
+        lambda ops, x, logits: ops.experts(x, logits, router, experts, "silu", clamp),
         (width, count),
         **more,
     )
@@ -176,6 +178,8 @@ CASES = {
     ),
     "experts": mixture(7, Router(3), lengths=(1, 70)),
     "experts-many-rows": mixture(2, Router(1), 3, 2, lengths=(530,)),
+    "experts-biases": mixture(5, Router(2), bias=True),
+    "experts-clamped": mixture(5, Router(2), hidden=37, bias=True, clamp=Clamp(1.5, 1.702)),
     "experts-one": mixture(1, Router(1)),
     "experts-all": mixture(3, Router(3, normalize=False), width=33, hidden=70),
     "experts-sigmoid": mixture(5, Router(2, "sigmoid", normalize=False, scale=0.5)),
@@ -203,7 +207,7 @@ def test_activations_hold_from_tiny_to_huge_inputs(isa, name):
     x = np.stack([sizes, -sizes]).astype(np.float32)
 
     def forward(ops):
-        return ops.gate(ops.input(0, len(sizes)), ops.input(1, len(sizes)), name)
+        return ops.gate(ops.input("x", len(sizes)), ops.input("y", len(sizes)), name)
 
     inputs = np.ones_like(x), x
     actual, expected = apply(isa, forward, *inputs), apply(REFERENCE, forward, *inputs)
@@ -255,9 +259,9 @@ def test_select_outputs_keeps_the_rows_asked_for(isa, outputs):
     batch.outputs = ints(*outputs)
 
     def forward(ops):
-        return ops.linear(ops.select_outputs(ops.split(ops.input(0, 20), [3, 17])[1]), weights)
+        return ops.linear(ops.select_outputs(ops.split(ops.input("x", 20), [3, 17])[1]), weights)
 
-    expected = batch.inputs[0][batch.outputs, 3:] @ weights.matrix.decode().T
+    expected = batch.inputs["x"][batch.outputs, 3:] @ weights.matrix.decode().T
     for actual in results(isa, forward, batch):
         assert actual.shape == expected.shape
         np.testing.assert_allclose(actual, expected, atol=1e-5)
@@ -267,7 +271,46 @@ def test_merge_rows_joins_neighbours_even_of_a_view(isa):
     x, weights = normal(12, 9), linear(5, 28)
 
     def forward(ops):
-        return ops.linear(ops.merge_rows(ops.split(ops.input(0, 9), [2, 7])[1], 4), weights)
+        return ops.linear(ops.merge_rows(ops.split(ops.input("x", 9), [2, 7])[1], 4), weights)
 
     for actual in results(isa, forward, one_sequence(x)):
         assert_close(actual, x[:, 2:].reshape(3, 28) @ weights.matrix.decode().T)
+
+
+def test_clamped_experts_compute_their_stated_formula(isa):
+    gate, up, down = (linear(9, 9, seed=i, bias=True) for i in range(3))
+    x = 2 * normal(6, 9)
+
+    def forward(ops):
+        experts = [Expert(gate, up, down)]
+        inputs = ops.input("x", 9), ops.input("y", 1)
+        return ops.experts(*inputs, Router(1), experts, "silu", Clamp(1.5, 1.702))
+
+    def through(layer, values):
+        return values @ layer.matrix.decode().T + layer.bias.read()
+
+    g = np.minimum(through(gate, x), 1.5)
+    hidden = (np.clip(through(up, x), -1.5, 1.5) + 1) * g / (1 + np.exp(-1.702 * g))
+    assert_close(apply(isa, forward, x, x[:, :1]), through(down, hidden))
+
+
+def test_a_pass_returns_several_named_outputs_and_draws_from_the_first(isa):
+    batch, head = one_sequence(normal(6, 9), normal(6, 9, seed=1)), linear(9, 9)
+    batch.outputs = ints(4, 1)
+
+    def forward(ops):
+        hidden = ops.add(ops.input("x", 9), ops.input("y", 9))
+        # Later values of the same shape must not take its room.
+        later = ops.linear(ops.linear(ops.linear(hidden, head), head), head)
+        return {"logits": ops.select_outputs(later), "hidden": hidden}
+
+    hidden, weights = batch.inputs["x"] + batch.inputs["y"], head.matrix.decode().T
+    logits = hidden[batch.outputs] @ weights @ weights @ weights
+    for program in (ready(name, forward, 6) for name in (isa, REFERENCE)):
+        program.run(batch)
+        assert_same_bits(program.result("hidden"), hidden)
+        assert_close(program.result("logits"), logits)
+        assert_close(program.result(), logits)
+        assert program.sample([Draw(1, 9)])[0].token == logits[1].argmax()
+        with pytest.raises(ValueError, match="no output 'draft'"):
+            program.result("draft")

@@ -23,7 +23,7 @@ LAST_UNIFORM = 1 - 2**-53
 
 def holding(isa, logits, **options):
     logits = np.array(logits, np.float32, ndmin=2)
-    program = ready(isa, lambda ops: ops.input(0, logits.shape[1]), len(logits), **options)
+    program = ready(isa, lambda ops: ops.input("x", logits.shape[1]), len(logits), **options)
     program.run(one_sequence(logits))
     return program
 

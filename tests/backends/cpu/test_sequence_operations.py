@@ -18,6 +18,7 @@ from tests.backends.cpu.support import (
     one_sequence,
     ready,
     vector,
+    vector_of,
 )
 
 pytestmark = pytest.mark.parametrize("isa", ISAS)
@@ -27,13 +28,13 @@ LENGTHS = (1, 16, 17, 50)
 LONG = (3, 1100)  # several of the spans that threads may share
 
 
-def attention(heads, kv_heads, dim, window=None, lengths=LENGTHS, kind="paged", **more):
+def attention(heads, kv_heads, dim, window=None, lengths=LENGTHS, kind="paged", sinks=(), **more):
     # Twice the usual scale makes attention peaked, so that a wrong token shows.
     spec = Attention(heads, kv_heads, dim, 2 * dim**-0.5, window)
 
     def operate(ops, fused):
         _, q, k, v = ops.split(fused, [1, heads * dim, kv_heads * dim, kv_heads * dim])
-        return getattr(ops, f"{kind}_attention")(q, k, v, spec)
+        return getattr(ops, f"{kind}_attention")(q, k, v, spec, *sinks)
 
     return Case(
         operate, (1 + (heads + 2 * kv_heads) * dim,), lengths, whole=kind == "dense", **more
@@ -82,6 +83,8 @@ PAGED = {
     **{f"window-{n}": attention(2, 1, 16, n) for n in (1, 5, 16, 33)},
     "long": attention(2, 1, 16, lengths=LONG),
     "long-window": attention(2, 1, 16, 300, LONG),
+    "sinks": attention(6, 2, 16, 5, sinks=[vector_of([-200, -1, 0, 2, 5, 20])]),
+    "sinks-long": attention(2, 1, 16, lengths=(3, 600), sinks=[vector_of([3, 8])]),
     "latent": latent(5, 24, 6),
     "latent-wide": latent(2, 512, 64, (18,)),
     "latent-long": latent(2, 13, 4, (600,)),
@@ -115,6 +118,20 @@ def test_matches_the_reference(isa, name):
 @pytest.mark.parametrize("name", CASES)
 def test_batching_changes_no_bit(isa, name):
     assert_batching_changes_no_bit(CASES[name], isa, (1, 2, 1, 5, 1, 16, 3, 33, 1, 200))
+
+
+def test_a_sink_takes_its_share_of_the_softmax(isa):
+    """With keys of zero, each of n tokens weighs 1 / (n + exp(sink))."""
+
+    def zero_keys_and_unit_values(x):
+        x[:, 33:49], x[:, 49:] = 0, 1
+
+    sinks = np.array([0.5, 200])
+    case = attention(
+        2, 1, 16, lengths=(20,), sinks=[vector_of(sinks)], edit=zero_keys_and_unit_values
+    )
+    tokens = np.arange(1, 21)[:, None]
+    assert_close(case.run(isa), np.repeat(tokens / (tokens + np.exp(sinks)), 16, 1))
 
 
 def test_the_page_size_changes_no_bit(isa):
@@ -192,7 +209,7 @@ def test_a_sequence_goes_on_from_the_state_saved_after_any_row(isa, name):
     def run(first, slot, saves):
         rows = len(saves)
         batch = Batch(ints(*[0] * rows), ints(0, rows), ints(first), ints([0]), ints())
-        batch.inputs, batch.state_in, batch.state_out = [x[first:]], ints(slot), ints(*saves)
+        batch.inputs, batch.state_in, batch.state_out = {"x": x[first:]}, ints(slot), ints(*saves)
         program.run(batch)
         return program.result().copy()
 

@@ -13,6 +13,7 @@ from tests.backends.cpu.support import (
     assert_close,
     assert_same_bits,
     ints,
+    linear,
     matrix,
     normal,
     one_sequence,
@@ -37,7 +38,10 @@ def test_a_tables_shards_add_up_to_the_whole(isa):
 
 
 def test_the_ranks_experts_add_up_to_the_whole(isa):
-    experts = [Expert(matrix(5, 9, seed=i), matrix(5, 9), matrix(9, 5, seed=i)) for i in range(5)]
+    experts = [
+        Expert(linear(5, 9, seed=i), linear(5, 9), linear(9, 5, seed=i, bias=True))
+        for i in range(5)
+    ]
 
     def holding(*here):
         own = [expert if index in here else None for index, expert in enumerate(experts)]
@@ -71,7 +75,7 @@ class Peer:
 
 
 def exchanging(ops):
-    x = ops.send(ops.split(ops.input(0, 7), [2, 5])[1])
+    x = ops.send(ops.split(ops.input("x", 7), [2, 5])[1])
     x = ops.all_reduce(ops.add(x, ops.receive(5)))
     return ops.all_gather(ops.select_outputs(x), [5, 3])
 
@@ -82,7 +86,7 @@ def test_exchanges_see_the_right_rows_and_columns(isa, outputs):
     batch.outputs = ints(*outputs)
     program = ready(isa, exchanging, 4, group=Peer())
     program.run(batch)
-    x = batch.inputs[0][batch.outputs, 2:]
+    x = batch.inputs["x"][batch.outputs, 2:]
     summed = 3 * (x + (x + 1))
     assert_same_bits(program.result(), np.concatenate([summed, 2 * summed[:, :3]], 1))
 

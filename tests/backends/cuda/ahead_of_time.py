@@ -89,7 +89,7 @@ def rope_of(dim):
 
 def run_steps(forward, compiler, rows=ROWS, **options):
     backend = CudaBackend(BackendOptions(**options), compiler)
-    program = backend.record(lambda ops: forward(ops, ops.input(0, WIDTH)), max(rows), max(rows))
+    program = backend.record(lambda ops: forward(ops, ops.input("x", WIDTH)), max(rows), max(rows))
     backend.load()
     backend.allocate_cache(max(rows), 1)
     for count in rows:
@@ -112,7 +112,7 @@ def layer(format, compiler, **options):
 
 
 def experts(format, compiler, reorder=False):
-    expert = Expert(*(matrix(WIDTH, WIDTH, format, seed, reorder) for seed in range(3)))
+    expert = Expert(*(Linear(matrix(WIDTH, WIDTH, format, seed, reorder)) for seed in range(3)))
 
     def forward(ops, x):
         return ops.experts(x, ops.split(x, [2, WIDTH - 2])[0], Router(1), [expert] * 2, "silu")

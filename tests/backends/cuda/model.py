@@ -21,7 +21,7 @@ class Everything:
         self.wide = Linear(matrix(sum(self.widths), width, Affine(4, 32), reorder=True))
         self.head = Linear(self.table)
         fp8 = [matrix(width, width, Fp8(64), seed) for seed in range(10)]
-        self.experts = [Expert(*fp8[i : i + 3]) for i in range(8)]
+        self.experts = [Expert(*map(Linear, fp8[i : i + 3])) for i in range(8)]
         self.narrow = [matrix(dim, latent, Dense("float16"), seed) for seed in range(2)]
         self.rope = Rope(np.geomspace(1, 1e-3, dim // 2, dtype=np.float32))
         self.adapter = {self.table: LowRank(normal(3, width) / 8, normal(VOCABULARY, 3))}

@@ -14,7 +14,7 @@ from selfright.backends.cuda.kernels.common import INTERPRETED
 from selfright.backends.interface import BackendOptions, Draw
 from selfright.models.blocks import GatedMLP, RMSNorm, SelfAttention
 from selfright.ops import Attention, Expert, Router
-from selfright.ops.matrices import Affine, Dense, Fp8
+from selfright.ops.matrices import Affine, Dense, Fp8, Linear
 from tests.backends.cpu.support import (
     Case,
     assert_close,
@@ -96,7 +96,8 @@ def test_a_real_sized_layer_has_the_same_bits_in_any_batch(format, dim, cache_dt
 @pytest.mark.parametrize("format", FORMATS[:2], ids=str)
 def test_experts_have_the_same_bits_in_every_tile(format, reorder):
     experts = [
-        Expert(*(matrix(256, 256, format, 3 * i + j, reorder) for j in range(3))) for i in range(4)
+        Expert(*(Linear(matrix(256, 256, format, 3 * i + j, reorder)) for j in range(3)))
+        for i in range(4)
     ]
     case = Case(lambda ops, x, y: ops.experts(x, y, Router(2), experts, "silu"), (256, 4), (600,))
     whole = case.run("cuda", exact=False)

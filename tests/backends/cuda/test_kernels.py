@@ -34,7 +34,7 @@ CHOSEN = """
     views embed-float16 gate-gelu_tanh-37 gate-relu-1 rope-2x45-38-True linear-gelu
     gated_linear-silu-97 head_linear experts-softmax-bias experts-tied-groups experts-below-zero
     odd-head-float32 odd-head-int8 many-to-one-float16 window-5-float32 latent-int8 dense-odd
-    conv-37-4 delta-extreme-gates affine
+    experts-biases experts-clamped conv-37-4 delta-extreme-gates affine
 """.split()  # noqa: SIM905
 FORMATS = [
     Dense("float16"),
@@ -85,7 +85,12 @@ def test_a_nan_reaches_no_earlier_row(name, dtype):
 def test_shards_and_adapter_slots():
     test_shards.test_a_tables_shards_add_up_to_the_whole("cuda")
     test_shards.test_exchanges_see_the_right_rows_and_columns("cuda", (3, 0))
+    test_shards.test_the_ranks_experts_add_up_to_the_whole("cuda")
     test_adapters.test_a_slot_is_replaced_whole_or_not_at_all("cuda")
+
+
+def test_named_outputs():
+    test_row_operations.test_a_pass_returns_several_named_outputs_and_draws_from_the_first("cuda")
 
 
 @pytest.mark.parametrize(("width", "count"), [(33, 40), (4099, 12)])

@@ -1,35 +1,17 @@
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from selfright.backends.cpu import native
-from selfright.backends.cpu.activations import Tensor
 from selfright.backends.cpu.adapters import set_adapter
-from selfright.backends.cpu.recorder import Recorder
+from selfright.backends.cpu.program import CpuProgram
 from selfright.backends.cpu.weights import WeightStore
-from selfright.backends.interface import BackendOptions, Batch, Draw, Drawn, Footprint
-from selfright.ops import Forward, Ops
-from selfright.ops.matrices import Floats, LowRank, Matrix
-
-
-class CpuProgram:
-    def __init__(self, program: Any) -> None:
-        self._program = program
-
-    def run(self, batch: Batch) -> None:
-        self._program.run(batch)
-
-    def result(self) -> Floats:
-        return cast(Floats, self._program.result())
-
-    def sample(self, draws: Sequence[Draw]) -> list[Drawn]:
-        return cast(list[Drawn], self._program.sample(draws, Drawn))
-
-    def timings(self) -> dict[str, float]:
-        return cast(dict[str, float], self._program.seconds())
+from selfright.backends.interface import BackendOptions, Footprint
+from selfright.ops import Forward, record
+from selfright.ops.matrices import LowRank, Matrix
 
 
 class CpuBackend:
@@ -50,13 +32,11 @@ class CpuBackend:
         self._activation_bytes = 0
 
     def record(self, forward: Forward, max_rows: int, max_outputs: int) -> CpuProgram:
-        recorder = Recorder(self._weights, self._group)
-        # A forward pass hands back only the tensors that this recorder gave it.
-        result = cast(Tensor, forward(cast(Ops, recorder)))
-        program, size = recorder.build(self._device, result, max_rows, max_outputs)
-        self._activation_bytes += size
-        self._adaptable |= {matrix: self._weights.matrix(matrix) for matrix in recorder.adaptable}
-        return CpuProgram(program)
+        recording = record(forward, max_rows, max_outputs)
+        program = CpuProgram(recording, self._device, self._weights, self._group)
+        self._activation_bytes += program.activation_bytes
+        self._adaptable |= {matrix: self._weights.matrix(matrix) for matrix in recording.adaptable}
+        return program
 
     def footprint(self) -> Footprint:
         return Footprint(

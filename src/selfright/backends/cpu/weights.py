@@ -49,10 +49,10 @@ class WeightStore:
                 self._converted.add(matrix)
         return self._matrices[matrix]
 
-    def vector(self, vector: Vector | None) -> Any:
-        if vector is not None and vector not in self._vectors:
+    def vector(self, vector: Vector) -> Any:
+        if vector not in self._vectors:
             self._vectors[vector] = native.module.Vector(vector.size)
-        return None if vector is None else self._vectors[vector]
+        return self._vectors[vector]
 
     def expected_bytes(self) -> int:
         matrices: int = sum(stored.expected_bytes for stored in self._matrices.values())

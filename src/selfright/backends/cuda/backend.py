@@ -11,12 +11,10 @@ from selfright.backends.cuda.program import CudaProgram
 from selfright.backends.cuda.store import Store
 from selfright.backends.device import require_cuda
 from selfright.backends.interface import BackendOptions, Footprint
-from selfright.backends.torch.backend import refuse_quantization
-from selfright.backends.torch.cache import entry_bytes
-from selfright.backends.torch.step import Needs
-from selfright.backends.torch.survey import Survey
+from selfright.backends.torch.backend import footprint_of, refuse_quantization
+from selfright.backends.torch.replay import Replay
 from selfright.backends.torch.weights import Weights
-from selfright.ops import Forward
+from selfright.ops import Forward, record
 from selfright.ops.matrices import LowRank, Matrix
 
 
@@ -33,27 +31,23 @@ class CudaBackend:
             self.isa = f"CUDA sm_{self._device.capability}"
         torch.set_num_threads(options.threads)
         self._options = options
-        self._declared = Weights(None)  # the reference's: it checks shapes, and never loads
+        self._host_weights = Weights(options.progress)  # of the calls that have no kernel
         self._store = Store(self._device)
-        self._programs: dict[CudaProgram, Survey] = {}
+        self._programs: dict[CudaProgram, Replay] = {}
 
     def record(self, forward: Forward, max_rows: int, max_outputs: int) -> CudaProgram:
-        needs = Needs(max_rows, max_outputs)
-        survey = Survey(forward, needs, self._declared, self._options)
-        recorded = Recorded(self._options, needs, self._store, survey.layers)
-        program = CudaProgram(forward, recorded, self._device, survey.live_floats)
-        self._programs[program] = survey
+        replay = Replay(record(forward, max_rows, max_outputs), self._options)
+        recorded = Recorded(self._options, self._store)
+        program = CudaProgram(replay, recorded, self._host_weights, self._device)
+        self._programs[program] = replay
         return program
 
     def footprint(self) -> Footprint:
-        layers = [layer for survey in self._programs.values() for layer in survey.layers]
-        return Footprint(
-            self._store.nbytes,
-            sum(program.activation_bytes for program in self._programs),
-            *entry_bytes(layers, self._options.page_size),
-        )
+        activation_bytes = sum(program.activation_bytes for program in self._programs)
+        return footprint_of(list(self._programs.values()), self._store.nbytes, activation_bytes)
 
     def load(self, on_progress: Callable[[int, int], None] | None = None) -> None:
+        self._host_weights.load(None)
         self._store.load(on_progress)
 
     def allocate_cache(self, pages: int, states: int) -> None:
@@ -61,6 +55,8 @@ class CudaBackend:
             program.allocate_cache(pages, states)
 
     def set_adapter(self, slot: int, update_for: Callable[[Matrix], LowRank | None]) -> None:
-        self._store.set_adapter(slot, self._declared.read_adapter(update_for))
+        adapter = self._host_weights.read_adapter(update_for)
+        self._store.set_adapter(slot, adapter)
+        self._host_weights.adapters[slot] = adapter
         for program in self._programs:
             program.graphs.clear()

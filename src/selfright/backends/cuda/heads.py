@@ -13,7 +13,7 @@ from selfright.backends.cuda.kernels import heads as kernels
 from selfright.backends.cuda.products import Product
 from selfright.backends.cuda.values import origin_of
 from selfright.backends.torch.cache import PagedRows
-from selfright.backends.torch.trace import Traced
+from selfright.backends.torch.replay import Value
 from selfright.ops import Attention
 
 _FLOATS_A_PROGRAM = 1024
@@ -29,13 +29,13 @@ class Projected(NamedTuple):
 class Normalized(NamedTuple):
     """The origin of an RMS norm's result."""
 
-    x: Traced
+    x: Value
     weight: torch.Tensor
     eps: float
 
 
 class Rotation(NamedTuple):
-    angles: Traced
+    angles: Value
     head_dim: int
     interleaved: bool
 
@@ -43,19 +43,19 @@ class Rotation(NamedTuple):
 class Turned(NamedTuple):
     """The origin of rope's result."""
 
-    x: Traced
+    x: Value
     rotation: Rotation
 
 
 class _Heads(NamedTuple):
     """Values, and the norm that each of their heads is still to have."""
 
-    x: Traced | None = None
+    x: Value | None = None
     weight: torch.Tensor | None = None
     eps: float = 0.0
 
     @classmethod
-    def of(cls, x: Traced, head_dim: int) -> _Heads:
+    def of(cls, x: Value, head_dim: int) -> _Heads:
         origin = origin_of(x)
         fits = isinstance(origin, Normalized) and len(origin.weight) == head_dim
         return cls(*origin) if isinstance(origin, Normalized) and fits else cls(x)
@@ -71,16 +71,16 @@ class HeadPlacer:
     device: Device
     places: torch.Tensor  # of each row in the paged cache
 
-    def turn(self, x: Traced, rotation: Rotation, dtype: Any) -> torch.Tensor:
+    def turn(self, x: Value, rotation: Rotation, dtype: Any) -> torch.Tensor:
         out = self.device.empty(len(rotation.angles.data), x.width, dtype=dtype)
         self._launch(rotation.head_dim, rotation, _Heads.of(x, rotation.head_dim), out)
         return out
 
-    def write(self, x: Traced, layer: PagedRows) -> None:
+    def write(self, x: Value, layer: PagedRows) -> None:
         self._launch(layer.values.shape[2], None, k=_Heads(x), keys=layer)
 
     def place(
-        self, q: Traced, k: Traced, v: Traced, spec: Attention, dtype: Any, *cache: PagedRows
+        self, q: Value, k: Value, v: Value, spec: Attention, dtype: Any, *cache: PagedRows
     ) -> torch.Tensor:
         """Writes k and v to their cache layers, and returns q as `dtype`."""
         (keys, values), rotation = cache, None
@@ -110,7 +110,7 @@ class HeadPlacer:
         queries: torch.Tensor | None = None,
         k: _Heads = _Heads(),  # noqa: B008
         keys: PagedRows | None = None,
-        v: Traced | None = None,
+        v: Value | None = None,
         values: PagedRows | None = None,
     ) -> None:
         heads, kv_heads = (0 if each.x is None else each.x.width // dim for each in (q, k))
@@ -134,7 +134,7 @@ def _turns_halves(rotation: Rotation) -> bool:
     return not rotation.interleaved and rotation.angles.width == rotation.head_dim
 
 
-def _sole_product(*values: Traced) -> Product | None:
+def _sole_product(*values: Value) -> Product | None:
     """The product whose outputs are just these values, in this order, if there is one."""
     first, start = origin_of(values[0]), 0
     if not isinstance(first, Projected):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from selfright.backends.cuda.device import Device
 from selfright.backends.torch.step import Step
-from selfright.backends.torch.trace import OUTPUTS, TOKENS
+from selfright.ops.recording import OUTPUTS, TOKENS
 
 _ALIGNMENT = 4  # int32s. Triton compiles a kernel anew for a pointer that is not 16-byte aligned.
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from selfright.backends.torch.trace import Traced
+from selfright.backends.torch.replay import Value
 
 
-class Deferred(Traced):
+class Deferred(Value):
     """`compute` launches the work, for a result of the given dtype. `origin` describes it."""
 
     def __init__(
@@ -46,9 +46,9 @@ def converted(x: torch.Tensor, dtype: Any) -> torch.Tensor:
     return x if x.dtype == dtype else x.new_empty(x.shape, dtype=dtype).copy_(x)
 
 
-def stored_as(x: Traced, dtype: Any) -> torch.Tensor:
+def stored_as(x: Value, dtype: Any) -> torch.Tensor:
     return x.stored_as(dtype) if isinstance(x, Deferred) else converted(x.data, dtype)
 
 
-def origin_of(x: Traced) -> object:
+def origin_of(x: Value) -> object:
     return x.origin if isinstance(x, Deferred) else None

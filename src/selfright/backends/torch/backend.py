@@ -6,20 +6,18 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 import torch
 
 from selfright.backends.interface import BackendOptions, Batch, Draw, Drawn, Footprint
-from selfright.backends.torch.cache import entry_bytes
-from selfright.backends.torch.operations import TorchOps
+from selfright.backends.torch.operations import Reference
+from selfright.backends.torch.replay import Replay
 from selfright.backends.torch.sampler import sample
-from selfright.backends.torch.step import Needs, Step
-from selfright.backends.torch.survey import Survey
-from selfright.backends.torch.trace import trace
 from selfright.backends.torch.weights import Weights
-from selfright.ops import Forward
+from selfright.ops import Forward, record
 from selfright.ops.matrices import Floats, LowRank, Matrix
 from selfright.protocol.errors import ConfigError
 
@@ -50,39 +48,39 @@ class Stopwatch:
         return result
 
 
+def footprint_of(replays: Sequence[Replay], weight_bytes: int, activation_bytes: int) -> Footprint:
+    page_bytes = sum(replay.page_bytes for replay in replays)
+    state_bytes = sum(replay.state_bytes for replay in replays)
+    return Footprint(weight_bytes, activation_bytes, page_bytes, state_bytes)
+
+
 class TorchProgram:
-    def __init__(
-        self, forward: Forward, needs: Needs, weights: Weights, options: BackendOptions
-    ) -> None:
-        self._forward = forward
-        self._needs = needs
+    def __init__(self, replay: Replay, weights: Weights, options: BackendOptions) -> None:
+        self._replay = replay
         self._weights = weights
         self._options = options
-        self._pages = self._states = 0
         self._stopwatch = Stopwatch(options)
-        self._result = torch.zeros(0, 0)
+        self._outputs = [torch.zeros(0, 0)] * len(replay.recording.outputs)
         self._drawn: list[int] = []
-        self.survey = Survey(forward, needs, weights, options)
-
-    def allocate_cache(self, pages: int, states: int) -> None:
-        self._pages, self._states = pages, states
-        for layer in self.survey.layers:
-            layer.allocate(pages * self._options.page_size if layer.paged else states)
 
     def run(self, batch: Batch) -> None:
-        options, drawn = self._options, self._drawn
-        step = Step(batch, self._needs, options.page_size, self._pages, self._states, len(drawn))
+        drawn, watch = self._drawn, self._stopwatch.watch
+        step = self._replay.step(batch, len(drawn))
         if drawn:
             tokens = [max(drawn[-1 - token], 0) if token < 0 else token for token in batch.tokens]
             step.batch = replace(batch, tokens=np.array(tokens, np.int32))
-        ops = TorchOps(step, self._weights, self._needs, self.survey.layers, options)
-        self._result = trace(self._forward, ops, self._stopwatch.watch).data
+        ops = Reference(step, self._weights, self._options.group)
+        self._outputs = self._replay.run(
+            lambda call, arguments: watch(call.name, partial(getattr(ops, call.name), **arguments))
+        )
 
-    def result(self) -> Floats:
-        return cast(Floats, self._result.float().numpy())
+    def result(self, name: str | None = None) -> Floats:
+        output = self._outputs[self._replay.recording.output_index(name)]
+        return cast(Floats, output.float().numpy())
 
     def sample(self, draws: Sequence[Draw]) -> list[Drawn]:
-        drawn = self._stopwatch.watch("sample", lambda: [sample(self._result, d) for d in draws])
+        logits = self._outputs[0]
+        drawn = self._stopwatch.watch("sample", lambda: [sample(logits, draw) for draw in draws])
         return cast(list[Drawn], drawn)
 
     def start_sample(self, draws: Sequence[Draw]) -> Callable[[], list[Drawn]]:
@@ -103,28 +101,24 @@ class TorchBackend:
         torch.set_num_threads(options.threads)
         self._options = options
         self._weights = Weights(options.progress)
-        self._programs: list[TorchProgram] = []
+        self._replays: list[Replay] = []
 
     def record(self, forward: Forward, max_rows: int, max_outputs: int) -> TorchProgram:
-        needs = Needs(max_rows, max_outputs)
-        self._programs.append(TorchProgram(forward, needs, self._weights, self._options))
-        return self._programs[-1]
+        recording = record(forward, max_rows, max_outputs)
+        self._weights.declare(recording.calls, recording.adaptable)
+        self._replays.append(Replay(recording, self._options))
+        return TorchProgram(self._replays[-1], self._weights, self._options)
 
     def footprint(self) -> Footprint:
-        surveys = [program.survey for program in self._programs]
-        layers = [layer for survey in surveys for layer in survey.layers]
-        return Footprint(
-            self._weights.nbytes,
-            8 * sum(survey.live_floats for survey in surveys),
-            *entry_bytes(layers, self._options.page_size),
-        )
+        floats = sum(replay.live_floats for replay in self._replays)
+        return footprint_of(self._replays, self._weights.nbytes, 8 * floats)
 
     def load(self, on_progress: Callable[[int, int], None] | None = None) -> None:
         self._weights.load(on_progress)
 
     def allocate_cache(self, pages: int, states: int) -> None:
-        for program in self._programs:
-            program.allocate_cache(pages, states)
+        for replay in self._replays:
+            replay.allocate_cache(pages, states)
 
     def set_adapter(self, slot: int, update_for: Callable[[Matrix], LowRank | None]) -> None:
         self._weights.adapters[slot] = self._weights.read_adapter(update_for)

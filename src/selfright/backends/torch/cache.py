@@ -1,12 +1,16 @@
-"""The two kinds of memory that outlast a step: paged rows and state slots."""
+"""The two kinds of memory that outlast a step: paged rows and state slots.
+
+`read` and `write` are the reference's, and deal in CPU tensors wherever the memory is.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
+
+from selfright.ops.recording import Paged, State
 
 _FLOAT16_MAX = 65504.0
 
@@ -42,7 +46,7 @@ class PagedRows:
         self.scales = _zeros((tokens, self._shape[0], 1), "float32", device) if scaled else None
 
     def write(self, places: torch.Tensor, rows: torch.Tensor) -> None:
-        rows = rows.float()
+        rows = rows.float().to(self.values.device)
         if self._dtype == "float16":
             rows = rows.clamp(-_FLOAT16_MAX, _FLOAT16_MAX)
         elif self.scales is not None:
@@ -53,7 +57,7 @@ class PagedRows:
 
     def read(self, places: torch.Tensor) -> torch.Tensor:
         rows = self.values[places].double()
-        return rows if self.scales is None else rows * self.scales[places]
+        return (rows if self.scales is None else rows * self.scales[places]).cpu()
 
 
 class StateSlots:
@@ -75,14 +79,16 @@ class StateSlots:
     def read(self, slot: int) -> torch.Tensor:
         if slot < 0:
             return torch.zeros(self._shape, dtype=torch.float64)
-        return self.values[slot].double()
+        return self.values[slot].double().cpu()
 
     def write(self, slot: int, state: torch.Tensor) -> None:
         if slot >= 0:
-            self.values[slot] = state
+            self.values[slot].copy_(state)
 
 
-def entry_bytes(layers: Sequence[PagedRows | StateSlots], page_size: int) -> tuple[int, int]:
-    """The bytes of one page and of one state slot, over all the layers."""
-    token = sum(layer.entry_bytes for layer in layers if layer.paged)
-    return token * page_size, sum(layer.entry_bytes for layer in layers if not layer.paged)
+def layers_for(cache: Paged | State, dtype: str) -> list[PagedRows] | list[StateSlots]:
+    """Keys and then values, or the one array that a latent or a state is."""
+    if isinstance(cache, State):
+        return [StateSlots(*cache.shape)]
+    widths = filter(None, (cache.key_dim, cache.value_dim))
+    return [PagedRows(cache.heads, width, dtype) for width in widths]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from selfright.ops import Activation, Router
+from selfright.ops import Activation, Clamp, Router
 
 ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": F.silu,
@@ -27,6 +27,7 @@ def attend(
     scale: float,
     causal: bool = True,
     window: int | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """q is [rows, heads, dim], for the last of the tokens in k and v [tokens, kv_heads, dim]."""
     tokens = torch.arange(len(k))
@@ -45,7 +46,10 @@ def attend(
             scores.masked_fill_(age < 0, -torch.inf)
         if window is not None:
             scores.masked_fill_(age >= window, -torch.inf)
-        results.append(torch.einsum("hgrt,thd->rhgd", scores.softmax(-1), v))
+        if sinks is not None:
+            last = sinks.view(k.shape[1], -1, 1, 1).expand(-1, -1, len(queries), 1)
+            scores = torch.cat([scores, last], -1)
+        results.append(torch.einsum("hgrt,thd->rhgd", scores.softmax(-1)[..., : len(v)], v))
     return torch.cat(results).flatten(1)
 
 
@@ -61,6 +65,11 @@ def turn(heads: torch.Tensor, angles: torch.Tensor, interleaved: bool) -> torch.
     result[..., first] = heads[..., first] * cos - heads[..., second] * sin
     result[..., second] = heads[..., second] * cos + heads[..., first] * sin
     return result
+
+
+def clamped_swiglu(gate: torch.Tensor, up: torch.Tensor, clamp: Clamp) -> torch.Tensor:
+    gate = gate.clamp(max=clamp.limit)
+    return (up.clamp(-clamp.limit, clamp.limit) + 1) * (gate * torch.sigmoid(gate * clamp.alpha))
 
 
 def unit_length(x: torch.Tensor) -> torch.Tensor:

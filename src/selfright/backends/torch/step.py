@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -12,23 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from selfright.backends.interface import Batch
-from selfright.backends.torch.trace import OUTPUTS, TOKENS, Rows
-
-
-@dataclass
-class Needs:
-    """What a program asks of a batch. Recording fills it in."""
-
-    max_rows: int
-    max_outputs: int
-    tokens: int | None = None  # the embedding table's length
-    embedding_width: int = 0
-    positions: int | None = None  # the position table's length
-    input_widths: dict[int, int] = field(default_factory=dict)
-    row_kinds: set[Rows] = field(default_factory=set)
-    paged: bool = False
-    state: bool = False
-    staged: bool = False  # it is one of a pipeline's stages
+from selfright.ops.recording import OUTPUTS, TOKENS, Needs, RowKind
 
 
 @dataclass(frozen=True)
@@ -107,11 +91,11 @@ class Step:
 
     @classmethod
     def empty(cls) -> Step:
-        """No rows at all: a forward pass over it checks every width, and computes nothing."""
+        """No rows at all: a pass over it computes nothing."""
         none = np.zeros(0, np.int32)
         return cls(Batch(none, np.zeros(1, np.int32), none, none, none), Needs(0, 0), 1, 0, 0)
 
-    def adapters(self, rows: Rows | None) -> NDArray[Any]:
+    def adapters(self, rows: RowKind | None) -> NDArray[Any]:
         """Each row's adapter slot, or -1. Empty for rows that take no adapter."""
         if rows == OUTPUTS:
             return self._adapters[self.outputs]
@@ -140,9 +124,8 @@ class Step:
             check_range("positions", self.positions, 0, needs.positions)
         if batch.rope_positions is not None:
             _check_shape("rope_positions", batch.rope_positions, 3, rows)
-        for index, width in needs.input_widths.items():
-            given = batch.inputs[index] if index < len(batch.inputs) else None
-            _check_shape(f"inputs[{index}]", given, rows, width)
+        for name, width in needs.input_widths.items():
+            _check_shape(f"the input {name}", batch.inputs.get(name), rows, width)
         for selected, factor in needs.row_kinds:
             if (count := len(batch.outputs) if selected else rows) % factor:
                 raise ValueError(f"the batch's {count} rows cannot be merged by {factor}")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from weakref import WeakKeyDictionary
+import math
+from collections.abc import Callable, Iterable
 
 import torch
 
 from selfright.ops.matrices import LowRank, Matrix, Vector
+from selfright.ops.recording import Call
 from selfright.protocol.progress import ProgressPage
 
 _VALUES_PER_READ = 1 << 22
@@ -20,20 +21,18 @@ def _shape(handle: Matrix | Vector) -> tuple[int, ...]:
 class Weights:
     def __init__(self, progress: ProgressPage | None) -> None:
         self._progress = progress
-        self._declared: dict[Matrix | Vector, torch.Tensor] = {}
-        # Weak, because a forward pass may make a fresh handle (a slice, say) at every step.
-        self._loaded: WeakKeyDictionary[Matrix | Vector, torch.Tensor] = WeakKeyDictionary()
-        self.adaptable: dict[Matrix, None] = {}  # an ordered set
+        self._declared: dict[Matrix | Vector, None] = {}  # an ordered set, as is the next
+        self._adaptable: dict[Matrix, None] = {}
+        self._loaded: dict[Matrix | Vector, torch.Tensor] = {}
         self.adapters: dict[int, dict[Matrix, LowRank]] = {}  # by slot
 
-    def declare(self, handle: Matrix | Vector) -> torch.Tensor:
-        """Notes the handle, and returns a stand-in of its shape that takes no memory."""
-        stand_in = torch.zeros((), dtype=torch.float64).expand(_shape(handle))
-        return self._declared.setdefault(handle, stand_in)
+    def declare(self, calls: Iterable[Call], adaptable: Iterable[Matrix]) -> None:
+        self._declared |= dict.fromkeys(weight for call in calls for weight in call.weights())
+        self._adaptable |= dict.fromkeys(adaptable)
 
     @property
     def nbytes(self) -> int:
-        return sum(stand_in.nbytes for stand_in in self._declared.values())
+        return sum(8 * math.prod(_shape(handle)) for handle in self._declared)
 
     def load(self, on_progress: Callable[[int, int], None] | None) -> None:
         done, total = 0, self.nbytes
@@ -48,7 +47,7 @@ class Weights:
         return self._loaded[handle]
 
     def read_adapter(self, update_for: Callable[[Matrix], LowRank | None]) -> dict[Matrix, LowRank]:
-        updates = {matrix: update for matrix in self.adaptable if (update := update_for(matrix))}
+        updates = {each: update for each in self._adaptable if (update := update_for(each))}
         for matrix, (down, up) in updates.items():
             if down.shape[1:] != (matrix.inputs,) or up.shape != (matrix.outputs, len(down)):
                 raise ValueError(

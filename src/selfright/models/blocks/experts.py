@@ -9,7 +9,7 @@ from typing import Protocol
 from selfright.models.blocks import FeedForward, GatedMLP
 from selfright.models.blocks.shard import Shard
 from selfright.models.settings import Settings
-from selfright.models.source import Scope
+from selfright.models.source import Scope, split_outputs
 from selfright.ops import Activation, Expert, Ops, Router, Tensor
 from selfright.ops.matrices import Linear
 
@@ -60,12 +60,12 @@ class MixtureOfExperts:
         return replace(self, experts=experts, shared=self.shared and self.shared.share(shard))
 
     def _share_of(self, expert: Expert, shard: Shard) -> Expert:
-        mlp = GatedMLP(Linear(expert.gate), Linear(expert.up), Linear(expert.down), self.activation)
+        mlp = GatedMLP(expert.gate, expert.up, expert.down, self.activation)
         return _as_expert(mlp.share(shard))
 
 
 def _as_expert(mlp: GatedMLP) -> Expert:
-    return Expert(mlp.gate.matrix, mlp.up.matrix, mlp.down.matrix)
+    return Expert(mlp.gate, mlp.up, mlp.down)
 
 
 def check_router(router: Router, count: int, settings: Settings) -> None:
@@ -81,20 +81,14 @@ def _load_experts(
         gate, up, down = names
         return [
             Expert(
-                (scope / index / gate).linear(inner, hidden).matrix,
-                (scope / index / up).linear(inner, hidden).matrix,
-                (scope / index / down).linear(hidden, inner).matrix,
+                (scope / index / gate).linear(inner, hidden),
+                (scope / index / up).linear(inner, hidden),
+                (scope / index / down).linear(hidden, inner),
             )
             for index in range(count)
         ]
     # Stacked, as [experts, 2 * inner, hidden] and [experts, hidden, inner].
-    gate_up = (scope / "gate_up_proj").matrix(count * 2 * inner, hidden)
-    down = (scope / "down_proj").matrix(count * hidden, inner)
-    return [
-        Expert(
-            gate_up.slice(2 * index * inner, (2 * index + 1) * inner),
-            gate_up.slice((2 * index + 1) * inner, (2 * index + 2) * inner),
-            down.slice(index * hidden, (index + 1) * hidden),
-        )
-        for index in range(count)
-    ]
+    gate_up = Linear((scope / "gate_up_proj").matrix(count * 2 * inner, hidden))
+    downs = Linear((scope / "down_proj").matrix(count * hidden, inner))
+    halves = split_outputs(gate_up, *[inner] * (2 * count))
+    return list(map(Expert, halves[::2], halves[1::2], split_outputs(downs, *[hidden] * count)))

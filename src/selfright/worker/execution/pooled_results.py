@@ -32,7 +32,8 @@ class PoolReader:
         for chunk, row in zip(chunks, batch.row_starts.tolist(), strict=False):
             if (asked := chunk.sequence.spec.pooling) and asked.token_types:
                 types[row : row + chunk.rows] = asked.token_types
-        batch.inputs = [self.pooler.inputs.rows(batch.tokens, types, batch.row_starts)]
+        rows = self.pooler.inputs.rows(batch.tokens, types, batch.row_starts)
+        batch.inputs = {"encoder_inputs": rows}
 
     def read(self, chunks: list[Chunk]) -> list[Update]:
         hidden, row, updates = self._program.result(), 0, []

@@ -1,24 +1,17 @@
 // Operations on one row at a time.
-#pragma once
-
 #include <cmath>
 
-#include "simd/simd.h"
+#include "kernels/tiles.h"
+#include "operation.h"
+#include "simd/math.h"
 
 namespace selfright::SELFRIGHT_ISA {
 
-inline float sum_of_squares(const float* x, int size, float mean = 0) {
-  F32 squares = {};
-  for_lanes(size, [&](Lanes lanes) INLINED {
-    const F32 centred = lanes.present() ? lanes.load(x) - mean : F32{};
-    squares = fma(centred, centred, squares);
-  });
-  return sum_of_lanes(squares);
-}
-
-inline void norm(ThreadPool& pool, View x, const float* weight, const float* bias, int size,
-                 float eps, View out) {
-  for_rows(pool, x.rows, x.width, [&](int row) {
+// Without a bias, it leaves the mean in.
+void layer_norm(Step& step, View x, std::span<const float> weight, const float* bias, float eps,
+                View out) {
+  const int size = int(weight.size());
+  for_rows(step.pool, x.rows, x.width, [&](int row) {
     for (int first = 0; first < x.width; first += size) {
       const float* from = x.row(row) + first;
       float* to = out.row(row) + first;
@@ -27,23 +20,30 @@ inline void norm(ThreadPool& pool, View x, const float* weight, const float* bia
       const float mean = sum_of_lanes(sum) / float(size);
       const float scale = 1 / std::sqrt(sum_of_squares(from, size, mean) / float(size) + eps);
       for_lanes(size, [&](Lanes lanes) INLINED {
-        const F32 value = (lanes.load(from) - mean) * scale * lanes.load(weight);
+        const F32 value = (lanes.load(from) - mean) * scale * lanes.load(weight.data());
         lanes.store(to, bias ? value + lanes.load(bias) : value);
       });
     }
   });
 }
+OPERATION(layer_norm);
 
-inline void add(ThreadPool& pool, View a, View b, View out) {
-  for_rows(pool, a.rows, a.width, [&](int row) {
+void rms_norm(Step& step, View x, std::span<const float> weight, float eps, View out) {
+  layer_norm(step, x, weight, nullptr, eps, out);
+}
+OPERATION(rms_norm);
+
+void add(Step& step, View a, View b, View out) {
+  for_rows(step.pool, a.rows, a.width, [&](int row) {
     for_lanes(a.width, [&](Lanes lanes) INLINED {
       lanes.store(out.row(row), lanes.load(a.row(row)) + lanes.load(b.row(row)));
     });
   });
 }
+OPERATION(add);
 
-inline void gate(ThreadPool& pool, View x, View gates, Activation activation, View out) {
-  for_rows(pool, x.rows, x.width, [&](int row) {
+void gate(Step& step, View x, View gates, Activation activation, View out) {
+  for_rows(step.pool, x.rows, x.width, [&](int row) {
     const float* from = gates.row(row);
     const F32 whole_row = activate(splat(*from), activation);
     for_lanes(x.width, [&](Lanes lanes) INLINED {
@@ -52,10 +52,38 @@ inline void gate(ThreadPool& pool, View x, View gates, Activation activation, Vi
     });
   });
 }
+OPERATION(gate);
 
-inline void rope(ThreadPool& pool, View x, View angles, int head_dim, bool interleaved, View out) {
+struct Rope {
+  auto fields() { return std::tie(frequencies, scale, axes); }
+
+  std::vector<float> frequencies;
+  float scale;
+  std::vector<int> axes;
+};
+
+void rope_angles(Step& step, const Rope& rope, View out) {
+  const Batch& batch = step.batch;
+  const size_t half = rope.frequencies.size();
+  step.pool.run(out.rows, [&](size_t row) {
+    float* to = out.row(row);
+    for (size_t i = 0; i < half; ++i) {
+      const int axis = rope.axes.empty() ? 0 : rope.axes[i];
+      const int32_t position = batch.rope_positions.empty()
+                                   ? batch.positions[row]
+                                   : batch.rope_positions[axis * out.rows + row];
+      // Rounded to a float, as it was when the model was trained.
+      const float angle = float(position) * rope.frequencies[i];
+      to[i] = std::cos(angle) * rope.scale;
+      to[half + i] = std::sin(angle) * rope.scale;
+    }
+  });
+}
+OPERATION(rope_angles);
+
+void rope(Step& step, View x, View angles, int head_dim, bool interleaved, View out) {
   const int half = angles.width / 2;
-  for_rows(pool, x.rows, x.width, [&](int row) {
+  for_rows(step.pool, x.rows, x.width, [&](int row) {
     const float* cos = angles.row(row);
     const float* sin = cos + half;
     for (int first = 0; first < x.width; first += head_dim) {
@@ -79,5 +107,6 @@ inline void rope(ThreadPool& pool, View x, View angles, int head_dim, bool inter
     }
   });
 }
+OPERATION(rope);
 
 }  // namespace selfright::SELFRIGHT_ISA

@@ -1,13 +1,26 @@
-// Paged attention: cuts a batch into blocks of query rows, and long contexts among the threads.
-#pragma once
+// Attention: cuts a batch into blocks of query rows, and long contexts among the threads.
+#include <cmath>
 
 #include "kernels/attention_span.h"
+#include "operation.h"
 
 namespace selfright::SELFRIGHT_ISA {
 
 // Query rows that pass over a span while it is in cache.
 constexpr int kBlockRows = 48;
 constexpr size_t kMostSplitBytes = size_t{32} << 20;
+
+struct Attention {
+  auto fields() { return std::tie(heads, kv_heads, head_dim, scale, window); }
+
+  int heads;
+  int kv_heads;
+  int head_dim;
+  float scale;
+  int window = 0;
+  bool causal = true;
+  const float* sinks = nullptr;
+};
 
 template <class Cached>
 class AttentionPass {
@@ -68,7 +81,9 @@ class AttentionPass {
       for (int r = 0; r < block.rows; ++r) {
         const Partial result = partial(merged, r);
         float* to = head_of(out_, layer_.value_dim, block, r);
-        const float inverse = 1 / result.total();
+        float total = result.total();
+        if (spec_.sinks) total += std::exp(spec_.sinks[query_head(block, r)] - result.peak());
+        const float inverse = 1 / total;
         for_lanes(layer_.value_dim, [&](Lanes lanes) INLINED {
           lanes.store(to, load(result.data + lanes.index) * inverse);
         });
@@ -91,14 +106,17 @@ class AttentionPass {
   Range seen_by(int row) const {
     const int last = spec_.causal ? row : batch_.row_starts[batch_.sequence_of[row] + 1] - 1;
     const int end = batch_.positions[last] + 1;
-    return {spec_.window > 0 ? std::max(0, end - spec_.window) : 0, end};
+    return {layer_.window > 0 ? std::max(0, end - layer_.window) : 0, end};
   }
 
   Partial partial(float* partials, int row) const { return {partials + row * stride_, stride_}; }
 
+  size_t query_head(const Block& block, int row) const {
+    return block.kv_head * group_ + row % group_;
+  }
+
   float* head_of(View tensor, int width, const Block& block, int row) const {
-    const size_t head = block.kv_head * group_ + row % group_;
-    return tensor.row(block.first_token + row / group_) + head * width;
+    return tensor.row(block.first_token + row / group_) + query_head(block, row) * width;
   }
 
   const float* gather_queries(const Block& block) const {
@@ -116,7 +134,7 @@ class AttentionPass {
   }
 
   void attend_span(const Block& block, int index, const float* queries, float* partials) const {
-    const int32_t* pages = batch_.pages_of(batch_.sequence_of[block.first_token]);
+    const int32_t* pages = layer_.pages_of(batch_.sequence_of[block.first_token]);
     const Span<Cached> span(layer_, pages, block.kv_head, index, block.context);
     for_tiles<kTileRows>(block.rows, [&](int first, auto count) INLINED {
       Range ranges[count()];
@@ -146,8 +164,9 @@ class AttentionPass {
   size_t span_rows_ = 0;
 };
 
-inline void attend(ThreadPool& pool, const Batch& batch, const PagedLayer& layer,
-                   const Attention& spec, View q, View k, View v, View out) {
+// Writes k and v to the cache, then attends. A latent layer's k is its whole row; v is unused.
+void attend(ThreadPool& pool, const Batch& batch, const PagedLayer& layer, const Attention& spec,
+            View q, View k, View v, View out) {
   const auto with = [&]<class Cached>(Cached) {
     write_cache<Cached>(pool, batch, layer, k, v);
     AttentionPass<Cached>(batch, layer, spec, q, out).run(pool);
@@ -156,5 +175,66 @@ inline void attend(ThreadPool& pool, const Batch& batch, const PagedLayer& layer
   if (layer.type == CacheType::float16) return with(uint16_t());
   with(int8_t());
 }
+
+void paged_attention(Step& step, View q, View k, View v, Attention spec, const float* sinks,
+                     const PagedLayer& layer, View out) {
+  spec.sinks = sinks;
+  attend(step.pool, step.batch, layer, spec, q, k, v, out);
+}
+OPERATION(paged_attention);
+
+// Each of the result's heads is a's head, then b's.
+View join_heads(ThreadPool& pool, View a, View b, int heads, Scratch& scratch) {
+  const View out = View::in(scratch, a.rows, a.width + b.width);
+  const int a_width = a.width / heads, b_width = b.width / heads;
+  pool.run(out.rows, [&](size_t row) {
+    float* to = out.row(row);
+    for (int head = 0; head < heads; ++head) {
+      to = std::copy_n(a.row(row) + head * a_width, a_width, to);
+      to = std::copy_n(b.row(row) + head * b_width, b_width, to);
+    }
+  });
+  return out;
+}
+
+void latent_attention(Step& step, View q_latent, View q_rope, View latent, View k_rope, float scale,
+                      PagedLayer layer, View out) {
+  const int heads = q_latent.width / latent.width;
+  static thread_local Scratch q_scratch, k_scratch;
+  const View q = join_heads(step.pool, q_latent, q_rope, heads, q_scratch);
+  const View k = join_heads(step.pool, latent, k_rope, 1, k_scratch);
+  layer.value_dim = latent.width;
+  attend(step.pool, step.batch, layer, {heads, 1, k.width, scale}, q, k, {}, out);
+}
+OPERATION(latent_attention);
+
+// It runs the paged kernel over pages that last for one call.
+void dense_attention(Step& step, View q, View k, View v, Attention spec, View out) {
+  Batch batch;
+  batch.tokens = step.batch.tokens;
+  batch.row_starts = step.batch.row_starts;
+  const std::vector<int32_t> nothing_computed(step.batch.sequences());
+  batch.computed = nothing_computed;
+  batch.prepare({batch.rows(), 0});
+
+  const size_t width =
+      *std::max_element(batch.positions.begin(), batch.positions.end()) / kStrip + 1;
+  std::vector<int32_t> pages(batch.sequences() * width);
+  int32_t used = 0;
+  for (int row = 0; row < batch.rows(); ++row) {
+    if (batch.positions[row] % kStrip != 0) continue;
+    pages[batch.sequence_of[row] * width + batch.positions[row] / kStrip] = used++;
+  }
+  static thread_local Scratch scratch;
+  PagedLayer layer{CacheType::float32, kStrip, spec.kv_heads, spec.head_dim,
+                   spec.head_dim,      0,      false};
+  layer.shelf_bytes = kShelf * layer.bytes();
+  layer.base = scratch.get<std::byte>(divide_up(used, kShelf) * layer.shelf_bytes);
+  layer.page_table = pages.data();
+  layer.table_width = width;
+  spec.causal = false;
+  attend(step.pool, batch, layer, spec, q, k, v, out);
+}
+OPERATION(dense_attention);
 
 }  // namespace selfright::SELFRIGHT_ISA

@@ -1,11 +1,38 @@
 // A mixture of experts. Rows are grouped by expert, so a step reads each expert it uses just once.
-#pragma once
-
 #include <numeric>
 
 #include "kernels/multiply.h"
+#include "operation.h"
 
 namespace selfright::SELFRIGHT_ISA {
+
+struct Router {
+  auto fields() { return std::tie(top_k, scoring, normalize, scale, bias, groups, top_groups); }
+
+  int top_k;
+  std::string scoring;
+  bool normalize;
+  float scale;
+  const float* bias;
+  int groups;
+  int top_groups;
+};
+
+// It has no matrices if it lives on another rank.
+struct Expert {
+  auto fields() { return std::tie(gate, up, down); }
+
+  Projection gate;
+  Projection up;
+  Projection down;
+};
+
+struct Clamp {
+  auto fields() { return std::tie(limit, alpha); }
+
+  float limit;
+  float alpha;
+};
 
 struct Choice {
   int expert;
@@ -48,14 +75,15 @@ inline void route(const Router& router, const float* logits, int experts, Choice
   bool* taken = taken_scratch.get<bool>(experts);
   std::fill_n(taken, experts, false);
 
+  const bool softmax = router.scoring == "softmax";
   const float peak = *std::max_element(logits, logits + experts);
   F32 totals = {};
   for_lanes(experts, [&](Lanes lanes) INLINED {
-    const F32 score = router.softmax ? exp(lanes.load(logits) - peak) : sigmoid(lanes.load(logits));
+    const F32 score = softmax ? exp(lanes.load(logits) - peak) : sigmoid(lanes.load(logits));
     totals += lanes.present() ? score : F32{};
     lanes.store(scores, score);
   });
-  const float total = router.softmax ? sum_of_lanes(totals) : 1;
+  const float total = softmax ? sum_of_lanes(totals) : 1;
   for_lanes(experts, [&](Lanes lanes) INLINED {
     const F32 score = lanes.load(scores) / total;
     lanes.store(scores, score);
@@ -74,8 +102,21 @@ inline void route(const Router& router, const float* logits, int experts, Choice
   }
 }
 
-inline void run_experts(ThreadPool& pool, View x, View logits, const Router& router,
-                        std::span<const Expert> all, Activation activation, bool exact, View out) {
+// Replaces the gates with the hidden values. A NaN passes through.
+void clamped_swiglu(ThreadPool& pool, View gates, View ups, Clamp clamp) {
+  const F32 limit = splat(clamp.limit);
+  for_rows(pool, gates.rows, gates.width, [&](int row) {
+    for_lanes(gates.width, [&](Lanes lanes) INLINED {
+      const F32 gate = min(limit, lanes.load(gates.row(row)));
+      const F32 up = min(limit, max(-limit, lanes.load(ups.row(row))));
+      lanes.store(gates.row(row), (up + 1.0f) * (gate * sigmoid(gate * clamp.alpha)));
+    });
+  });
+}
+
+void run_experts(Step& step, View x, View logits, const Router& router, std::span<const Expert> all,
+                 Activation activation, std::optional<Clamp> clamp, View out) {
+  ThreadPool& pool = step.pool;
   const int count = int(all.size());
   std::vector<Choice> choices(size_t(x.rows) * router.top_k);
   const auto choices_of = [&](int row) {
@@ -85,24 +126,21 @@ inline void run_experts(ThreadPool& pool, View x, View logits, const Router& rou
            [&](int row) { route(router, logits.row(row), count, choices_of(row).data()); });
 
   std::vector<int> starts(count + 1);
-  const auto here = [&](const Choice& choice) { return all[choice.expert].gate != nullptr; };
+  const auto here = [&](const Choice& choice) { return all[choice.expert].gate.matrix != nullptr; };
   int hidden_width = 1;
   for (Choice& choice : choices) {
     if (!here(choice)) continue;
     choice.place = starts[choice.expert + 1]++;
-    hidden_width = all[choice.expert].gate->outputs;
+    hidden_width = all[choice.expert].gate.matrix->outputs;
   }
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
   for (Choice& choice : choices) choice.place += starts[choice.expert];
 
   // The grouped inputs are dead once the hidden rows exist, so the results take their place.
-  static thread_local Scratch grouped_scratch, hidden_scratch;
-  const auto rows_of = [&](Scratch& scratch, int width) {
-    const size_t stride = round_up(width, 16) | 16;
-    return View{scratch.get<float>(choices.size() * stride), stride, int(choices.size()), width};
-  };
-  const View grouped = rows_of(grouped_scratch, x.width);
-  const View hidden = rows_of(hidden_scratch, hidden_width);
+  static thread_local Scratch grouped_scratch, hidden_scratch, ups_scratch;
+  const View grouped = View::in(grouped_scratch, starts.back(), x.width);
+  const View hidden = View::in(hidden_scratch, starts.back(), hidden_width);
+  const View ups = clamp ? View::in(ups_scratch, starts.back(), hidden_width) : View();
   for_rows(pool, x.rows, x.width, [&](int row) {
     for (const Choice& choice : choices_of(row)) {
       if (here(choice)) std::copy_n(x.row(row), x.width, grouped.row(choice.place));
@@ -115,11 +153,18 @@ inline void run_experts(ThreadPool& pool, View x, View logits, const Router& rou
     if (rows == 0) continue;
     const View outer = grouped.slice(starts[expert], rows);
     const View inner = hidden.slice(starts[expert], rows);
-    first.push_back({outer, inner, {all[expert].gate}, {all[expert].up}, activation});
-    second.push_back({inner, outer, {all[expert].down}});
+    const auto& [gate, up, down] = all[expert];
+    if (clamp) {
+      first.push_back({outer, inner, gate});
+      first.push_back({outer, ups.slice(starts[expert], rows), up});
+    } else {
+      first.push_back({outer, inner, gate, up, activation});
+    }
+    second.push_back({inner, outer, down});
   }
-  multiply(pool, first, exact);
-  multiply(pool, second, exact);
+  multiply(pool, first, step.exact);
+  if (clamp) clamped_swiglu(pool, hidden, ups, *clamp);
+  multiply(pool, second, step.exact);
 
   for_rows(pool, x.rows, x.width, [&](int row) {
     for_lanes(x.width, [&](Lanes lanes) INLINED {
@@ -133,13 +178,14 @@ inline void run_experts(ThreadPool& pool, View x, View logits, const Router& rou
   });
 }
 
-inline void experts(ThreadPool& pool, View x, View logits, const Router& router,
-                    std::span<const Expert> all, Activation activation, bool exact, View out) {
+void experts(Step& step, View x, View logits, const Router& router, const std::vector<Expert>& all,
+             Activation activation, std::optional<Clamp> clamp, View out) {
   for (int row = 0; row < x.rows; row += kExpertRows) {
     const int rows = std::min(kExpertRows, x.rows - row);
-    run_experts(pool, x.slice(row, rows), logits.slice(row, rows), router, all, activation, exact,
+    run_experts(step, x.slice(row, rows), logits.slice(row, rows), router, all, activation, clamp,
                 out.slice(row, rows));
   }
 }
+OPERATION(experts);
 
 }  // namespace selfright::SELFRIGHT_ISA

@@ -1,17 +1,20 @@
 // Layers that carry a state from token to token. Prefill and decode run the same recurrence.
-#pragma once
+#include <cmath>
 
 #include "kernels/prefetch.h"
-#include "kernels/rowwise.h"
+#include "operation.h"
+#include "simd/math.h"
 
 namespace selfright::SELFRIGHT_ISA {
 
-// `weight` is [taps][width], and a slot holds the last taps - 1 rows.
-inline void causal_conv(ThreadPool& pool, const Batch& batch, const StateLayer& state, View x,
-                        const float* weight, int taps, View out) {
+// A slot holds the last taps - 1 rows.
+void causal_conv(Step& step, View x, Vector* filters, const StateLayer& state, View out) {
+  const Batch& batch = step.batch;
+  const float* weight = filters->transposed(x.width);  // [taps][width]
+  const int taps = int(filters->values().size()) / x.width;
   constexpr int kColumns = 512;
   const int chunks = divide_up(x.width, kColumns);
-  pool.run(size_t(batch.sequences()) * chunks, [&](size_t task) {
+  step.pool.run(size_t(batch.sequences()) * chunks, [&](size_t task) {
     const int sequence = int(task / chunks);
     const int column = int(task % chunks) * kColumns;
     const int width = std::min(kColumns, x.width - column);
@@ -46,6 +49,7 @@ inline void causal_conv(ThreadPool& pool, const Batch& batch, const StateLayer& 
     }
   });
 }
+OPERATION(causal_conv);
 
 // One token's update of 32 columns of a head's state, [key_dim][32], from `from` to `to`.
 INLINE void delta_step(const float* from, float* to, const float* q, const float* k, int key_dim,
@@ -73,13 +77,25 @@ INLINE void delta_step(const float* from, float* to, const float* q, const float
   UNROLL for (int c = 0; c < kPanelVectors; ++c) store(out + c * kLanes, result[c]);
 }
 
+struct DeltaRule {
+  auto fields() { return std::tie(key_heads, value_heads, key_dim, value_dim, a_log, dt_bias); }
+
+  int key_heads;
+  int value_heads;
+  int key_dim;
+  int value_dim;
+  const float* a_log;
+  const float* dt_bias;
+};
+
 // A slot holds [value_heads][panels of value_dim][key_dim][32].
-inline void gated_delta(ThreadPool& pool, const Batch& batch, const StateLayer& state,
-                        const DeltaRule& rule, View q, View k, View v, View a, View b, View out) {
+void gated_delta(Step& step, View q, View k, View v, View a, View b, const DeltaRule& rule,
+                 const StateLayer& state, View out) {
+  const Batch& batch = step.batch;
   const int key_dim = rule.key_dim;
   const int panels = divide_up(rule.value_dim, kPanel);
   const size_t panel_floats = size_t(key_dim) * kPanel;
-  pool.run(size_t(batch.sequences()) * rule.value_heads, [&](size_t task) {
+  step.pool.run(size_t(batch.sequences()) * rule.value_heads, [&](size_t task) {
     const int sequence = int(task / rule.value_heads);
     const int head = int(task % rule.value_heads);
     const int key_column = head / (rule.value_heads / rule.key_heads) * key_dim;
@@ -127,5 +143,6 @@ inline void gated_delta(ThreadPool& pool, const Batch& batch, const StateLayer& 
     }
   });
 }
+OPERATION(gated_delta);
 
 }  // namespace selfright::SELFRIGHT_ISA

@@ -1,0 +1,76 @@
+// Operations that bring rows in, move them, or hand them to other ranks.
+#include "kernels/multiply.h"
+#include "operation.h"
+
+namespace selfright::SELFRIGHT_ISA {
+
+// Reads rows of the same panels that products use, so a tied table is stored once.
+// An id outside the table, after `offset` is added, gives zeros.
+void look_up_rows(ThreadPool& pool, const Matrix& table, const int32_t* ids, int offset,
+                  float scale, View out) {
+  const Layout& layout = table.layout;
+  pool.run(out.rows, [&](size_t row) {
+    const int id = ids[row] + offset;
+    if (id < 0 || id >= table.outputs) {
+      std::fill_n(out.row(row), out.width, 0.0f);
+      return;
+    }
+    static thread_local Scratch scratch;
+    float* widened = scratch.get<float>(size_t(layout.depth) * (kPanel + 1));
+    float* values = widened + size_t(layout.depth) * kPanel;
+    widen_panel(layout, table.panel(id / kPanel), widened);
+    for (int k = 0; k < layout.depth; ++k) values[k] = widened[size_t(k) * kPanel + id % kPanel];
+    for (int k = 0; layout.is_rotated() && k < layout.depth; k += kRotation) {
+      F32 block[kRotationVectors];
+      std::memcpy(block, values + k, sizeof block);
+      rotate_back(block);
+      std::memcpy(values + k, block, sizeof block);
+    }
+    const std::vector<int32_t>& order = table.order();
+    float* result = out.row(row);
+    for (int k = 0; k < out.width; ++k) result[order.empty() ? k : order[k]] = values[k] * scale;
+  });
+}
+
+void embed(Step& step, const Matrix* table, float scale, int first, View out) {
+  const Batch& batch = step.batch;
+  look_up_rows(step.pool, *table, batch.tokens.data(), -first, scale, out);
+  for (size_t i = 0; i < batch.embedded_rows.size(); ++i) {
+    float* to = out.row(batch.embedded_rows[i]);
+    if (first == 0) {
+      std::copy_n(batch.embeddings.data + i * out.width, out.width, to);
+    } else {
+      std::fill_n(to, out.width, 0.0f);
+    }
+  }
+}
+OPERATION(embed);
+
+void embed_positions(Step& step, const Matrix* table, int offset, View out) {
+  look_up_rows(step.pool, *table, step.batch.positions.data(), offset, 1, out);
+}
+OPERATION(embed_positions);
+
+void input(Step& step, const std::string& name, int width, View out) {
+  const float* from = step.batch.inputs.at(name).data;
+  for (int row = 0; row < out.rows; ++row, from += width) std::copy_n(from, width, out.row(row));
+}
+OPERATION(input);
+
+void select_outputs(Step& step, View x, View out) {
+  for (int i = 0; i < out.rows; ++i) std::copy_n(x.row(step.batch.outputs[i]), x.width, out.row(i));
+}
+OPERATION(select_outputs);
+
+void merge_rows(Step&, View x, int factor, View out) {
+  for (int row = 0; row < x.rows; ++row) {
+    std::copy_n(x.row(row), x.width, out.row(row / factor) + row % factor * x.width);
+  }
+}
+OPERATION(merge_rows);
+
+// It stands for all_reduce, all_gather, send and receive.
+void exchange(Step&, const Exchange& call, View x, View out) { call(x, out); }
+OPERATION(exchange);
+
+}  // namespace selfright::SELFRIGHT_ISA

@@ -1,0 +1,92 @@
+"""Hands a recording to the native code, which replays it in one call a step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import is_dataclass
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+
+from selfright.backends.cpu import native
+from selfright.backends.cpu.activations import place
+from selfright.backends.cpu.weights import WeightStore
+from selfright.backends.interface import Batch, Draw, Drawn, Group
+from selfright.ops.matrices import Floats, Matrix, Vector
+from selfright.ops.recording import Call, Recording, Tensor
+
+
+class CpuProgram:
+    def __init__(
+        self, recording: Recording, device: Any, weights: WeightStore, group: Group | None
+    ) -> None:
+        self._recording = recording
+        self._weights = weights
+        self._places, floats = place(recording)
+        self.activation_bytes = 4 * (floats + _scratch_floats(recording))
+        outputs = [self._places[tensor] for tensor in recording.outputs.values()]
+        self._program = native.module.Program(device, recording.needs, floats, outputs)
+        for call in recording.calls:
+            if call.name == "split":  # its results are columns of its operand
+                continue
+            if hasattr(Group, call.name):
+                name, arguments = "exchange", _exchange(call, group)
+            else:
+                cache = [call.cache] if call.cache else []
+                name, arguments = call.name, [*call.arguments.values(), *cache, call.result]
+            self._program.append(name, call.place, self._flatten(arguments))
+
+    def _flatten(self, value: Any) -> Iterator[Any]:
+        """See Argument in csrc/operation.h."""
+        if isinstance(value, Tensor):
+            yield self._places[value]
+        elif isinstance(value, Matrix):
+            yield self._weights.matrix(value)
+        elif isinstance(value, Vector):
+            yield self._weights.vector(value)
+        elif is_dataclass(value):
+            yield from self._flatten(list(vars(value).values()))
+        elif isinstance(value, list | tuple | np.ndarray):
+            yield len(value)
+            for item in value:
+                yield from self._flatten(item)
+        else:
+            yield value
+
+    def run(self, batch: Batch) -> None:
+        self._program.run(batch)
+
+    def result(self, name: str | None = None) -> Floats:
+        return cast(Floats, self._program.result(self._recording.output_index(name)))
+
+    def sample(self, draws: Sequence[Draw]) -> list[Drawn]:
+        return cast(list[Drawn], self._program.sample(draws, Drawn))
+
+    def timings(self) -> dict[str, float]:
+        return cast(dict[str, float], self._program.seconds())
+
+
+def _exchange(call: Call, group: Group | None) -> list[Any]:
+    """The function that talks to the other ranks, what it reads, and what it writes."""
+    talk = getattr(group, call.name) if group else _no_group
+    if "widths" in call.arguments:
+        talk = partial(talk, widths=call.arguments["widths"])
+    x = call.arguments.get("x")
+    return [talk, x, None if call.result is x else call.result]
+
+
+def _no_group(*_: Any, **__: Any) -> None:
+    raise ValueError("this program is one rank's share, and has no group to exchange with")
+
+
+def _scratch_floats(recording: Recording) -> int:
+    """Kernels keep their scratch memory. Products share theirs, and experts take rows in turns."""
+    floats: dict[str, int] = {}
+    for call in recording.calls:
+        rows = recording.needs.max_rows
+        if call.name == "experts":
+            rows = min(rows, native.module.EXPERT_ROWS)
+        kind = "linear" if "linear" in call.name else call.name
+        floats[kind] = max(floats.get(kind, 0), rows * call.scratch)
+    return sum(floats.values())
