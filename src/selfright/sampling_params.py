@@ -135,6 +135,15 @@ def _seed(name: str, value: Any) -> int | None:
     return None if seed == -1 else seed
 
 
+class _NoStopGiven(list[str]):
+    """What `stop=None` becomes. Unlike `[]`, it leaves the checkpoint's stop strings in force."""
+
+
+def _stop(name: str, value: Any) -> list[str]:
+    not_given = value is None or (isinstance(value, _NoStopGiven) and not value)
+    return _NoStopGiven() if not_given else checks.texts(name, value)
+
+
 def _logprobs(name: str, value: Any) -> int:
     return int(value) if isinstance(value, bool) else integer(name, value, -1)
 
@@ -205,7 +214,7 @@ class SamplingParams:
     top_k: int = checked(0, _top_k, draw=True)  # 0 or -1: no filter
     min_p: float = checked(0.0, number, 0, 1, draw=True)
     seed: int | None = checked(None, optional(_seed))
-    stop: str | list[str] | None = checked(None, checks.texts)
+    stop: str | list[str] | None = checked(None, _stop)
     stop_token_ids: list[int] | None = checked(None, checks.ids, _MOST_IDS)
     ignore_eos: bool = checked(False, switch)
     max_tokens: int | None = checked(16, optional(integer), 1)  # None runs to the context's end
@@ -279,6 +288,12 @@ class SamplingParams:
     @property
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    @property
+    def takes_default_stops(self) -> bool:
+        """They need text, and would cut a constrained reply before it is valid."""
+        given = self.stop or not isinstance(self.stop, _NoStopGiven)
+        return self.detokenize and not (given or self.structured_outputs or self.ignore_eos)
 
     @property
     def draw_options(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Each key of a generation_config.json is a default, harmless, or refused by name."""
 
 import json
+from copy import deepcopy
 
 import pytest
 
@@ -99,6 +100,24 @@ def test_they_are_each_requests_defaults(tmp_path):
         )
         [call] = forced.choices[0].message.tool_calls
         assert json.loads(call.function.arguments) == {"text": "the the the"}
+
+
+def test_sampling_params_with_no_stop_take_the_stop_strings(tmp_path):
+    folder = with_settings(tmp_path / "model", {"stop_strings": ["the the"]}, tokenizer=True)
+    with LLM(folder) as llm:
+
+        def text(params):
+            return llm.generate({"prompt_token_ids": PROMPT}, params, use_tqdm=False)[0].outputs[0]
+
+        repeating = {"max_tokens": 4, "logit_bias": {260: 100}}
+        params = SamplingParams(**repeating)
+        assert text(params).stop_reason == text(deepcopy(params)).stop_reason == "the the"
+        assert params.stop == []
+        params.stop.append("never")
+        assert text(params).text == " the" * 4
+        for lifted in ({"stop": []}, {"ignore_eos": True}):
+            assert text(SamplingParams(**repeating, **lifted)).text == " the" * 4
+        assert llm.get_default_sampling_params().stop == ["the the"]
 
 
 def test_the_end_tokens_are_the_generation_configs_and_the_tokenizers():

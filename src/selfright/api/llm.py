@@ -234,7 +234,8 @@ class LLM:
         from selfright.frontend.requests.generation_config import with_defaults
 
         defaults = self._engine.default_sampling
-        return SamplingParams(**with_defaults(defaults, {}, SamplingParams.max_tokens))
+        stops = {"stop": defaults.get("stop")}
+        return SamplingParams(**with_defaults(defaults, stops, SamplingParams.max_tokens))
 
     def reset_prefix_cache(self) -> bool:
         self._engine.reset_prefix_cache()

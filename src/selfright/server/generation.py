@@ -152,8 +152,6 @@ def prepare_chat(
     params = service.sampling_params(**body.sampling(), output_kind=RequestOutputKind.DELTA)
     chat = format_chat(service, body, params.structured_outputs)
     params.structured_outputs = chat.structured_outputs
-    if chat.structured_outputs and not body.stop:
-        params.stop = []  # the checkpoint's own would cut an enforced call short
     params.keep_special_tokens = chat.keep_special_tokens
     prompt: dict[str, Any] = {"prompt": chat.prompt.text}
     prompt["mm_processor_kwargs"] = body.mm_processor_kwargs

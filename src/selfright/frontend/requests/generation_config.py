@@ -97,14 +97,10 @@ def with_defaults(
 ) -> dict[str, Any]:
     """SamplingParams' arguments. A default gives way where it would make the request invalid.
 
-    `max_tokens` is for when neither has one.
+    `max_tokens` is for when neither has one. The default `stop` is left to Preparer.check, by
+    when any constraint is known.
     """
-    merged = {"max_tokens": max_tokens, **defaults, **given}
-    # A stop string needs text, and would cut a constrained reply before it is valid.
-    if "stop" not in given and (
-        given.get("detokenize") is False or given.get("structured_outputs")
-    ):
-        merged.pop("stop", None)
+    merged = {"max_tokens": max_tokens, **defaults, "stop": None, **given}
     least, most = merged.get("min_tokens"), merged.get("max_tokens")
     if isinstance(least, int) and isinstance(most, int) and least > most:
         if "max_tokens" not in given:
@@ -178,7 +174,7 @@ def _parse(settings: dict[str, Any]) -> tuple[dict[str, Any], _Rules]:
         rules = msgspec.convert(settings, _Rules, strict=False)
         if rules.do_sample is False:
             given["temperature"] = 0.0
-        checked = SamplingParams(**with_defaults(given, {}))
+        checked = SamplingParams(**with_defaults(given, {"stop": given.get("stop")}))
     except (RequestError, msgspec.ValidationError) as error:
         raise ConfigError(
             f"The generation config is invalid: {str(error).rstrip('.')}. Correct it with "

@@ -80,6 +80,8 @@ class Preparer:
             raise RequestError(f"Expected SamplingParams; got {reprlib.repr(params)}.")
         params.output_kind = output_kind or params.output_kind
         params.check_for_model(self._vocab_size, self._config.max_logprobs)
+        if params.takes_default_stops:
+            params.stop = self.defaults.get("stop", [])
         if params.stop and self._tokenizer is None:
             raise RequestError(
                 "stop strings require a tokenizer, but --skip-tokenizer-init is set. Use "
