@@ -124,3 +124,6 @@ class PoolingRequestOutput(Generic[_Output]):
         return PoolingRequestOutput(
             self.request_id, outputs, self.prompt_token_ids, self.num_cached_tokens
         )
+
+
+EmbeddingRequestOutput = ClassificationRequestOutput = ScoringRequestOutput = PoolingRequestOutput

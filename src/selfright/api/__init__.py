@@ -1,1 +1,1 @@
-"""What a Python program calls: LLM, AsyncLLM and beam search."""
+"""What a Python program calls: LLM, AsyncLLM, LLMEngine and beam search."""

@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sized
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+from selfright.api.configs import ModelConfig, VllmConfig
+from selfright.api.refused import RefusedMethods, refuse_stat_loggers
 from selfright.frontend.engine import Engine
 from selfright.frontend.stream import OutputStream
 from selfright.protocol.errors import EngineDeadError
@@ -28,7 +30,7 @@ _INLINE_SIZE = 2048
 _PREPARING_THREADS = 16
 
 
-class AsyncLLM:
+class AsyncLLM(RefusedMethods):
     def __init__(self, engine: Engine) -> None:
         """Returns once the model has loaded, or raises with the reason why it cannot."""
         engine.wait_ready()
@@ -36,8 +38,11 @@ class AsyncLLM:
         self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "selfright-prepare")
 
     @classmethod
-    def from_engine_args(cls, engine_args: Any, usage_context: object = None) -> AsyncLLM:
+    def from_engine_args(
+        cls, engine_args: Any, usage_context: object = None, stat_loggers: object = None
+    ) -> AsyncLLM:
         """`usage_context` labels vLLM's usage reports. Selfright sends none."""
+        refuse_stat_loggers(stat_loggers)
         config, log_stats = engine_args.create_engine_config(), not engine_args.disable_log_stats
         return cls(Engine(config, log_stats, engine_args.enable_log_requests))
 
@@ -72,13 +77,27 @@ class AsyncLLM:
         for name in [request_id] if isinstance(request_id, str) else request_id:
             self.engine.abort(name)
 
+    @cached_property
+    def vllm_config(self) -> VllmConfig:
+        return VllmConfig(self.engine)
+
+    @property
+    def model_config(self) -> ModelConfig:
+        return self.vllm_config.model_config
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.engine.tokenizer
+
     def get_tokenizer(self) -> Tokenizer:
         tokenizer = self.engine.tokenizer
         if tokenizer is None:
             raise ValueError("There is no tokenizer, because skip_tokenizer_init is set.")
         return tokenizer
 
-    async def reset_prefix_cache(self) -> bool:
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
         self.engine.reset_prefix_cache()
         return True
 

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from selfright.api.beam_search import search_beams
 from selfright.api.conversations import as_conversations, chat_prompts
+from selfright.api.llm_engine import LLMEngine
 from selfright.api.offline import OfflineRunner, as_batch, one_each
 from selfright.api.progress_bar import UseTqdm, progress_bar
+from selfright.api.refused import RefusedMethods
 from selfright.arguments.engine_args import EngineArgs
 from selfright.frontend.engine import Engine
 from selfright.inputs import PromptType
@@ -31,6 +33,7 @@ from selfright.sampling_params import BeamSearchParams, SamplingParams
 from selfright.system import log
 
 if TYPE_CHECKING:
+    from selfright.api.configs import ModelConfig
     from selfright.frontend.metrics import Metric
     from selfright.text.tokenization.tokenizer import Tokenizer
 
@@ -38,7 +41,7 @@ Prompts = PromptType | Sequence[PromptType]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class LLM:
+class LLM(RefusedMethods):
     """A model, ready to run. It takes every engine flag as a keyword.
 
     The model runs in a process of its own, which is replaced if it dies, and which ends when this
@@ -56,7 +59,18 @@ class LLM:
             args.create_engine_config(), not args.disable_log_stats, args.enable_log_requests
         )
         self._runner = OfflineRunner(self._engine)
-        self._engine.wait_ready()
+        self.llm_engine = LLMEngine(self._engine)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> LLM:
+        log.configure()
+        for line in engine_args.ignored:
+            log.get_logger(__name__).info("%s", line)
+        return cls(**vars(engine_args))
+
+    @property
+    def model_config(self) -> ModelConfig:
+        return self.llm_engine.model_config
 
     def generate(
         self,
@@ -237,9 +251,10 @@ class LLM:
         stops = {"stop": defaults.get("stop")}
         return SamplingParams(**with_defaults(defaults, stops, SamplingParams.max_tokens))
 
-    def reset_prefix_cache(self) -> bool:
-        self._engine.reset_prefix_cache()
-        return True
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        return self.llm_engine.reset_prefix_cache(reset_running_requests, reset_connector)
 
     def get_metrics(self) -> list[Metric]:
         return self._engine.metrics.snapshot()

@@ -104,13 +104,7 @@ class OfflineRunner:
         self, entries: Iterable[tuple[Any, ...]], tokenization: Mapping[str, Any]
     ) -> Iterator[Any]:
         """A request for each entry, or the RequestError that refuses it."""
-        if unknown := tokenization.keys() - {"add_special_tokens", "truncate_prompt_tokens"}:
-            raise RequestError(
-                f"tokenization_kwargs cannot set {', '.join(sorted(unknown))}; it takes "
-                "add_special_tokens and truncate_prompt_tokens.",
-                "tokenization_kwargs",
-            )
-        keep = tokenization.get("truncate_prompt_tokens")
+        add_special_tokens, keep = read_tokenization(tokenization)
         checked = {}  # by identity: many prompts share one object
         for prompt, params, adapter, priority in entries:
             if isinstance(prompt, RequestError):  # a chat that could not be rendered
@@ -118,14 +112,14 @@ class OfflineRunner:
                 continue
             try:
                 if id(params) not in checked:
-                    meant = params if keep is None else replace(params, truncate_prompt_tokens=keep)
+                    meant = truncated(params, keep)
                     checked[id(params)] = self._engine.check(meant, RequestOutputKind.FINAL_ONLY)
                 yield self._engine.prepare(
                     prompt,
                     checked[id(params)],
                     str(next(self._request_ids)),
                     priority=priority,
-                    add_special_tokens=tokenization.get("add_special_tokens", True),
+                    add_special_tokens=add_special_tokens,
                     lora_request=adapter,
                 )
             except RequestError as error:
@@ -142,6 +136,22 @@ def _row_name(index: int, count: int, source: Any) -> str:
         return ""
     label = source.index[index] if hasattr(source, "iloc") else index
     return f"Prompt {index} of {count}{'' if str(label) == str(index) else f' (index {label})'}: "
+
+
+def read_tokenization(given: Mapping[str, Any] | None) -> tuple[bool, int | None]:
+    """From `tokenization_kwargs`: whether to add special tokens, and how many tokens to keep."""
+    given = given or {}
+    if unknown := given.keys() - {"add_special_tokens", "truncate_prompt_tokens"}:
+        raise RequestError(
+            f"tokenization_kwargs cannot set {', '.join(sorted(unknown))}; it takes "
+            "add_special_tokens and truncate_prompt_tokens.",
+            "tokenization_kwargs",
+        )
+    return given.get("add_special_tokens", True), given.get("truncate_prompt_tokens")
+
+
+def truncated(params: Any, keep: int | None) -> Any:
+    return params if keep is None else replace(params, truncate_prompt_tokens=keep)
 
 
 def as_batch(prompts: Any) -> list[Any]:

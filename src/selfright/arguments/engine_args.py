@@ -5,14 +5,17 @@ from __future__ import annotations
 import argparse
 import copy
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from selfright.arguments import vllm_only
 from selfright.arguments.engine_config import build_config
 from selfright.arguments.engine_options import FLAGS, EngineOptions
-from selfright.arguments.flags import unknown_option
+from selfright.arguments.flags import Flag, unknown_option
 from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import ConfigError
 
+_SCRIPTS_MODEL = "Qwen/Qwen3-0.6B"  # vLLM's default, on which scripts that name no model rely
 _BY_SPELLING = {
     flag.short[2:].replace("-", "_"): name
     for name, flag in FLAGS.items()
@@ -22,6 +25,8 @@ _BY_SPELLING = {
 
 class EngineArgs(EngineOptions):
     """Takes vLLM's other options too, and passes over or refuses each by name."""
+
+    __slots__ = ("ignored",)  # out of vars(), which scripts pass on as keywords
 
     def __init__(self, model: Any = None, **options: Any) -> None:
         options["model"] = model
@@ -43,8 +48,21 @@ class EngineArgs(EngineOptions):
     def _tokenizers_revision(self) -> str:
         return (self.revision if self.tokenizer in (None, self.model) else None) or "main"
 
+    @classmethod
+    def add_cli_args(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        """For a script, which reads the values itself: they have their types and defaults."""
+        defaults = vars(cls(_SCRIPTS_MODEL))
+        for action in cls.add_flags(parser)._actions:
+            if (flag := FLAGS.get(action.dest)) is not None:
+                if action.default is None:  # else the script has set its own
+                    action.default = defaults[action.dest]
+                if flag.kind.arity == "one":
+                    action.type = partial(_read_word, flag)
+        return parser
+
     @staticmethod
-    def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    def add_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        """Each parses as the text that was given, or as None."""
         titles = {option.name: option.metadata["group"] for option in fields(EngineArgs)}
         groups = {
             title: parser.add_argument_group(title) for title in dict.fromkeys(titles.values())
@@ -67,6 +85,13 @@ class EngineArgs(EngineOptions):
             if name != "seed" or self.seed is not None:
                 setattr(checked, name, flag.read(getattr(self, name)))
         return build_config(checked, self.ignored)
+
+
+def _read_word(flag: Flag, word: str) -> Any:
+    try:
+        return flag.read(word)
+    except ConfigError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 class AsyncEngineArgs(EngineArgs):

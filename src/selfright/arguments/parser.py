@@ -32,7 +32,7 @@ class ArgumentParser(argparse.ArgumentParser):
         """The options that were given."""
         if ArgumentParser.before_parsing:
             ArgumentParser.before_parsing(self)
-        words, known = [_with_dashes(word) for word in argv], [a.dest for a in self._actions]
+        words, known = [with_dashes(word) for word in argv], [a.dest for a in self._actions]
         for before, word in pairwise(["", *words]):
             if self._would_misread(word) and before not in ("--api-key", "--hf-token"):
                 typed = word.partition("=")[0]
@@ -69,13 +69,13 @@ def parse_command_line(
     parser.add_argument(
         "--config", metavar="FILE", action="append", help="YAML options; the command line wins"
     )
-    EngineArgs.add_cli_args(parser)
+    EngineArgs.add_flags(parser)
     own = {flag.name: flag for flag in flags}
     for flag in (vllm_only.SERVER_FLAGS | own).values():
         flag.add_to(parser)
     known = vllm_only.FLAGS | engine_options.FLAGS | own
 
-    words, nested = _take_dotted(argv, known)
+    words, nested = take_dotted(argv, known)
     given = parser.parse(words)
     model = given.pop("model_tag", None)
     if model and given.setdefault("model", model) != model:
@@ -85,7 +85,7 @@ def parse_command_line(
 
         given = read_config_file(file, known) | given
     for name, keys, value in nested:
-        given[name] = _with_key(
+        given[name] = with_key(
             Flag(name, values.json_object, {}).read(given.get(name)), keys, value
         )
 
@@ -93,11 +93,11 @@ def parse_command_line(
     return args_class(**given), own_values
 
 
-def _with_dashes(word: str) -> str:
+def with_dashes(word: str) -> str:
     return re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word)
 
 
-def _take_dotted(
+def take_dotted(
     argv: Sequence[str], known: Mapping[str, Flag]
 ) -> tuple[list[str], list[tuple[str, list[str], Any]]]:
     """Separates those like `--hf-overrides.rope_theta 1e6`, which set one key of a JSON option."""
@@ -106,7 +106,7 @@ def _take_dotted(
     plain, nested = [], []
     words = iter(argv)
     for word in words:
-        option, equals, text = _with_dashes(word).partition("=")
+        option, equals, text = with_dashes(word).partition("=")
         flag, *keys = option.removesuffix("+").split(".")
         if not keys or flag not in names:
             plain.append(word)
@@ -123,8 +123,8 @@ def _take_dotted(
     return plain, nested
 
 
-def _with_key(options: Any, keys: Sequence[str], value: Any) -> Any:
+def with_key(options: Any, keys: Sequence[str], value: Any) -> Any:
     if not keys:
         return value
     options = options if isinstance(options, dict) else {}
-    return options | {keys[0]: _with_key(options.get(keys[0]), keys[1:], value)}
+    return options | {keys[0]: with_key(options.get(keys[0]), keys[1:], value)}

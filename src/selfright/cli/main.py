@@ -19,6 +19,7 @@ _COMMANDS = {
     "chat": "talk to a model, here or on a running server",
     "complete": "continue a text, or fill in its middle",
     "doctor": "check this host, and whether a model fits it, without loading anything",
+    "run": "run a program written for vLLM, with Selfright in its place",
     "run-batch": "answer the requests in an OpenAI batch file",
     "bench": "measure latency, throughput or a server",
     "pull": "download a model, or update it",

@@ -63,6 +63,7 @@ class Engine:
     ) -> None:
         """Fetches the model if need be, and returns while the workers are still loading it."""
         log.configure()
+        self.given_config = config  # `config` will have local paths in place of hub names
         limits, replicas = RecoveryLimits.from_environment(), config.data_parallel_size
         if config.distributed_executor_backend == "ray":  # its nodes are checked for the files
             config = with_local_paths(config)

@@ -43,6 +43,13 @@ class Counter(Metric):
 
 
 @dataclass
+class Vector(Metric):
+    """Scripts test each metric for this kind. Selfright has no series of it."""
+
+    values: list[int]
+
+
+@dataclass
 class Gauge(Metric):
     value: float
 

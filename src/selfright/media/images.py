@@ -88,7 +88,7 @@ class ImageInputs:
             )
         try:
             is_animation = picture is not source and getattr(picture, "is_animated", False)
-            picture = _as_rgb(picture, upright=picture is not source)
+            picture = as_rgb(picture, upright=picture is not source)
         except Exception as error:  # Pillow's decoders raise many kinds
             raise RequestError(f"it is damaged ({error})") from None
         if is_animation:
@@ -149,7 +149,7 @@ def _read_header(data: bytes) -> Picture:
     raise RequestError("it is not a PNG, JPEG, GIF, BMP or WebP file, or it is damaged")
 
 
-def _as_rgb(picture: Picture, upright: bool) -> Picture:
+def as_rgb(picture: Picture, upright: bool) -> Picture:
     """As transformers does it: files are turned as their EXIF says, and clear parts are white."""
     import PIL.Image
     import PIL.ImageOps

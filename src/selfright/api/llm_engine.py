@@ -1,0 +1,209 @@
+"""The engine, step by step: vLLM's `LLMEngine`."""
+
+from __future__ import annotations
+
+import itertools
+import queue
+import time
+from collections.abc import Iterable, Mapping
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from selfright.api.configs import ModelConfig, VllmConfig
+from selfright.api.offline import read_tokenization, truncated
+from selfright.api.refused import NO_MODEL_OBJECT, RefusedMethods, refuse, refuse_stat_loggers
+from selfright.frontend.engine import Engine
+from selfright.protocol import checks
+from selfright.protocol.errors import (
+    EngineDeadError,
+    RequestError,
+    SelfrightError,
+    UnavailableError,
+)
+from selfright.sampling_params import RequestOutputKind
+
+if TYPE_CHECKING:
+    from selfright.arguments.engine_args import EngineArgs
+    from selfright.frontend.metrics import Metric
+    from selfright.frontend.requests.request import Request
+    from selfright.inputs import PromptType
+    from selfright.lora.request import LoRARequest
+    from selfright.pooling_params import PoolingParams
+    from selfright.sampling_params import SamplingParams
+    from selfright.text.tokenization.tokenizer import Tokenizer
+
+# While no request streams, a step waits only this long, so that its caller can add more.
+_QUIET_STEP_SECONDS = 0.02
+
+
+class LLMEngine(RefusedMethods):
+    """The model keeps running between steps, so one step may bring several tokens of a request.
+
+    One thread at a time may add, abort and step.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        """Returns once the model has loaded, or raises with the reason why it cannot."""
+        engine.wait_ready()
+        self._engine = engine
+        self._keys = itertools.count()  # not the requests' ids, which may repeat
+        self._unfinished: dict[int, Request] = {}
+        self._ready: queue.SimpleQueue[int] = queue.SimpleQueue()
+
+    @classmethod
+    def from_engine_args(
+        cls,
+        engine_args: EngineArgs,
+        usage_context: object = None,
+        stat_loggers: object = None,
+        enable_multiprocessing: bool = False,
+    ) -> LLMEngine:
+        """Selfright sends no usage reports, and the model always has a process of its own."""
+        refuse_stat_loggers(stat_loggers)
+        config, log_stats = engine_args.create_engine_config(), not engine_args.disable_log_stats
+        return cls(Engine(config, log_stats, engine_args.enable_log_requests))
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams | PoolingParams,
+        arrival_time: float | None = None,
+        lora_request: LoRARequest | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        priority: int = 0,
+    ) -> str:
+        """Starts the request, or raises RequestError. `arrival_time` counts only in its metrics."""
+        checks.instance("request_id", request_id, str)
+        if trace_headers:
+            refuse("trace_headers", "Selfright writes no traces")
+        add_special_tokens, keep = read_tokenization(tokenization_kwargs)
+        request = self._engine.prepare(
+            prompt,
+            truncated(params, keep),
+            request_id,
+            priority=priority,
+            add_special_tokens=add_special_tokens,
+            lora_request=lora_request,
+        )
+        if arrival_time is not None:
+            request.timings.arrival_time = checks.number("arrival_time", arrival_time, 0, 2**40)
+            request.arrived_at = time.monotonic() - max(time.time() - arrival_time, 0)
+        key = next(self._keys)
+        request.notify = partial(self._ready.put, key)
+        self._engine.submit([request])
+        self._unfinished[key] = request
+        return request_id
+
+    def step(self) -> list[Any]:
+        """Waits for news, and returns one output for each request that has any, oldest first.
+
+        A generation that fails alone has the finish_reason "error". Any other failure is raised.
+        """
+        while self._unfinished:
+            streams = any(map(_streams, self._unfinished.values()))
+            try:
+                keys = {self._ready.get(timeout=None if streams else _QUIET_STEP_SECONDS)}
+            except queue.Empty:
+                break
+            keys.update(self._ready.get() for _ in range(self._ready.qsize()))
+            if outputs := self._take(sorted(keys & self._unfinished.keys())):
+                return outputs
+        return []
+
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+        """They give no further output. An id that is unknown, or has finished, is passed over."""
+        names = {request_ids} if isinstance(request_ids, str) else set(request_ids)
+        keys = [key for key, request in self._unfinished.items() if request.request_id in names]
+        self._engine.supervisor.abort([self._unfinished.pop(key) for key in keys])
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._unfinished)
+
+    def get_num_unfinished_requests(self) -> int:
+        """A request counts until `step` has returned its last output."""
+        return len(self._unfinished)
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return self._engine.pooling_tasks or ("generate",)
+
+    @cached_property
+    def vllm_config(self) -> VllmConfig:
+        return VllmConfig(self._engine)
+
+    @property
+    def model_config(self) -> ModelConfig:
+        return self.vllm_config.model_config
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._engine.tokenizer
+
+    def get_tokenizer(self) -> Tokenizer:
+        if self._engine.tokenizer is None:
+            raise RequestError("There is no tokenizer: skip_tokenizer_init is set.")
+        return self._engine.tokenizer
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Raises RequestError, with the reason, if the adapter does not fit the model."""
+        self._engine.add_lora(lora_request)
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        added = self._engine.loras.items()
+        names = [name for name, request in added if request.lora_int_id == lora_id]
+        for name in names:
+            self._engine.remove_lora(name)
+        return bool(names)
+
+    def list_loras(self) -> set[int]:
+        """The numbers of those that `add_lora` has added."""
+        return {request.lora_int_id for request in self._engine.loras.values()}
+
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Running requests carry on: computing them again would give the same bits."""
+        self._engine.reset_prefix_cache()
+        return True
+
+    def get_metrics(self) -> list[Metric]:
+        return self._engine.metrics.snapshot()
+
+    def shutdown(self) -> None:
+        self._engine.shutdown()
+
+    @property
+    def model_executor(self) -> NoReturn:
+        refuse("LLMEngine.model_executor", NO_MODEL_OBJECT)
+
+    @property
+    def engine_core(self) -> NoReturn:
+        refuse("LLMEngine.engine_core", "To end the model's process, call shutdown()")
+
+    def _take(self, keys: list[int]) -> list[Any]:
+        outputs: list[Any] = []
+        for at, key in enumerate(keys):
+            request = self._unfinished[key]
+            try:
+                if isinstance(request.error, EngineDeadError | UnavailableError):
+                    raise request.error
+                output = request.take()
+            except SelfrightError:
+                for later in keys[at:]:  # so that a failure loses no other request's output
+                    self._ready.put(later)
+                if outputs:
+                    break
+                del self._unfinished[key]
+                raise
+            if output is not None:
+                outputs.append(output)
+                if output.finished:
+                    del self._unfinished[key]
+        return outputs
+
+
+def _streams(request: Request) -> bool:
+    """A pooling request counts: its one output comes with its one step."""
+    return getattr(request.params, "output_kind", None) is not RequestOutputKind.FINAL_ONLY

@@ -1,0 +1,25 @@
+"""Reads the embeddings that a server sends as base64."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+EMBED_DTYPES = {"float32": np.dtype("f4"), "float16": np.dtype("f2")}
+_BYTE_ORDERS: dict[str, Any] = {"native": "=", "big": ">", "little": "<"}
+ENDIANNESS = tuple(_BYTE_ORDERS)
+
+
+def binary2tensor(binary: bytes, shape: tuple[int, ...], embed_dtype: str, endianness: str) -> Any:
+    """A torch tensor, so it needs PyTorch."""
+    import torch
+
+    if embed_dtype not in EMBED_DTYPES or endianness not in ENDIANNESS:
+        raise ValueError(
+            f"embed_dtype must be one of {', '.join(EMBED_DTYPES)}, and endianness one of "
+            f"{', '.join(ENDIANNESS)}; got {embed_dtype!r} and {endianness!r}."
+        )
+    native = EMBED_DTYPES[embed_dtype]
+    sent = np.frombuffer(binary, native.newbyteorder(_BYTE_ORDERS[endianness]))
+    return torch.from_numpy(sent.astype(native).reshape(shape))
