@@ -55,3 +55,9 @@ def test_philox_gives_its_authors_known_answer():
     counter = (0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344)
     expected = (0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1)
     assert watermark.philox(counter, 0xA4093822, 0x299F31D0) == expected
+
+
+def test_a_watermark_score_is_the_one_that_vllm_computes():
+    found = watermark.GumbelWatermarkDetector(2**40 + 7, 5).detect([n * n % 7 for n in range(30)])
+    assert (found.score, found.p_value) == pytest.approx((15.256724439615954, 0.16831225392818694))
+    assert (found.num_scored_tokens, found.is_watermarked) == (12, False)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-EMBED_DTYPES = {"float32": np.dtype("f4"), "float16": np.dtype("f2")}
+EMBED_DTYPES: dict[str, np.dtype[Any]] = {"float32": np.dtype("f4"), "float16": np.dtype("f2")}
 _BYTE_ORDERS: dict[str, Any] = {"native": "=", "big": ">", "little": "<"}
 ENDIANNESS = tuple(_BYTE_ORDERS)
 
