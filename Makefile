@@ -15,7 +15,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: chat run test lint test-native test-install test-clients test-gpu-kernels gpu-check bench
-.PHONY: test-packages
+.PHONY: test-wide test-packages
 .PRECIOUS: $(VENV)-%/.installed
 
 run: $(VENV)/.$(ISAS)
@@ -26,6 +26,9 @@ chat: $(VENV)/.$(ISAS)
 
 test: lint
 	$(BIN)/pytest -q -n 3 --dist loadfile -rfEs --durations 15 $(TESTS)
+
+test-wide:
+	WIDE_TESTS=1 $(MAKE) test
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check

@@ -59,7 +59,7 @@ class Stages:
         self, root: Path, results: Path, variables: dict[str, str], deadline: float
     ) -> None:
         self._root, self._results, self._deadline = root, results, deadline
-        self._environment = os.environ | variables
+        self._environment = os.environ | {"WIDE_TESTS": "1"} | variables
         self._summary: dict[str, object] = {}
 
     def run(self, name: str, *arguments: str) -> str | None:

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -6,13 +7,19 @@ import pytest
 from hypothesis import settings
 
 from benchmarks.workspace import SHARED
+from tests.support.wide import fewer
 
 pytest_plugins = ["tests.support.no_silent_skips"]
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=fewer(150)
+)
 settings.load_profile("seeded")
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# The references' matrices are small, and their idle threads would spin on the other tests' cores.
+os.environ.update(OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
+gc.set_threshold(20_000)  # the references' imports alone leave a million objects to walk
 
 # A shell's background job ignores SIGINT, and so would every process that the tests stop with it.
 signal.signal(signal.SIGINT, signal.default_int_handler)

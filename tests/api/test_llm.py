@@ -16,6 +16,7 @@ from selfright.sampling_params import BeamSearchParams
 from selfright.v1.metrics.reader import Counter
 from tests.support.checkpoints import edited_copy, random_checkpoint
 from tests.support.server import wait_until
+from tests.support.wide import WIDE
 
 GREEDY = SamplingParams(temperature=0, max_tokens=4)
 
@@ -212,8 +213,9 @@ def test_a_lower_priority_number_goes_first():
     assert ends == sorted(ends) and ends[0] < ends[-1]  # news that is read together shares a time
 
 
-def test_a_hundred_thousand_prompts_come_back_in_order():
-    prompts = [[index % 499 + 3] for index in range(100_000)]
+def test_many_thousands_of_prompts_come_back_in_order():
+    count = 100_000 if WIDE else 10_000
+    prompts = [[index % 499 + 3] for index in range(count)]
     params = SamplingParams(temperature=0, max_tokens=1)
     options = {"load_format": "dummy", "hf_overrides": {"num_hidden_layers": 1}, "threads": 1}
     with LLM(random_checkpoint("llama"), skip_tokenizer_init=True, **options) as llm:
@@ -221,7 +223,7 @@ def test_a_hundred_thousand_prompts_come_back_in_order():
         outputs = llm.generate(prompts, params)
     assert len({token for [token] in each}) > 100
     assert [output.prompt_token_ids for output in outputs] == prompts
-    assert tokens(outputs) == (each * 201)[:100_000]
+    assert tokens(outputs) == (each * 201)[:count]
 
 
 def test_a_bad_keyword_is_refused_before_anything_starts():

@@ -23,6 +23,7 @@ from tests.faults.support import (
 from tests.support.checkpoints import edited_copy, random_checkpoint
 from tests.support.fake_host import fake_host, write_files
 from tests.support.server import Server
+from tests.support.wide import wide_only
 
 MiB = 2**20
 
@@ -82,7 +83,7 @@ def test_an_unknown_architecture_is_named(faults, tmp_path):
     assert "LlamaForCausalLM" in ending
 
 
-@pytest.mark.parametrize("cgroup", [1, 2])
+@pytest.mark.parametrize("cgroup", [1, *wide_only(2)])
 def test_weights_that_exceed_the_container(faults, tmp_path, smollm, cgroup):
     ending = refusal(faults, smollm, env=fake_host(tmp_path, cgroup, memory=200 * MiB))
     assert "200.0 MiB" in ending
@@ -90,7 +91,7 @@ def test_weights_that_exceed_the_container(faults, tmp_path, smollm, cgroup):
     assert "need" in ending
 
 
-@pytest.mark.parametrize("cgroup", [1, 2])
+@pytest.mark.parametrize("cgroup", [*wide_only(1), 2])
 def test_a_cache_that_exceeds_the_container(faults, tmp_path, smollm, cgroup):
     host = fake_host(tmp_path, cgroup, memory=2048 * MiB)
     ending = refusal(faults, smollm, "--kv-cache-memory-bytes", "8G", env=host)

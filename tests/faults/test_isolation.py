@@ -29,6 +29,7 @@ from tests.faults.support import (
 )
 from tests.support.checkpoints import edited_copy, random_checkpoint
 from tests.support.server import wait_until
+from tests.support.wide import wide_only
 
 TEN_TOKENS = SamplingParams(max_tokens=10, ignore_eos=True, temperature=0)
 
@@ -53,8 +54,7 @@ def beside_others(engine, undisturbed, *prompts):
     ("kind", "cause"),
     [
         ("segfault", "was killed by SIGSEGV while running a step, in operation layers.1.faulty"),
-        ("abort", "was killed by SIGABRT"),
-        ("exit", "exited with status 7"),
+        *wide_only(("abort", "was killed by SIGABRT"), ("exit", "exited with status 7")),
         ("hang", "froze while running a step, in operation layers.1.faulty"),
         ("fail_decode", "was killed by SIGSEGV"),
     ],

@@ -27,6 +27,7 @@ from tests.faults.support import (
 )
 from tests.support.fake_host import fake_host
 from tests.support.server import wait_until
+from tests.support.wide import wide_only
 
 HOW = {signal.SIGKILL: "was killed by SIGKILL", signal.SIGSTOP: "was frozen by a stop signal"}
 
@@ -131,7 +132,7 @@ def test_chaos_among_ranks_and_replicas_changes_no_reply(faults):
         faults.set(step_seconds=0.02)
         client = in_background(keep_asking)
         try:
-            for ranks in ([0], [1], [0, 1]):
+            for ranks in (*wide_only([0], [1]), [0, 1]):
                 replica, (first, second) = chance.randrange(2), chance.sample(list(HOW), 2)
                 strike(replica, ranks, first)  # under load
                 strike(replica, [chance.randrange(2)], second)  # as it starts again

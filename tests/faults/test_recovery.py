@@ -28,6 +28,7 @@ from tests.faults.support import (
 )
 from tests.support.checkpoints import FAMILIES, random_checkpoint
 from tests.support.server import wait_until
+from tests.support.wide import WIDE, wide_only
 
 
 def assert_recovers(config, faults, jobs, position=36):
@@ -40,7 +41,8 @@ def assert_recovers(config, faults, jobs, position=36):
     return undisturbed
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# One for each kind of cache. test_same_bits.py resumes every family, without the processes.
+@pytest.mark.parametrize("family", FAMILIES if WIDE else ["mistral", "deepseek_v3", "qwen3_5_moe"])
 def test_every_family_resumes_to_the_same_bits(family, faults):
     assert_recovers(tiny_config(family), faults, varied_jobs())
 
@@ -48,9 +50,7 @@ def test_every_family_resumes_to_the_same_bits(family, faults):
 @pytest.mark.parametrize(
     "options",
     [
-        {"dtype": "float32"},
-        {"pack_weights": False},
-        {"quantization": "int8"},
+        *wide_only({"dtype": "float32"}, {"pack_weights": False}, {"quantization": "int8"}),
         {"quantization": "int4"},
         {"kv_cache_dtype": "int8"},
         {"speculative": None, "enable_prefix_caching": False, "max_num_seqs": 2},

@@ -24,6 +24,7 @@ from tests.faults.support import (
 )
 from tests.support.checkpoints import random_checkpoint
 from tests.support.server import Server, wait_until
+from tests.support.wide import fewer
 
 STORY = {"prompt": "Once upon a time", "max_tokens": 60, "seed": 1, "ignore_eos": True}
 RESTARTS = "selfright:worker_restarts_total"
@@ -160,7 +161,7 @@ def test_chaos_changes_no_reply(rig):
         wait_until(lambda: server.metric("vllm:generation_tokens_total") > before)
 
     faults.set(step_seconds=0.02)
-    signals = [signal.SIGKILL] * 9 + [signal.SIGSTOP] * 3
+    signals = ([signal.SIGKILL] * 3 + [signal.SIGSTOP]) * fewer(3)
     chance.shuffle(signals)
     with ThreadPoolExecutor(len(jobs)) as pool:
         clients = [pool.submit(keep_asking, *pair) for pair in zip(jobs, undisturbed, strict=True)]

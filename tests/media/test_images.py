@@ -26,6 +26,7 @@ from tests.models.support import build
 from tests.support.checkpoint_recipes import IMAGE_TOKEN
 from tests.support.checkpoints import random_checkpoint
 from tests.support.pictures import data_url, encoded, picture
+from tests.support.wide import fewer
 
 PNG = encoded(picture(64, 96))
 
@@ -98,7 +99,7 @@ def test_patches_match_transformers(processor, height, width, mode, kind):
     np.testing.assert_allclose(patches.inputs["pixels"], expected["pixel_values"], atol=1e-5)
 
 
-@settings(max_examples=300)
+@settings(max_examples=fewer(300))
 @given(st.integers(1, 8000), st.floats(1, 200), st.integers(10, 24), st.integers(0, 8))
 def test_sizes_match_transformers_and_fit_the_tower(height, ratio, most_bits, gap):
     from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
@@ -192,7 +193,7 @@ def test_an_image_past_the_context_is_refused_before_it_is_decoded():
     assert caught.value.code == "context_length_exceeded"
 
 
-@settings(max_examples=200)
+@settings(max_examples=fewer(200))
 @given(st.sampled_from(["PNG", "JPEG", "GIF", "BMP", "WEBP"]), st.data())
 def test_a_damaged_file_loads_or_is_refused(kind, data):
     file = bytearray(encoded(picture(12, 12), kind))

@@ -15,6 +15,7 @@ from selfright.weights.checkpoint import Checkpoint
 from tests.models.support import build, edit_tensors, logprobs
 from tests.support.checkpoint_recipes import RECIPES
 from tests.support.checkpoints import FAMILIES, edited_copy, random_checkpoint, reference
+from tests.support.wide import fewer
 
 
 def assert_same_logprobs(recipe, folder):
@@ -206,7 +207,7 @@ def _paths(config, parents=()):
             yield from _paths(value, (*parents, key))
 
 
-@settings(max_examples=400)
+@settings(max_examples=fewer(400))
 @given(st.data())
 def test_a_damaged_config_builds_or_gives_a_clear_error(tmp_path_factory, data):
     source = random_checkpoint(data.draw(st.sampled_from(list(RECIPES))))

@@ -15,6 +15,7 @@ from tests.parallel.quantized_checkpoints import write_quantized
 from tests.support.checkpoint_recipes import IMAGE_TOKEN
 from tests.support.checkpoints import random_checkpoint, reference
 from tests.support.pictures import picture
+from tests.support.wide import wide_only
 
 DENSE, MOE, LATENT, HYBRID = "llama", "qwen3_moe", "deepseek_v3", "qwen3_5_moe"
 PARAMS = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0, prompt_logprobs=0)
@@ -77,9 +78,7 @@ def named(value):
     ("family", "form"),
     [
         (DENSE, {"tensor": 4}),  # more ranks than KV heads
-        (MOE, {"tensor": 2}),
-        (LATENT, {"tensor": 2}),
-        (HYBRID, {"tensor": 2}),
+        *wide_only((MOE, {"tensor": 2}), (LATENT, {"tensor": 2}), (HYBRID, {"tensor": 2})),
         (MOE, {"tensor": 2, "expert": True, "pipeline": 2, "data": 2}),
         (LATENT, {"tensor": 4, "expert": True}),
         (HYBRID, {"tensor": 2, "expert": True, "pipeline": 2}),
@@ -97,10 +96,10 @@ def test_split_layers_match_one_rank_and_transformers(family, form):
     ("family", "form", "options"),
     [
         (DENSE, {"pipeline": 2, "data": 2}, {}),
-        (MOE, {"pipeline": 2, "data": 2}, {"dtype": "float32"}),
-        (LATENT, {"pipeline": 2, "data": 2}, {"dtype": "float32"}),
+        *wide_only((MOE, {"pipeline": 2, "data": 2}, {"dtype": "float32"})),
+        *wide_only((LATENT, {"pipeline": 2, "data": 2}, {"dtype": "float32"})),
         (HYBRID, {"pipeline": 3}, {"dtype": "float32"}),  # stages with no pages, and no state
-        (HYBRID, {"data": 2}, {"dtype": "float32"}),
+        *wide_only((HYBRID, {"data": 2}, {"dtype": "float32"})),
     ],
     ids=named,
 )

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from selfright.protocol.errors import CheckpointError, RequestError
 from selfright.text.tokenization.tokenizer import Tokenizer
+from tests.support.wide import fewer
 
 WORDS = ["the", "cat", "Sat", "naïve", "on", "a", "mat", "日本", "[SEP]", "</s>", "."]
 TEXTS = st.lists(st.sampled_from(WORDS), min_size=1, max_size=12).map(" ".join)
@@ -46,7 +47,7 @@ def both(request, tmp_path_factory):
     return Tokenizer.load(folder), AutoTokenizer.from_pretrained(folder)
 
 
-@settings(max_examples=40)
+@settings(max_examples=fewer(40))
 @given(first=TEXTS, second=TEXTS, length=st.none() | st.integers(6, 40))
 def test_pairs_and_cuts_match_transformers(both, first, second, length):
     ours, theirs = both

@@ -14,6 +14,7 @@ from selfright.text.parsers.events import Content, Reasoning, ToolCall
 from selfright.text.parsers.reasoning import Thinking
 from selfright.text.parsers.reply_parser import ExpectedReply, ReplyParser
 from selfright.text.parsers.tool_format import Call
+from tests.support.wide import fewer
 
 TOOLS = {
     "ping": {"type": "object", "properties": {}},
@@ -57,7 +58,7 @@ call_lists = st.lists(
     max_size=3,
 )
 cut_sizes = st.lists(st.integers(1, 12), min_size=1, max_size=6)
-quick = settings(max_examples=30)
+quick = settings(max_examples=fewer(60))
 
 
 def parse(expected, text, sizes=None):
@@ -100,7 +101,7 @@ def test_calls_survive_any_cuts(name, calls, sizes):
 
 
 @every_format
-@settings(max_examples=60)
+@quick
 @given(calls=call_lists, sizes=cut_sizes, junk=texts, where=st.floats(0, 1), lost=st.integers(0, 9))
 def test_damaged_calls_stream_as_they_parse_whole(name, calls, sizes, junk, where, lost):
     text = FORMATS[name].write(calls)

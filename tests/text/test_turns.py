@@ -16,6 +16,7 @@ from selfright.text.parsers.events import ToolCall
 from selfright.text.parsers.reasoning import Thinking
 from selfright.text.parsers.registry import TOOL_FORMATS
 from selfright.text.parsers.tool_format import Call
+from tests.support.wide import fewer
 
 ASK = [{"role": "user", "content": "Go"}]
 BARE = "{% for m in messages %}{{ m.content }}{% endfor %}"
@@ -76,7 +77,7 @@ def random_reply(turn, vocabulary, seed):
 def test_a_random_model_makes_only_valid_calls(chat, vocabulary, choice):
     turn = chat.prepare(ASK, tools=tools(), tool_choice=choice)
     assert '"book"' in turn.prompt.text
-    for seed in range(5):
+    for seed in range(fewer(5)):
         calls = random_reply(turn, vocabulary, seed)
         assert calls
         assert all(isinstance(call, ToolCall) for call in calls), calls

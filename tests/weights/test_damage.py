@@ -14,6 +14,7 @@ from selfright.models.registry import read_checkpoint
 from selfright.protocol.errors import CheckpointError
 from selfright.weights.files.pickles import read_pickle
 from selfright.weights.gguf.tokenizer import load_tokenizer
+from tests.support.wide import fewer
 from tests.weights.gguf_files import write_gguf
 from tests.weights.support import write_folder
 
@@ -87,7 +88,7 @@ _EDITS = st.tuples(
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@settings(max_examples=300)
+@settings(max_examples=fewer(300))
 @given(edits=st.lists(_EDITS, min_size=1, max_size=3))
 def test_any_damage_is_survived(samples, layout, edits):
     path, sound = samples[layout]

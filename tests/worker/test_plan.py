@@ -16,6 +16,7 @@ from selfright.worker.start.memory import Needs, fit, needs_of
 from selfright.worker.start.plan import make_plan
 from tests.support.checkpoints import edited_copy, random_checkpoint
 from tests.support.fake_host import GiB, fake_host
+from tests.support.wide import fewer
 
 MiB = 2**20
 
@@ -34,7 +35,7 @@ def follow(advice, config):
         yield replace(config, kv_cache_memory_bytes=int(size), num_gpu_blocks_override=None)
 
 
-@settings(max_examples=1000)
+@settings(max_examples=fewer(1000))
 @given(
     weights=st.integers(1, 8000),
     page=st.sampled_from([4096, 655_360, 2_000_000]),

@@ -10,6 +10,7 @@ from selfright.protocol.config import SpeculativeConfig
 from selfright.protocol.messages import Adapter, Sibling
 from selfright.worker.scheduling import adapters
 from tests.support.step_loop import Client, sequence
+from tests.support.wide import fewer
 from tests.worker.fake_model import PAGE, POISON, expected, fake_loop, open_fake_adapter
 
 LOOPS = [(None, False), ("suffix", False), ("draft_model", False), (None, True), ("ngram", True)]
@@ -117,7 +118,7 @@ def step_and_check_progress(client, model):
 def test_every_sequence_gets_its_own_tokens_and_nothing_leaks(hybrid, method, overlap, monkeypatch):
     monkeypatch.setattr(adapters, "open_adapter", open_fake_adapter)
     totals = Counter()
-    for seed in range(40):
+    for seed in range(fewer(40)):
         try:
             totals += play(seed, hybrid, method, overlap)
         except AssertionError as error:
