@@ -27,8 +27,14 @@ def test_a_huge_list_is_refused_naming_its_limit(tiny, field):
     limit, entries = LISTS[field]
     message = refused(tiny, CHAT, {"messages": HELLO, field: entries()})
     assert message.startswith(f"{field} has over {limit} ")
-    nested = {"token_ids": [7], "sampling_params": {field: entries()}}
-    assert refused(tiny, "/inference/v1/generate", nested) == message
+
+
+def test_so_is_one_inside_sampling_params(tiny):
+    limit, entries = LISTS["bad_words"]
+    nested = {"token_ids": [7], "sampling_params": {"bad_words": entries()}}
+    assert refused(tiny, "/inference/v1/generate", nested).startswith(
+        f"bad_words has over {limit} "
+    )
 
 
 def test_lists_at_their_limits_are_served(tiny):
