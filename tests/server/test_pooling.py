@@ -89,6 +89,10 @@ def test_a_decoder_embeds_conversations_and_keeps_some_dimensions(tiny_model):
         ids = post(server, "/tokenize", messages=HELLO, add_generation_prompt=False)["tokens"]
         [whole] = vectors(server, messages=HELLO)
         assert np.array_equal(vectors(server, input=ids)[0], whole)
+        letters = [post(server, "/tokenize", prompt=letter)["tokens"][0] for letter in " the" * 9]
+        error = refusal(server.http.post(EMBED, json={"input": [ids, letters]}))
+        assert "would not make of any text" in error["message"]
+        assert len(vectors(server, input=letters, add_special_tokens=False)) == 1
         [short] = vectors(server, messages=HELLO, dimensions=16)
         assert np.allclose(short, whole[:16] / np.linalg.norm(whole[:16]), atol=1e-6)
 
@@ -168,6 +172,10 @@ def test_bad_requests_and_the_wrong_kind_of_model(embedder, reranker, tiny):
         (reranker, "/rerank", {"query": "a", "documents": []}, "0 documents"),
         (reranker, "/rerank", {"query": "a", "documents": ["b", TITLED]}, "documents[1].title"),
         (reranker, "/rerank", {"query": "a", "documents": ["b"], "rank_fields": ["c"]}, "rank_f"),
+        (reranker, "/rerank", {"query": "a", "documents": ["b"], "top_k": 1}, "use top_n"),
+        (embedder, EMBED, {"input": "a", "task": "retrieval.query"}, "input_type"),
+        (embedder, EMBED, {"input": "a", "output_dimension": 64}, "use dimensions"),
+        (embedder, EMBED, {"input": "a", "output_dtype": "int8"}, "embed_dtype"),
         (tiny, EMBED, {"input": "a"}, "--runner pooling"),
         (tiny, "/rerank", {"query": "a", "documents": ["b"]}, "--runner pooling"),
     ]:

@@ -202,6 +202,7 @@ def test_other_servers_settings_are_refused_naming_ours_unless_they_ask_for_noth
         ("repeat_penalty", 1.1, "repetition_penalty"),
         ("typical_p", 0.5, "top_p"),
         ("do_sample", False, "temperature"),
+        ("context", "The user is Ann.", "would not reach the model"),
         ("chat_history", HELLO, "would not reach the model"),
     ]:
         message = complaint(tiny, path, **{field: value})

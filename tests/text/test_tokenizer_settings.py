@@ -3,9 +3,12 @@
 import inspect
 import json
 import shutil
+from itertools import islice
 
 import pytest
 
+from selfright.frontend.requests.pooling_inputs import InputEncoder
+from selfright.models.pooling.sentence_inputs import InputFormat
 from selfright.protocol.errors import CheckpointError
 from selfright.text.chat.prompt import render_chat
 from selfright.text.tokenization.tokenizer import Tokenizer
@@ -86,6 +89,28 @@ def test_settings_beside_older_files(sources, source, kind, settings, tmp_path):
     (tmp_path / "added_tokens.json").write_text(json.dumps({"<new>": size + 1, "<image>": size}))
     ours, theirs = both(sources[source], OLDER[source], tmp_path, kind, settings)
     assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
+
+
+def test_a_step_that_only_tokenizer_json_has_is_kept(smollm):
+    """SmolLM2 sets digits apart first. transformers 5 builds GPT-2's rule in place of that."""
+    from transformers import PreTrainedTokenizerFast
+
+    as_saved = PreTrainedTokenizerFast(tokenizer_file=str(smollm / "tokenizer.json"))
+    ours, text = Tokenizer.load(smollm), "😀 ½ ﬁ = [\n    1,  2]"
+    assert ours.encode(text) == as_saved.encode(text)
+    assert "ĊĠĠĠĠ" in ours.tokenize(text)
+
+
+def test_another_tokenizers_ids_are_told_from_a_models_own(smollm, sources, shared_data):
+    ours, other = Tokenizer.load(smollm), Tokenizer.load(sources["bert"])
+    is_own = InputEncoder(InputFormat(), ours, raw_text=False).could_have_made
+    with (shared_data / "wikitext2_test.txt").open() as lines:
+        texts = list(islice((line for line in lines if len(line) > 1000), 20))
+    for text in texts:
+        ids = ours.encode(text + "😀")
+        assert is_own(ids) and is_own(ids[7:-1]) and is_own(ids[:30] + ids[61:])
+    passed = sum(is_own(other.encode(text, add_special_tokens=False)) for text in texts)
+    assert passed <= len(texts) // 4  # and one that does not is enough to refuse a request
 
 
 @pytest.mark.parametrize("release", ["4.45.0", "5.1.0"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ _ROLES = {
 }
 # By these, sentence-transformers tells a template that reads lists of parts.
 _READS_PARTS = ("content[0]", ".type", "'type'", '"type"', "message.content[")
+_SAMPLED_IDS = 512
+_IDS_LOST_AT_SEAMS = 4
 
 
 class Purpose(NamedTuple):
@@ -91,6 +94,15 @@ class InputEncoder:
         ids = self.encode(["a"], Purpose(), 2**16, True).ids
         special = self._tokenizer.special_ids - {self._tokenizer.unk_token_id}
         return next(((ids[at], at) for at in (0, -1) if ids and ids[at] in special), None)
+
+    def could_have_made(self, ids: list[int]) -> bool:
+        """A tokenizer's own ids come back from their text, but for a few at a cut or a join.
+
+        Of another tokenizer's, only some in a hundred do not, so a short list passes.
+        """
+        ids = ids[:_SAMPLED_IDS]
+        again = self._tokenizer.encode(self._tokenizer.decode(ids), add_special_tokens=False)
+        return (Counter(ids) - Counter(again)).total() <= _IDS_LOST_AT_SEAMS
 
     def _count_prompt(self, prompt: str, add_special_tokens: bool) -> int:
         ids = self._tokenizer.encode(prompt, add_special_tokens) if prompt else []

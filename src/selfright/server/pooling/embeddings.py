@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Callable, Sequence
+from heapq import nlargest
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from starlette.responses import Response
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from selfright.frontend.requests.request import Request
     from selfright.ops.matrices import Floats
 
+_SAMPLED = 16  # of a request's lists of ids
 _FOREIGN_IDS = (
     "LangChain's OpenAIEmbeddings sends another tokenizer's ids unless it is given "
     "check_embedding_ctx_length=False."
@@ -55,6 +57,11 @@ class PoolingBody(Body, kw_only=True):
     REFUSED: ClassVar[dict[str, str]] = {
         **dict.fromkeys(("activation", "softmax"), "use use_activation"),
         "mm_processor_kwargs": "pooling takes only text",
+        "task": "to embed a query or a document, use input_type or prompt_name",
+        **dict.fromkeys(("output_dimension", "output_dimensionality"), "use dimensions"),
+        **dict.fromkeys(("output_dtype", "embedding_types"), "use encoding_format and embed_dtype"),
+        "late_chunking": "each input is embedded alone",
+        "max_tokens_per_doc": "use truncate_prompt_tokens",
         "truncation_side": "truncate_prompt_tokens cuts as the model's tokenizer does",
         **dict.fromkeys(
             ("instruction", "prompt"),
@@ -184,20 +191,26 @@ def _prepare(
 
 
 def _check_own_ids(service: Service, prompts: Sequence[Any]) -> None:
-    """Another tokenizer's ids are often in range, but lack the token that ours always adds."""
-    pooler = service.engine.pooler
-    boundary = pooler and pooler.encoder and pooler.encoder.boundary
-    if not boundary:
+    """Another tokenizer's ids are often in range, but are not what ours makes of any text."""
+    encoder = service.engine.pooler and service.engine.pooler.encoder
+    lists = [prompt["prompt_token_ids"] for prompt in prompts]
+    if encoder and encoder.boundary:
+        token, at = encoder.boundary
+        if any(ids[at] != token for ids in lists):
+            spelled = f"{token} ({service.tokenizer.token_text(token).strip()})"
+            raise _not_own(f"do not {'end' if at else 'start'} with {spelled}, as this model's do")
+    elif encoder and not all(map(encoder.could_have_made, nlargest(_SAMPLED, lists, key=len))):
+        raise _not_own("this model's tokenizer would not make of any text")
+    else:
         note_once(f"Token ids were given to be pooled: they must be this model's. {_FOREIGN_IDS}")
-        return
-    token, at = boundary
-    if any(prompt["prompt_token_ids"][at] != token for prompt in prompts):
-        raise RequestError(
-            f"input holds token ids that do not {'end' if at else 'start'} with {token} "
-            f"({service.tokenizer.token_text(token).strip()}), as this model's do. Send text, or "
-            f"set add_special_tokens to false to pool them as they are. {_FOREIGN_IDS}",
-            "input",
-        )
+
+
+def _not_own(how: str) -> RequestError:
+    return RequestError(
+        f"input holds token ids that {how}. Send text, or set add_special_tokens to false to pool "
+        f"them as they are. {_FOREIGN_IDS}",
+        "input",
+    )
 
 
 def _conversation(service: Service, body: ClassifyRequest, messages: list[Object]) -> str:

@@ -54,6 +54,7 @@ class RerankRequest(PoolingBody, kw_only=True):
     REFUSED: ClassVar[dict[str, str]] = PoolingBody.REFUSED | {
         "rank_fields": "only a document's text is scored"
     }
+    SYNONYMS: ClassVar[dict[str, str]] = {"top_k": "top_n"}
 
 
 async def score(call: Call, body: ScoreRequest) -> Response:
