@@ -50,7 +50,7 @@ test-client-%: $(VENV)/.test $(VENV)-%/.installed
 		tests/clients/test_$*.py
 
 test-gpu-kernels: $(VENV)/.test
-	CAPABILITIES="$(CAPABILITIES)" $(BIN)/pytest -q tests/backends/cuda/test_compiling.py
+	WIDE_TESTS=1 CAPABILITIES="$(CAPABILITIES)" $(BIN)/pytest -q tests/backends/cuda/test_compiling.py
 
 gpu-check: $(VENV)/.test
 	$(BIN)/python -m scripts.pack_gpu_check dist/gpu-check.pyz

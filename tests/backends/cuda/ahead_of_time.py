@@ -22,9 +22,11 @@ from selfright.ops import Attention, Expert, Rope, Router
 from selfright.ops.matrices import Affine, Dense, Fp8, Linear
 from tests.backends.cpu.support import matrix, normal, one_sequence, vector
 from tests.backends.cuda.model import VOCABULARY, Everything, batch_of
+from tests.support.wide import WIDE
 
 WIDTH = 1024  # tiles do not depend on a matrix's size
-ROWS = (1, 40, 100, 300, 1100)  # a step for each tile
+# A step for each tile, or for the smallest and the largest.
+ROWS = (1, 40, 100, 300, 1100) if WIDE else (1, 1100)
 FORMATS = {
     "bfloat16": Dense("bfloat16"),
     "float16": Dense("float16"),

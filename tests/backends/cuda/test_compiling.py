@@ -16,6 +16,7 @@ import pytest
 
 import selfright.backends
 from tests.backends.cuda.ahead_of_time import WORKLOADS
+from tests.support.wide import wide_only
 
 KERNELS = Path(selfright.backends.__file__).parent / "cuda" / "kernels"
 HELPERS = ("common", "formats")
@@ -23,7 +24,7 @@ SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most that one pr
 # Bytes a thread. Attention keeps a second accumulator, which it touches once for each lane.
 MOST_SPILLED = {"attend": 512}
 FEW_SPILLED = 16
-CHECKED = [(86, "layer/4-bit/32"), (90, "everything/float16"), (120, "layer/bfloat16")]
+CHECKED = [(86, "layer/4-bit/32"), (90, "everything/float16"), *wide_only((120, "layer/bfloat16"))]
 if chosen := os.environ.get("CAPABILITIES"):
     CHECKED = list(itertools.product(map(int, chosen.split()), WORKLOADS))
 

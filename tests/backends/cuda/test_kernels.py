@@ -4,6 +4,8 @@ The interpreter is slow, so these are the cases of tests/backends/cpu that reach
 kernel. On a GPU, scripts/check_gpu.py runs all the others too.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -24,7 +26,8 @@ from tests.backends.cpu.support import (
     product,
     stored,
 )
-from tests.backends.cpu.test_sequence_operations import attention
+from tests.backends.cpu.test_sequence_operations import LENGTHS, attention
+from tests.support.wide import WIDE
 
 # The interpreter computes the lanes that a mask then drops, and NumPy warns of them.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -48,7 +51,10 @@ FORMATS = [
 
 @pytest.mark.parametrize("name", CHOSEN)
 def test_matches_the_reference(name):
-    assert_close(CASES[name].run("cuda"), CASES[name].expected, 2e-5)
+    case = CASES[name]
+    if case.lengths == LENGTHS and not WIDE:
+        case = replace(case, lengths=(1, 35))  # still several pages, tiles and blocks
+    assert_close(case.run("cuda"), case.expected, 2e-5)
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
