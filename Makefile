@@ -24,8 +24,9 @@ run: $(VENV)/.$(ISAS)
 chat: $(VENV)/.$(ISAS)
 	$(BIN)/selfright chat $(MODEL) $(FLAGS)
 
+# xdist would leave the files with few tests to the end, and some of those are the slowest.
 test: lint
-	$(BIN)/pytest -q -n 3 --dist loadfile -rfEs --durations 15 $(TESTS)
+	$(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder -rfEs --durations 15 $(TESTS)
 
 test-wide:
 	WIDE_TESTS=1 $(MAKE) test
