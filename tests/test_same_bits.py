@@ -36,7 +36,14 @@ PRECISIONS = {
     "int4": {"quantization": "int4"},
     "int8-cache": {"kv_cache_dtype": "int8"},
 }
-SETUPS = [f"{family}/{precision}" for family in FAMILIES for precision in PRECISIONS]
+# A precision acts on operations, and the other families cover nearly all of these ones'.
+DEFAULT_ONLY = ("granite", "smollm3", "mixtral", "gpt_oss")
+SETUPS = [
+    f"{family}/{precision}"
+    for family in FAMILIES
+    for precision in (["default"] if family in DEFAULT_ONLY else PRECISIONS)
+]
+SETUPS += ["gpt_oss/int4"]  # biases and clamps, in quantised experts
 # What only some checkpoints can show: pictures, grammars, and contexts of many attention spans.
 SETUPS += ["qwen3_5/default/images", "qwen3_5/int8/images"]
 SETUPS += ["llama/default/grammar", "qwen3_5/default/grammar"]

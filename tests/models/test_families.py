@@ -9,6 +9,7 @@ import pytest
 from selfright import LLM, SamplingParams
 from selfright.models.registry import build_model
 from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import CheckpointError
 from selfright.weights.checkpoint import Checkpoint
 from tests.models.support import (
     build,
@@ -21,6 +22,7 @@ from tests.models.support import (
 from tests.support.checkpoint_recipes import ORIGINAL_LENGTH, RECIPES, WINDOW
 from tests.support.checkpoints import FAMILIES, edited_copy, random_checkpoint, reference
 
+MIXTRAL, GPT_OSS = "mistralai--Mixtral-8x7B-v0.1", "openai--gpt-oss-20b"
 EXACT = 0.001  # the largest error, in float32 throughout
 ROUNDED = 0.15  # the mean error, where activations or the cache are rounded
 
@@ -101,6 +103,19 @@ def _set(path, value):
         ("deepseek_v3", "rope_parameters.mscale_all_dim", 1.0),
         ("qwen3_5", "text_config.rope_parameters.partial_rotary_factor", 0.25),
         ("qwen3_5_moe", "text_config.num_experts_per_tok", 4),
+        ("granite", "embedding_multiplier", 3.3),
+        ("granite", "attention_multiplier", 0.16),
+        ("granite", "residual_multiplier", 0.44),
+        ("granite", "logits_scaling", 1.0),
+        ("granite", "rms_norm_eps", 0.1),
+        ("smollm3", "no_rope_layers", [1, 1, 1]),
+        ("smollm3", "sliding_window", WINDOW + 1),
+        ("mixtral", "num_experts_per_tok", 2),
+        ("mixtral_stacked", "sliding_window", WINDOW + 1),
+        ("gpt_oss", "swiglu_limit", 1.7),
+        ("gpt_oss", "swiglu_alpha", 1.702),
+        ("gpt_oss", "sliding_window", WINDOW + 1),
+        ("gpt_oss", "rope_parameters.truncate", True),
         ("opt", "activation_function", "gelu"),
         ("opt_350m", "num_attention_heads", 2),
         ("gpt2", "scale_attn_by_inverse_layer_idx", False),
@@ -111,6 +126,16 @@ def test_a_wrong_setting_is_noticed(recipe, key, wrong, tmp_path):
     folder = edited_copy(random_checkpoint(recipe), tmp_path / "model", _set(key, wrong))
     error = np.abs(logprobs(build(folder, dtype="float32"), tokens) - expected)
     assert error.mean() > 10 * EXACT
+
+
+@pytest.mark.parametrize(
+    ("recipe", "keys"),
+    [("smollm3", ["no_rope_layers", "layer_types"]), ("gpt_oss", ["layer_types"])],
+)
+def test_lists_of_layers_that_a_config_leaves_out_follow_from_the_rest(recipe, keys):
+    tokens, expected = reference(recipe)
+    model = build(random_checkpoint(recipe), dtype="float32", hf_overrides=dict.fromkeys(keys))
+    assert np.abs(logprobs(model, tokens) - expected).max() < EXACT
 
 
 def test_a_wrong_decay_is_noticed():
@@ -169,11 +194,17 @@ def test_every_published_config_builds_with_as_many_weights_as_transformers_has(
 
     files = sorted((shared_data / "configs").glob("*.json"))
     assert len(files) >= 7
+    files += [shared_data / "configs" / "current" / f"{name}.json" for name in (MIXTRAL, GPT_OSS)]
     for file in files:
-        checkpoint = Counting(file, "dummy")
+        checkpoint = Counting(file, "dummy", {"quantization_config": None})
         build_model(checkpoint, EngineConfig(model=str(file)), 2048)
         config = json.loads(file.read_text())
         kind = getattr(transformers, config["architectures"][0])
         with torch.device("meta"):
             theirs = kind(kind.config_class(**config))
         assert checkpoint.weights == theirs.num_parameters(), file.name
+
+
+def test_mxfp4_is_refused_by_name(shared_data):
+    with pytest.raises(CheckpointError, match="quant_method 'mxfp4'"):
+        build(shared_data / "configs" / "current" / f"{GPT_OSS}.json", load_format="dummy")

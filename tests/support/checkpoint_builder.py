@@ -72,6 +72,8 @@ def _randomised(name, fresh):
         return noise * 0.7 - 1.2  # a state that lasts for some tokens, and not for ever
     if name.endswith("bias"):
         return noise * 0.2
+    if name.endswith("sinks"):
+        return noise * 2 + 4  # as high as the best of a head's scores
     if fresh.ndim == 1:
         weight = 1 + 0.2 * noise
         if re.search(r"[qk]_norm", name):
@@ -85,7 +87,9 @@ def _randomised(name, fresh):
         inputs = fresh.shape[0]
     else:
         inputs = fresh.shape[-1] if fresh.ndim == 3 else fresh[0].numel()
-    peaked = re.search(r"\.(q_proj|k_proj|q_b_proj|kv_b_proj|qkv_proj|qkv|c_attn|gate)\.", name)
+    peaked = re.search(
+        r"\.(q_proj|k_proj|q_b_proj|kv_b_proj|qkv_proj|qkv|c_attn|gate|router)\.", name
+    )
     return noise * inputs**-0.5 * (_ATTENTION_GAIN if peaked else 1.0)
 
 

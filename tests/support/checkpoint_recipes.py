@@ -60,6 +60,7 @@ _QWEN3_MOE = {
     "mlp_only_layers": [1],
     "norm_topk_prob": True,
 }
+_MIXTRAL = {**_LLAMA, "intermediate_size": 96, "num_local_experts": 6, "num_experts_per_tok": 3}
 _DEEPSEEK = {
     **_LLAMA,
     **_EXPERTS,
@@ -165,6 +166,43 @@ RECIPES = {
     "qwen3_5_text": Recipe("Qwen3_5ForCausalLM", _QWEN3_5_DENSE),
     "qwen3_5_moe": Recipe("Qwen3_5MoeForConditionalGeneration", _QWEN3_5_MOE, _TOWER),
     "qwen3_5_moe_stacked": Recipe("Qwen3_5MoeForCausalLM", _QWEN3_5_MOE, published_layout=False),
+    "granite": Recipe(
+        "GraniteForCausalLM",
+        {
+            **_LLAMA,
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.15,
+            "residual_multiplier": 0.4,
+            "logits_scaling": 1.1,
+            "rms_norm_eps": 0.02,  # large enough to matter, since it is rescaled
+            "tie_word_embeddings": True,
+        },
+    ),
+    "smollm3": Recipe(
+        "SmolLM3ForCausalLM",
+        {
+            **_LLAMA,
+            "num_hidden_layers": 3,
+            "no_rope_layer_interval": 2,
+            "use_sliding_window": True,
+            "sliding_window": WINDOW,
+        },
+    ),
+    "mixtral": Recipe("MixtralForCausalLM", _MIXTRAL),
+    "mixtral_stacked": Recipe(
+        "MixtralForCausalLM", {**_MIXTRAL, "sliding_window": WINDOW}, published_layout=False
+    ),
+    "gpt_oss": Recipe(
+        "GptOssForCausalLM",
+        {
+            **_MIXTRAL,
+            **_stretched("yarn", truncate=False),
+            "head_dim": 48,
+            "sliding_window": WINDOW,
+            "swiglu_limit": 1.5,
+            "swiglu_alpha": 1.4,
+        },
+    ),
     "opt": Recipe("OPTForCausalLM", {**_SMALL, "ffn_dim": 256}, dtype="float16"),
     "opt_350m": Recipe(
         "OPTForCausalLM",

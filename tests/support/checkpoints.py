@@ -32,6 +32,10 @@ FAMILIES = (
     "qwen3_5_moe",
     "opt",
     "gpt2",
+    "granite",
+    "smollm3",
+    "mixtral",
+    "gpt_oss",
 )
 
 _HERE = Path(__file__).resolve().parent

@@ -37,8 +37,11 @@ _BUILT_IN = (
     "deepseek_v3:DeepseekV3",
     "gemma3:Gemma3",
     "gpt2:GPT2",
+    "gpt_oss:GptOss",
+    "granite:Granite",
     "llama:Llama",
     "mistral:Mistral",
+    "mixtral:Mixtral",
     "opt:OPT",
     "phi3:Phi3",
     "qwen2:Qwen2",
@@ -46,6 +49,7 @@ _BUILT_IN = (
     "qwen3:Qwen3Moe",
     "qwen3_5:Qwen3_5",
     "qwen3_5:Qwen3_5Moe",
+    "smollm3:SmolLM3",
 )
 
 

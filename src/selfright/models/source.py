@@ -27,6 +27,10 @@ class Scope:
     def __truediv__(self, child: str | int) -> Scope:
         return Scope(self.checkpoint, f"{self.name}.{child}".strip("."))
 
+    @property
+    def parent(self) -> Scope:
+        return Scope(self.checkpoint, self.name.rpartition(".")[0])
+
     def exists(self) -> bool:
         """Whether a tensor has exactly this name. Never true of dummy weights."""
         return self.checkpoint.has(self.name)

@@ -104,8 +104,8 @@ class Checkpoint:
     def matrix(self, name: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
         """The same handle each time. `transposed` says that it is stored as [inputs, outputs].
 
-        More dimensions are flattened: [experts, a, b] serves as [experts * a, b], and a
-        convolution's [a, b, c, d] as [a, b * c * d].
+        More dimensions are flattened: [experts, a, b] serves as [experts * a, b], or transposed as
+        [experts * b, a], and a convolution's [a, b, c, d] as [a, b * c * d].
         """
         key = (name, outputs, inputs, transposed)
         if key not in self._matrices:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from selfright.ops.matrices import Matrix, Rows, Vector
 from selfright.protocol.errors import CheckpointError
@@ -59,10 +62,7 @@ class FolderWeights:
         tensor.check_dtype(*DENSE)
         format = DENSE[tensor.dtype]
         if transposed:
-            if tensor.shape != (inputs, outputs):
-                raise tensor.misshapen(inputs, outputs)
-            columns = Transposer(tensor)
-            return Matrix(name, outputs, inputs, format, lambda a, b: Rows(columns.rows(a, b)))
+            return Matrix(name, outputs, inputs, format, _columns(tensor, outputs, inputs))
         # A stack of experts flattens into more outputs, and a convolution into more inputs.
         leading = (math.prod(tensor.shape[:cut]) for cut in range(1, len(tensor.shape)))
         if tensor.size != outputs * inputs or outputs not in leading:
@@ -75,6 +75,23 @@ class FolderWeights:
         if tensor.size != size:
             raise tensor.misshapen(size)
         return Vector(name, size, tensor.floats)
+
+
+def _columns(tensor: StoredTensor, outputs: int, inputs: int) -> Callable[[int, int], Rows]:
+    """Reads [inputs, outputs] as its transpose, and a stack of them as one after another."""
+    if tensor.shape[-2:-1] != (inputs,) or tensor.size != outputs * inputs:
+        raise tensor.misshapen(inputs, outputs)
+    width = tensor.shape[-1]
+    parts = [Transposer(tensor, index) for index in range(outputs // width)]
+
+    def read(start: int, stop: int) -> Rows:
+        rows = [
+            parts[at].rows(max(start - at * width, 0), min(stop - at * width, width))
+            for at in range(start // width, -(-stop // width))
+        ]
+        return Rows(rows[0] if len(rows) == 1 else np.concatenate(rows))
+
+    return read
 
 
 def read_tensors(path: Path) -> list[StoredTensor]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from selfright.models.blocks.shard import Shard
-from selfright.models.source import Scope, outputs_of, split_outputs
+from selfright.models.source import Scope, outputs_of, split_outputs, values_of
 from selfright.ops import Activation, Attention, Ops, Rope, Tensor
 from selfright.ops.matrices import Linear, Vector
 from selfright.weights.precision import Role, with_role
@@ -115,6 +115,7 @@ class SelfAttention:
     qk_norms: tuple[Norm, Norm] | None = None  # of each head, before rope
     output_gate: Linear | None = None
     causal: bool = True
+    sinks: Vector | None = None  # for each head, a score that takes attention and gives no value
 
     def __call__(self, ops: Ops, x: Tensor, angles: Angles, residual: Tensor | None) -> Tensor:
         gates = [] if self.output_gate is None else [self.output_gate]
@@ -124,8 +125,10 @@ class SelfAttention:
         if self.rope is not None:
             q = ops.rope(q, angles[self.rope], self.spec.head_dim)
             k = ops.rope(k, angles[self.rope], self.spec.head_dim)
-        attend = ops.paged_attention if self.causal else ops.dense_attention
-        mixed = attend(q, k, v, self.spec)
+        if self.causal:
+            mixed = ops.paged_attention(q, k, v, self.spec, self.sinks)
+        else:
+            mixed = ops.dense_attention(q, k, v, self.spec)
         if gate:
             mixed = ops.gate(mixed, gate[0], "sigmoid")
         return ops.linear(mixed, self.output, residual=residual)
@@ -141,6 +144,7 @@ class SelfAttention:
             qkv=[outputs_of(layer, part, width) for layer, part in parts],
             output=shard.inputs_of(self.output, heads, width),
             output_gate=None if gate is None else outputs_of(gate, heads, width),
+            sinks=self.sinks and values_of(self.sinks, heads),
         )
 
 

@@ -10,7 +10,7 @@ from selfright.models.blocks import FeedForward, GatedMLP
 from selfright.models.blocks.shard import Shard
 from selfright.models.settings import Settings
 from selfright.models.source import Scope, split_outputs
-from selfright.ops import Activation, Expert, Ops, Router, Tensor
+from selfright.ops import Activation, Clamp, Expert, Ops, Router, Tensor
 from selfright.ops.matrices import Linear
 
 
@@ -25,6 +25,7 @@ class MixtureOfExperts:
     experts: Sequence[Expert | None]
     activation: Activation
     shared: SharedExpert | None = None  # every token goes through it, beside those it is routed to
+    clamp: Clamp | None = None
 
     @classmethod
     def load(
@@ -45,7 +46,8 @@ class MixtureOfExperts:
         return cls(scores, router, experts, activation, shared)
 
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None) -> Tensor:
-        y = ops.experts(x, ops.linear(x, self.scores), self.router, self.experts, self.activation)
+        scores = ops.linear(x, self.scores)
+        y = ops.experts(x, scores, self.router, self.experts, self.activation, self.clamp)
         if self.shared is not None:
             residual = self.shared(ops, x, residual)
         return y if residual is None else ops.add(y, residual)
@@ -60,12 +62,8 @@ class MixtureOfExperts:
         return replace(self, experts=experts, shared=self.shared and self.shared.share(shard))
 
     def _share_of(self, expert: Expert, shard: Shard) -> Expert:
-        mlp = GatedMLP(expert.gate, expert.up, expert.down, self.activation)
-        return _as_expert(mlp.share(shard))
-
-
-def _as_expert(mlp: GatedMLP) -> Expert:
-    return Expert(mlp.gate, mlp.up, mlp.down)
+        part = GatedMLP(expert.gate, expert.up, expert.down, self.activation).share(shard)
+        return Expert(part.gate, part.up, part.down)
 
 
 def check_router(router: Router, count: int, settings: Settings) -> None:

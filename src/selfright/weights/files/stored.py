@@ -125,7 +125,7 @@ class TensorTable(dict[str, _Tensor]):
 
 
 class Transposer:
-    """Serves the columns of a 2-D tensor as rows.
+    """Serves the columns of a 2-D tensor as rows, or of the one at `index` in a stack.
 
     Every range of columns touches the whole tensor, so the tensor is held while it is being
     loaded: from the first read until as many columns as it has were served.
@@ -135,15 +135,17 @@ class Transposer:
     _held: LRUCache[Transposer, NDArray[Any]] = LRUCache(3)
     _lock = threading.Lock()
 
-    def __init__(self, tensor: StoredTensor) -> None:
+    def __init__(self, tensor: StoredTensor, index: int = 0) -> None:
         self._tensor = tensor
+        self._index = index
         self._served = 0
 
     def rows(self, start: int, stop: int) -> NDArray[Any]:
         with self._lock:
             whole = self._held.pop(self, None)
             if whole is None:
-                whole = self._tensor.read().reshape(self._tensor.shape)
+                height, width = self._tensor.shape[-2:]
+                whole = self._tensor.rows(self._index * height, (self._index + 1) * height, width)
             self._served += stop - start
             if self._served >= whole.shape[1]:
                 self._served = 0
