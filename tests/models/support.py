@@ -1,13 +1,16 @@
 """Drives a model on a back end directly, so that every logit can be compared."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from selfright.backends import create_backend
 from selfright.backends.interface import BackendOptions, Batch
+from selfright.models.blocks.shard import Shard
 from selfright.models.registry import build_model, read_checkpoint
+from selfright.parallel.sharding import shard_model
 from selfright.protocol.config import EngineConfig
 
 BACKEND = os.environ.get("SELFRIGHT_BACKEND", "cpu")
@@ -17,40 +20,55 @@ _PAGE = 16
 def build(folder, max_model_len=256, shard=None, **options):
     config = EngineConfig(model=str(folder), **options)
     checkpoint = read_checkpoint(folder, config.load_format, config.hf_overrides)
-    return build_model(checkpoint, config, max_model_len, shard)
+    return shard_model(build_model(checkpoint, config, max_model_len), shard or Shard())
 
 
 def logprobs(model, tokens, prefill=None, exact=True, group=None):
     """[len(tokens), vocabulary]: the first `prefill` tokens in one step, and then one a step."""
-    cache_dtype = "float32" if exact else "float16"
-    options = BackendOptions(exact=exact, cache_dtype=cache_dtype, page_size=_PAGE, group=group)
-    device = create_backend(BACKEND, options)
-    program = device.record(model.forward, len(tokens), len(tokens))
-    device.load()
-    pages = -(-len(tokens) // _PAGE)
-    stateful = device.footprint().state_bytes > 0
-    device.allocate_cache(pages, int(stateful))
-
-    tokens = _ints(tokens)
+    program, stateful = _loaded(model, len(tokens), exact, group)
     stops = range(prefill or len(tokens), len(tokens) + 1)
     logits = []
     for start, stop in zip([0, *stops], stops, strict=False):
-        rows = stop - start
-        batch = Batch(
-            tokens=tokens[start:stop],
-            row_starts=_ints([0, rows]),
-            computed=_ints([start]),
-            pages=_ints([range(pages)]),
-            outputs=_ints(range(rows)),
-        )
+        batch = _batch(tokens, start, stop)
         if stateful:
             batch.state_in = _ints([0 if start else -1])
-            batch.state_out = _ints([-1] * (rows - 1) + [0])
+            batch.state_out = _ints([-1] * (stop - start - 1) + [0])
         program.run(batch)
         logits.append(program.result().astype(np.float64))
-    shifted = np.concatenate(logits)
-    shifted -= shifted.max(axis=1, keepdims=True)
+    return log_softmax(np.concatenate(logits))
+
+
+def run(model, tokens, group, inputs):
+    """The program, after one step over all the tokens."""
+    program, _ = _loaded(model, len(tokens), True, group)
+    program.run(replace(_batch(tokens, 0, len(tokens)), inputs=inputs))
+    return program
+
+
+def log_softmax(logits):
+    shifted = logits - logits.max(axis=1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def _loaded(model, length, exact, group):
+    cache_dtype = "float32" if exact else "float16"
+    options = BackendOptions(exact=exact, cache_dtype=cache_dtype, page_size=_PAGE, group=group)
+    device = create_backend(BACKEND, options)
+    program = device.record(model.forward, length, length)
+    device.load()
+    stateful = device.footprint().state_bytes > 0
+    device.allocate_cache(-(-length // _PAGE), int(stateful))
+    return program, stateful
+
+
+def _batch(tokens, start, stop):
+    return Batch(
+        tokens=_ints(tokens[start:stop]),
+        row_starts=_ints([0, stop - start]),
+        computed=_ints([start]),
+        pages=_ints([range(-(-len(tokens) // _PAGE))]),
+        outputs=_ints(range(stop - start)),
+    )
 
 
 def _ints(values):

@@ -1,6 +1,7 @@
 """A family from another package reaches the worker, which is a process of its own."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -9,10 +10,12 @@ import pytest
 from msgspec.structs import replace
 
 from selfright import LLM, ModelRegistry, SamplingParams
+from selfright.models.registry import check_architecture, read_checkpoint
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import CheckpointError, ConfigError
 from selfright.worker.start.plan import make_plan
 from tests.models.support import of_next_tokens, reported
+from tests.support.checkpoint_recipes import IMAGE_TOKEN
 from tests.support.checkpoints import edited_copy, random_checkpoint, reference
 
 # The example in docs/models.md.
@@ -129,3 +132,29 @@ def test_a_local_class_or_a_malformed_name_is_refused():
         ModelRegistry.register_model("X", Local)
     with pytest.raises(ConfigError, match="module:Class"):
         ModelRegistry.register_model("X", "harbour_models.Harbour")
+
+
+def test_the_front_end_imports_no_family_and_no_worker_code():
+    script = """if True:
+        import sys, numpy, selfright
+        llm = selfright.LLM(sys.argv[1], skip_tokenizer_init=True)
+        image = numpy.zeros((64, 64, 3), "uint8")
+        prompt = {"prompt_token_ids": [9, int(sys.argv[2])], "multi_modal_data": {"image": image}}
+        [output] = llm.generate(prompt, selfright.SamplingParams(max_tokens=1, detokenize=False))
+        print(len(output.prompt_token_ids), *sys.modules)
+    """
+    command = [sys.executable, "-c", script, random_checkpoint("qwen3_5"), str(IMAGE_TOKEN)]
+    length, *modules = subprocess.check_output(command, text=True).split()
+    assert length == "5" and "selfright.models.registry" in modules
+    worker = ("worker", "backends", "cache", "parallel", "models.transformer", "models.blocks")
+    assert not {f"selfright.{name}" for name in worker} & set(modules)
+
+
+def test_every_built_in_architecture_finds_its_own_family(tmp_path):
+    names = ModelRegistry.get_supported_archs()
+    assert {"GptOssForCausalLM", "Qwen3ForSequenceClassification", "XLMRobertaModel"} <= set(names)
+    for name in names:
+        (tmp_path / "config.json").write_text(f'{{"architectures": ["{name}"]}}')
+        found = check_architecture(read_checkpoint(tmp_path), EngineConfig(model=""))
+        family = found.partition(":")[2]
+        assert re.fullmatch(f"(XLM)?{family}(For.*|Model|LMHeadModel)", name)

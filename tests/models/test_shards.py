@@ -1,7 +1,5 @@
 """The shards of every family, run together on threads, against the whole model."""
 
-import queue
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,71 +7,22 @@ import pytest
 
 from selfright.backends import create_backend
 from selfright.backends.interface import BackendOptions
-from selfright.models.blocks.shard import Shard
-from selfright.models.sharding import shard_model
-from selfright.protocol.config import EngineConfig
+from selfright.parallel.sharding import shard_model
 from selfright.protocol.errors import ConfigError
 from tests.models.support import build, edit_tensors, logprobs
 from tests.support.checkpoint_recipes import RECIPES
 from tests.support.checkpoints import edited_copy, random_checkpoint, reference
-
-_WAIT = 60
-
-
-class Stage:
-    def __init__(self, ranks):
-        self.barrier = threading.Barrier(ranks, timeout=_WAIT)
-        self.parts = [None] * ranks
-        self.mail = [queue.SimpleQueue() for _ in range(ranks)]
-
-
-class ThreadGroup:
-    def __init__(self, stages, shard):
-        self.stages, self.shard = stages, shard
-
-    def _exchange(self, x):
-        stage = self.stages[self.shard.stage]
-        stage.parts[self.shard.tensor_rank] = np.array(x)
-        stage.barrier.wait()
-        parts = list(stage.parts)
-        stage.barrier.wait()
-        return parts
-
-    def all_reduce(self, x, out):
-        np.asarray(out)[:] = sum(self._exchange(x))
-
-    def all_gather(self, x, out, widths):
-        parts = self._exchange(x)
-        assert [part.shape[1] for part in parts] == list(widths)
-        np.asarray(out)[:] = np.concatenate(parts, axis=1)
-
-    def send(self, x):
-        self.stages[self.shard.stage + 1].mail[self.shard.tensor_rank].put(np.array(x))
-
-    def receive(self, out):
-        mail = self.stages[self.shard.stage].mail[self.shard.tensor_rank]
-        np.asarray(out)[:] = mail.get(timeout=_WAIT)
-
-
-def shards(tensor=1, pipeline=1, experts=False):
-    config = EngineConfig(
-        model="",
-        tensor_parallel_size=tensor,
-        pipeline_parallel_size=pipeline,
-        enable_expert_parallel=experts,
-    )
-    return [Shard.of(config, rank) for rank in range(tensor * pipeline)]
+from tests.support.thread_ranks import shards, thread_groups
 
 
 def split_logprobs(folder, tokens, ranks):
-    stages = [Stage(ranks[0].tensor_size) for _ in range(ranks[0].stages)]
     models = [build(folder, shard=shard, dtype="float32") for shard in ranks]
 
-    def run(shard, model):
-        return logprobs(model, tokens, len(tokens) - 3, group=ThreadGroup(stages, shard))
+    def run(model, group):
+        return logprobs(model, tokens, len(tokens) - 3, group=group)
 
     with ThreadPoolExecutor(len(ranks)) as pool:
-        results = list(pool.map(run, ranks, models))
+        results = list(pool.map(run, models, thread_groups(ranks)))
     [leader] = [rank for rank, shard in enumerate(ranks) if shard.leads]
     return results[leader]
 
@@ -93,6 +42,14 @@ def weight_bytes(model):
 def test_shards_match_transformers(recipe, form):
     tokens, expected = reference(recipe)
     actual = split_logprobs(random_checkpoint(recipe), tokens, shards(**form))
+    assert np.abs(actual - expected).max() < 0.001
+
+
+@pytest.mark.parametrize("form", ["tensor", "pipeline"])
+@pytest.mark.parametrize("recipe", ["granite", "smollm3", "mixtral", "gpt_oss"])
+def test_two_ranks_match_transformers(recipe, form):
+    tokens, expected = reference(recipe)
+    actual = split_logprobs(random_checkpoint(recipe), tokens, shards(**{form: 2}))
     assert np.abs(actual - expected).max() < 0.001
 
 

@@ -141,7 +141,7 @@ def fake_loop(pages=64, states=0, progress=None, overlap=False, **options):
     backends = [(OverlappingBackend if overlap else FakeBackend)(bool(states), rows)]
     if config.speculative and config.speculative.method == "draft_model":
         backends.append(FakeBackend(bool(states), rows, quirk=1, weight_bytes=1))
-    model = SimpleNamespace(vocab_size=VOCABULARY, vision=None, pooler=None)
+    model = SimpleNamespace(vocab_size=VOCABULARY, vision=None, pooler=None, token_inputs={})
     limits = step_limits(config, model, context)
     recordings = [Recording(model, context, limits, backend, backend) for backend in backends]
     settled = Settled(isa="fake", threads=1, max_model_len=context, pages=pages, states=states)

@@ -2,13 +2,49 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
 from selfright.models.blocks import MLP, Layer, LayerNorm, PostNormLayer, SelfAttention
-from selfright.models.pooling.encoder_inputs import EncoderInputs
+from selfright.models.interface import StepTokens
 from selfright.models.pooling.head import Projection
 from selfright.models.settings import Settings
 from selfright.models.source import Scope, Source
 from selfright.models.transformer import Transformer, even_heads
 from selfright.ops import Ops, Tensor
+from selfright.ops.matrices import Floats, Matrix
+
+
+@dataclass(frozen=True)
+class _TypeEmbeddings:
+    """Each token's type. Where a text spells RoBERTa's pad token, it corrects the positions too."""
+
+    types: Matrix
+    positions: Matrix
+    padding: int | None  # this token's position is its id, and it is not counted
+
+    def __call__(self, tokens: StepTokens) -> Floats:
+        """An encoder's step holds whole sequences."""
+        # RoBERTa has one type, whatever its tokenizer marks.
+        rows = self._type_table.take(tokens.types, axis=0, mode="clip")
+        if self.padding is not None and self.padding in tokens.ids:
+            for start, stop in pairwise(tokens.row_starts.tolist()):
+                counted = tokens.ids[start:stop] != self.padding
+                right = self.padding + np.cumsum(counted) * counted
+                added = self.padding + np.arange(1, stop - start + 1)
+                rows[start:stop] += self._position_table[right] - self._position_table[added]
+        return rows
+
+    @cached_property
+    def _type_table(self) -> Floats:
+        return self.types.decode()
+
+    @cached_property
+    def _position_table(self) -> Floats:
+        return self.positions.decode()
 
 
 class Bert(Transformer):
@@ -36,11 +72,9 @@ class Bert(Transformer):
         self.offset = self.first_position(settings)
         self.positions = self.load_positions(tables / "position_embeddings", hidden, self.offset)
         types = settings.count("type_vocab_size", 2)
-        self.encoder_inputs = EncoderInputs(
-            (tables / "token_type_embeddings.weight").matrix(types, hidden),
-            self.positions,
-            padding=self.offset - 1 if self.offset else None,
-        )
+        table = (tables / "token_type_embeddings.weight").matrix(types, hidden)
+        padding = self.offset - 1 if self.offset else None
+        self.token_inputs = {"types": _TypeEmbeddings(table, self.positions, padding)}
         self.embedding_norm = LayerNorm(tables / "LayerNorm", hidden, self.eps)
         depth = settings.count("num_hidden_layers")
         self.layers = [self.layer(self.body / "encoder.layer" / index) for index in range(depth)]
@@ -78,7 +112,7 @@ class Bert(Transformer):
         )
 
     def embed(self, ops: Ops) -> Tensor:
-        x = ops.add(ops.embed(self.embedding), ops.input("encoder_inputs", self.hidden))
+        x = ops.add(ops.embed(self.embedding), ops.input("types", self.hidden))
         x = ops.add(x, ops.embed_positions(self.positions, self.offset))
         return self.embedding_norm(ops, x)
 

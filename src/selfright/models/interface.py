@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from selfright.models.pooling.pooler import Pooler
@@ -10,6 +10,20 @@ from selfright.ops import Ops, Tensor
 from selfright.ops.matrices import Floats, Ints
 from selfright.protocol.image_geometry import ImageGeometry
 from selfright.protocol.messages import Image
+
+
+class StepTokens(NamedTuple):
+    """A step's rows. Sequence s owns those from row_starts[s] to row_starts[s + 1]."""
+
+    ids: Ints
+    positions: Ints  # in their sequences
+    types: Ints  # 1 in the second text of a pair
+    row_starts: Ints
+
+
+# Gives [rows, width]. A decoder's must make each row from that token alone, or chunking would show.
+TokenInput = Callable[[StepTokens], Floats]
+Outputs = Tensor | Mapping[str, Tensor]
 
 
 class Patches(NamedTuple):
@@ -50,5 +64,12 @@ class Model(Protocol):
     @property
     def pooler(self) -> Pooler | None: ...
 
-    def forward(self, ops: Ops) -> Tensor:
-        """The logits of the rows that the batch wants results for; with a pooler, their states."""
+    @property
+    def token_inputs(self) -> Mapping[str, TokenInput]:
+        """What `ops.input` gives under each name, beside the ids that `ops.embed` reads."""
+
+    def forward(self, ops: Ops) -> Outputs:
+        """The logits of the rows that the batch wants results for; with a pooler, their states.
+
+        Of several named outputs, they are the first.
+        """

@@ -21,7 +21,6 @@ from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import CheckpointError, ConfigError
 
 if TYPE_CHECKING:
-    from selfright.models.blocks.shard import Shard
     from selfright.models.interface import Model
     from selfright.models.source import Source
     from selfright.models.transformer import Transformer
@@ -103,9 +102,7 @@ def read_checkpoint(
     return Checkpoint(path, load_format, hf_overrides, layouts)
 
 
-def build_model(
-    checkpoint: Checkpoint, config: EngineConfig, max_model_len: int, shard: Shard | None = None
-) -> Model:
+def build_model(checkpoint: Checkpoint, config: EngineConfig, max_model_len: int) -> Model:
     """Checks the checkpoint's settings, and the name and shape of each tensor. Loads nothing."""
     from selfright.models.source import Source
 
@@ -118,11 +115,7 @@ def build_model(
     if source.pooling and model.pooler is None:
         raise ConfigError(f"{name} cannot pool. Pass --runner generate.")
     checkpoint.check_all_used(ignore=source.ignored)
-    if shard is None or shard.is_whole:
-        return model
-    from selfright.models.sharding import shard_model
-
-    return shard_model(model, shard)
+    return model
 
 
 def check_architecture(checkpoint: Checkpoint, config: EngineConfig) -> str:

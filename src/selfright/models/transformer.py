@@ -7,14 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
 
 from selfright.models.blocks import Layer, run_layers
 from selfright.models.blocks.rope import RopeSettings
-from selfright.models.interface import VisionTower
-from selfright.models.pooling.encoder_inputs import EncoderInputs
+from selfright.models.interface import Outputs, TokenInput, VisionTower
 from selfright.models.pooling.head import Projection, Step, load_steps, logit_difference
 from selfright.models.pooling.pooler import Pooler
 from selfright.models.settings import Settings, text_settings
@@ -40,7 +40,7 @@ class Transformer(ABC):
     hidden: int  # the width of what passes between layers
     layers: Sequence[Layer]
     head: Matrix | None = None  # None when the model pools
-    encoder_inputs: EncoderInputs | None = None  # they reach `embed` as an input
+    token_inputs: Mapping[str, TokenInput] = MappingProxyType({})
     vision: VisionTower | None = None
     _scoring_head: Matrix | None = None  # the output head, if a score is made of its logits
 
@@ -67,9 +67,15 @@ class Transformer(ABC):
     def finish(self, ops: Ops, x: Tensor) -> Tensor:
         """From the last layer's result to the head's input."""
 
-    def forward(self, ops: Ops) -> Tensor:
-        x = run_layers(ops, self.embed(ops), self.layers, select_outputs=True)
-        x = self.finish(ops, x)
+    def forward(self, ops: Ops) -> Outputs:
+        return self.logits(ops, self.hidden_states(ops))
+
+    def hidden_states(self, ops: Ops) -> Tensor:
+        """The head's input, for the rows that the batch wants results for."""
+        return self.finish(ops, run_layers(ops, self.embed(ops), self.layers, select_outputs=True))
+
+    def logits(self, ops: Ops, x: Tensor) -> Tensor:
+        """A model that pools has no head, and gives `x`."""
         return x if self.head is None else ops.linear(x, Linear(self.head))
 
     @cached_property
@@ -82,7 +88,7 @@ class Transformer(ABC):
             head = [logit_difference(self._scoring_head, spec.score_tokens)]
         elif spec.labels and not head:
             head = [*self.classifier(len(spec.labels), spec.hidden)]
-        return Pooler(spec, head, self.encoder_inputs)
+        return Pooler(spec, head)
 
     def classifier(self, labels: int, width: int) -> list[Projection]:
         scope = self.source.root / "score"

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 from selfright.ops.matrices import Linear
 from selfright.protocol.config import EngineConfig
+from selfright.protocol.errors import ConfigError
 
 
 class IndivisibleError(Exception):
@@ -69,3 +71,15 @@ class Shard:
         """The columns that read `part`. The ranks' results add up, so only one adds the bias."""
         matrix = layer.matrix.columns(part.start * width, part.stop * width)
         return Linear(matrix, layer.bias if self.tensor_rank == 0 else None)
+
+
+def even_parts(count: int, parts: int) -> list[range]:
+    """Consecutive, and as nearly equal as they can be."""
+    return [range(*ends) for ends in pairwise(count * at // parts for at in range(parts + 1))]
+
+
+def cannot_split(reason: str) -> ConfigError:
+    return ConfigError(
+        f"This model cannot be split over ranks: {reason}. "
+        "Use --data-parallel-size in place of tensor or pipeline parallelism."
+    )

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from selfright.models.pooling.encoder_inputs import EncoderInputs
 from selfright.models.pooling.head import FUNCTIONS, Doubles, Step
 from selfright.models.pooling.spec import PoolingSpec
 from selfright.ops.matrices import Floats
@@ -18,11 +17,8 @@ from selfright.protocol.errors import RequestError
 
 
 class Pooler:
-    def __init__(
-        self, spec: PoolingSpec, head: Sequence[Step], inputs: EncoderInputs | None
-    ) -> None:
+    def __init__(self, spec: PoolingSpec, head: Sequence[Step]) -> None:
         self.spec = spec
-        self.inputs = inputs
         self._head = head
 
     def begin(

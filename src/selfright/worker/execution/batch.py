@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 
 from selfright.backends.interface import Batch
 from selfright.cache.allocation import NO_STATE, Allocation
+from selfright.models.interface import StepTokens, TokenInput
 from selfright.ops.matrices import Ints
 
 
 class BatchBuilder:
-    def __init__(self) -> None:
+    def __init__(self, token_inputs: Mapping[str, TokenInput]) -> None:
+        self._token_inputs = token_inputs
         self.tokens: list[int] = []
         self._row_starts = [0]
         self._computed: list[int] = []
         self._outputs: list[int] = []
+        self._types: dict[int, Sequence[int]] = {}  # by a chunk's first row
         self._holdings: list[Allocation] = []
 
     def add(
-        self, allocation: Allocation, start: int, tokens: list[int], first_output: int, outputs: int
+        self,
+        allocation: Allocation,
+        start: int,
+        tokens: list[int],
+        first_output: int,
+        outputs: int,
+        types: Sequence[int] | None = None,
     ) -> None:
         """`tokens` go at position `start`, and `outputs` from `first_output` on yield results."""
         row = len(self.tokens) + first_output - start
+        if types:
+            self._types[len(self.tokens)] = types[start : start + len(tokens)]
         self.tokens += tokens
         self._row_starts.append(len(self.tokens))
         self._computed.append(start)
@@ -43,7 +56,18 @@ class BatchBuilder:
         )
         if allocations[0].own_state != NO_STATE:
             batch.state_in, batch.state_out = self._states()
+        if self._token_inputs:
+            tokens = self._step_tokens(batch)
+            batch.inputs = {name: make(tokens) for name, make in self._token_inputs.items()}
         return batch
+
+    def _step_tokens(self, batch: Batch) -> StepTokens:
+        starts, rows = batch.row_starts, len(batch.tokens)
+        shifts = np.repeat(batch.computed - starts[:-1], np.diff(starts))
+        types = np.zeros(rows, np.int32)
+        for row, given in self._types.items():
+            types[row : row + len(given)] = given
+        return StepTokens(batch.tokens, np.arange(rows, dtype=np.int32) + shifts, types, starts)
 
     def _states(self) -> tuple[Ints, Ints]:
         state_in, state_out = [], [NO_STATE] * len(self.tokens)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from selfright.backends.interface import Batch, Program
+from selfright.backends.interface import Program
 from selfright.models.pooling.pooler import Pooler
 from selfright.ops.matrices import Floats
 from selfright.protocol.errors import RequestFailedError
@@ -24,16 +24,6 @@ class PoolReader:
         span = range(asked.start, asked.stop or sequence.prompt_length)
         sequence.pool = self.pooler.begin(asked.task, span, asked.dimensions, asked.activation)
         sequence.pooled_until = sequence.pool.positions.start
-
-    def add_inputs(self, batch: Batch, chunks: list[Chunk]) -> None:
-        if self.pooler.inputs is None:
-            return
-        types = np.zeros(len(batch.tokens), np.int32)
-        for chunk, row in zip(chunks, batch.row_starts.tolist(), strict=False):
-            if (asked := chunk.sequence.spec.pooling) and asked.token_types:
-                types[row : row + chunk.rows] = asked.token_types
-        rows = self.pooler.inputs.rows(batch.tokens, types, batch.row_starts)
-        batch.inputs = {"encoder_inputs": rows}
 
     def read(self, chunks: list[Chunk]) -> list[Update]:
         hidden, row, updates = self._program.result(), 0, []

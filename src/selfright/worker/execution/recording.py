@@ -10,6 +10,7 @@ from selfright.models.blocks.shard import Shard
 from selfright.models.interface import Model
 from selfright.models.registry import build_model
 from selfright.ops.matrices import Matrix
+from selfright.parallel.sharding import shard_model
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.progress import MAX_RUNNING
 from selfright.weights.checkpoint import Checkpoint
@@ -69,7 +70,7 @@ def record(
 ) -> Recording:
     """That rank's shard, or with None the whole model."""
     shard = Shard() if rank is None else Shard.of(config, rank)
-    model = build_model(checkpoint, config, context, shard)
+    model = shard_model(build_model(checkpoint, config, context), shard)
     fingerprint = checkpoint.local_fingerprint
     if fingerprint and not shard.is_whole:
         fingerprint = f"{fingerprint}-{shard.label}"

@@ -30,6 +30,7 @@ class Runner:
     ) -> None:
         model, program = recording.model, recording.program
         self._program = program
+        self._token_inputs = model.token_inputs
         self._spent = KernelTime()
         # An error of the device is the worker's fault, not that of the sequence that met it.
         self._fatal = (RankLostError, RuntimeError) if on_gpu else (RankLostError,)
@@ -50,7 +51,7 @@ class Runner:
         launched: list[Chunk] = []
         failures: list[Outcome] = []
         spans: dict[Chunk, list[Span]] = {}
-        builder, adapted = BatchBuilder(), False
+        builder, adapted = BatchBuilder(self._token_inputs), False
         for chunk in chunks:
             sequence, spec = chunk.sequence, chunk.sequence.spec
             try:
@@ -65,7 +66,10 @@ class Runner:
                 failures.append((chunk, fail(Update(sequence.id, sequence.output_length), error)))
                 continue
             tokens = sequence.tokens[chunk.start : chunk.stop] + chunk.drafts
-            builder.add(sequence.allocation, chunk.start, tokens, chunk.first_output, chunk.outputs)
+            types = spec.pooling.token_types if spec.pooling else None
+            builder.add(
+                sequence.allocation, chunk.start, tokens, chunk.first_output, chunk.outputs, types
+            )
             launched.append(chunk)
         if launched:
             batch = builder.build()
@@ -73,8 +77,6 @@ class Runner:
                 batch.adapters = np.array([c.sequence.adapter_slot for c in launched], np.int32)
             if spans and self.images:
                 self.images.place(batch, launched, spans)
-            if self.pooling:
-                self.pooling.add_inputs(batch, launched)
             self._program.run(batch)
         return launched, failures
 

@@ -108,7 +108,7 @@ class DraftModelProposer:
         """One run reads the tokens that are new and gives the first drafts; each further run adds
         one. Only known tokens are committed, so a rejected draft needs no undoing.
         """
-        builder, rows = BatchBuilder(), self._rows
+        builder, rows = BatchBuilder(self._draft.model.token_inputs), self._rows
         stops: dict[_DraftSequence, int] = {}
         depths: dict[_DraftSequence, int] = {}
         for drafted in sequences:
@@ -128,7 +128,7 @@ class DraftModelProposer:
         while builder.tokens:
             self._draft.program.run(builder.build())
             draws = [self._draw(drafted, row) for row, drafted in enumerate(writing)]
-            builder, going_on = BatchBuilder(), []
+            builder, going_on = BatchBuilder(self._draft.model.token_inputs), []
             for drafted, drawn in zip(writing, self._draft.program.sample(draws), strict=True):
                 if drawn.token < 0:
                     continue

@@ -63,7 +63,8 @@ def load(
         adapters = AdapterLoader(target.backend, plan.checkpoint, rank, progress, share_adapter)
 
     cache = _cache(config, settled, target, plan.replica.keeps_state)
-    overlaps = hasattr(target.program, "start_sample") and not (draft or model.pooler)
+    needs_tokens = draft or model.token_inputs  # on the host, before the next step
+    overlaps = hasattr(target.program, "start_sample") and not (needs_tokens or model.pooler)
     return (OverlappedLoop if overlaps else StepLoop)(
         Scheduler(
             cache, target.limits, cost_model, by_priority=config.scheduling_policy == "priority"
