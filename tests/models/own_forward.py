@@ -11,7 +11,7 @@ def wave(ids, positions, width):
 
 
 class Shortcuts(Llama):
-    """Each layer gets the embeddings and a wave again, and the last norm the first layer's result."""
+    """Adds the embeddings and a wave before each layer, and the first layer's result at the end."""
 
     def __init__(self, source):
         super().__init__(source)

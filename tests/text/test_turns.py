@@ -249,3 +249,10 @@ def test_a_continued_message_carries_on_where_it_was(with_template, prefill, sta
         continue_final_message=True,
     )
     assert turn.expected.thinking is state
+
+
+def test_harmony_is_refused_by_name(with_template):
+    turn = "<|start|>{{ m.role }}<|channel|>final<|message|>{{ m.content }}<|end|>"
+    chat = ChatFormat(with_template(BARE.replace("{{ m.content }}", turn)))
+    with pytest.raises(RequestError, match="Harmony"):
+        chat.prepare(ASK)
