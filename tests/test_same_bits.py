@@ -26,7 +26,7 @@ from selfright.worker.loop import StepLoop
 from selfright.worker.overlap import OverlappedLoop
 from selfright.worker.speculation.draft_model import DraftModelProposer
 from tests.support.checkpoint_recipes import IMAGE_TOKEN
-from tests.support.checkpoints import FAMILIES, random_checkpoint
+from tests.support.checkpoints import FAMILIES, SIMILAR_FAMILIES, random_checkpoint
 from tests.support.step_loop import Client, adapter_in, sequence, start_loop
 
 PRECISIONS = {
@@ -36,20 +36,19 @@ PRECISIONS = {
     "int4": {"quantization": "int4"},
     "int8-cache": {"kv_cache_dtype": "int8"},
 }
-# A precision acts on operations, and the other families cover nearly all of these ones'.
-DEFAULT_ONLY = ("granite", "smollm3", "mixtral", "gpt_oss")
 SETUPS = [
     f"{family}/{precision}"
     for family in FAMILIES
-    for precision in (["default"] if family in DEFAULT_ONLY else PRECISIONS)
+    for precision in (["default"] if family == "gpt_oss" else PRECISIONS)
 ]
-SETUPS += ["gpt_oss/int4"]  # biases and clamps, in quantised experts
 # What only some checkpoints can show: pictures, grammars, and contexts of many attention spans.
 SETUPS += ["qwen3_5/default/images", "qwen3_5/int8/images"]
 SETUPS += ["llama/default/grammar", "qwen3_5/default/grammar"]
 SETUPS += ["llama/default/long", "llama/int8-cache/long"]
 SETUPS += [f"{family}/default/adapters" for family in ("gpt2", "deepseek_v3", "qwen3_5_moe")]
 SETUPS += [f"llama/{precision}/adapters" for precision in ("default", "int8", "int4")]
+# These differ too little from the setups above to join every test.
+BRIEF_SETUPS = [f"{family}/default" for family in SIMILAR_FAMILIES] + ["gpt_oss/int4"]
 
 
 def tokens(seed, length):
@@ -146,6 +145,7 @@ def setup(request):
     return _setup(request.param)
 
 
+@pytest.mark.parametrize("setup", SETUPS + BRIEF_SETUPS, indirect=True)
 def test_among_others_and_again_from_the_prefix_cache(setup):
     client, others = setup.client(), crowd()
     for index, other in enumerate(others):

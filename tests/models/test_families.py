@@ -20,7 +20,13 @@ from tests.models.support import (
     transformers_model,
 )
 from tests.support.checkpoint_recipes import ORIGINAL_LENGTH, RECIPES, WINDOW
-from tests.support.checkpoints import FAMILIES, edited_copy, random_checkpoint, reference
+from tests.support.checkpoints import (
+    FAMILIES,
+    SIMILAR_FAMILIES,
+    edited_copy,
+    random_checkpoint,
+    reference,
+)
 
 MIXTRAL, GPT_OSS = "mistralai--Mixtral-8x7B-v0.1", "openai--gpt-oss-20b"
 EXACT = 0.001  # the largest error, in float32 throughout
@@ -52,6 +58,13 @@ def test_the_default_precision_matches_through_the_engine(family):
         for tokens, actual in map(reported, outputs)
     ]
     assert np.abs(errors).mean() < ROUNDED
+
+
+@pytest.mark.parametrize("family", SIMILAR_FAMILIES)
+def test_the_default_precision_matches(family):
+    tokens, expected = reference(family)
+    actual = logprobs(build(random_checkpoint(family)), tokens, exact=False)
+    assert np.abs(actual - expected).mean() < ROUNDED
 
 
 def test_long_rope_takes_its_short_factors_in_a_short_context():
@@ -136,6 +149,20 @@ def test_lists_of_layers_that_a_config_leaves_out_follow_from_the_rest(recipe, k
     tokens, expected = reference(recipe)
     model = build(random_checkpoint(recipe), dtype="float32", hf_overrides=dict.fromkeys(keys))
     assert np.abs(logprobs(model, tokens) - expected).max() < EXACT
+
+
+@pytest.mark.parametrize(
+    "tensor", ["sinks", "router.bias", "gate_up_proj_bias", "down_proj_bias", "o_proj.bias"]
+)
+def test_a_gpt_oss_tensor_in_the_wrong_order_is_noticed(tensor, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    folder = edited_copy(random_checkpoint("gpt_oss"), tmp_path / "model")
+    tensors = load_file(random_checkpoint("gpt_oss") / "model.safetensors")
+    wrong = {name: each.roll(1, 0) for name, each in tensors.items() if name.endswith(tensor)}
+    save_file(tensors | wrong, folder / "model.safetensors")
+    tokens, expected = reference("gpt_oss")
+    assert np.abs(logprobs(build(folder, dtype="float32"), tokens) - expected).mean() > 10 * EXACT
 
 
 def test_a_wrong_decay_is_noticed():

@@ -32,11 +32,10 @@ FAMILIES = (
     "qwen3_5_moe",
     "opt",
     "gpt2",
-    "granite",
-    "smollm3",
-    "mixtral",
     "gpt_oss",
 )
+# These run no operation that those above do not, so they are spared the tests that start a worker.
+SIMILAR_FAMILIES = ("granite", "smollm3", "mixtral")
 
 _HERE = Path(__file__).resolve().parent
 _REPOSITORY = _HERE.parents[1]

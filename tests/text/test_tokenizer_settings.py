@@ -113,6 +113,17 @@ def test_another_tokenizers_ids_are_told_from_a_models_own(smollm, sources, shar
     assert passed <= len(texts) // 4  # and one that does not is enough to refuse a request
 
 
+@pytest.mark.parametrize(
+    ("model_type", "source", "kind", "prefix"),
+    [("mixtral", "pieces", "LlamaTokenizer", False), ("granite", "bytes", "GPT2Tokenizer", True)],
+)
+def test_some_model_types_overrule_the_class(sources, model_type, source, kind, prefix, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    settings = {"add_prefix_space": prefix}
+    ours, theirs = both(sources[source], ["tokenizer.json"], tmp_path, kind, settings)
+    assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
+
+
 @pytest.mark.parametrize("release", ["4.45.0", "5.1.0"])
 def test_fix_mistral_regex(sources, release, tmp_path):
     stored = json.loads((sources["bytes"] / "tokenizer.json").read_text())

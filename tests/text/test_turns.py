@@ -251,8 +251,9 @@ def test_a_continued_message_carries_on_where_it_was(with_template, prefill, sta
     assert turn.expected.thinking is state
 
 
-def test_harmony_is_refused_by_name(with_template):
+def test_harmony_is_refused_by_name_unless_a_parser_is_chosen(with_template):
     turn = "<|start|>{{ m.role }}<|channel|>final<|message|>{{ m.content }}<|end|>"
-    chat = ChatFormat(with_template(BARE.replace("{{ m.content }}", turn)))
+    tokenizer = with_template(BARE.replace("{{ m.content }}", turn))
     with pytest.raises(RequestError, match="Harmony"):
-        chat.prepare(ASK)
+        ChatFormat(tokenizer).prepare(ASK)
+    assert ChatFormat(tokenizer, reasoning_parser="deepseek_r1").prepare(ASK)

@@ -77,9 +77,9 @@ class ChatFormat:
         offered = read_tools(tools)
         choice = read_tool_choice(tool_choice, offered, parallel_tool_calls)
         source = self._tokenizer.get_chat_template(chat_template, offered or None)
-        if "<|channel|>" in source and "<|message|>" in source:
+        if "<|channel|>" in source and "<|message|>" in source and not self._reasoning_parser:
             raise RequestError(
-                "This model chats in the Harmony format, whose replies Selfright cannot parse yet. "
+                "This model chats in the Harmony format, for which no parser is built in. "
                 "Send the rendered prompt to /v1/completions, with skip_special_tokens false.",
                 "model",
             )

@@ -19,7 +19,7 @@ _ALIASES: dict[str | None, str] = {
 }
 # For these model types, transformers goes by the type and not by the class that the files name.
 _FIXED_CLASSES = {
-    **dict.fromkeys(("mistral", "phi3"), _GENERIC),
+    **dict.fromkeys(("granite", "mistral", "mixtral", "phi3"), _GENERIC),
     "qwen2": "Qwen2",
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5"),
 }
