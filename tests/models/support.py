@@ -4,7 +4,6 @@ import os
 from dataclasses import replace
 
 import numpy as np
-from safetensors.numpy import load_file, save_file
 
 from selfright.backends import create_backend
 from selfright.backends.interface import BackendOptions, Batch
@@ -77,6 +76,8 @@ def _ints(values):
 
 def edit_tensors(folder, edit):
     """`edit` changes a dict of the checkpoint's tensors in place. They must not be bfloat16."""
+    from safetensors.numpy import load_file, save_file
+
     tensors = load_file(folder / "model.safetensors")
     edit(tensors)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
