@@ -27,6 +27,10 @@ GPU_TESTS = [
         f"tests/backends/cpu/test_{name}.py"
         for name in ("row_operations", "sequence_operations", "sampler", "adapters", "shards")
     ),
+    *(
+        f"tests/models/test_families.py::test_float32_matches[{family}-decode]"
+        for family in ("granite", "smollm3", "mixtral", "gpt_oss")
+    ),
     "--ignore=tests/backends/cuda/test_compiling.py",  # it needs no GPU
     "--deselect=tests/faults/test_recovery.py::test_the_kernels_show_progress",  # the CPU's kernels
 ]

@@ -20,7 +20,7 @@ MOST_BYTES = 64 << 20
 TEST_PACKAGES = ["httpx", "hypothesis", "psutil", "pytest", "pytest-timeout", "pytest-xdist"]
 NUMPY = "numpy<2.4"  # Triton 3.6's interpreter fails on later ones
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 32))]
-COMPARED = (*SIMILAR_FAMILIES, "gpt_oss")  # with transformers, in tests/backends/cuda
+COMPARED = (*SIMILAR_FAMILIES, "gpt_oss")  # with transformers, by check_gpu.py
 _UNUSED = {"hf_xet", "uvloop", "bin", "tests", "__pycache__"}  # nothing is downloaded or served
 
 

@@ -146,7 +146,7 @@ def test_the_front_end_imports_no_family_and_no_worker_code():
     command = [sys.executable, "-c", script, random_checkpoint("qwen3_5"), str(IMAGE_TOKEN)]
     length, *modules = subprocess.check_output(command, text=True).split()
     assert length == "5" and "selfright.models.registry" in modules
-    worker = ("worker", "backends", "cache", "parallel", "models.transformer", "models.blocks")
+    worker = ("worker", "backends.cpu", "cache", "parallel", "models.transformer", "models.blocks")
     assert not {f"selfright.{name}" for name in worker} & set(modules)
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import ClassVar
 
 import numpy as np
 
@@ -48,8 +50,8 @@ class _TypeEmbeddings:
 
 
 class Bert(Transformer):
-    architectures = ("BertModel", "BertForMaskedLM")
-    model_types = ("bert",)
+    architectures: ClassVar[Sequence[str]] = ("BertModel", "BertForMaskedLM")
+    model_types: ClassVar[Sequence[str]] = ("bert",)
     causal = False
     body_name = "bert"
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
+from typing import ClassVar
 
 from selfright.models.blocks import (
     FeedForward,
@@ -40,8 +42,8 @@ GGUF_MODULES = {
 
 
 class Llama(Transformer):
-    architectures = ("LlamaForCausalLM",)
-    model_types = ("llama",)
+    architectures: ClassVar[Sequence[str]] = ("LlamaForCausalLM",)
+    model_types: ClassVar[Sequence[str]] = ("llama",)
     # Mistral's files call themselves llama too.
     gguf = GgufLayout("llama", "llama", GGUF_MODULES, interleaved=("q_proj", "k_proj"))
     # Where the layers and the head may lie, the published name first.
