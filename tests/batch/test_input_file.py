@@ -73,6 +73,32 @@ def test_another_kind_of_file_is_named(read, data, words):
         read(data)
 
 
+def test_a_gzipped_file_is_read_by_its_name_and_a_cut_one_is_named(read, tmp_path):
+    packed = tmp_path / "in.jsonl.GZ"
+    packed.write_bytes(gzip.compress(CLEAN.encode("utf-16")))
+    assert list(read_lines(str(packed), 100)) == read(CLEAN.encode())
+    packed.write_bytes(packed.read_bytes()[:-12])
+    with pytest.raises(ConfigError, match="cannot be read: Compressed file ended"):
+        count_lines(str(packed), 100)
+
+
+@pytest.mark.parametrize(
+    ("data", "custom_id"),
+    [
+        (rb'{"custom_id": "a\"\u00e9", "body": {"pro', 'a"é'),
+        (b'{"body": "caf\xe9", "custom_id": 7}', 7),
+        (b"{'custom_id': 'printed by Python', 'body': None}", "printed by Python"),
+        (b'{"body": "%b", "custom_id": "last"}' % (b"x" * 3_000_000), "last"),
+        (b'{"custom_id": "caf\xe9", "body": {}}', None),
+        (rb'{"custom_id": "\ud800", "body": {}}', None),
+        (b'{"custom_id": 12', None),
+    ],
+    ids=range(7),
+)
+def test_a_damaged_line_keeps_a_custom_id_that_is_whole(read, data, custom_id):
+    assert read(data)[0].damaged_custom_id() == custom_id
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ConfigError, match=r"absent\.jsonl cannot be read"):
         count_lines(str(tmp_path / "absent.jsonl"), 100)

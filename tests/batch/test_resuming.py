@@ -23,6 +23,7 @@ def complete(path, lines=LINES, job=bytes(32), overwrite=False):
             output.keep_record(JobRecord(job, 64, {"weights": "dummy", "seed": "3"}))
         for line in left:
             output.append(output.row(line, "id", None, "bad" if line.index == 0 else None))
+        output.finish()
         assert (output.tally.rows, output.tally.errors) == (len(lines), 1)
     return len(left)
 
@@ -35,22 +36,23 @@ def test_a_file_cut_at_any_byte_is_completed_exactly(tmp_path, monkeypatch):
     for cut in range(len(whole)):
         for zeros in (b"", b"\0" * 9):
             path.write_bytes(whole[:cut] + zeros)
-            assert complete(path) == 3 - whole[:cut].count(b"\n")
+            assert complete(path) == 3 - max(whole[:cut].count(b"\n") - 1, 0)
             assert path.read_bytes() == whole
-    assert complete(path) == 0
-    assert complete(path, [*LINES, Line(9, 3, b"{}")]) == 1
+    assert complete(path) == 1  # the row that fails
+    assert complete(path, [*LINES, Line(9, 3, b"{}")]) == 2
 
 
 def test_any_other_file_is_refused_and_left_alone(tmp_path):
     path = tmp_path / "out"
     complete(path)
     whole = path.read_bytes()
-    edited = [LINES[0], Line(2, 1, b"{ }"), LINES[2]]
+    another_input = [Line(index + 1, index, b"{ }") for index in range(3)]
     for content, options in [
         (whole.replace(b".v2.", b".v3."), {}),
-        (whole, {"lines": edited}),
+        (whole, {"lines": another_input}),
         (whole, {"lines": LINES[:2]}),
         (b"my notes", {}),
+        ("my notes".encode("utf-16-be"), {}),
         (b'{"id":"batch_req_67890", "custom_id": "OpenAI\'s own"}\n', {}),
     ]:
         path.write_bytes(content)

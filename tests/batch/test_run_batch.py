@@ -56,16 +56,19 @@ def test_bad_lines_get_error_rows_and_the_rest_run(tmp_path, shared_data):
     errors = [row["error"] for row in rows[1:-2]]
     assert [(e["line"], e["code"]) for e in errors] == list(enumerate(BAD.values(), 3))
     assert all(error["message"].startswith(f"Line {error['line']}: ") for error in errors)
-    assert [row["custom_id"] for row in rows[:5]] == ["chat", None, None, "bare", "route"]
+    assert [row["custom_id"] for row in rows[:5]] == ["chat", "cut", None, "bare", "route"]
     first, second, third = (row["response"]["body"] for row in (rows[0], *rows[-2:]))
     OpenAISpec(shared_data / "openai_openapi.json").validate(first, "CreateChatCompletionResponse")
     assert first["choices"][0]["message"]["content"] == second["choices"][0]["text"] == "café"
     assert third["output"][0]["content"][0]["text"] == "café"
     assert "11/11" in log and "11 rows, of which 8 are errors" in log and "WARNING" not in log
 
-    source.write_text(text)  # the same job in another encoding: nothing is left to do
+    mended = line("cut", prompt="x", **forced)
+    source.write_text(text.replace(next(iter(BAD)), mended).replace("[1]\r\n", ""))
     log, again = run(model, source, target)
-    assert again == rows and "ready" not in log
+    assert "3 rows are done" in log and "10 rows, of which 6 are errors" in log
+    assert again[1]["response"]["body"]["choices"][0]["text"] == "café"
+    assert [again[n]["response"] for n in (0, -2, -1)] == [rows[n]["response"] for n in (0, -2, -1)]
 
 
 def test_a_line_is_held_to_the_servers_rules_on_text_and_fields(tmp_path):
@@ -99,19 +102,22 @@ def test_a_job_killed_three_times_ends_with_the_same_rows(tmp_path):
 
     target, counts = tmp_path / "killed.jsonl", [0]
     target.touch()
-    for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL):
+    for number in (signal.SIGKILL, signal.SIGINT, signal.SIGTERM):
         words = command(model, source, target, *flags, "--max-num-seqs", 1)
-        with subprocess.Popen(words, stderr=subprocess.DEVNULL) as job:
+        with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as job:
             try:
                 wait_until(lambda: target.read_bytes().count(b"\n") > counts[-1], 120)
                 job.send_signal(number)
-                assert job.wait(60) != 0
+                said = job.communicate(timeout=60)[1]
+                assert job.returncode != 0
             finally:
                 job.kill()
         counts.append(target.read_bytes().count(b"\n"))
+        if number != signal.SIGKILL:
+            assert "of 240 rows saved. To go on, run the same command.\n" in said
     log, rows = run(model, source, target, *flags)
 
-    assert counts[-1] < 240 and f"{counts[-1]} rows are done" in log
+    assert counts[-1] < 240 and f"{counts[-1] - (counts[-1] > 100)} rows are done" in log
     for row in (*rows, *expected):
         if row["response"]:
             del row["response"]["body"]["created"]

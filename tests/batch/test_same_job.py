@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -129,6 +130,19 @@ def test_a_context_that_memory_has_changed_is_named(job, batch):
     assert Path("out").read_bytes() == job
 
 
+def test_kernels_that_another_cpu_chose_are_named(job, batch):
+    Path("out").write_bytes(re.sub(rb"kernels-\w+", b"kernels-sve", job))
+    before = keep_rows(2)
+    status, said = batch("runA/final", "in", "out", *JOB)
+    assert status == 1 and "To carry on, set SELFRIGHT_ISA=sve" in said
+    assert Path("out").read_bytes() == before
+
+
+def test_naming_the_kernels_that_were_chosen_changes_nothing(job, batch, monkeypatch):
+    monkeypatch.setenv("SELFRIGHT_ISA", re.search(rb"kernels-(\w+)", job)[1].decode())
+    assert batch("runA/final", "in", "out", *JOB)[0] == 0
+
+
 def test_the_same_job_resumes_under_other_names_and_capacities(job, batch):
     keep_rows(2)
     os.rename("runA/final", "moved")
@@ -165,7 +179,7 @@ def test_a_job_that_cannot_start_leaves_no_file(job, batch):
 def test_a_job_of_only_errors_fails_with_the_commonest_cause(job, batch):
     long = [line(n, prompt=[3] * (300 + n)) for n in range(3)]
     Path("in").write_text("\n".join(["no", "nor", *long]))
-    for _ in range(2):  # the second run finds every row done
+    for _ in range(2):  # the second run tries them all again
         status, said = batch("runA/final", "in", "new", *FLAGS)
         assert status == 1 and "5 rows, of which 5 are errors" in said
         assert "The commonest cause, in 3 of them: Line 3: " in said and "256" in said
@@ -198,7 +212,7 @@ def test_a_file_of_version_1_is_held_to_the_model_that_its_replies_name(job, bat
 
 def test_three_hundred_lines_from_a_pipe_that_stays_open(tmp_path):
     target = tmp_path / "out"
-    words = command(random_checkpoint("llama"), "/dev/stdin", target, *FLAGS)
+    words = command(random_checkpoint("llama"), "-", target, *FLAGS)
 
     def rows():
         return target.read_bytes().count(b"\n") if target.exists() else 0

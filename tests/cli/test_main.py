@@ -14,7 +14,7 @@ def test_it_lists_its_commands_and_its_version(capsys):
     assert "serve" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("command", ["serve", "chat", "doctor", "run-batch", "bench"])
+@pytest.mark.parametrize("command", ["serve", "chat", "doctor", "map", "run-batch", "bench"])
 def test_each_command_has_help(command):
     words = [sys.executable, "-m", "selfright", command, "--help"]
     done = subprocess.run(words, capture_output=True, text=True, timeout=60)

@@ -26,10 +26,9 @@ class Answerer:
     async def row(self, line: Line) -> bytes:
         """Raises only if the engine has stopped, which is no fault of the line."""
         digest = self._output.digest(line)
-        custom_id = endpoint = None
+        entry = endpoint = None
         try:
             entry = parse_entry(line, self._service.options)
-            custom_id = entry.get("custom_id")
             endpoint = entry_endpoint(entry)
             reply = await endpoint.handler(self._call, entry_body(entry, endpoint, digest))
         except (EngineDeadError, UnavailableError):
@@ -43,6 +42,7 @@ class Answerer:
                 "message": f"Line {line.number}: {refusal.message}",
                 "line": line.number,
             }
+            custom_id = line.damaged_custom_id() if entry is None else entry.get("custom_id")
             return self._output.row(line, custom_id, endpoint and response, error)
         response = {"status_code": 200, "request_id": digest, "body": msgspec.Raw(reply.body)}
-        return self._output.row(line, custom_id, response, None)
+        return self._output.row(line, entry["custom_id"], response, None)

@@ -10,8 +10,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from selfright.arguments.flags import spelled
+from selfright.protocol.messages import Settled
 
 MEMORY = "memory"  # the setting for the cache's size, which matters only if the context changes
+_KERNELS = "kernels"  # the instruction set that the first run chose
 _FORM = re.compile(r"\.v2\.([0-9a-f]{64})\.context-(\d{1,12})((?:\.\w+-\w+)*)", re.ASCII)
 _DIGEST = re.compile(r"[0-9a-f]{16}")
 _SAID = {
@@ -34,6 +36,16 @@ class JobRecord:
     context: int  # as settled, which may have been to fit the host's memory
     settings: Mapping[str, str]
 
+    @classmethod
+    def of(cls, key: bytes, settled: Settled, settings: Mapping[str, str]) -> JobRecord:
+        is_a_cpus = settled.isa.isalnum()  # a GPU's kernels cannot be chosen
+        kernels = {_KERNELS: settled.isa} if is_a_cpus else {}
+        return cls(key, settled.max_model_len, {**settings, **kernels})
+
+    @property
+    def isa(self) -> str | None:
+        return self.settings.get(_KERNELS)
+
     def encode(self) -> bytes:
         settings = "".join(f".{name}-{value}" for name, value in sorted(self.settings.items()))
         return f".v2.{self.key.hex()}.context-{self.context}{settings}".encode()
@@ -50,6 +62,9 @@ class JobRecord:
         then, now = dict(self.settings), dict(settings)
         if now.get("max_model_len") == str(self.context):  # it names what was fitted before
             then["max_model_len"] = now["max_model_len"]
+        if (isa := then.pop(_KERNELS, None)) and now.get("isa", isa) == isa:
+            then.pop("isa", None)  # the kernels that are then chosen count instead
+            now.pop("isa", None)
         names = [name for name in {**now, **then} if then.get(name) != now.get(name)]
         return [_difference(n, then.get(n), now.get(n)) for n in names if n != MEMORY]
 

@@ -12,6 +12,7 @@ from selfright.batch.output_file import OutputFile
 from selfright.batch.settings import weights_digest
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import CheckpointError
+from selfright.protocol.messages import Settled
 from selfright.weights.hub.resolution import resolve
 
 
@@ -36,11 +37,19 @@ def check_settings(output: OutputFile, settings: Mapping[str, str], config: Engi
         _check_named_model(output, output.first_answer, settings["weights"], config)
 
 
-def check_context(output: OutputFile, context: int) -> None:
-    if output.record and output.record.context != context:
+def check_settled(output: OutputFile, settled: Settled) -> None:
+    """What the host has a say in is known only once the engine has started."""
+    if (record := output.record) is None:
+        return
+    if record.context != settled.max_model_len:
         raise output.refusal(
-            f"its context was {output.record.context} tokens, and is now {context}, as fitted to "
-            f"memory. To carry on, pass --max-model-len {output.record.context}"
+            f"its context was {record.context} tokens, and is now {settled.max_model_len}, as "
+            f"fitted to memory. To carry on, pass --max-model-len {record.context}"
+        )
+    if record.isa not in (None, settled.isa):
+        raise output.refusal(
+            f"it ran on the {record.isa} kernels, and {settled.isa} rounds differently. To carry "
+            f"on, set SELFRIGHT_ISA={record.isa} on a CPU that has them"
         )
 
 

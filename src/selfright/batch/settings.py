@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,7 @@ _HARMLESS = {
     # The same request gives the same bits whatever these are.
     *("threads", "threads_source", "cpu_affinity", "pack_weights", "enforce_eager", "block_size"),
     *("max_num_seqs", "max_num_batched_tokens", "scheduling_policy", "enable_prefix_caching"),
-    *("speculative", "pipeline_parallel_size", "data_parallel_size"),
+    *("speculative", "pipeline_parallel_size", "data_parallel_size", "most_idle_pages"),
     *("distributed_executor_backend", "enable_lora", "max_loras", "max_lora_rank"),
     # They reach a reply only through the context, which counts instead.
     *("allow_long_max_model_len", *_MEMORY_OPTIONS),
@@ -61,7 +61,9 @@ _DIGITS = 16
 _READ_BYTES = 1 << 20
 
 
-def job_settings(config: EngineConfig, options: ServerOptions) -> dict[str, str]:
+def job_settings(
+    config: EngineConfig, options: ServerOptions, own: Mapping[str, object]
+) -> dict[str, str]:
     """Each value is one short word. Options at their defaults are left out. It reads every file."""
     local = with_local_paths(config)
     model = Path(local.model)
@@ -86,7 +88,7 @@ def job_settings(config: EngineConfig, options: ServerOptions) -> dict[str, str]
         n: value for n, value, default in given if n in _MEMORY_OPTIONS and value != default
     }:
         settings[MEMORY] = _word(memory)
-    return settings
+    return settings | {name: _word(value) for name, value in own.items()}
 
 
 def job_key(config: EngineConfig, options: ServerOptions) -> bytes:

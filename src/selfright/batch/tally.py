@@ -8,6 +8,8 @@ from contextlib import suppress
 
 import msgspec
 
+from selfright.batch.rows import is_answer
+
 _MOST_CAUSES = 1000
 _PARTICULARS = re.compile(r"\d+|'[^']*'")  # what differs between lines that fail for one reason
 
@@ -20,13 +22,10 @@ class _Failed(msgspec.Struct):
     error: _Error
 
 
-def is_answer(row: bytes) -> bool:
-    return row[-32:].rstrip().endswith(b'"error":null}')
-
-
 class Tally:
     def __init__(self) -> None:
         self.rows = self.errors = 0
+        self.dropped = 0  # earlier answers, whose lines have changed or gone
         self._causes: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
 
@@ -35,7 +34,7 @@ class Tally:
         if is_answer(row):
             return
         self.errors += 1
-        with suppress(msgspec.DecodeError, UnicodeDecodeError):  # an earlier run's row, edited
+        with suppress(msgspec.DecodeError):
             message = msgspec.json.decode(row, type=_Failed).error.message[:1000]
             cause = _PARTICULARS.sub("", message)
             if cause in self._causes or len(self._causes) < _MOST_CAUSES:

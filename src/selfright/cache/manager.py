@@ -27,10 +27,17 @@ class Match(NamedTuple):
 
 
 class Cache:
-    def __init__(self, pages: int, states: int, page_size: int, share_prefixes: bool) -> None:
+    def __init__(
+        self,
+        pages: int,
+        states: int,
+        page_size: int,
+        share_prefixes: bool,
+        most_idle_pages: int | None = None,
+    ) -> None:
         self.page_size = page_size
         self.shares_prefixes = share_prefixes
-        self._pages = Pool(pages)
+        self._pages = Pool(pages, most_idle_pages)
         self._states = States(states, page_size, share_prefixes) if states else None
         self._pending: set[bytes] = set()
 

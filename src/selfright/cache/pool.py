@@ -12,8 +12,10 @@ class Pool:
     Bookkeeping grows with use, not with `size`, as the memory behind the slots does.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, most_idle: int | None = None) -> None:
+        """Past `most_idle`, an idle slot is used again rather than a fresh one."""
         self.size = size
+        self._most_idle = size if most_idle is None else most_idle
         self._holders: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # longest idle first
         self._free: list[int] = []
@@ -27,7 +29,8 @@ class Pool:
 
     def take(self) -> int:
         """A slot to write to. Free ones come before fresh ones, which would grow the process."""
-        if not self._free and self._first_fresh == self.size:
+        may_grow = self._first_fresh < self.size and len(self._idle) <= self._most_idle
+        if not self._free and not may_grow:
             self.unpublish(next(iter(self._idle)))
         if self._free:
             slot = self._free.pop()

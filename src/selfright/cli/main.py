@@ -20,6 +20,7 @@ _COMMANDS = {
     "complete": "continue a text, or fill in its middle",
     "doctor": "check this host, and whether a model fits it, without loading anything",
     "run": "run a program written for vLLM, with Selfright in its place",
+    "map": "add a model's replies or embeddings to a table",
     "run-batch": "answer the requests in an OpenAI batch file",
     "bench": "measure latency, throughput or a server",
     "pull": "download a model, or update it",

@@ -67,6 +67,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: int = 2048
     scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
     enable_prefix_caching: bool = True
+    most_idle_pages: int | None = None  # of finished requests, past which the cache stops growing
     speculative: SpeculativeConfig | None = SpeculativeConfig()
 
     tensor_parallel_size: int = 1

@@ -84,7 +84,7 @@ def _cache(config: EngineConfig, settled: Settled, of: Recording, keeps_state: b
     of.backend.allocate_cache(settled.pages, states)
     # In an encoder each token sees those after it, so equal prefixes have nothing in common.
     sharing = config.enable_prefix_caching and not of.limits.whole
-    return Cache(settled.pages, states, config.block_size, sharing)
+    return Cache(settled.pages, states, config.block_size, sharing, config.most_idle_pages)
 
 
 def warm_up(loop: StepLoop) -> Fault | None:

@@ -1,0 +1,1 @@
+"""What `selfright map` runs: a table in, and the same table out, with columns of results."""
