@@ -28,6 +28,7 @@ from selfright.worker.speculation.draft_model import DraftModelProposer
 from tests.support.checkpoint_recipes import IMAGE_TOKEN
 from tests.support.checkpoints import FAMILIES, SIMILAR_FAMILIES, random_checkpoint
 from tests.support.step_loop import Client, adapter_in, sequence, start_loop
+from tests.support.wide import WIDE, wide_only
 
 PRECISIONS = {
     "default": {},
@@ -36,19 +37,21 @@ PRECISIONS = {
     "int4": {"quantization": "int4"},
     "int8-cache": {"kv_cache_dtype": "int8"},
 }
-SETUPS = [
-    f"{family}/{precision}"
-    for family in FAMILIES
-    for precision in (["default"] if family == "gpt_oss" else PRECISIONS)
-]
+# Every family, and each other precision on the operations that it changes.
+SETUPS = [f"{family}/default" for family in FAMILIES]
+SETUPS += ["llama/int4", "qwen3_5_moe/int4", "deepseek_v3/int8", "opt/int8", "qwen3_5/float32"]
+SETUPS += ["gemma3/int8-cache", "deepseek_v3/int8-cache"]
+if WIDE:
+    SETUPS = [f"{family}/{precision}" for family in FAMILIES for precision in PRECISIONS]
 # What only some checkpoints can show: pictures, grammars, and contexts of many attention spans.
-SETUPS += ["qwen3_5/default/images", "qwen3_5/int8/images"]
+SETUPS += ["qwen3_5/default/images", *wide_only("qwen3_5/int8/images")]
 SETUPS += ["llama/default/grammar", "qwen3_5/default/grammar"]
 SETUPS += ["llama/default/long", "llama/int8-cache/long"]
 SETUPS += [f"{family}/default/adapters" for family in ("gpt2", "deepseek_v3", "qwen3_5_moe")]
-SETUPS += [f"llama/{precision}/adapters" for precision in ("default", "int8", "int4")]
+SETUPS += [f"llama/{precision}/adapters" for precision in ("default", *wide_only("int8"), "int4")]
 # These differ too little from the setups above to join every test.
-BRIEF_SETUPS = [f"{family}/default" for family in SIMILAR_FAMILIES] + ["gpt_oss/int4"]
+BRIEF_SETUPS = [f"{family}/default" for family in SIMILAR_FAMILIES]
+BRIEF_SETUPS += [] if WIDE else ["gpt_oss/int4"]
 
 
 def tokens(seed, length):

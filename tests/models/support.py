@@ -1,5 +1,6 @@
 """Drives a model on a back end directly, so that every logit can be compared."""
 
+import json
 import os
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from selfright.models.blocks.shard import Shard
 from selfright.models.registry import build_model, read_checkpoint
 from selfright.parallel.sharding import shard_model
 from selfright.protocol.config import EngineConfig
+from tests.support.wide import WIDE
 
 BACKEND = os.environ.get("SELFRIGHT_BACKEND", "cpu")
 _PAGE = 16
@@ -72,6 +74,15 @@ def _batch(tokens, start, stop):
 
 def _ints(values):
     return np.array(values, np.int32)
+
+
+def with_few_layers_of_experts(file, folder):
+    """A published config. Naming all of DeepSeek's 45,000 matrices takes seconds."""
+    config = json.loads(file.read_text())
+    if WIDE or not config.keys() & {"n_routed_experts", "num_experts"}:
+        return file
+    (folder / file.name).write_text(json.dumps(config | {"num_hidden_layers": 5}))
+    return folder / file.name
 
 
 def edit_tensors(folder, edit):

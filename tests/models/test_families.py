@@ -18,6 +18,7 @@ from tests.models.support import (
     reported,
     transformers_logprobs,
     transformers_model,
+    with_few_layers_of_experts,
 )
 from tests.support.checkpoint_recipes import ORIGINAL_LENGTH, RECIPES, WINDOW
 from tests.support.checkpoints import (
@@ -204,7 +205,9 @@ def test_deepseek_in_fp8_matches_its_decoded_weights(tmp_path):
     assert np.abs(logprobs(build(folder), tokens, 150, exact=False) - expected).mean() < ROUNDED
 
 
-def test_every_published_config_builds_with_as_many_weights_as_transformers_has(shared_data):
+def test_every_published_config_builds_with_as_many_weights_as_transformers_has(
+    shared_data, tmp_path
+):
     import torch
     import transformers
 
@@ -222,7 +225,8 @@ def test_every_published_config_builds_with_as_many_weights_as_transformers_has(
     files = sorted((shared_data / "configs").glob("*.json"))
     assert len(files) >= 7
     files += [shared_data / "configs" / "current" / f"{name}.json" for name in (MIXTRAL, GPT_OSS)]
-    for file in files:
+    for published in files:
+        file = with_few_layers_of_experts(published, tmp_path)
         checkpoint = Counting(file, "dummy", {"quantization_config": None})
         build_model(checkpoint, EngineConfig(model=str(file)), 2048)
         config = json.loads(file.read_text())

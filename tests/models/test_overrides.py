@@ -8,7 +8,13 @@ import pytest
 from selfright.protocol.errors import ConfigError
 from selfright.weights.checkpoint import Checkpoint
 from selfright.weights.hub.resolution import resolve
-from tests.models.support import build, logprobs, transformers_logprobs, transformers_model
+from tests.models.support import (
+    build,
+    logprobs,
+    transformers_logprobs,
+    transformers_model,
+    with_few_layers_of_experts,
+)
 from tests.support.checkpoints import edited_copy, random_checkpoint, reference
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -73,10 +79,11 @@ def test_a_key_of_another_file_is_no_override():
         build(resolve("sentence-transformers/all-MiniLM-L6-v2"), hf_overrides={"max_seq_length": 9})
 
 
-def test_restating_a_published_config_changes_nothing(shared_data):
+def test_restating_a_published_config_changes_nothing(shared_data, tmp_path):
     files = sorted((shared_data / "configs").glob("*.json"))
     assert files
-    for file in files:
+    for published in files:
+        file = with_few_layers_of_experts(published, tmp_path)
         config = json.loads(file.read_text())
         plain = build(file, load_format="dummy")
         restated = build(file, load_format="dummy", hf_overrides=config)

@@ -27,7 +27,7 @@ from tests.backends.cpu.support import (
     stored,
 )
 from tests.backends.cpu.test_sequence_operations import LENGTHS, attention
-from tests.support.wide import WIDE
+from tests.support.wide import WIDE, fewer
 
 # The interpreter computes the lanes that a mask then drops, and NumPy warns of them.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -101,7 +101,7 @@ def test_named_outputs():
 
 @pytest.mark.parametrize(("width", "count"), [(33, 40), (4099, 12)])
 def test_any_mix_of_sampling_rules(width, count):
-    test_sampler.test_any_mix_of_rules_matches_the_reference("cuda", width, count)
+    test_sampler.test_any_mix_of_rules_matches_the_reference("cuda", width, fewer(count))
 
 
 def test_sampler_at_its_edges():
