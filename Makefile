@@ -15,7 +15,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: chat run test lint test-native test-install test-clients test-gpu-kernels gpu-check bench
-.PHONY: test-wide test-packages
+.PHONY: test-vllm test-wide test-packages
 .PRECIOUS: $(VENV)-%/.installed
 
 run: $(VENV)/.$(ISAS)
@@ -49,6 +49,9 @@ test-client-%: $(VENV)/.test $(VENV)-%/.installed
 	$(BIN)/python -m tests.clients.beside_a_server $(VENV)-$*/bin/python -m pytest -q \
 		-c /dev/null --rootdir . --confcutdir tests/clients -p tests.support.no_silent_skips \
 		tests/clients/test_$*.py
+
+test-vllm: $(VENV)/.test
+	$(BIN)/python -m scripts.vllm_check $(FLAGS)
 
 test-gpu-kernels: $(VENV)/.test
 	WIDE_TESTS=1 CAPABILITIES="$(CAPABILITIES)" $(BIN)/pytest -q tests/backends/cuda/test_compiling.py

@@ -1,7 +1,6 @@
 """Runs vLLM's own examples and server tests, and lm-eval, under `selfright run`.
 
 vLLM's source package, the libraries that it needs and the results are kept in the user's cache.
-Examples and tests that already have a result are not run again, unless --again says so.
 """
 
 import argparse
@@ -23,8 +22,9 @@ CHECKS = {
 def main():
     parser = argparse.ArgumentParser("python -m scripts.vllm_check", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS))
-    parser.add_argument("--again", choices=("none", "failed", "all"), default="none")
-    parser.add_argument("-k", default="", help="run only the server tests that match, as in pytest")
+    parser.add_argument("--resume", action="store_true", help="keep the results that there are")
+    parser.add_argument("--failed", action="store_true", help="keep all of them but the failures")
+    parser.add_argument("-k", default="", help="only the server tests with this in their name")
     options = parser.parse_args()
     workspace.prepare()
     stand_ins.prepare()

@@ -48,7 +48,8 @@ def check_imports(_options):
 
 def check_examples(options):
     results = Results("examples")
-    settled = results.settled(options.again)
+    results.start(options)
+    settled = results.settled()
 
     def run(name, *arguments):
         status, output = run_as_vllm(f"examples/{name}", *arguments)

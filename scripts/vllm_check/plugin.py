@@ -4,7 +4,6 @@ Their helpers reach into vLLM's internals to start a server and to download mode
 modules are replaced here.
 """
 
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -86,9 +85,9 @@ def pytest_collectreport(report):
         _RESULTS.add(_name(report.nodeid), report.outcome, report.longreprtext[-1000:])
 
 
-@pytest.hookimpl(trylast=True)  # after -k
+@pytest.hookimpl(tryfirst=True)  # before -k, so that the report counts every test
 def pytest_collection_modifyitems(items):
-    known, settled = _RESULTS.read(), _RESULTS.settled(os.environ["VLLM_CHECK_AGAIN"])
+    known, settled = _RESULTS.read(), _RESULTS.settled()
     for name in (_name(item.nodeid) for item in items):
         if name not in known:
             _RESULTS.add(name, "not run")

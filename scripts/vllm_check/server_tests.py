@@ -10,13 +10,14 @@ LEAST_SHARE = 0.95
 
 
 def check_server_tests(options):
+    Results("tests").start(options)
     options_of_pytest = [
         *("-c", "/dev/null", "--rootdir", SOURCE, "--confcutdir", SOURCE / "tests/entrypoints"),
         *("-p", "scripts.vllm_check.plugin", "-p", "pytest_asyncio.plugin", "-p", "pytest_timeout"),
         *("--timeout", "300", "--continue-on-collection-errors", "-k", options.k),
         *("-q", "--tb", "short", "--no-summary", "-W", "ignore"),
     ]
-    variables = {"VLLM_CHECK_AGAIN": options.again, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     command = [*SELFRIGHT_RUN, "-m", "pytest", *options_of_pytest, exclusions.FOLDER]
     subprocess.run(command, cwd=SOURCE, env=environment() | variables)
     return report()

@@ -90,7 +90,13 @@ class Results:
         with self.file.open("a") as file:
             print(json.dumps({"name": name, "outcome": outcome, "message": message}), file=file)
 
-    def settled(self, again):
-        """The names that need not run. `again` is "none", "failed" or "all"."""
-        kept = {"none": ("passed", "skipped", "failed"), "failed": ("passed", "skipped"), "all": ()}
-        return {name for name, entry in self.read().items() if entry["outcome"] in kept[again]}
+    def start(self, options):
+        """Earlier results may be those of other code, so they count only on request."""
+        if not (options.resume or options.failed):
+            self.file.unlink(missing_ok=True)
+        for name, entry in self.read().items():
+            if options.failed and entry["outcome"] == "failed":
+                self.add(name, "not run")
+
+    def settled(self):
+        return {name for name, entry in self.read().items() if entry["outcome"] != "not run"}

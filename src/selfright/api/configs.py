@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from selfright.api.refused import refuse
 from selfright.arguments.engine_args import EngineArgs
 
 if TYPE_CHECKING:
@@ -95,7 +96,9 @@ class ModelConfig:
 class VllmConfig:
     """A running engine's settings, under vLLM's names. Changing them changes nothing."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine | None = None, **parts: Any) -> None:
+        if engine is None or parts:
+            refuse("Making a VllmConfig", "Give the settings to LLM or EngineArgs as keywords")
         config = engine.config
         self.model_config = ModelConfig.of(engine)
         self.cache_config = SimpleNamespace(

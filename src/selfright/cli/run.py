@@ -50,7 +50,7 @@ def _program(name: str, search_path: str) -> list[str]:
     if command := shutil.which(name, path=search_path):
         return [command]
     if os.path.isfile(name):
-        return ["/bin/bash" if name.endswith(".sh") else sys.executable, name]
+        return ["/usr/bin/env", "bash", name] if name.endswith(".sh") else [sys.executable, name]
     package = name.partition(".")[0]
     is_module = not name.endswith(".py") and all(map(str.isidentifier, name.split(".")))
     if is_module and (package == "vllm" or PathFinder.find_spec(package, ["", *sys.path])):

@@ -63,10 +63,13 @@ def _files() -> dict[str, str]:
 def _folder() -> Path:
     """Named after its contents, so that releases and environments can share one cache."""
     files = _files()
-    cache = os.environ.get("SELFRIGHT_CACHE_DIR") or platformdirs.user_cache_dir("selfright")
+    advice = "Set SELFRIGHT_CACHE_DIR to a folder that can be written."
+    try:
+        cache = os.environ.get("SELFRIGHT_CACHE_DIR") or platformdirs.user_cache_dir("selfright")
+    except RuntimeError:
+        raise ConfigError(f"This user has no home, and so no cache. {advice}") from None
     digest = hashlib.sha256(ascii(files).encode()).hexdigest()[:16]
     folder = Path(os.path.expanduser(cache), "as-vllm", digest).absolute()
-    advice = "Set SELFRIGHT_CACHE_DIR to another folder."
     if os.pathsep in str(folder):
         raise ConfigError(f"{folder} cannot go on PYTHONPATH: it has a {os.pathsep!r}. {advice}")
     try:

@@ -44,7 +44,6 @@ HONOURED = {
     },
     "engine.async_llm_engine": {"api.async_llm": "AsyncLLMEngine=AsyncLLM"},
     "engine.llm_engine": {"api.llm_engine": "LLMEngine"},
-    "entrypoints.chat_utils": {"compat.utilities": "ChatCompletionMessageParam"},
     "entrypoints.llm": {"api.llm": "LLM"},
     "envs": {
         "compat.variables": """

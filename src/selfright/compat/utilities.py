@@ -8,12 +8,9 @@ import logging
 import secrets
 import socket
 from collections.abc import Sequence
-from typing import Any
 
 from selfright.compat import variables
 from selfright.system import log
-
-ChatCompletionMessageParam = dict[str, Any]
 
 
 class UsageContext(str, enum.Enum):
@@ -30,6 +27,10 @@ class UsageContext(str, enum.Enum):
 def free_engines(shutdown_ray: bool = False) -> None:
     """Ends the engines that a script has dropped. Their ranks, here or on Ray, go with them."""
     gc.collect()
+    if shutdown_ray:
+        import ray
+
+        ray.shutdown()
 
 
 def init_logger(name: str) -> logging.Logger:
