@@ -111,6 +111,20 @@ class ScoringOutput:
 
 
 @dataclass
+class LateChunk:
+    token_range: tuple[int, int]
+    char_range: tuple[int, int] | None  # None if it holds none of the text, as a special token
+
+
+@dataclass
+class LateChunkingMetadata:
+    chunk_size: int
+    input_tokens: int
+    chunks: list[LateChunk]  # one for each row of the output
+    strategy: str = "fixed_tokens"
+
+
+@dataclass
 class PoolingRequestOutput(Generic[_Output]):
     """The engine gives a PoolingOutput. LLM's embed, classify and score each give their own."""
 
@@ -119,6 +133,7 @@ class PoolingRequestOutput(Generic[_Output]):
     prompt_token_ids: list[int]
     num_cached_tokens: int = 0
     finished: bool = True
+    late_chunking: LateChunkingMetadata | None = None
 
     def with_outputs(self, outputs: _Other) -> PoolingRequestOutput[_Other]:
         return PoolingRequestOutput(

@@ -4,8 +4,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from dataclasses import MISSING, dataclass, replace
+from typing import Any, Literal, get_args
 
 from selfright.protocol import checks
 from selfright.protocol.checks import checked, optional
@@ -20,6 +20,20 @@ def _task(name: str, value: object) -> object:
 
 
 @dataclass
+class LateChunkingParams:
+    """Asks for a vector for each run of tokens: their mean, once the whole text has been read."""
+
+    chunk_size: int = checked(MISSING, checks.integer, 1, 2**63 - 1)
+
+    def __post_init__(self) -> None:
+        checks.check_fields(self)
+
+
+def _refused(instead: str) -> Any:
+    return checked(None, checks.unsupported, instead, repr=False)
+
+
+@dataclass
 class PoolingParams:
     task: PoolingTask | None = checked(None, optional(_task))  # None: the model's first
     # Keeps that many of an embedding's numbers, before it is normalised.
@@ -31,6 +45,21 @@ class PoolingParams:
     # One of a sentence-transformers model's prompts; "query" or "document" picks one too.
     prompt_name: str | None = checked(None, optional(checks.instance), str)
     input_type: str | None = checked(None, optional(checks.instance), str)
+    # The end of the text that truncate_prompt_tokens cuts. None follows the tokenizer.
+    truncation_side: Literal["left", "right"] | None = checked(None, checks.side)
+    late_chunking_params: LateChunkingParams | None = checked(
+        None, optional(checks.instance), LateChunkingParams
+    )
+
+    # These only tune vLLM's internals.
+    output_kind: Any = checked(None, checks.instance, object, repr=False)  # there is one output
+    requires_token_ids: bool = checked(False, checks.switch, repr=False)
+    skip_reading_prefix_cache: bool | None = checked(None, optional(checks.switch), repr=False)
+
+    extra_kwargs: Any = _refused("the other fields are all that pooling takes")
+    late_interaction_params: Any = _refused("score with a model whose task is token_embed")
+    returned_token_ids: Any = _refused("take those columns of the result")
+    step_tag_id: Any = _refused("take those rows of token_embed's result")
 
     def __post_init__(self) -> None:
         checks.check_fields(self)

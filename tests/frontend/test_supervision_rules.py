@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from selfright.frontend.metrics import Metrics
 from selfright.frontend.requests.preparation import Preparer
+from selfright.frontend.requests.request import Choice
 from selfright.frontend.supervision.journal import Journal
 from selfright.frontend.supervision.router import Assignment
 from selfright.frontend.supervision.status_log import StatusLog
@@ -193,7 +194,9 @@ def test_the_status_line_comes_every_ten_busy_seconds(monkeypatch):
     status.tick(100, busy=False)
     assert status.due_at is None
     status.tick(200, busy=True)
-    metrics.count_tokens(SimpleNamespace(prompt_token_ids=[1] * 70, arrived_at=200), 25, 0, 201)
+    metrics.count_tokens(
+        SimpleNamespace(prompt_token_ids=[1] * 70, arrived_at=200), Choice(0), 25, 0, 201
+    )
     metrics.set_levels(2, 3, 0.25)
     status.tick(209, busy=True)
     status.tick(210, busy=False)

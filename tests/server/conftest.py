@@ -68,6 +68,32 @@ def cramped(tiny_model):
 
 
 @pytest.fixture(scope="session")
+def obliging(tiny_model):
+    """The tiny model with a context of 256 tokens, and what vLLM's flags can add to a request."""
+    flags = [
+        *("--max-model-len", 256, "--kv-cache-memory-bytes", "64M", "--reasoning-parser", "qwen3"),
+        *("--trust-request-chat-template", "--enable-prompt-token-ids"),
+        *("--enable-request-id-headers", "--reasoning-effort-map", '{"max": "low"}'),
+    ]
+    with Server(tiny_model, *flags, env={"VLLM_SERVER_DEV_MODE": "1"}) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def embedder():
+    with Server(
+        "sentence-transformers/all-MiniLM-L6-v2", "--trust-request-chat-template"
+    ) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def reranker():
+    with Server("cross-encoder/ms-marco-MiniLM-L6-v2", "--trust-request-chat-template") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
 def bystander(server):
     """`with bystander():` a stream that is already running must end as it would have alone."""
     request = {"prompt": "The lifeboat", "max_tokens": 12, "ignore_eos": True, "seed": 7}

@@ -123,7 +123,7 @@ def test_wrong_types_and_missing_fields_are_named(server):
 
 
 def test_what_would_change_the_result_is_refused_by_name(client, server):
-    unsupported = {"use_beam_search": True, "best_of": 3, "suffix": "end"}
+    unsupported = {"watermarking": True, "best_of": 3, "suffix": "end"}
     for field, value in (unsupported | {"guided_whitespace_pattern": ""}).items():
         assert refused(client, **{field: value})["param"] == field
     post(server, COMPLETIONS, prompt="a", max_tokens=1, use_beam_search=False, best_of=1)

@@ -22,18 +22,6 @@ DOCUMENTS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def embedder():
-    with Server("sentence-transformers/all-MiniLM-L6-v2") as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def reranker():
-    with Server("cross-encoder/ms-marco-MiniLM-L6-v2") as server:
-        yield server
-
-
 def vectors(server, **body):
     return np.array([entry["embedding"] for entry in post(server, EMBED, **body)["data"]], "f4")
 
@@ -180,3 +168,84 @@ def test_bad_requests_and_the_wrong_kind_of_model(embedder, reranker, tiny):
         (tiny, "/rerank", {"query": "a", "documents": ["b"]}, "--runner pooling"),
     ]:
         assert words in refusal(server.http.post(path, json=body))["message"], (path, body)
+
+
+def test_max_tokens_per_doc_scores_a_documents_first_tokens(reranker):
+    first, long = "a heavy keel rolls it back upright again", " and so on forever" * 200
+    assert post(reranker, "/tokenize", prompt=first, add_special_tokens=False)["count"] == 8
+    [expected] = post(reranker, "/rerank", query=QUERY, documents=[first])["results"]
+    reply = post(reranker, "/rerank", query=QUERY, documents=[first + long], max_tokens_per_doc=8)
+    assert reply["results"][0]["relevance_score"] == expected["relevance_score"]
+    assert reply["results"][0]["document"]["text"] == first + long
+    error = refusal(
+        reranker.http.post(
+            "/rerank", json={"query": "a", "documents": "b", "max_tokens_per_doc": -5}
+        )
+    )
+    assert error["param"] == "max_tokens_per_doc"
+
+
+def test_truncation_keeps_either_end_between_the_special_tokens(embedder):
+    text = "one two three four five"
+    for side, kept in (("right", "one two"), ("left", "four five")):
+        cut = vectors(embedder, input=text, truncate_prompt_tokens=4, truncation_side=side)
+        assert np.array_equal(cut, vectors(embedder, input=kept))
+
+
+def test_late_chunks_are_means_of_the_whole_texts_tokens(embedder):
+    text = "Cork floats. Lead sinks."
+    raw = {"input": text, "task": "token_embed", "use_activation": False}
+    tokens = np.array(post(embedder, "/pooling", **raw)["data"][0]["data"])
+    [entry] = post(embedder, EMBED, input=text, late_chunking_params={"chunk_size": 7})["data"]
+    means = np.array([tokens[:7].mean(axis=0), tokens[7:].mean(axis=0)])
+    expected = means / np.linalg.norm(means, axis=1, keepdims=True)
+    assert np.allclose(entry["embedding"], expected, atol=1e-6)
+    assert entry["late_chunking"]["chunks"] == [
+        {"token_range": [0, 7], "char_range": [0, len(text)]},
+        {"token_range": [7, 8], "char_range": None},
+    ]
+    for unfit in (
+        {"input": [101, 102]},
+        {"truncate_prompt_tokens": 3},
+        {"encoding_format": "base64"},
+    ):
+        body = {"input": text, "late_chunking_params": {"chunk_size": 7}} | unfit
+        refusal(embedder.http.post(EMBED, json=body))
+
+
+def test_vectors_as_bytes(embedder):
+    response = embedder.http.post(EMBED, json={"input": DOCUMENTS, "encoding_format": "bytes"})
+    items = json.loads(response.headers["metadata"])["data"]
+    read = [np.frombuffer(response.content[i["start"] : i["end"]], "<f4") for i in items]
+    assert np.array_equal(read, vectors(embedder, input=DOCUMENTS))
+    assert items[0]["shape"] == [384]
+
+
+def test_conversations_may_be_given_as_input_and_in_batches(embedder):
+    template = {"chat_template": "{{ messages[0].content }}", "add_special_tokens": True}
+    chats = [[{"role": "user", "content": text}] for text in DOCUMENTS]
+    plain = vectors(embedder, input=DOCUMENTS)
+    for field in ("input", "messages"):
+        assert np.array_equal(vectors(embedder, **{field: chats}, **template), plain)
+        assert np.array_equal(vectors(embedder, **{field: chats[0]}, **template), plain[:1])
+        refusal(embedder.http.post(EMBED, json={field: [chats[0], *chats[1]], **template}))
+
+
+def test_coheres_route(embedder):
+    kinds = ["float", "base64", "binary", "ubinary"]
+    reply = post(
+        embedder, "/v2/embed", texts=DOCUMENTS, embedding_types=kinds, input_type="clustering"
+    )
+    found, expected = reply["embeddings"], vectors(embedder, input=DOCUMENTS)
+    assert np.array_equal(np.array(found["float"], "f4"), expected)
+    assert base64.b64decode(found["base64"][1]) == expected[1].tobytes()
+    assert np.array_equal(np.unpackbits(np.array(found["ubinary"], "u1"), axis=1), expected >= 0)
+    assert np.array_equal(np.array(found["binary"]) + 128, found["ubinary"])
+    long = {"texts": ["word " * 600]}
+    assert post(embedder, "/v2/embed", **long)["meta"]["billed_units"]["input_tokens"] == 256
+    assert (
+        refusal(embedder.http.post("/v2/embed", json=long | {"truncate": "NONE"}))["param"]
+        == "texts"
+    )
+    short = {"texts": DOCUMENTS, "truncate": "NONE", "max_tokens": 4}
+    assert refusal(embedder.http.post("/v2/embed", json=short))["param"] == "max_tokens"

@@ -235,7 +235,11 @@ class LLM(RefusedMethods):
         """One score for each document: against the one query, or against its own."""
         from selfright.api.scoring import Scoring
 
-        scoring = Scoring(self._engine, as_batch(queries), as_batch(documents))
+        tokenization = options["tokenization_kwargs"] = dict(
+            options.get("tokenization_kwargs") or {}
+        )
+        limits = [tokenization.pop(f"max_tokens_per_{side}", 0) for side in ("query", "doc")]
+        scoring = Scoring(self._engine, as_batch(queries), as_batch(documents), *limits)
         return scoring.scores(self.encode(scoring.prompts, pooling_task=scoring.task, **options))
 
     def get_tokenizer(self) -> Tokenizer:

@@ -78,10 +78,10 @@ class LLMEngine(RefusedMethods):
         checks.instance("request_id", request_id, str)
         if trace_headers:
             refuse("trace_headers", "Selfright writes no traces")
-        add_special_tokens, keep = read_tokenization(tokenization_kwargs)
+        add_special_tokens, truncation = read_tokenization(tokenization_kwargs)
         request = self._engine.prepare(
             prompt,
-            truncated(params, keep),
+            truncated(params, truncation),
             request_id,
             priority=priority,
             add_special_tokens=add_special_tokens,

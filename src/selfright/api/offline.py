@@ -104,7 +104,7 @@ class OfflineRunner:
         self, entries: Iterable[tuple[Any, ...]], tokenization: Mapping[str, Any]
     ) -> Iterator[Any]:
         """A request for each entry, or the RequestError that refuses it."""
-        add_special_tokens, keep = read_tokenization(tokenization)
+        add_special_tokens, truncation = read_tokenization(tokenization)
         checked = {}  # by identity: many prompts share one object
         for prompt, params, adapter, priority in entries:
             if isinstance(prompt, RequestError):  # a chat that could not be rendered
@@ -112,7 +112,7 @@ class OfflineRunner:
                 continue
             try:
                 if id(params) not in checked:
-                    meant = truncated(params, keep)
+                    meant = truncated(params, truncation)
                     checked[id(params)] = self._engine.check(meant, RequestOutputKind.FINAL_ONLY)
                 yield self._engine.prepare(
                     prompt,
@@ -138,20 +138,21 @@ def _row_name(index: int, count: int, source: Any) -> str:
     return f"Prompt {index} of {count}{'' if str(label) == str(index) else f' (index {label})'}: "
 
 
-def read_tokenization(given: Mapping[str, Any] | None) -> tuple[bool, int | None]:
-    """From `tokenization_kwargs`: whether to add special tokens, and how many tokens to keep."""
-    given = given or {}
-    if unknown := given.keys() - {"add_special_tokens", "truncate_prompt_tokens"}:
+def read_tokenization(given: Mapping[str, Any] | None) -> tuple[bool, dict[str, Any]]:
+    """From `tokenization_kwargs`: whether to add special tokens, and how to truncate."""
+    given, cutting = given or {}, ("truncate_prompt_tokens", "truncation_side")
+    if unknown := given.keys() - {"add_special_tokens", *cutting}:
         raise RequestError(
             f"tokenization_kwargs cannot set {', '.join(sorted(unknown))}; it takes "
-            "add_special_tokens and truncate_prompt_tokens.",
+            f"add_special_tokens, {' and '.join(cutting)}.",
             "tokenization_kwargs",
         )
-    return given.get("add_special_tokens", True), given.get("truncate_prompt_tokens")
+    truncation = {name: given[name] for name in cutting if given.get(name) is not None}
+    return given.get("add_special_tokens", True), truncation
 
 
-def truncated(params: Any, keep: int | None) -> Any:
-    return params if keep is None else replace(params, truncate_prompt_tokens=keep)
+def truncated(params: Any, truncation: Mapping[str, Any]) -> Any:
+    return replace(params, **truncation) if truncation else params
 
 
 def as_batch(prompts: Any) -> list[Any]:

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from selfright.frontend.requests.prompts import need_tokenizer
 from selfright.outputs import PoolingOutput, PoolingRequestOutput, ScoringOutput
 from selfright.pooling_params import PoolingTask
+from selfright.protocol import checks
 from selfright.protocol.errors import RequestError
 
 if TYPE_CHECKING:
@@ -22,13 +24,26 @@ _SIMILARITIES: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
+def _late_interaction(query: Any, document: Any) -> Any:
+    """Each of the query's tokens scores its best match in the document."""
+    return (query @ document.T).max(axis=1).sum()
+
+
 class Scoring:
     """Pool `prompts` with `task`, and give the outputs, in that order, to `scores`.
 
     One query goes with every document; several go with as many documents, pair by pair.
+    A limit on tokens keeps each text's first ones, and 0 keeps all. It blocks while it cuts them.
     """
 
-    def __init__(self, engine: Engine, queries: Sequence[Any], documents: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        queries: Sequence[Any],
+        documents: Sequence[Any],
+        max_tokens_per_query: int = 0,
+        max_tokens_per_doc: int = 0,
+    ) -> None:
         if not queries or not documents or len(queries) not in (1, len(documents)):
             raise RequestError(
                 "Scoring takes one query and some documents, or as many of each; got "
@@ -40,9 +55,13 @@ class Scoring:
                 "This model cannot score. That takes a cross-encoder with one label, or an "
                 "embedding model (--runner pooling makes one of a model that generates)."
             )
+        queries = _cut(engine, queries, max_tokens_per_query, "max_tokens_per_query")
+        documents = _cut(engine, documents, max_tokens_per_doc, "max_tokens_per_doc")
         self._queries = len(queries)
         self.task: PoolingTask = "score" if "score" in tasks else "embed"
         self._similarity = _SIMILARITIES[pooler.spec.similarity]
+        if pooler.default_task == "token_embed":
+            self.task, self._similarity = "token_embed", _late_interaction
         self.prompts = [_scored_as("query", text) for text in queries]
         self.prompts += [_scored_as("document", text) for text in documents]
         if self.task == "score":
@@ -66,6 +85,17 @@ class Scoring:
             both.prompt_token_ids = query.prompt_token_ids + document.prompt_token_ids
             scored.append(both)
         return scored
+
+
+def _cut(engine: Engine, texts: Sequence[Any], tokens: int, name: str) -> Sequence[Any]:
+    if not checks.is_integer(tokens) or tokens < 0:
+        raise checks.invalid(name, "a non-negative integer", tokens)
+    if not tokens:
+        return texts
+    tokenizer = need_tokenizer(engine.tokenizer, name)
+    # A text that the limit leaves longer than this is refused or cut again anyway.
+    kept = min(tokens, 8 * engine.max_model_len)
+    return [tokenizer.cut_text(text, kept, param="prompt") for text in texts]
 
 
 def _scored_as(role: str, prompt: Any) -> Any:

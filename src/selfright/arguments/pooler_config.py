@@ -15,21 +15,25 @@ _KINDS = {
     "use_activation": values.switch,
     "dimensions": values.integer.between(1, 2**31 - 1),
 }
+_TASKS = values.choice("embed", "classify", "token_embed")
 _OTHER_NAMES = {"seq_pooling_type": "pooling_type", "normalize": "use_activation"}
 
 
 def pooling_options(args: EngineOptions) -> dict[str, Any]:
-    """EngineConfig's runner, convert and pooler."""
+    """EngineConfig's runner, convert, pooler and pooling_task."""
     convert = "auto" if args.convert == "none" else args.convert
     if args.runner == "generate" and convert != "auto":
         raise ConfigError(
             "--runner and --convert ask both to generate and to pool. One server does one of the "
             "two: give only --runner."
         )
+    options = dict(args.pooler_config or {})
+    task = options.pop("task", None)
     return {
         "runner": args.runner if convert == "auto" else "pooling",
         "convert": convert,
-        "pooler": _pooler(args.pooler_config or {}),
+        "pooler": _pooler(options),
+        "pooling_task": task and read_value("--pooler-config's task", _TASKS, task),
     }
 
 
@@ -44,6 +48,6 @@ def _pooler(options: dict[str, Any]) -> PoolerConfig:
             raise ConfigError(f"--pooler-config has no {key!r}. In its place, use use_activation.")
         elif value:
             raise ConfigError(
-                f"--pooler-config's {key!r} is not supported. It takes {', '.join(_KINDS)}."
+                f"--pooler-config's {key!r} is not supported. It takes task, {', '.join(_KINDS)}."
             )
     return PoolerConfig(**found)

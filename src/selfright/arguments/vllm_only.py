@@ -58,12 +58,15 @@ _ENGINE_NO_EFFECT = """
     watchdog_config watermark data_parallel_coordinator_startup_timeout_seconds
     elastic_ep_max_dp_size enable_elastic_ep? enable_eplb? fully_sharded_loras? lora_dtype
     lora_split_k_reduction max_cpu_loras max_expert_lora_rank specialize_active_lora?
+    all2all_timeout_seconds enable_mm_processor_stats? enable_prefill_hold? mamba_config
+    mm_encoder_fp8_scale_save_every_wrap? model_share_config prefill_hold_max_wait
+    prefill_hold_ttft_weight release_weight_page_cache?
 """
 _SERVER_NO_EFFECT = """
     api_server_count,-asc cohere_format cohere_is_reasoning_model? disable_access_log_for_endpoints
     dp_supervisor_probe_interval_s dp_supervisor_probe_failure_threshold
     dp_supervisor_probe_timeout_s enable_flash_late_interaction? enable_log_deltas?
-    enable_log_outputs? enable_offline_docs? enable_per_request_metrics? enable_request_id_headers?
+    enable_log_outputs? enable_offline_docs? enable_scale_out? endpoint_plugin_stop_timeout
     enable_server_load_tracking? fingerprint_mode fingerprint_value h11_max_header_count
     h11_max_incomplete_event_size log_error_stack? max_log_len sse_keep_alive_interval
 """
@@ -94,6 +97,7 @@ _ENGINE_REFUSED = {
     "Selfright reads the model's own config.json, and --hf-overrides changes what it says.": """
         hf_config_path config_format=auto|hf rope_scaling rope_theta disable_sliding_window?
     """,
+    "The weights are read from where --model points.": "model_weights",
     "Use --quantization int8 or int4.": "quantization_config",
     "Use --speculative-config.": "spec_method spec_model spec_tokens",
     "Logprobs are those of the raw logits.": "logprobs_mode=raw_logprobs",
@@ -121,7 +125,7 @@ _ENGINE_REFUSED = {
 }
 _SERVER_REFUSED = {
     "Selfright serves HTTP on --host and --port.": """
-        grpc? grpc_port uds headless? headless_client_handshake_address enable_scale_out?
+        grpc? grpc_port uds headless? headless_client_handshake_address
         data_parallel_supervisor_port mm_tensor_refs_config tokens_only?
     """,
     "Put a reverse proxy in front of the server for that.": """
@@ -129,14 +133,11 @@ _SERVER_REFUSED = {
     """,
     "Prompts are shaped by --chat-template and --default-chat-template-kwargs.": """
         chat_template_content_format=auto trust_request_mm_kwargs?
-        response_role=assistant reasoning_effort_map exclude_tools_when_tool_choice_none?
+        response_role=assistant
         anthropic_disabled_thinking_effort=auto
     """,
     "Tools are run by the client, and a request can mark them strict.": """
         tool_server tool_strict_level
-    """,
-    "A request can ask for return_token_ids, and for usage in stream_options.": """
-        return_tokens_as_token_ids? enable_force_include_usage?
     """,
 }
 
@@ -147,8 +148,10 @@ _REASONS = {
     "disable_log_requests": "requests are logged only with --enable-log-requests",
     "max_num_queued_reqs": "only the HTTP server limits its queue",
     "log_level": "set VLLM_LOGGING_LEVEL",
+    "enable_scale_out": "the render and generate routes are always served",
     "enable_fault_tolerance": "a failed worker is always replaced",
 }
+_USUAL_REASONING = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}
 _SUFFIX_KINDS = {"?": values.switch, "*": values.several}
 
 
@@ -182,5 +185,8 @@ def ignore_or_refuse(name: str, value: Any) -> str:
 def _asks_nothing(name: str, value: Any, entry: str) -> bool:
     if name == "structured_outputs_config" and value:
         return set(Flag(name, values.json_object).read(value)) <= {"backend"}
+    if name == "reasoning_config" and value:
+        given = Flag(name, values.json_object).read(value)
+        return all(given[key] in ("", None, _USUAL_REASONING.get(key)) for key in given)
     neutral = ["0", "{}", "[]", *entry.partition("=")[2].split("|")]
     return not value or str(value).strip().lower() in neutral

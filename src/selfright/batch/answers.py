@@ -38,7 +38,8 @@ class Answerer:
             body = openai_envelope(refusal)
             response = {"status_code": refusal.status, "request_id": digest, "body": body}
             error = {
-                "code": refusal.code or body["error"]["type"],
+                "code": refusal.code
+                or ("server_error" if refusal.status >= 500 else "invalid_request_error"),
                 "message": f"Line {line.number}: {refusal.message}",
                 "line": line.number,
             }

@@ -48,7 +48,7 @@ _HARMLESS = {
     # No line of a batch meets them.
     *("max_bytes_in_flight", "max_header_bytes", "max_num_queued_reqs", "max_unsent_bytes"),
     *("max_response_store_bytes", "max_tokenize_tokens", "enable_tokenizer_info_endpoint"),
-    *("client_timeout", "shutdown_timeout"),
+    *("client_timeout", "shutdown_timeout", "enable_request_id_headers"),
 }
 _MAY_NAME_A_FILE = ("chat_template", "tool_parser_plugin", "reasoning_parser_plugin")
 _IN_THE_KEY = (

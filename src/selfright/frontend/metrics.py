@@ -73,6 +73,12 @@ class Metrics:
 
         self._running = gauge("vllm:num_requests_running", "Requests in the model's batch.")
         self._waiting = gauge("vllm:num_requests_waiting", "Requests waiting for their turn.")
+        self._waiting_for_room = prometheus.Gauge(
+            "vllm:num_requests_waiting_by_reason",
+            "The same requests, by what they wait for.",
+            [*self._labels, "reason"],
+            registry=self.registry,
+        ).labels(**self._labels, reason="capacity")
         self._cache_usage = [
             gauge(f"vllm:{name}_cache_usage_perc", "The share of the cache in use; 1 is all.")
             for name in ("kv", "gpu")
@@ -90,6 +96,8 @@ class Metrics:
             self._show_adapters()
 
         self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens processed.")
+        self._cached_tokens = counter("vllm:prompt_tokens_cached", "Those that the cache held.")
+        self.rejected = counter("vllm:admission_rejections", "Requests refused by a full queue.")
         self._generation_tokens = counter("vllm:generation_tokens", "Tokens generated.")
         finished = prometheus.Counter(
             "vllm:request_success",
@@ -131,6 +139,23 @@ class Metrics:
         self._decode_time = histogram("request_decode_time", "From the first token to the last.")
         self._prompt_length = histogram("request_prompt", "Prompt lengths.", _TOKENS, "tokens")
         self._output_length = histogram("request_generation", "Output lengths.", _TOKENS, "tokens")
+        self._inference_time = histogram(
+            "request_inference_time", "From the first step to the end."
+        )
+        self._computed = histogram(
+            "request_prefill_kv_computed", "Prompt tokens that were not cached.", _TOKENS, "tokens"
+        )
+        self._max_tokens = histogram("request_params_max", "Limits on outputs.", _TOKENS, "tokens")
+        self._choices = histogram("request_params", "Choices of a request.", _TOKENS[:5], "n")
+        self._longest = histogram(
+            "request_max_num_generation", "A request's longest choice.", _TOKENS, "tokens"
+        )
+        self._preemptions = histogram(
+            "request_num", "Times that a request was put back.", (0, *_TOKENS[:6]), "preemptions"
+        )
+        self._step_tokens = histogram(
+            "iteration_tokens", "Tokens in a step.", _TOKENS[:13], "total"
+        )
 
     def render(self) -> bytes:
         self._count_dropped_lines()
@@ -171,6 +196,8 @@ class Metrics:
         facts = self._labels | {
             "block_size": str(config.block_size),
             "num_gpu_blocks": str(settled.pages),
+            "kv_cache_size_tokens": str(tokens := settled.pages * config.block_size),
+            "kv_cache_max_concurrency": f"{tokens / settled.max_model_len:.2f}",
             "cache_dtype": config.kv_cache_dtype,
             "enable_prefix_caching": str(config.enable_prefix_caching),
             "gpu_memory_utilization": str(config.gpu_memory_utilization),
@@ -183,6 +210,7 @@ class Metrics:
     def set_levels(self, running: int, waiting: int, cache_usage: float) -> None:
         self._running.set(running)
         self._waiting.set(waiting)
+        self._waiting_for_room.set(waiting)
         for gauge in self._cache_usage:
             gauge.set(cache_usage)
 
@@ -190,14 +218,19 @@ class Metrics:
         for field, counter in self._from_stats.items():
             if amount := getattr(stats, field):
                 counter.inc(amount)
+        if stats.tokens:
+            self._step_tokens.observe(stats.tokens)
 
-    def count_tokens(self, request: Request, count: int, previous_at: float, now: float) -> None:
+    def count_tokens(
+        self, request: Request, choice: Choice, count: int, previous_at: float, now: float
+    ) -> None:
         """`previous_at` is when this choice last had a token: 0 if these are its first."""
         self._generation_tokens.inc(count)
         if previous_at:
             self._inter_token.observe(now - previous_at)
         else:
             self._prompt_tokens.inc(len(request.prompt_token_ids))
+            self._cached_tokens.inc(choice.cached_tokens)
             self._first_token.observe(now - request.arrived_at)
 
     def count_finish(self, request: Request, choice: Choice, now: float) -> None:
@@ -213,6 +246,14 @@ class Metrics:
             self._per_token.observe(decode_time / (len(choice.tokens) - 1))
         self._prompt_length.observe(len(request.prompt_token_ids))
         self._output_length.observe(len(choice.tokens))
+        self._inference_time.observe(choice.last_token_at - choice.scheduled_at)
+        self._computed.observe(len(request.prompt_token_ids) - choice.cached_tokens)
+        self._preemptions.observe(choice.preemptions)
+        if request.max_tokens:
+            self._max_tokens.observe(request.max_tokens)
+        if request.finished:
+            self._choices.observe(len(request.choices))
+            self._longest.observe(max(len(each.tokens) for each in request.choices))
 
     def count_adapter(self, name: str, **changes: int) -> None:
         """`changes` are to its numbers of `running` and `waiting` sequences."""

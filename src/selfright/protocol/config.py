@@ -46,6 +46,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     runner: Literal["auto", "generate", "pooling"] = "auto"
     convert: Literal["auto", "embed", "classify"] = "auto"  # what a pooling model is used for
     pooler: PoolerConfig = PoolerConfig()
+    pooling_task: str | None = None  # for requests that name none; None is the model's first
 
     backend: Literal["cpu", "torch", "cuda"] = "cpu"
     threads: int | None = None  # None follows the CPU quota and affinity

@@ -219,6 +219,7 @@ class Update(msgspec.Struct, omit_defaults=True):
     cached_tokens: int | None = None  # in the first update only
     # A stop token is the last of `tokens`.
     finish: Literal["stop", "length", "repetition", "error"] | None = None
+    preemptions: int = 0  # since its last update
     fault: Fault | None = None
     pooled: Pooled | None = None  # with finish "stop"
 
@@ -235,6 +236,7 @@ class Stats(msgspec.Struct, omit_defaults=True):
     drafts: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    tokens: int = 0  # of prompts computed, and generated
     step_seconds: float = 0.0
     kernel_seconds: float = 0.0
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Mapping
 
 from starlette.applications import Starlette
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from selfright.server import invocations
 from selfright.server.anthropic import routes as anthropic
@@ -22,14 +23,15 @@ from selfright.server.http.replies import json_reply
 from selfright.server.openai import routes as openai
 from selfright.server.operations import administration, monitoring, openapi
 from selfright.server.page import routes as page
-from selfright.server.pooling import embeddings, scoring
+from selfright.server.pooling import cohere, embeddings, scoring
 from selfright.server.responses import routes as responses
 from selfright.server.routing import EndpointApp
 from selfright.server.service import Service
 from selfright.server.tokens import inference, tokenizing
 
 _MODULES = (
-    *(openai, responses, anthropic, tokenizing, inference, embeddings, scoring, invocations),
+    *(openai, responses, anthropic, tokenizing, inference, embeddings, cohere, scoring),
+    invocations,
     *(file_routes, batch_routes, monitoring, administration),
 )
 _API = [endpoint for module in _MODULES for endpoint in module.ROUTES]
@@ -48,10 +50,22 @@ def build_app(service: Service, on_loopback: bool, batches: Runner | None) -> AS
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         # Proxies differ on whether they strip the prefix. The router takes paths either way.
         scope["root_path"] = root_path
-        refusal = guard.refusal(Headers(scope=scope))
+        headers = Headers(scope=scope)
+        if options.enable_request_id_headers:
+            send = _with_request_id(send, headers.get("x-request-id") or uuid.uuid4().hex)
+        refusal = guard.refusal(headers)
         await (_reply(refusal, scope["path"]) if refusal else app)(scope, receive, send)
 
     return guarded
+
+
+def _with_request_id(send: Send, request_id: str) -> Send:
+    async def stamped(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            MutableHeaders(scope=message)["x-request-id"] = request_id
+        await send(message)
+
+    return stamped
 
 
 async def _no_route(request: Request, error: Exception) -> Response:

@@ -9,10 +9,11 @@ import dataclasses
 from typing import Annotated, Any, ClassVar, Literal, get_type_hints
 
 import msgspec
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from selfright.protocol.errors import RequestError
 from selfright.sampling_params import (
+    UNSUPPORTED,
     RepetitionDetectionParams,
     SamplingParams,
     StructuredOutputsParams,
@@ -33,6 +34,7 @@ def _described(required: list[str], **properties: Any) -> Meta:
     return Meta(extra_json_schema={"required": required, "properties": properties})
 
 
+_COMPUTED_HERE = "every request is computed here from start to end"
 _STRING = {"type": "string"}
 _PART = {
     "type": "object",
@@ -119,8 +121,8 @@ class ResponseFormat(Body, kw_only=True):
 
 
 class StreamOptions(Body, kw_only=True):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
+    include_usage: bool | UnsetType | None = UNSET
+    continuous_usage_stats: bool | UnsetType | None = UNSET
 
 
 RepetitionDetection = _body_of(RepetitionDetectionParams)
@@ -133,7 +135,7 @@ _SamplingFields = _body_of(
 
 
 class SamplingBody(_SamplingFields, Body):  # type: ignore[misc, valid-type]
-    REFUSED: ClassVar[dict[str, str]] = foreign_fields.REFUSED
+    REFUSED: ClassVar[dict[str, str]] = foreign_fields.REFUSED | UNSUPPORTED
     SYNONYMS: ClassVar[dict[str, str]] = foreign_fields.SYNONYMS
 
     def sampling(self) -> Object:
@@ -172,6 +174,8 @@ class GenerationBody(SamplingBody, kw_only=True):
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
     best_of: int | None = None
+    use_beam_search: bool | None = None  # the choices are the n best beams
+    length_penalty: float | None = None  # of beams
     add_special_tokens: bool | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
@@ -181,18 +185,24 @@ class GenerationBody(SamplingBody, kw_only=True):
 
     REFUSED: ClassVar[dict[str, str]] = {
         **SamplingBody.REFUSED,
-        "use_beam_search": "beam search is in the Python API, as LLM.beam_search",
         "logits_processors": "use logit_bias, allowed_token_ids, bad_words or structured_outputs",
         "structural_tag": "put it in structured_outputs",
         "suffix": "it is a field of /v1/completions",
         "prompt_embeds": "send text or token ids",
         "mm_processor_kwargs": "this route takes no images",
-        "kv_transfer_params": "every request is computed here from start to end",
+        "media_io_kwargs": "images are read in one way, and audio and video not at all",
+        **dict.fromkeys(("kv_transfer_params", "ec_transfer_params"), _COMPUTED_HERE),
+        "return_weight_versions": "the weights do not change while the server runs",
+        "return_token_offsets": "a completion's logprobs have text_offset, with echo",
         "functions": "use tools",
         "function_call": "use tool_choice",
         "audio": "replies are text",
         "web_search_options": "offer a search function in tools",
     }
+
+    def check_stream_options(self) -> None:
+        if not self.stream and self.stream_options not in (None, StreamOptions()):
+            raise RequestError("stream_options needs stream to be true.", "stream_options")
 
     def sampling(self) -> Object:
         if self.best_of is not None and self.best_of > max(self.n or 1, 1):
@@ -220,9 +230,24 @@ class CompletionRequest(GenerationBody, kw_only=True):
     logprobs: int | None = None
     echo: bool | None = None
 
+    def sampling(self) -> Object:
+        if self.logprob_token_ids and self.logprobs is None:
+            raise RequestError("logprob_token_ids needs logprobs to be set.", "logprob_token_ids")
+        return super().sampling() | {"logprobs": self.logprobs}
 
-class ChatCompletionRequest(GenerationBody, kw_only=True):
-    messages: list[Message]
+
+class TransferParams(Body, kw_only=True):
+    """Of vLLM's hand-over between servers, only the prompt that the first one rendered."""
+
+    prompt_token_ids: list[int] | None = None
+
+    REFUSED: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("do_remote_decode", "do_remote_prefill", "remote_engine_id", "remote_block_ids"),
+        _COMPUTED_HERE,
+    )
+
+
+class _ChatOptions(GenerationBody, kw_only=True):
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Meta(ge=-1)] | None = None
@@ -239,6 +264,7 @@ class ChatCompletionRequest(GenerationBody, kw_only=True):
     chat_template_kwargs: Object | None = None
     enable_thinking: bool | None = None  # as Qwen's own API has it
     mm_processor_kwargs: Object | None = None
+    return_prompt_text: bool | None = None
 
     def sampling(self) -> Object:
         given = super().sampling()
@@ -246,8 +272,9 @@ class ChatCompletionRequest(GenerationBody, kw_only=True):
             given["max_tokens"] = self.max_completion_tokens
         if self.logprobs:
             given["logprobs"] = self.top_logprobs or 0
-        elif self.top_logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        elif self.top_logprobs or self.logprob_token_ids:
+            name = "top_logprobs" if self.top_logprobs else "logprob_token_ids"
+            raise RequestError(f"{name} needs logprobs to be true.", name)
         return given
 
     def template_kwargs(self) -> Object:
@@ -260,6 +287,21 @@ class ChatCompletionRequest(GenerationBody, kw_only=True):
                     )
                 variables[name] = value
         return variables
+
+
+class ChatCompletionRequest(_ChatOptions, kw_only=True):
+    messages: list[Message]
+    kv_transfer_params: TransferParams | None = None
+
+
+class BatchChatRequest(_ChatOptions, kw_only=True):
+    """Many conversations, with the same options."""
+
+    messages: Annotated[list[list[Message]], Meta(min_length=1)]
+
+    def chats(self) -> list[ChatCompletionRequest]:
+        shared = {name: getattr(self, name) for name in _ChatOptions.__struct_fields__}
+        return [ChatCompletionRequest(messages=each, **shared) for each in self.messages]
 
 
 def _given(body: Body) -> Object:

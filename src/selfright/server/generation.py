@@ -13,17 +13,28 @@ from typing import TYPE_CHECKING, Any
 
 from selfright.outputs import CompletionOutput, PromptLogprobs, SampleLogprobs
 from selfright.protocol.errors import RequestError
-from selfright.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
-from selfright.server.bodies import ChatCompletionRequest
+from selfright.sampling_params import (
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+    ThoughtMarkers,
+)
+from selfright.server.beams import BeamOutputs, beam_params
+from selfright.server.bodies import ChatCompletionRequest, GenerationBody
 from selfright.server.chat_data import ChatDataLimit
 from selfright.server.service import Service, check_count, prompt_field
 from selfright.text.chat.prompt import template_variables
 from selfright.text.chat.reply import PreparedChat
 from selfright.text.parsers.events import Content, Event, Reasoning, ToolCall
+from selfright.text.parsers.reasoning import Thinking
 from selfright.text.parsers.reply_parser import ReplyParser
 
 if TYPE_CHECKING:
     from selfright.frontend.requests.request import Request
+    from selfright.frontend.stream import OutputStream
+
+# transformers reads these from the same keywords as a template's variables.
+_TOKENIZER_OPTIONS = ("padding", "truncation", "max_length", "return_tensors")
 
 
 @dataclass
@@ -43,7 +54,7 @@ class Delta:
     events: list[Event] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     logprobs: SampleLogprobs = field(default_factory=list)  # one for each token, if asked for
-    finish_reason: str | None = None  # "stop", "length" or "tool_calls"
+    finish_reason: str | None = None  # "stop", "length", "repetition" or "tool_calls"
     stop_reason: int | str | None = None  # the stop string or id that ended it
 
     @property
@@ -60,19 +71,35 @@ class Delta:
 
 
 class Generation:
-    """Starts one request for each prompt. Unless it is collected, its holder must `abort` it."""
+    """Starts one request for each prompt. Unless it is collected, its holder must `abort` it.
+
+    `chats` has one entry for each prompt, if they are chats. With `prompts_only`, each request is
+    for one token, which is dropped: the prompt is wanted, scored or in the cache.
+    """
 
     def __init__(
-        self, service: Service, requests: Sequence[Request], chat: PreparedChat | None = None
+        self,
+        service: Service,
+        requests: Sequence[Request],
+        chats: Sequence[PreparedChat] = (),
+        body: GenerationBody | None = None,
+        prompts_only: bool = False,
     ) -> None:
         self.requests = requests
         self.params: SamplingParams = requests[0].params
-        # Both are up to date with every delta. A prompt's logprobs come with its first.
+        # These are up to date with every delta. A prompt's logprobs come with its first.
         self.usage = Usage(sum(len(request.prompt_token_ids) for request in requests))
         self.prompt_logprobs: dict[int, PromptLogprobs] = {}
-        self._chat = chat
-        self._parsers: dict[int, ReplyParser] = {}
-        self._outputs = service.submit(requests)
+        self.first_content_at = 0.0  # as RequestMetrics has its times
+        self._chats = chats
+        self._prompts_only = prompts_only
+        self._hides_reasoning = getattr(body, "include_reasoning", None) is False
+        self._parsers: dict[tuple[int, int], ReplyParser] = {}
+        self._outputs: OutputStream | BeamOutputs
+        if body is not None and body.use_beam_search:
+            self._outputs = BeamOutputs(service, requests, beam_params(service, body, self.params))
+        else:
+            self._outputs = service.submit(requests)
 
     def abort(self) -> None:
         self._outputs.abort()
@@ -82,51 +109,77 @@ class Generation:
         async for prompt, output in self._outputs:
             if prompt not in begun:
                 begun.add(prompt)
-                self.usage.cached_tokens += output.num_cached_tokens
+                self.usage.cached_tokens += output.num_cached_tokens or 0
             if output.prompt_logprobs is not None:
                 self.prompt_logprobs[prompt] = output.prompt_logprobs
             for choice in output.outputs:
-                self.usage.completion_tokens += len(choice.token_ids)
-                events, reason = self._parse(choice)
-                tokens, logprobs = choice.token_ids, choice.logprobs or []
-                yield Delta(
-                    prompt, choice.index, events, tokens, logprobs, reason, choice.stop_reason
-                )
+                delta = self._delta(prompt, choice)
+                if (
+                    not self.first_content_at
+                    and output.metrics
+                    and (delta.content or delta.tool_calls)
+                ):
+                    self.first_content_at = output.metrics.last_token_ts
+                yield delta
                 await self._outputs.let_others_run()
 
+    async def whole_choices(self) -> AsyncIterator[Delta]:
+        """Each choice's deltas joined into one, as soon as it has ended."""
+        running: dict[tuple[int, int], Delta] = {}
+        async for delta in self:
+            key = (delta.prompt, delta.index)
+            choice = running.setdefault(key, Delta(*key))
+            choice.events += delta.events
+            choice.token_ids += delta.token_ids
+            choice.logprobs += delta.logprobs
+            choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
+            if delta.finish_reason:
+                yield running.pop(key)
+
     async def collect(self) -> list[Delta]:
-        """The whole reply to one prompt: each choice's deltas, joined into one."""
-        choices = [Delta(0, index) for index in range(self.params.n)]
+        """The whole reply, in order."""
         try:
-            async for delta in self:
-                choice = choices[delta.index]
-                choice.events += delta.events
-                choice.token_ids += delta.token_ids
-                choice.logprobs += delta.logprobs
-                choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
+            choices = [choice async for choice in self.whole_choices()]
         finally:
             self.abort()
-        return choices
+        return sorted(choices, key=self.position)
 
-    def _parse(self, choice: CompletionOutput) -> tuple[list[Event], str | None]:
+    def position(self, choice: Delta) -> int:
+        """Among all the prompts' choices."""
+        return choice.prompt * self.params.n + choice.index
+
+    def _delta(self, prompt: int, choice: CompletionOutput) -> Delta:
+        if self._prompts_only:
+            return Delta(prompt, choice.index, finish_reason="length")
+        self.usage.completion_tokens += len(choice.token_ids)
+        events, reason = self._parse(prompt, choice)
+        if self._hides_reasoning:
+            events = [event for event in events if not isinstance(event, Reasoning)]
+        tokens, logprobs = choice.token_ids, choice.logprobs or []
+        return Delta(prompt, choice.index, events, tokens, logprobs, reason, choice.stop_reason)
+
+    def _parse(self, prompt: int, choice: CompletionOutput) -> tuple[list[Event], str | None]:
         """Its text as reasoning, content and calls; and the finish reason that follows."""
         reason = choice.finish_reason
-        if self._chat is None:
+        if not self._chats:
             return [Content(choice.text)], reason
-        if choice.index not in self._parsers:
-            self._parsers[choice.index] = self._chat.parser()
-        parser = self._parsers[choice.index]
+        key = (prompt, choice.index)
+        if key not in self._parsers:
+            self._parsers[key] = self._chats[prompt].parser()
+        parser = self._parsers[key]
         reasoned_before = parser.reasoning_tokens
         events = parser.feed(choice.text, choice.token_ids)
         if reason is not None:
-            events += self._parsers.pop(choice.index).finish()
+            events += self._parsers.pop(key).finish()
         self.usage.reasoning_tokens += parser.reasoning_tokens - reasoned_before
         return events, "tool_calls" if parser.calls and reason == "stop" else reason
 
 
-async def start_chat(service: Service, body: ChatCompletionRequest, reply_id: str) -> Generation:
+async def start_chat(
+    service: Service, body: ChatCompletionRequest, reply_id: str, prompts_only: bool = False
+) -> Generation:
     request, chat = await service.in_thread(prepare_chat, service, body, reply_id)
-    return Generation(service, [request], chat)
+    return Generation(service, [request], [chat], body, prompts_only)
 
 
 async def chat_token_ids(service: Service, body: ChatCompletionRequest) -> list[int]:
@@ -153,7 +206,20 @@ def prepare_chat(
     chat = format_chat(service, body, params.structured_outputs)
     params.structured_outputs = chat.structured_outputs
     params.keep_special_tokens = chat.keep_special_tokens
+    if (thoughts := chat.expected.reasoning_format) and (ends := chat.expected.thought_ends):
+        begun = chat.expected.thinking is Thinking.OPEN
+        params.thought_markers = ThoughtMarkers(thoughts.start, ends, begun)
+    else:
+        params.thinking_token_budget = None  # the reply has no reasoning
     prompt: dict[str, Any] = {"prompt": chat.prompt.text}
+    if body.kv_transfer_params and (ids := body.kv_transfer_params.prompt_token_ids) is not None:
+        if not service.options.enable_prompt_token_ids or chat.prompt.images:
+            raise RequestError(
+                "kv_transfer_params.prompt_token_ids needs --enable-prompt-token-ids, "
+                "and messages with no images.",
+                "kv_transfer_params.prompt_token_ids",
+            )
+        prompt = {"prompt_token_ids": ids}
     prompt["mm_processor_kwargs"] = body.mm_processor_kwargs
     if chat.prompt.images:
         prompt["multi_modal_data"] = {"image": chat.prompt.images}
@@ -184,11 +250,18 @@ def format_chat(
             'tool_choice "auto" is off on this server (--no-enable-auto-tool-choice).',
             "tool_choice",
         )
-    variables = template_variables({"reasoning_effort": body.reasoning_effort, **kwargs})
+    if unfit := [name for name in _TOKENIZER_OPTIONS if name in kwargs]:
+        raise RequestError(
+            f"chat_template_kwargs cannot set {unfit[0]}: use truncate_prompt_tokens.",
+            "chat_template_kwargs",
+        )
+    effort = options.reasoning_effort_map.get(body.reasoning_effort or "", body.reasoning_effort)
+    variables = template_variables({"reasoning_effort": effort, **kwargs})
+    hides_tools = options.exclude_tools_when_tool_choice_none and body.tool_choice == "none"
     add_prompt = body.add_generation_prompt
     return service.chat_format.prepare(
         body.messages,
-        tools=body.tools,
+        tools=None if hides_tools else body.tools,
         tool_choice=body.tool_choice,
         parallel_tool_calls=body.parallel_tool_calls is not False,
         structured_outputs=constraint,

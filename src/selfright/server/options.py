@@ -121,6 +121,23 @@ class ServerOptions:
         values.path, None, "a file that adds reasoning parsers"
     )
     enable_prompt_tokens_details: bool = _option(values.switch, True, "put cached_tokens in usage")
+    enable_force_include_usage: bool = _option(
+        values.switch, False, "put usage in every chunk of every stream"
+    )
+    enable_per_request_metrics: bool = _option(values.switch, False, "put timings in each reply")
+    enable_request_id_headers: bool = _option(values.switch, False, "send X-Request-Id")
+    return_tokens_as_token_ids: bool = _option(
+        values.switch, False, "name tokens by their ids in logprobs, unless a request says not to"
+    )
+    enable_prompt_token_ids: bool = _option(
+        values.switch, False, "let kv_transfer_params.prompt_token_ids stand for a chat's prompt"
+    )
+    exclude_tools_when_tool_choice_none: bool = _option(
+        values.switch, False, "leave the tools out of such a prompt"
+    )
+    reasoning_effort_map: dict[str, Any] = _option(
+        values.json_object, {}, "efforts to pass to the template in place of those asked for"
+    )
     enable_tokenizer_info_endpoint: bool = _option(values.switch, False, "serve /tokenizer_info")
 
     lora_modules: list[LoRARequest] = _option(
@@ -141,9 +158,7 @@ class ServerOptions:
 
     max_body_bytes: int = _option(_count, 32 * _MIB, "the largest request body")
     max_bytes_in_flight: int = _option(_count, 256 * _MIB, "of all open requests' bodies")
-    max_reply_bytes: int = _option(
-        _count, 256 * _MIB, "of a completion that is not streamed, or of embeddings"
-    )
+    max_reply_bytes: int = _option(_count, 256 * _MIB, "of a reply that is not streamed")
     max_header_bytes: int = _option(_count, 64 * 1024, "of a request's line and headers")
     max_json_depth: int = _option(values.integer.between(8, 512), 256, "a body's nesting")
     max_json_items: int = _option(_count, _MIB, "strings, arrays and objects in a body")

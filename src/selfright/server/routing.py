@@ -102,6 +102,8 @@ class EndpointApp:
                 arguments.append(await service.in_thread(self._parse, upload))
             elif endpoint.bodies:
                 arguments.append(self._parse(upload))
+            if getattr(arguments[-1], "request_id", "") is None:
+                arguments[-1].request_id = request.headers.get("x-request-id", "")[:256] or None
             response = await endpoint.handler(*arguments)
         except _Disconnected:
             return

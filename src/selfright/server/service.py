@@ -16,7 +16,7 @@ from selfright.frontend.engine import Engine
 from selfright.frontend.requests.generation_config import with_defaults
 from selfright.frontend.stream import OutputStream
 from selfright.protocol.errors import ConfigError, RequestError, UnavailableError
-from selfright.sampling_params import SamplingParams
+from selfright.sampling_params import SamplingParams, ThoughtMarkers
 from selfright.server.http.access import callers_salt
 from selfright.server.http.failures import HttpError
 from selfright.server.options import ServerOptions
@@ -27,6 +27,7 @@ from selfright.system.log import get_logger
 from selfright.text.chat.reply import ChatFormat
 from selfright.text.chat.template_traits import traits_of
 from selfright.text.grammar import set_limits
+from selfright.text.parsers.registry import REASONING_FORMATS
 from selfright.text.templates.template import TEMPLATE_LIMITS
 from selfright.text.tokenization.tokenizer import Tokenizer
 
@@ -197,6 +198,8 @@ class Service:
             limit = self.options.max_stop_strings
             check_count("stop", len(given["stop"]), limit, "--max-stop-strings", "strings")
         params = SamplingParams(**with_defaults(self.engine.default_sampling, given))
+        if thoughts := REASONING_FORMATS.get(self.options.reasoning_parser or ""):
+            params.thought_markers = ThoughtMarkers(thoughts.start, (thoughts.end,))
         check_count("n", params.n, self.options.max_n, "--max-n", "choices")
         return params
 

@@ -31,21 +31,25 @@ class SingleReplyBody(SamplingBody, kw_only=True):
     chat_template: str | None = None
     chat_template_kwargs: Object | None = None
     mm_processor_kwargs: Object | None = None
+    include_reasoning: bool | None = None
     cache_salt: CacheSalt | None = None
     priority: Priority | None = None
 
     REFUSED: ClassVar[dict[str, str]] = {
         **GenerationBody.REFUSED,
         **dict.fromkeys(_GUIDED, "use structured_outputs"),
-        **dict.fromkeys(("logprobs", "return_token_ids"), "use /v1/chat/completions"),
+        **dict.fromkeys(
+            ("logprobs", "return_token_ids", "return_prompt_text", "use_beam_search"),
+            "use /v1/chat/completions",
+        ),
     }
 
     def chat_request(self, messages: list[Object], **rest: Any) -> ChatCompletionRequest:
-        if self.n not in (None, 1) or self.prompt_logprobs is not None:
-            name = "prompt_logprobs" if self.n in (None, 1) else "n"
-            raise RequestError(
-                f"This API's reply has no place for {name}: use /v1/chat/completions.", name
-            )
+        for name, neutral in (("n", 1), ("prompt_logprobs", None), ("logprob_token_ids", [])):
+            if getattr(self, name) not in (None, neutral):
+                raise RequestError(
+                    f"This API's reply has no place for {name}: use /v1/chat/completions.", name
+                )
         shared = {name: getattr(self, name) for name in SingleReplyBody.__struct_fields__}
         if (constraint := self.constraint()) is not None:
             shared["structured_outputs"] = StructuredOutputs(**constraint)

@@ -106,6 +106,9 @@ class StepLoop:
         masks_made = self.grammars.masks_made
         if outcomes := self._advance():
             updates += [update for chunk, update in outcomes if self._report(chunk, update)]
+            for chunk, update in outcomes:
+                read = min(chunk.stop, chunk.sequence.prompt_length) - chunk.start
+                stats.tokens += max(read, 0) + len(update.tokens)
             if self._progress:
                 self._progress.running = []
                 self._progress.advance()
@@ -223,6 +226,8 @@ class StepLoop:
             # Its mask was not ready. It comes back as a preempted sequence does.
             self._withdraw(sequence)
             self.grammars.hold(sequence)
+        if update.tokens or update.finish:
+            update.preemptions, sequence.preemptions = sequence.preemptions, 0
         if not sequence.announced:
             sequence.announced = True
             update.cached_tokens = sequence.cached_tokens

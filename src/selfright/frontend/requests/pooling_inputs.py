@@ -68,12 +68,24 @@ class InputEncoder:
         self._ending = lru_cache(None)(self._find_ending)
 
     def encode(
-        self, texts: list[str], purpose: Purpose, most: int, add_special_tokens: bool
+        self,
+        texts: list[str],
+        purpose: Purpose,
+        most: int,
+        add_special_tokens: bool,
+        side: str | None = None,
     ) -> Tokens:
-        """One text or a pair, cut to `most` tokens."""
+        """One text or a pair, cut to `most` tokens. With no `side`, the tokenizer's is cut."""
+        if side == "left" and len(texts) == 1 and (purpose.prompt or self._format.template):
+            # The model's prompt and template stay, and only the text loses its beginning.
+            frame = len(self.encode([""], purpose, 2**16, add_special_tokens).ids)
+            texts, side = (
+                [self._tokenizer.cut_text(texts[0], max(most - frame, 1), side, "prompt")],
+                "right",
+            )
         if use := self._format.template:
             ending = self._ending(use, purpose, len(texts))
-            ids = self._templated(use, texts, purpose, most)
+            ids = self._templated(use, texts, purpose, most, side)
             if len(ids) == most and use.keeps_ending and ending:
                 ids[-len(ending) :] = ending[-most:]
             return Tokens(ids, [])
@@ -84,9 +96,13 @@ class InputEncoder:
         skipped = self._prompt_length(purpose.prompt, special)
         if second:
             spared = self._format.spared
-            pair = self._tokenizer.encode_pair(first, second[0], most, "prompt", special, spared)
+            pair = self._tokenizer.encode_pair(
+                first, second[0], most, "prompt", special, spared, side
+            )
             return Tokens(*pair, skipped)
-        return Tokens(self._tokenizer.encode_within(first, most, special, "prompt"), [], skipped)
+        return Tokens(
+            self._tokenizer.encode_within(first, most, special, "prompt", side), [], skipped
+        )
 
     @cached_property
     def boundary(self) -> tuple[int, int] | None:
@@ -109,7 +125,12 @@ class InputEncoder:
         return len(ids) - (bool(ids) and ids[-1] in self._tokenizer.all_special_ids)
 
     def _templated(
-        self, use: TemplateUse, texts: list[str], purpose: Purpose, most: int
+        self,
+        use: TemplateUse,
+        texts: list[str],
+        purpose: Purpose,
+        most: int,
+        side: str | None = None,
     ) -> list[int]:
         from selfright.text.chat.quoting import Quoting
 
@@ -131,7 +152,7 @@ class InputEncoder:
             messages, None, use.add_generation_prompt, use.continue_final_message, variables
         )
         text = quoting.unquote(text) if quoting else text
-        return self._tokenizer.encode_within(text, most, False, "prompt")
+        return self._tokenizer.encode_within(text, most, False, "prompt", side)
 
     def _find_ending(self, use: TemplateUse, purpose: Purpose, count: int) -> list[int]:
         """The tokens that follow any input. Refuses a template that leaves a text out."""

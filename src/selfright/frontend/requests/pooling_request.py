@@ -8,6 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from selfright.frontend.requests.late_chunking import (
+    LateChunking,
+    find_chunks,
+    not_for_late_chunking,
+)
 from selfright.frontend.requests.pooling_inputs import (
     InputEncoder,
     Purpose,
@@ -28,7 +33,7 @@ from selfright.inputs import PromptType
 from selfright.outputs import PoolingOutput, PoolingRequestOutput
 from selfright.pooling_params import PoolingParams
 from selfright.protocol.config import EngineConfig
-from selfright.protocol.errors import RequestError, RequestFailedError, SelfrightError
+from selfright.protocol.errors import ConfigError, RequestError, RequestFailedError, SelfrightError
 from selfright.protocol.messages import Pooled, Pooling, Ready, SequenceSpec, Update
 from selfright.sampling_params import SamplingParams
 from selfright.system.log import get_logger
@@ -44,6 +49,7 @@ _COUNTED_CONTEXTS = 8
 @dataclass(slots=True, eq=False, kw_only=True, repr=False)
 class PoolingRequest(Request):
     pooling: Pooling
+    late_chunking: LateChunking | None = None
     _pooled: Pooled | None = None
 
     @property
@@ -73,8 +79,13 @@ class PoolingRequest(Request):
 
         data = np.frombuffer(self._pooled.values, np.float32).reshape(self._pooled.shape).copy()
         self._pooled = None
+        chunking = self.late_chunking
         return PoolingRequestOutput(
-            self.request_id, PoolingOutput(data), self.prompt_token_ids, self._cached_tokens or 0
+            self.request_id,
+            PoolingOutput(chunking.vectors(data) if chunking else data),
+            self.prompt_token_ids,
+            self._cached_tokens or 0,
+            late_chunking=chunking.metadata if chunking else None,
         )
 
 
@@ -87,6 +98,12 @@ class PoolingPreparer:
         self.defaults: dict[str, Any] = {}
         self.probe = PoolingParams()  # the least that can be asked
         self.spec = spec
+        self.default_task = config.pooling_task or spec.tasks[0]
+        if self.default_task not in spec.tasks:
+            raise ConfigError(
+                f"--pooler-config asks for the task {self.default_task}, but this model's are "
+                f"{' and '.join(spec.tasks)}."
+            )
         self.encoder = None
         if tokenizer is not None:
             self.encoder = InputEncoder(spec.inputs, tokenizer, config.raw_chat_text)
@@ -109,14 +126,23 @@ class PoolingPreparer:
         if not isinstance(params, PoolingParams):
             raise RequestError(f"Expected PoolingParams; got {reprlib.repr(params)}.")
         params = params.clone()
+        if params.late_chunking_params:
+            params.task = params.task or "token_embed"
+            if params.task != "token_embed":
+                raise not_for_late_chunking(f"the task {params.task}: it needs token_embed")
+            if params.truncate_prompt_tokens is not None:
+                raise not_for_late_chunking("truncate_prompt_tokens")
         if params.task not in (None, *self.spec.tasks):
-            raise RequestError(f"This model's tasks are {tasks}, not {params.task}.", "task")
+            raise RequestError(
+                f"Unsupported task: {params.task!r}. This model's tasks are {tasks}.", "task"
+            )
         self._check_dimensions(params.dimensions)
         purpose_of(self.spec.inputs, params.prompt_name, params.input_type)
         if (params.truncate_prompt_tokens or 0) > self._context:
             raise RequestError(
                 f"truncate_prompt_tokens must be at most the context of {self._context} tokens, "
-                f"or -1 for that; got {params.truncate_prompt_tokens}.",
+                f"or -1 for that; got {params.truncate_prompt_tokens}. "
+                "Please request a smaller truncation size.",
                 "truncate_prompt_tokens",
             )
         return params
@@ -131,7 +157,7 @@ class PoolingPreparer:
         own = {}
         if isinstance(given, dict):
             own = {key: given.pop(key, None) for key in ("scored_as", "rendered")}
-        parts, task = prompt_parts(given, "text_pair"), params.task or self.spec.tasks[0]
+        parts, task = prompt_parts(given, "text_pair"), params.task or self.default_task
         purpose = self._purpose(params, own.get("scored_as"))
         limit = min(
             self._lengths.get(purpose.role, self._lengths.get(None, self._context)), self._context
@@ -142,24 +168,42 @@ class PoolingPreparer:
         else:
             most = kept or _COUNTED_CONTEXTS * limit
             tokens = self._encoded(
-                parts, None if own.get("rendered") else purpose, most, add_special_tokens
+                parts,
+                None if own.get("rendered") else purpose,
+                most,
+                add_special_tokens,
+                params.truncation_side,
             )
         if (length := len(tokens.ids)) > limit:
             counted = length != _COUNTED_CONTEXTS * limit
             raise RequestError(
                 f"This model's maximum context length is {limit} tokens, but the input has "
-                f"{'' if counted else 'at least '}{length}. Shorten it, or set "
-                "truncate_prompt_tokens to -1 to have it cut.",
+                f"{'' if counted else 'at least '}{length}. Please reduce the length of the input "
+                "prompt, or set truncate_prompt_tokens to -1 to have it cut.",
                 "prompt",
                 "context_length_exceeded",
             )
         ids = checked_tokens(tokens.ids, self._vocab_size)
+        chunking = None
+        if asked := params.late_chunking_params:
+            if (
+                parts.get("prompt_token_ids") is not None
+                or parts.get("text_pair")
+                or own.get("rendered")
+            ):
+                raise not_for_late_chunking("token ids, pairs or messages: it needs a text")
+            tokenizer = need_tokenizer(self._tokenizer, "late_chunking_params")
+            chunks = find_chunks(tokenizer, purpose.prompt, parts["prompt"], ids, asked.chunk_size)
+            given_ending = params.use_activation
+            chunking = LateChunking(
+                chunks, self.spec.use_ending if given_ending is None else given_ending
+            )
         whole = params.dimensions == self.spec.width and not self.spec.dimensions
         skips = not self.spec.pools_prompt and task != "token_embed"
         pooling = Pooling(
             task=task,
             dimensions=None if whole else params.dimensions,
-            activation=params.use_activation,
+            activation=False if chunking else params.use_activation,
             token_types=tuple(tokens.types) if self._has_types and any(tokens.types) else None,
             start=min(tokens.prompt_length, length - 1) if skips else 0,
             stop=next((n for n in range(length, 0, -1) if ids[n - 1] != self.spec.padding), 1),
@@ -168,6 +212,7 @@ class PoolingPreparer:
             prompt_token_ids=ids,
             params=params,
             pooling=pooling,
+            late_chunking=chunking,
             cache_salt=salt_digest(parts.get("cache_salt")),
             choices=[Choice(0)],
             **common,
@@ -191,10 +236,18 @@ class PoolingPreparer:
         if purpose.prompt and (params.prompt_name or params.input_type):
             param = "prompt_name" if params.prompt_name else "input_type"
             raise RequestError(f"{param} needs text: token ids are pooled as they are.", param)
-        return Tokens(list(as_sequence(parts["prompt_token_ids"])[:kept]), [])
+        ids = as_sequence(parts["prompt_token_ids"])
+        return Tokens(
+            list(ids[-kept:] if kept and params.truncation_side == "left" else ids[:kept]), []
+        )
 
     def _encoded(
-        self, parts: Mapping[str, Any], purpose: Purpose | None, most: int, add_special_tokens: bool
+        self,
+        parts: Mapping[str, Any],
+        purpose: Purpose | None,
+        most: int,
+        add_special_tokens: bool,
+        side: str | None = None,
     ) -> Tokens:
         """With no purpose, the text is taken as it is."""
         first, second = parts["prompt"], parts.get("text_pair")
@@ -204,9 +257,11 @@ class PoolingPreparer:
             raise empty_prompt()
         tokenizer = need_tokenizer(self._tokenizer, "prompt")
         if purpose is None or self.encoder is None:
-            return Tokens(tokenizer.encode_within(first, most, add_special_tokens, "prompt"), [])
+            return Tokens(
+                tokenizer.encode_within(first, most, add_special_tokens, "prompt", side), []
+            )
         texts = [first] if second is None else [first, second]
-        return self.encoder.encode(texts, purpose, most, add_special_tokens)
+        return self.encoder.encode(texts, purpose, most, add_special_tokens, side)
 
     def _check_dimensions(self, asked: int | None) -> None:
         sizes, width = self.spec.dimensions, self.spec.width

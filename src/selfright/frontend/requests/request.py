@@ -31,6 +31,8 @@ class Choice:
     cumulative_logprob: float = 0.0
     finish_reason: str | None = None
     stop_reason: int | str | None = None
+    cached_tokens: int = 0
+    preemptions: int = 0
     scheduled_at: float = 0.0
     first_token_at: float = 0.0
     last_token_at: float = 0.0
@@ -107,6 +109,7 @@ class Request(ABC):
     def note_scheduled(self, choice: Choice, began: float, cached_tokens: int | None) -> None:
         choice.scheduled_at = max(began, self.timings.queued_ts)
         self.timings.scheduled_ts = self.timings.scheduled_ts or choice.scheduled_at
+        choice.cached_tokens = min(cached_tokens or 0, len(self.prompt_token_ids))
         if self._cached_tokens is None:
             self._cached_tokens = cached_tokens
 

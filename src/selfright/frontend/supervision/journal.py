@@ -72,6 +72,7 @@ class Journal:
             request.note_scheduled(choice, began, update.cached_tokens)
             if request.adapter:
                 self._metrics.count_adapter(request.adapter.name, waiting=-1, running=1)
+        choice.preemptions += update.preemptions
         previous_at = choice.last_token_at
         try:
             added = request.apply(choice, update, now)
@@ -79,7 +80,7 @@ class Journal:
             self._fail(request, Fault.of(error), "its output was being decoded", error, now)
             return False
         if delivered := bool(added or update.pooled):
-            self._metrics.count_tokens(request, added, previous_at, now)
+            self._metrics.count_tokens(request, choice, added, previous_at, now)
             self._updated[request] = None
             assignment.note_prompt_done(sequence)
         self.isolator.note_tokens(sequence)

@@ -154,6 +154,7 @@ class Supervisor:
         all_stats = [replica.stats for replica in self.replica_set.replicas]
         places = sum(stats.running if stats.waiting else self._max_running for stats in all_stats)
         if live and live + sequences - places > limit:
+            self.metrics.rejected.inc()
             raise UnavailableError(
                 f"The queue is full: {max(live - places, 0)} sequences are waiting, this request "
                 f"adds {sequences}, and the limit is {limit} (--max-num-queued-reqs). "

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta
 
 from selfright.server.bodies import Object
 from selfright.server.http.fields import Body
@@ -66,6 +68,8 @@ class ToolUseChoice(Body, kw_only=True):
 
 class Thinking(Body, kw_only=True):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
+    display: str | None = None
 
 
 class OutputFormat(Body, kw_only=True):

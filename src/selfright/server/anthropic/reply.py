@@ -17,14 +17,15 @@ _SIGNATURE = "selfright"
 
 
 class MessageReply:
-    def __init__(self, generation: Generation, message_id: str, model: str) -> None:
+    def __init__(self, generation: Generation, message_id: str, model: str, context: int) -> None:
+        self._context = context
         self._generation = generation
         self._header = {"id": message_id, "type": "message", "role": "assistant", "model": model}
 
     async def whole(self) -> Object:
         [reply] = await self._generation.collect()
         blocks = []
-        for _, run in itertools.groupby(reply.events or [Content("")], _block_key):
+        for _, run in itertools.groupby(reply.events or self._empty(), _block_key):
             first, *rest = run
             if isinstance(first, ToolCall):
                 blocks.append(_opened(first) | {"input": msgspec.Raw(first.arguments)})
@@ -45,7 +46,7 @@ class MessageReply:
         async for delta in self._generation:
             data = b""
             is_empty = delta.finish_reason and current is None and not delta.events
-            for part in [Content("")] if is_empty else delta.events:
+            for part in self._empty() if is_empty else delta.events:
                 if current is None or _block_key(part) != _block_key(current):
                     data += _closing(current, index)
                     current, index = part, index + 1
@@ -58,17 +59,28 @@ class MessageReply:
             if data:
                 yield data
 
+    def _empty(self) -> list[Event]:
+        """Clients take a reply's first block unseen, unless they asked for no tokens."""
+        return [Content("")] if self._generation.usage.completion_tokens else []
+
     def _ending(self, last: Delta) -> Object:
         sequence = None
         if last.finish_reason == "tool_calls":
             reason = "tool_use"
-        elif last.finish_reason == "length":
+        elif last.finish_reason == "length" and self._fills_context():
+            reason = "model_context_window_exceeded"
+        elif last.finish_reason in ("length", "repetition"):
             reason = "max_tokens"
         elif isinstance(last.stop_reason, str):
             reason, sequence = "stop_sequence", last.stop_reason
         else:
             reason = "end_turn"
         return {"stop_reason": reason, "stop_sequence": sequence}
+
+    def _fills_context(self) -> bool:
+        usage, asked = self._generation.usage, self._generation.params.max_tokens
+        is_full = usage.prompt_tokens + usage.completion_tokens >= self._context
+        return is_full and usage.completion_tokens != asked
 
     def _usage(self) -> Object:
         """Anthropic's input_tokens leaves out what the cache supplied."""

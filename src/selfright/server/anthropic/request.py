@@ -60,6 +60,12 @@ def to_chat_request(
     if body.thinking or not any(name in variables for name in _THINKING_VARIABLES):
         thinks = body.thinking is not None and body.thinking.type != "disabled"
         chat.chat_template_kwargs = {"enable_thinking": thinks, **given}
+    if body.thinking and chat.thinking_token_budget is None:
+        chat.thinking_token_budget = body.thinking.budget_tokens
+    if body.thinking and body.thinking.display == "omitted":
+        chat.include_reasoning = False
+    if body.max_tokens == 0:  # it only fills the cache, which takes a step that yields a token
+        chat.max_tokens = 1
     chat.reasoning_effort = body.output_config.effort if body.output_config else None
     return chat
 

@@ -34,8 +34,8 @@ def envelope(error: HttpError) -> Object:
 async def create(call: Call, body: MessagesRequest) -> Response:
     model = call.service.model_name(body.model)
     chat, reply_id = await _chat_request(call.service, body), new_id("msg_")
-    generation = await start_chat(call.service, chat, reply_id)
-    reply = MessageReply(generation, reply_id, model)
+    generation = await start_chat(call.service, chat, reply_id, prompts_only=body.max_tokens == 0)
+    reply = MessageReply(generation, reply_id, model, call.service.engine.max_model_len)
     if body.stream:
         return EventStream(
             reply.stream(), generation.abort, lambda error: event(envelope(error), "error")

@@ -71,6 +71,8 @@ def entry_body(entry: dict[str, Any], endpoint: Endpoint, digest: str) -> Any:
     for name in ("stream", "background"):
         if getattr(body, name, None):
             raise RequestError(f"{name} cannot be used in a batch.", name)
+    if getattr(body, "encoding_format", None) in ("bytes", "bytes_only"):
+        raise RequestError("A batch's replies are JSON: use base64.", "encoding_format")
     # The line itself fixes the seed, so a resumed job draws what an undisturbed one would.
     if getattr(body, "seed", 0) in (None, -1):
         body.seed = int(digest[:15], 16)
@@ -87,7 +89,8 @@ def refusal_fields(
     """The `response` and the `error` of a failed line's row."""
     body = openai_envelope(refusal)
     error = {
-        "code": refusal.code or body["error"]["type"],
+        "code": refusal.code
+        or ("server_error" if refusal.status >= 500 else "invalid_request_error"),
         "message": f"Line {line.number}: {refusal.message}",
         "line": line.number,
     }

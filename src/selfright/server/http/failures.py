@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from http import HTTPStatus
 from typing import Any
 
 from selfright.protocol.errors import (
@@ -16,6 +17,13 @@ from selfright.system.log import get_logger
 logger = get_logger(__name__)
 
 _LONGEST_MESSAGE = 4000  # a message may quote the request, which may be megabytes long
+# vLLM's. It calls any other error by its status's phrase.
+_TYPES = {
+    400: "BadRequestError",
+    404: "NotFoundError",
+    500: "InternalServerError",
+    503: "ServiceUnavailableError",
+}
 
 
 class HttpError(SelfrightError):
@@ -55,7 +63,7 @@ class HttpError(SelfrightError):
 
 
 def openai_envelope(error: HttpError) -> dict[str, Any]:
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    return {
-        "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
-    }
+    """The code is the status, as in vLLM, unless OpenAI has a name for it that clients look for."""
+    kind = _TYPES.get(error.status) or HTTPStatus(error.status).phrase
+    code = error.code or error.status
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}

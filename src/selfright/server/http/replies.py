@@ -37,11 +37,15 @@ async def collect(parts: AsyncIterable[dict[str, Any]], limit: int) -> list[msgs
     async for part in parts:
         finished[part["index"]] = data = encoded(part)
         size += len(data)
-        if size > limit:
-            raise RequestError(
-                f"The reply would be over {limit} bytes (--max-reply-bytes). Ask for less at once."
-            )
-    return [finished[index] for index in range(len(finished))]
+        check_reply_size(size, limit)
+    return [finished[index] for index in sorted(finished)]
+
+
+def check_reply_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise RequestError(
+            f"The reply would be over {limit} bytes (--max-reply-bytes). Ask for less at once."
+        )
 
 
 def event(data: Any, name: str | None = None) -> bytes:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import time
+from collections.abc import AsyncIterable, Callable
 from typing import Any
 
 from starlette.responses import Response
 
-from selfright.server.bodies import StreamOptions
-from selfright.server.generation import Usage
-from selfright.server.http.replies import DONE, event, json_reply
+from selfright import __version__
+from selfright.server.bodies import GenerationBody, StreamOptions
+from selfright.server.generation import Generation
+from selfright.server.http.replies import DONE, collect, event, json_reply
+from selfright.server.openai.logprobs import TokenNames
 from selfright.server.service import Service
 
 
@@ -17,39 +20,108 @@ def reply_header(reply_id: str, kind: str, model: str) -> dict[str, Any]:
     return {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
 
 
+def token_names(service: Service, body: GenerationBody) -> TokenNames:
+    asked = body.return_tokens_as_token_ids
+    as_ids = service.options.return_tokens_as_token_ids if asked is None else asked
+    return TokenNames(service.engine.tokenizer, as_ids)
+
+
 class ReplyWriter:
-    """Wraps a reply's choices. `usage` is live, so each chunk shows the count so far."""
+    """Wraps a reply's choices. Its usage is live, so each chunk shows the count so far.
+
+    A whole reply has every key that vLLM's has, if only as null: SDKs raise on a missing one.
+    """
 
     def __init__(
-        self, service: Service, header: dict[str, Any], usage: Usage, options: StreamOptions | None
+        self,
+        service: Service,
+        header: dict[str, Any],
+        generation: Generation,
+        options: StreamOptions | None,
     ) -> None:
         self._header = header
-        self._usage = usage
-        self._with_cached = service.options.enable_prompt_tokens_details
-        self._usage_last = bool(options and options.include_usage)
-        self._usage_always = bool(self._usage_last and options and options.continuous_usage_stats)
+        self._generation = generation
+        self._service = service
+        forced = service.options.enable_force_include_usage
+        asked = options or StreamOptions()
+        self._usage_last = forced or asked.include_usage is True
+        self._usage_always = forced or (self._usage_last and asked.continuous_usage_stats is True)
 
-    def whole(self, choices: list[Any], **extra: Any) -> Response:
-        return json_reply({**self._header, "choices": choices, "usage": self._counts(), **extra})
+    async def whole(
+        self, choices: AsyncIterable[dict[str, Any]], extra: Callable[[], dict[str, Any]] = dict
+    ) -> Response:
+        """Runs the generation to its end. `extra` gives the reply's other keys, after that."""
+        try:
+            listed = await collect(choices, self._service.options.max_reply_bytes)
+        finally:
+            self._generation.abort()
 
-    def chunk(self, choice: dict[str, Any], **extra: Any) -> bytes:
+        def reply() -> Response:
+            return json_reply(
+                {
+                    **self._header,
+                    "choices": listed,
+                    "usage": self._counts(),
+                    "service_tier": None,
+                    "system_fingerprint": f"selfright-{__version__}-{isa}",
+                    "kv_transfer_params": None,
+                    "ec_transfer_params": None,
+                    "metrics": self._timings(first_content_at=0.0),
+                    **extra(),
+                }
+            )
+
+        isa = self._service.engine.settled.isa
+        is_long = len(listed) > 64 or self._generation.prompt_logprobs
+        return await self._service.in_thread(reply) if is_long else reply()
+
+    def chunk(self, choice: dict[str, Any], unsent_tokens: int = 0, **extra: Any) -> bytes:
+        """`unsent_tokens` have been counted, but belong to a later chunk."""
         if self._usage_last:
-            extra["usage"] = self._counts() if self._usage_always else None
+            extra["usage"] = self._counts(unsent_tokens) if self._usage_always else None
         return event({**self._header, "choices": [choice], **extra})
 
     def ending(self) -> bytes:
         if not self._usage_last:
             return DONE
-        return event({**self._header, "choices": [], "usage": self._counts()}) + DONE
+        last = {**self._header, "choices": [], "usage": self._counts()}
+        if timings := self._timings(self._generation.first_content_at):
+            last["metrics"] = {name: value for name, value in timings.items() if value is not None}
+        return event(last) + DONE
 
-    def _counts(self) -> dict[str, Any]:
-        usage = self._usage
+    def _counts(self, unsent_tokens: int = 0) -> dict[str, Any]:
+        usage = self._generation.usage
+        sent = usage.completion_tokens - unsent_tokens
         counts: dict[str, Any] = {
             "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": usage.completion_tokens,
-            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "completion_tokens": sent,
+            "total_tokens": usage.prompt_tokens + sent,
+            "completion_tokens_details": {"reasoning_tokens": min(usage.reasoning_tokens, sent)},
         }
-        if self._with_cached:
-            counts["prompt_tokens_details"] = {"cached_tokens": usage.cached_tokens}
+        if self._service.options.enable_prompt_tokens_details:
+            counts["prompt_tokens_details"] = {
+                "cached_tokens": usage.cached_tokens,
+                "created_cache_tokens": None,
+                "multimodal_tokens": None,
+            }
         return counts
+
+    def _timings(self, first_content_at: float) -> dict[str, float | None] | None:
+        """Only a single sequence has one first and one last token."""
+        request, *others = self._generation.requests
+        times, is_single = request.timings, not others and len(request.choices) == 1
+        if not (
+            self._service.options.enable_per_request_metrics and is_single and times.last_token_ts
+        ):
+            return None
+        began, count = times.scheduled_ts, times.num_generation_tokens
+        decoding, running = times.last_token_ts - times.first_token_ts, times.last_token_ts - began
+        seconds = {
+            "queue_time": began - times.queued_ts,
+            "time_to_first_token": times.first_token_ts - began,
+            "time_to_first_content_token": first_content_at - began if first_content_at else None,
+            "generation_time": decoding,
+            "mean_itl": decoding / (count - 1) if count > 1 else None,
+        }
+        in_ms = {f"{name}_ms": value and 1000 * value for name, value in seconds.items()}
+        return in_ms | {"tokens_per_second": count / running if running else None}

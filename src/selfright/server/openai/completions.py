@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator
+from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+from cachetools import LRUCache
 from starlette.responses import Response
 
 from selfright.frontend.requests.request import Request
-from selfright.outputs import PromptLogprobs
 from selfright.protocol.errors import RequestError
 from selfright.sampling_params import MOST_ENTRIES, RequestOutputKind, SamplingParams
 from selfright.server.bodies import CompletionRequest
 from selfright.server.generation import Delta, Generation
-from selfright.server.http.replies import EventStream, collect
-from selfright.server.openai.chunks import ReplyWriter, reply_header
-from selfright.server.openai.logprobs import CompletionLogprobs, TokenNames, prompt_logprobs
+from selfright.server.http.replies import EventStream, encoded
+from selfright.server.openai.chunks import ReplyWriter, reply_header, token_names
+from selfright.server.openai.logprobs import CompletionLogprobs, prompt_logprobs
 from selfright.server.prompts import read_prompts
 from selfright.server.routing import Call
 from selfright.server.service import Service, check_count, new_id
@@ -26,11 +28,12 @@ _MOST_ENTRIES_IN_ALL = 2**21  # of one list: the worker gets a copy of it with e
 
 async def complete(call: Call, body: CompletionRequest) -> Response:
     service = call.service
+    body.check_stream_options()
     reply_id = new_id("cmpl-", body.request_id)
     header = reply_header(reply_id, "text_completion", service.model_name(body.model))
     requests = await service.in_thread(prepare_completions, service, body, reply_id)
-    generation = Generation(service, requests)
-    writer = ReplyWriter(service, header, generation.usage, body.stream_options)
+    generation = Generation(service, requests, (), body, _only_echoes(body))
+    writer = ReplyWriter(service, header, generation, body.stream_options)
     choices = _Choices(service, body, generation)
 
     async def stream() -> AsyncGenerator[bytes, None]:
@@ -40,18 +43,19 @@ async def complete(call: Call, body: CompletionRequest) -> Response:
 
     if body.stream:
         return EventStream(stream(), generation.abort)
-    try:
-        formatted = (await choices.format(delta) async for delta in generation)
-        return writer.whole(await collect(formatted, service.options.max_reply_bytes))
-    finally:
-        generation.abort()
+    return await writer.whole(await choices.format(delta) async for delta in generation)
 
 
 def prepare_completions(service: Service, body: CompletionRequest, reply_id: str) -> list[Request]:
     """One request for each prompt. It blocks, so it belongs in a thread."""
     options = service.options
-    sampling = body.sampling() | {"logprobs": body.logprobs}
+    sampling = body.sampling()
     if _only_echoes(body):
+        if body.logprob_token_ids:
+            raise RequestError(
+                "logprob_token_ids are listed for generated tokens, and max_tokens is 0.",
+                "logprob_token_ids",
+            )
         sampling["max_tokens"] = 1  # the prompt's logprobs come with a first token, which we drop
     if body.echo and body.logprobs is not None and body.prompt_logprobs is None:
         sampling["prompt_logprobs"] = body.logprobs
@@ -106,6 +110,17 @@ def _only_echoes(body: CompletionRequest) -> bool:
     return bool(body.echo) and body.max_tokens == 0
 
 
+@dataclass
+class _Prompt:
+    """What all of one prompt's choices repeat, worked out once."""
+
+    echo: str
+    echo_logprobs: dict[str, list[Any]]
+    after_echo: CompletionLogprobs
+    token_ids: msgspec.Raw
+    logprobs: msgspec.Raw
+
+
 class _Choices:
     """Deltas as OpenAI's choices."""
 
@@ -113,45 +128,62 @@ class _Choices:
         self._service = service
         self._body = body
         self._generation = generation
-        self._names = TokenNames(service.engine.tokenizer, body.return_tokens_as_token_ids)
+        self._names = token_names(service, body)
         self._begun: dict[int, CompletionLogprobs] = {}
+        self._prompts = LRUCache[int, _Prompt](4)  # a prompt's choices begin close together
 
     async def format(self, delta: Delta) -> dict[str, Any]:
-        generation = self._generation
-        if _only_echoes(self._body):
-            generation.usage.completion_tokens -= len(delta.token_ids)
-            delta = Delta(delta.prompt, delta.index, finish_reason="length")
-        index = delta.prompt * generation.params.n + delta.index
-        with_prompt = index not in self._begun and delta.prompt in generation.prompt_logprobs
+        index = self._generation.position(delta)
+        with_prompt = index not in self._begun and delta.prompt in self._generation.prompt_logprobs
         if with_prompt or len(delta.logprobs) > 64:  # too long for the event loop
             return await self._service.in_thread(self._format, index, delta)
         return self._format(index, delta)
 
     def _format(self, index: int, choice: Delta) -> dict[str, Any]:
-        body, request = self._body, self._generation.requests[choice.prompt]
-        of_prompt = self._generation.prompt_logprobs.get(choice.prompt)
-        text, tokens = choice.content, choice.token_ids
-        rankings: PromptLogprobs = list(choice.logprobs)
-        extra: dict[str, Any] = {"token_ids": choice.token_ids} if body.return_token_ids else {}
+        body, prompt = self._body, None
         if index not in self._begun:
-            self._begun[index] = CompletionLogprobs(self._names)
-            if body.echo:
-                text = self._prompt_text(request) + text
-                tokens = request.prompt_token_ids + tokens
-                rankings = (of_prompt or []) + rankings
-            if body.return_token_ids:
-                extra["prompt_token_ids"] = request.prompt_token_ids
-            if body.prompt_logprobs is not None:
-                extra["prompt_logprobs"] = prompt_logprobs(of_prompt)
-        logprobs = self._begun.pop(index) if choice.finish_reason else self._begun[index]
-        return {
+            prompt = self._prompts.get(choice.prompt) or self._prompt(choice.prompt)
+            self._prompts[choice.prompt] = prompt
+            self._begun[index] = prompt.after_echo.fork()
+        listing = self._begun.pop(index) if choice.finish_reason else self._begun[index]
+        logprobs = None
+        if body.logprobs is not None:
+            logprobs = listing.next(choice.token_ids, choice.logprobs)
+            for name, echoed in prompt.echo_logprobs.items() if prompt else ():
+                logprobs[name] = echoed + logprobs[name]
+        formatted = {
             "index": index,
-            "text": text,
-            "logprobs": None if body.logprobs is None else logprobs.next(tokens, rankings),
+            "text": (prompt.echo if prompt else "") + choice.content,
+            "logprobs": logprobs,
             "finish_reason": choice.finish_reason,
             "stop_reason": choice.stop_reason,
-            **extra,
+            "token_ids": choice.token_ids if body.return_token_ids else None,
+            "prompt_token_ids": prompt and prompt.token_ids,
         }
+        if prompt:
+            formatted["prompt_logprobs"] = prompt.logprobs
+        return (
+            formatted
+            if body.stream
+            else formatted | {"routed_experts": None, "weight_versions": None}
+        )
+
+    def _prompt(self, index: int) -> _Prompt:
+        body, request = self._body, self._generation.requests[index]
+        scored, listing = (
+            self._generation.prompt_logprobs.get(index),
+            CompletionLogprobs(self._names),
+        )
+        with_logprobs = body.echo and body.logprobs is not None
+        return _Prompt(
+            echo=self._prompt_text(request) if body.echo else "",
+            echo_logprobs=listing.next(request.prompt_token_ids, scored or [])
+            if with_logprobs
+            else {},
+            after_echo=listing,
+            token_ids=encoded(request.prompt_token_ids if body.return_token_ids else None),
+            logprobs=encoded(None if body.prompt_logprobs is None else prompt_logprobs(scored)),
+        )
 
     def _prompt_text(self, request: Request) -> str:
         if request.prompt is not None and request.params.truncate_prompt_tokens is None:

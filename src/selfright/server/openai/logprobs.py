@@ -63,6 +63,13 @@ class CompletionLogprobs:
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0
 
+    def fork(self) -> CompletionLogprobs:
+        """Another that goes on from the same place."""
+        other = CompletionLogprobs(self._names)
+        other._characters.setstate(self._characters.getstate())
+        other._offset = self._offset
+        return other
+
     def next(self, tokens: Sequence[int], rankings: Sequence[Ranking | None]) -> dict[str, Any]:
         names, offsets = self._names, []
         for token in tokens:

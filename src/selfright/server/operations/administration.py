@@ -1,4 +1,4 @@
-"""Routes that change a running server: its adapters, and its number of replicas."""
+"""Routes that change a running server: its adapters, its cache, and its number of replicas."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from selfright.server.http.fields import Body
 from selfright.server.http.replies import json_reply
 from selfright.server.routing import Call, Endpoint
 
-_PERMISSION = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+# Loading has the server read any folder or hub name that a client gives.
+_UPDATING = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 _Name = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
@@ -35,25 +36,31 @@ class ScaleRequest(Body, kw_only=True):
     drain_timeout: Annotated[float, Meta(ge=0, le=86400)] | None = None
 
 
-def _check_permission() -> None:
-    """Loading has the server read any folder or hub name that a client gives."""
-    if os.environ.get(_PERMISSION, "").strip().lower() not in ("1", "true"):
-        raise HttpError(404, f"This route needs the server to be started with {_PERMISSION}=1.")
+def _check_permission(variable: str) -> None:
+    if os.environ.get(variable, "").strip().lower() not in ("1", "true"):
+        raise HttpError(404, f"This route needs the server to be started with {variable}=1.")
 
 
 async def _load(call: Call, body: LoadAdapterRequest) -> Response:
-    _check_permission()
+    _check_permission(_UPDATING)
     adapter = LoRARequest(body.lora_name, lora_path=body.lora_path)
     await call.service.add_adapter(adapter, replace=bool(body.load_inplace))
     return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
 
 async def _unload(call: Call, body: UnloadAdapterRequest) -> Response:
-    _check_permission()
+    _check_permission(_UPDATING)
     if not call.service.engine.remove_lora(body.lora_name):
         message = f"There is no adapter named {body.lora_name!r}."
         raise HttpError(404, message, "lora_name", "model_not_found")
     return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
+
+
+async def _reset_prefix_cache(call: Call) -> Response:
+    """Running requests keep their pages: computing them again would give the same bits."""
+    _check_permission("VLLM_SERVER_DEV_MODE")
+    call.service.engine.reset_prefix_cache()
+    return json_reply({"success": True})
 
 
 async def _scale(call: Call, body: ScaleRequest) -> Response:
@@ -72,6 +79,7 @@ async def _is_scaling(call: Call) -> Response:
 ROUTES = [
     Endpoint("POST", "/v1/load_lora_adapter", _load, "Add an adapter", (LoadAdapterRequest,)),
     Endpoint("POST", "/v1/unload_lora_adapter", _unload, "Remove one", (UnloadAdapterRequest,)),
+    Endpoint("POST", "/reset_prefix_cache", _reset_prefix_cache, "Forget every cached prefix"),
     Endpoint("POST", "/scale_elastic_ep", _scale, "Add or drain replicas", (ScaleRequest,)),
     Endpoint("POST", "/is_scaling_elastic_ep", _is_scaling, "Whether that is under way"),
     Endpoint("GET", "/is_scaling_elastic_ep", _is_scaling, "Whether that is under way"),

@@ -19,7 +19,17 @@ from selfright.server.service import Service, check_count, new_id, prompt_field
 Texts = str | list[str]
 
 
-class ScoreRequest(PoolingBody, kw_only=True):
+class ScoringBody(PoolingBody, kw_only=True):
+    # Each text keeps its first so many tokens; 0 keeps all.
+    max_tokens_per_query: int | None = None
+    max_tokens_per_doc: int | None = None
+
+    REFUSED: ClassVar[dict[str, str]] = PoolingBody.REFUSED | {
+        "chat_template_kwargs": "a pair's template takes the variables in the model's own files",
+    }
+
+
+class ScoreRequest(ScoringBody, kw_only=True):
     """Takes queries and documents, under one of their names each."""
 
     queries: Texts | None = None
@@ -45,13 +55,13 @@ class Document(Body):
     )
 
 
-class RerankRequest(PoolingBody, kw_only=True):
+class RerankRequest(ScoringBody, kw_only=True):
     query: str
-    documents: list[str | Document]
+    documents: str | list[str | Document]
     top_n: Annotated[int, Meta(ge=0)] | None = None  # 0 keeps all
     return_documents: bool | None = None
 
-    REFUSED: ClassVar[dict[str, str]] = PoolingBody.REFUSED | {
+    REFUSED: ClassVar[dict[str, str]] = ScoringBody.REFUSED | {
         "rank_fields": "only a document's text is scored"
     }
     SYNONYMS: ClassVar[dict[str, str]] = {"top_k": "top_n"}
@@ -73,35 +83,43 @@ async def rerank(call: Call, body: RerankRequest) -> Response:
         "id": new_id("rerank-", body.request_id),
         "model": call.service.model_name(body.model),
     }
-    documents = [given if isinstance(given, str) else given.text for given in body.documents]
+    listed = [body.documents] if isinstance(body.documents, str) else body.documents
+    documents = [given if isinstance(given, str) else given.text for given in listed]
     scores, usage = await _scores(call.service, body, header["id"], [body.query], documents)
     best_first = sorted(range(len(scores)), key=lambda index: -scores[index])
     results = [
         {"index": index, "relevance_score": scores[index]}
-        | ({} if body.return_documents is False else {"document": {"text": documents[index]}})
+        | (
+            {}
+            if body.return_documents is False
+            else {"document": {"text": documents[index], "multi_modal": None}}
+        )
         for index in best_first[: body.top_n or None]
     ]
     return json_reply({**header, "results": results, "usage": usage})
 
 
 async def _scores(
-    service: Service, body: PoolingBody, reply_id: str, queries: list[str], documents: list[str]
+    service: Service, body: ScoringBody, reply_id: str, queries: list[str], documents: list[str]
 ) -> tuple[list[float], Object]:
     from selfright.api.scoring import Scoring  # it needs numpy, which generation does not
 
     limit = service.options.max_prompts
     check_count("documents", len(documents), limit, "--max-prompts", "documents")
-    scoring = Scoring(service.engine, queries, documents)
-    prompts = scoring.prompts
+    limits = (body.max_tokens_per_query or 0, body.max_tokens_per_doc or 0)
     with prompt_field("documents"):
-        params = body.params(scoring.task)
-        requests = await service.in_thread(service.prepare, prompts, params, reply_id, body)
+        scoring = await service.in_thread(Scoring, service.engine, queries, documents, *limits)
+        prompts, params = scoring.prompts, body.params(scoring.task)
+        special = body.add_special_tokens is not False
+        requests = await service.in_thread(
+            service.prepare, prompts, params, reply_id, body, special
+        )
     stream = service.submit(requests)
     try:
         outputs = {index: output async for index, output in stream}
     finally:
         stream.abort()
-    scored = scoring.scores([outputs[index] for index in range(len(prompts))])
+    scored = await service.in_thread(scoring.scores, [outputs[i] for i in range(len(prompts))])
     return [output.outputs.score for output in scored], usage_of(requests)
 
 

@@ -126,6 +126,10 @@ class ResponsesRequest(SingleReplyBody, kw_only=True):
         "conversation": "use previous_response_id",
         "prompt": "send the prompt's text as instructions or input",
         "messages": "send them as input",
+        **dict.fromkeys(
+            ("enable_response_messages", "previous_input_messages"),
+            "a conversation is its input and output items",
+        ),
     }
 
     @property

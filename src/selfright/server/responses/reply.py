@@ -68,6 +68,12 @@ def new_response(
         "store": body.store is not False,
         "background": bool(body.background),
         "metadata": body.metadata or {},
+        "presence_penalty": generation.params.presence_penalty,
+        "frequency_penalty": generation.params.frequency_penalty,
+        "kv_transfer_params": None,
+        "ec_transfer_params": None,
+        "input_messages": None,
+        "output_messages": None,
     }
 
 
@@ -124,7 +130,7 @@ class ResponseReply:
             events += self._call(part) if isinstance(part, ToolCall) else self._write(part)
         if delta.finish_reason and not self._response["output"]:
             events += self._write(Content(""))
-        if delta.finish_reason == "length":
+        if delta.finish_reason in ("length", "repetition"):
             events += self._end("incomplete")
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
         elif delta.finish_reason:

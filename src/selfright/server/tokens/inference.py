@@ -31,6 +31,7 @@ class GenerateRequest(Body, kw_only=True):
     token_ids: list[int]
     sampling_params: GenerateSampling
     model: str | None = None
+    return_token_ids: bool | None = None  # the prompt's
     stream: bool | None = None
     stream_options: bodies.StreamOptions | None = None
     request_id: bodies.RequestId | None = None
@@ -38,8 +39,23 @@ class GenerateRequest(Body, kw_only=True):
     priority: bodies.Priority | None = None
 
     REFUSED: ClassVar[dict[str, str]] = {
-        "features": "send images to /v1/chat/completions",
-        "kv_transfer_params": bodies.GenerationBody.REFUSED["kv_transfer_params"],
+        **dict.fromkeys(
+            ("features", "content_parts", "return_prompt_features", "encode_media_fragment"),
+            "send images to /v1/chat/completions",
+        ),
+        **dict.fromkeys(
+            ("output_mode", "parse_context", "reasoning_ended", "reasoning_parser_kwargs"),
+            "this route gives ids, and /v1/chat/completions gives text, reasoning and calls",
+        ),
+        **{
+            name: bodies.GenerationBody.REFUSED[name]
+            for name in (
+                "kv_transfer_params",
+                "ec_transfer_params",
+                "mm_processor_kwargs",
+                "media_io_kwargs",
+            )
+        },
     }
 
 
@@ -58,8 +74,10 @@ async def _generate(call: Call, body: GenerateRequest) -> Response:
             return service.prepare([prompt], params, header["request_id"], body)[0]
 
     generation = Generation(service, [await service.in_thread(prepare)])
-    writer = ReplyWriter(service, header, generation.usage, body.stream_options)
+    writer = ReplyWriter(service, header, generation, body.stream_options)
     names, count = TokenNames(service.engine.tokenizer), generation.params.logprobs
+    if generation.params.logprob_token_ids:
+        count = -1
 
     def listed(choice: Delta) -> dict[str, Any]:
         logprobs = None
@@ -70,24 +88,31 @@ async def _generate(call: Call, body: GenerateRequest) -> Response:
             "token_ids": choice.token_ids,
             "logprobs": logprobs,
             "finish_reason": choice.finish_reason,
+            "stop_reason": choice.stop_reason,
         }
 
-    def of_prompt() -> Any:
-        """Given once, with the first choice."""
-        return prompt_logprobs(generation.prompt_logprobs.pop(0, None))
+    def about_prompt() -> dict[str, Any]:
+        return {
+            "prompt_logprobs": prompt_logprobs(generation.prompt_logprobs.get(0)),
+            "prompt_token_ids": generation.requests[0].prompt_token_ids
+            if body.return_token_ids
+            else None,
+        }
 
     async def stream() -> AsyncGenerator[bytes, None]:
+        about = None
         async for delta in generation:
-            yield writer.chunk(listed(delta), prompt_logprobs=of_prompt())
+            about = about_prompt() if about is None else dict.fromkeys(about)  # with the first only
+            yield writer.chunk(listed(delta), **about)
         yield writer.ending()
-
-    def whole(choices: list[Delta]) -> Response:
-        parts = [encoded(listed(choice)) for choice in choices]
-        return writer.whole(parts, prompt_logprobs=of_prompt())
 
     if body.stream:
         return EventStream(stream(), generation.abort)
-    return await service.in_thread(whole, await generation.collect())
+    choices = (
+        await service.in_thread(listed, choice) if len(choice.logprobs) > 64 else listed(choice)
+        async for choice in generation
+    )
+    return await writer.whole(choices, about_prompt)
 
 
 async def _render_completions(call: Call, body: bodies.CompletionRequest) -> Response:
@@ -113,6 +138,8 @@ async def _render_chat(call: Call, body: bodies.ChatCompletionRequest) -> Respon
 
 
 def _as_generate_body(request: Request, body: bodies.GenerationBody) -> dict[str, Any]:
+    if body.use_beam_search:
+        raise RequestError("use_beam_search has no place in a rendered request.", "use_beam_search")
     params = request.params
     sampling = {name: getattr(params, name) for name in GenerateSampling.__struct_fields__}
     if wanted := params.structured_outputs:

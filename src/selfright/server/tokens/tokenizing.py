@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec.structs import asdict
 from starlette.responses import Response
 
 from selfright.sampling_params import check_token_ids
-from selfright.server.bodies import ChatCompletionRequest, Message, Tool
+from selfright.server.bodies import ChatCompletionRequest, Effort, GenerationBody, Message, Tool
 from selfright.server.generation import chat_token_ids
 from selfright.server.http.failures import HttpError
 from selfright.server.http.fields import Body
@@ -28,6 +28,8 @@ class TokenizeChatRequest(Body, kw_only=True):
     messages: list[Message]
     model: str | None = None
     tools: list[Tool] | None = None
+    reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
     documents: list[str | dict[str, Any]] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
@@ -36,6 +38,10 @@ class TokenizeChatRequest(Body, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
+
+    REFUSED: ClassVar[dict[str, str]] = {
+        "media_io_kwargs": GenerationBody.REFUSED["media_io_kwargs"]
+    }
 
 
 class DetokenizeRequest(Body, kw_only=True):

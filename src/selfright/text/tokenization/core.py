@@ -114,10 +114,15 @@ class TokenizerCore:
         return ids if keep is None else ids[:keep] if side == "right" else ids[-keep:]
 
     def encode_within(
-        self, text: str, max_length: int, add_special_tokens: bool = True, param: str = "input"
+        self,
+        text: str,
+        max_length: int,
+        add_special_tokens: bool = True,
+        param: str = "input",
+        side: str | None = None,
     ) -> list[int]:
         """Cuts the text, but not the special tokens around it. `max_length` bounds the time."""
-        return self._encode_cut([text], max_length, add_special_tokens, param).token_ids
+        return self._encode_cut([text], max_length, add_special_tokens, param, side).token_ids
 
     def encode_pair(
         self,
@@ -127,9 +132,25 @@ class TokenizerCore:
         param: str = "input",
         add_special_tokens: bool = True,
         spared: int | None = None,
+        side: str | None = None,
     ) -> Encoded:
         """As a cross-encoder reads them. The longer is cut first, unless its index is `spared`."""
-        return self._encode_cut([first, second], max_length, add_special_tokens, param, spared)
+        return self._encode_cut(
+            [first, second], max_length, add_special_tokens, param, side, spared
+        )
+
+    def cut_text(self, text: str, tokens: int, side: str = "right", param: str = "input") -> str:
+        """The text of its first so many tokens or, cut from the left, of its last."""
+        check_unicode(text, param)
+        if len(text) > _EXACT_BELOW:
+            text, _ = self._find_part(text, tokens, side, param)
+        offsets = self.backend_tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets
+        if len(offsets) <= tokens:
+            return text
+        # Tokens that share a character overlap, and that character is left out.
+        if side == "right":
+            return text[: min(offsets[tokens - 1][1], offsets[tokens][0])]
+        return text[max(offsets[-tokens][0], offsets[-tokens - 1][1]) :]
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text. It may be part of a character."""
@@ -193,15 +214,16 @@ class TokenizerCore:
         max_length: int | None,
         add_special_tokens: bool,
         param: str,
+        side: str | None,
         spared: int | None = None,
     ) -> Encoded:
-        side = self.truncation_side
+        side = side or self.truncation_side
         for index, text in enumerate(texts):
             check_unicode(text, param)
             if max_length is not None and len(text) > _EXACT_BELOW:
                 texts[index], _ = self._find_part(text, max_length, side, param)
         if len(texts) == 1 and isinstance(texts[0], QuotingText):
-            ids = self._encode_quoting(texts[0], add_special_tokens, max_length)
+            ids = self._encode_quoting(texts[0], add_special_tokens, max_length, side)
             return Encoded(ids, [0] * len(ids))
         return encode_cut(
             self.backend_tokenizer, texts, max_length, add_special_tokens, side, spared
@@ -219,7 +241,11 @@ class TokenizerCore:
         return [encoding.ids for encoding in encodings]
 
     def _encode_quoting(
-        self, text: QuotingText, add_special_tokens: bool, max_length: int | None
+        self,
+        text: QuotingText,
+        add_special_tokens: bool,
+        max_length: int | None,
+        side: str = "right",
     ) -> list[int]:
         ids = text.controls.encode(text)
         sample = self.backend_tokenizer.encode("a", add_special_tokens=add_special_tokens)
@@ -228,7 +254,7 @@ class TokenizerCore:
         after = sample.ids[len(is_added) - is_added[::-1].index(0) :]
         if max_length is not None:
             room = min(max(max_length - len(before) - len(after), 0), len(ids))
-            ids = ids[:room] if self.truncation_side == "right" else ids[len(ids) - room :]
+            ids = ids[:room] if side == "right" else ids[len(ids) - room :]
         return [*before, *ids, *after]
 
     def _token_id(self, token: str) -> int | None:

@@ -262,4 +262,5 @@ class Scheduler:
         self._release(sequence)
         self.add(sequence)
         self.stats.preemptions += 1
+        sequence.preemptions += 1
         return sequence

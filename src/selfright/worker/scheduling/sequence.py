@@ -35,6 +35,7 @@ class Sequence:
         self.keys: PageKeys | None = None
         self.cached_tokens: int | None = None  # set when it is first admitted
         self.announced = False
+        self.preemptions = 0  # that the front end has yet to hear of
         self.retired = False
         self.pool: Pooling | None = None  # in place of sampling
         self.pooled_until = 0  # the first position that the pool has yet to get
