@@ -19,7 +19,7 @@ STEPS = {
     r"^Collecting ": "Fetching the packages",
     r"^\s*\*\*\* Configuring CMake": "Configuring the build",
     r"^\s*-- Instruction sets: (\S+)": "Compiling the kernels ({})",
-    r"^\s*\[(\d+)/(\d+)\] ": "Compiling the kernels: {} of {} steps are done",
+    r"^\s*\[([1-9]\d*)/(\d+)\] ": "Compiling the kernels: {} of {} steps are done",
     r"^Installing collected packages": "Installing the packages",
 }
 REPEAT_SECONDS = 5
