@@ -22,7 +22,9 @@ FILES = {
 # Why -> file -> its tests, less "test_". A function stands for all its cases; * for any text.
 TESTS = {
     "a model: one that thinks before it answers": {
-        "chat_completion/test_completion_with_function_calling.py": "function_tool_use[*-True-*-*-Qwen*",
+        "chat_completion/test_completion_with_function_calling.py": """
+            function_tool_use[*-True-*-*-Qwen*
+        """,
         "chat_completion/test_include_reasoning.py": """
             include_reasoning_true_* *reasoning_tokens_in_usage default_includes_reasoning
             include_reasoning_false_structured_output
