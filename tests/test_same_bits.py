@@ -185,6 +185,17 @@ def test_after_preemption(setup):
         assert client.totals["preemptions"]
 
 
+@pytest.mark.parametrize("setup", ["qwen3_5/default", "llama/default/adapters"], indirect=True)
+def test_in_the_background_and_displaced_by_a_live_request(setup):
+    client = setup.client(max_num_seqs=1)
+    client.submit(*(replace(spec, background=True) for spec in setup.specs))
+    while not client.replies[1].tokens:
+        client.step()
+    client.run(sequence(0, tokens(0, 15), 2))
+    assert [client.replies[id] for id in (1, 2, 3)] == setup.alone
+    assert client.totals["preemptions"] and client.finish_order[0] == 0
+
+
 def test_resumed_by_a_new_worker(setup):
     greedy, seeded = setup.specs
     cuts = [

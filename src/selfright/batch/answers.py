@@ -11,9 +11,10 @@ from selfright.server.batches.entries import (
     entry_body,
     entry_endpoint,
     parse_entry,
+    refusal_fields,
 )
 from selfright.server.batches.input_file import Line
-from selfright.server.http.failures import HttpError, openai_envelope
+from selfright.server.http.failures import HttpError
 from selfright.server.service import Service
 
 
@@ -34,15 +35,7 @@ class Answerer:
         except (EngineDeadError, UnavailableError):
             raise
         except Exception as cause:
-            refusal = HttpError.of(cause)
-            body = openai_envelope(refusal)
-            response = {"status_code": refusal.status, "request_id": digest, "body": body}
-            error = {
-                "code": refusal.code
-                or ("server_error" if refusal.status >= 500 else "invalid_request_error"),
-                "message": f"Line {line.number}: {refusal.message}",
-                "line": line.number,
-            }
+            response, error = refusal_fields(HttpError.of(cause), line, digest)
             custom_id = line.damaged_custom_id() if entry is None else entry.get("custom_id")
             return self._output.row(line, custom_id, endpoint and response, error)
         response = {"status_code": 200, "request_id": digest, "body": msgspec.Raw(reply.body)}

@@ -201,8 +201,8 @@ class _Entry(msgspec.Struct):
 def _custom_id(line: Line) -> Any:
     try:
         return msgspec.json.decode(line.data, type=_Entry).custom_id
-    except msgspec.DecodeError:  # --max-body-bytes has been lowered since the input was checked
-        return None
+    except ValueError:  # --max-body-bytes has been lowered since the input was checked
+        return line.damaged_custom_id()
 
 
 def _hash(text: str) -> str:
