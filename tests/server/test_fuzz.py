@@ -8,8 +8,9 @@ from hypothesis import HealthCheck, Phase, given, settings
 from selfright.server.app import ROUTES
 from selfright.server.pooling import embeddings, scoring
 from tests.support.server import Server
+from tests.support.wide import fewer
 
-EXAMPLES = int(os.environ.get("SELFRIGHT_FUZZ_EXAMPLES", 15))
+EXAMPLES = int(os.environ.get("SELFRIGHT_FUZZ_EXAMPLES", fewer(15)))
 # Each handler once: the other paths to it take the same bodies. A valid request to scale would
 # start any number of processes.
 OPERATIONS = {
