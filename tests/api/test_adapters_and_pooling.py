@@ -128,3 +128,12 @@ def test_the_async_engine_takes_adapters_and_pools(base, adapters, embedder):
 
     plain, changed = asyncio.run(run())
     assert plain == embedder.embed(PROMPT)[0].outputs.embedding != changed
+
+
+def test_an_embedder_of_tokens_scores_each_query_tokens_best_match(base):
+    query, document = [5, 6], [7, 6, 9]
+    with LLM(base, runner="pooling", pooler_config={"task": "token_embed"}, **OPTIONS) as llm:
+        asked, offered = (output.outputs.data for output in llm.encode([query, document]))
+        [scored] = llm.score(query, document)
+    best = [max(float(token @ other) for other in offered) for token in asked]
+    assert len(best) == 2 and scored.outputs.score == pytest.approx(sum(best), abs=1e-6)
