@@ -68,7 +68,7 @@ _FOR_PROMPT = [
 _FOR_EMBED = [Flag("truncate", values.switch, False, "embed as much of a long text as fits")]
 _FOR_CSV = [
     Flag("separator", _SEPARATOR, None, "a CSV input's (default: found from its header)"),
-    Flag("skip_lines", values.integer.between(0), 0, "lines above a CSV input's header"),
+    Flag("skip_lines", values.integer.between(0), None, "lines above a CSV input's header"),
 ]
 _FOR_TEXT = [Flag("encoding", _ENCODING, None, "of an input with no byte-order mark, if not UTF-8")]
 FLAGS = [
@@ -97,6 +97,8 @@ def main(argv: list[str]) -> int:
         "Add a model's replies to a table. Run again, it does what is left, failed or changed."
     )
     runner, given = parse_job(argv, "map", purpose, FLAGS)
+    if given["output_file"] == "/dev/stdout":  # no progress file can go beside it
+        given["output_file"] = "-"
     chosen = {flag.name for flag in FLAGS if given[flag.name] != flag.default}
     settings = {"map": VERSION} | {name: given[name] for name in _RECORDED if name in chosen}
     runner = replace(runner, config=_with_steady_memory(runner.config), own_settings=settings)

@@ -86,6 +86,12 @@ def test_a_csv_that_could_be_misread_is_refused_with_the_cause(read, data, words
     assert cure is None or read(data, **cure) == CELLS
 
 
+def test_a_header_that_looks_like_a_title_can_be_vouched_for(read):
+    with pytest.raises(ConfigError, match="or else --skip-lines 0"):
+        read(",text\n0,text\n")
+    assert read(",text\n0,text\n", skip_lines=0) == [["0", "text"]]
+
+
 def test_an_empty_row_and_unnamed_columns_come_back(read, tmp_path):
     assert read(",text,\n0,a,\n,,\n") == [["0", "a", ""], ["", "", ""]]
     assert convert(tmp_path / "in.csv", "out.csv").read_text() == ",text,,result\n0,a,,ok\n,,,ok\n"

@@ -35,7 +35,7 @@ _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
 class CsvOptions:
     separator: str | None = None
     encoding: str | None = None
-    skip_lines: int = 0
+    skip_lines: int | None = None
 
 
 class CsvTable:
@@ -55,7 +55,8 @@ class CsvTable:
         stated = _STATED_SEPARATOR.fullmatch(start[0]) if start else None
         separators = options.separator or (stated[1] if stated else _SEPARATORS)
         blank = len(list(itertools.takewhile(_is_blank, start[bool(stated) :]))) + bool(stated)
-        self._above = options.skip_lines + blank
+        self._above = (options.skip_lines or 0) + blank
+        self._is_header_stated = options.skip_lines is not None
         self.separator, self._is_spaced, self.header = self._find_header(
             start[blank:], separators, needed
         )
@@ -126,14 +127,16 @@ class CsvTable:
             return min(scored, key=lambda reading: (reading[0], -len(reading[3])))
 
         lacking, separator, is_spaced, header = best_reading(0)
-        for at in range(1, len(lines)):
+        may_be_a_title = lacking or (_named(header) == 1 and not self._is_header_stated)
+        for at in range(1, len(lines) if may_be_a_title else 0):
             # A title may be a column's own name, but it does not name as many columns.
             lacking_below, *_, below = best_reading(at)
-            if not lacking_below and (lacking or _named(header) == 1 < _named(below)):
+            if not lacking_below and (lacking or _named(below) > 1):
                 above = self._above + at
                 raise ConfigError(
                     f"Line {self._above + 1} of {self._name} seems to be a title, and line "
-                    f"{above + 1} the header. If so, pass --skip-lines {above}."
+                    f"{above + 1} the header. If so, pass --skip-lines {above}"
+                    f"{'' if lacking else f', or else --skip-lines {self._above}'}."
                 )
         for name in needed:
             if find_column(name, header) is None:
