@@ -23,7 +23,7 @@ _NODE_BYTES = 8  # what a value counts for besides its text, so that empty ones 
 class _Loader(yaml.SafeLoader):
     def scan_plain(self) -> yaml.ScalarToken:
         """YAML takes a no-break space for a letter, so one that indents would move its key."""
-        token: yaml.ScalarToken = super().scan_plain()  # type: ignore[no-untyped-call]
+        token = super().scan_plain()
         if "\xa0" in token.value:
             problem = "it has a no-break space outside quotes"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.start_mark)
