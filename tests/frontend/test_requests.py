@@ -183,7 +183,8 @@ def test_the_queue_limit_aborts_and_dropped_streams(engine, faults):
         faults.set(hold_at=0)
         large = start("large", n=50)  # it was idle
         with pytest.raises(UnavailableError, match=r"limit is 3 \(--max-num-queued-reqs"):
-            start("refused")
+            start("refused", n=4)
+        start("small")
         await llm.abort("large")
         assert {choice.finish_reason for choice in (await anext(large))[1].outputs} == {"abort"}
 

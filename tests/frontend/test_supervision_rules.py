@@ -40,7 +40,7 @@ def add(journal, *prompts, **fields):
 
 @pytest.fixture
 def journal():
-    return Journal(by_priority=False, metrics=Metrics("m"))
+    return Journal(by_priority=False, metrics=Metrics("m"), seats=64)
 
 
 @pytest.fixture

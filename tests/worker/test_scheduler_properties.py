@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from selfright.protocol.config import SpeculativeConfig
 from selfright.protocol.messages import Adapter, Sibling
-from selfright.worker.scheduling import adapters
+from selfright.worker.scheduling import adapters, turns
 from tests.support.step_loop import Client, sequence
 from tests.support.wide import fewer
 from tests.worker.fake_model import PAGE, POISON, expected, fake_loop, open_fake_adapter
@@ -32,10 +32,11 @@ def random_spec(rng, id, context, stems):
     )
     spec.priority = rng.randint(0, 2)
     spec.background = id % 3 == 2
+    spec.tenant, spec.submission = rng.choice([("", 0), ("", 1), ("a", 0), ("b", 2)])
     spec.cache_salt = rng.choice([None, None, None, "salt"])
     spec.adapter = rng.choice([None] * 4 + [Adapter("same name", path, "") for path in "123"])
     spec.alone_until = rng.choice([0] * 7 + [3])
-    spec.siblings = [Sibling(id + choice, choice) for choice in range(1, rng.choice([1, 1, 1, 3]))]
+    spec.siblings = [Sibling(id + choice, choice) for choice in range(1, rng.choice([1] * 7 + [5]))]
     return spec
 
 
@@ -117,6 +118,7 @@ def step_and_check_progress(client, model):
 @pytest.mark.parametrize("hybrid", [False, True])
 def test_every_sequence_gets_its_own_tokens_and_nothing_leaks(hybrid, method, overlap, monkeypatch):
     monkeypatch.setattr(adapters, "open_adapter", open_fake_adapter)
+    monkeypatch.setattr(turns, "_LEAST_ROWS", 2)
     totals = Counter()
     for seed in range(fewer(40)):
         try:

@@ -71,15 +71,18 @@ class Cache:
         tokens = min(len(pages) * self.page_size, limit)
         return Match(pages, tokens, snapshot, shared_tokens, next_is_pending)
 
+    def has_room(self, match: Match, length: int, spare: int = 0) -> bool:
+        needed = -(-length // self.page_size)
+        in_use = sum(map(self._pages.is_held, match.pages))
+        if needed - in_use + spare > self._pages.available:
+            return False
+        return not self._states or bool(self._states.available)
+
     def acquire(
         self, keys: PageKeys, match: Match, length: int, spare: int = 0
     ) -> Allocation | None:
         """Room for `length` tokens, if `spare` pages would remain. Otherwise nothing changes."""
-        needed = -(-length // self.page_size)
-        in_use = sum(map(self._pages.is_held, match.pages))
-        if needed - in_use + spare > self._pages.available:
-            return None
-        if self._states and not self._states.available:
+        if not self.has_room(match, length, spare):
             return None
         for page in match.pages:
             self._pages.hold(page)

@@ -242,6 +242,7 @@ class Engine:
         """Starts all of the requests, or raises UnavailableError and starts none.
 
         `queue_limit` is the most sequences that may wait, though an idle engine refuses nothing.
+        The requests share the engine as one, and the queue counts no other as larger than that.
         """
         self.supervisor.submit(requests, queue_limit)
         for request in requests if self._log_requests else ():

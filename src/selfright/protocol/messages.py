@@ -127,6 +127,9 @@ class SequenceSpec(msgspec.Struct, kw_only=True, omit_defaults=True):
     cache_salt: str | None = None
     priority: int = 0  # lower goes first, under the priority policy
     background: bool = False  # it gives way to all that are not, under any policy
+    # Equals in priority share the worker by tenant, and then by submission. 0 is one of its own.
+    tenant: str = ""
+    submission: int = 0
     alone_until: int = 0  # a suspect of a crash shares no step while its output is shorter
     siblings: list[Sibling] = []  # queued right after it, and like it in all else
     # Choices that are sent later name their request by this id, and bring no prompt or options.

@@ -17,7 +17,7 @@ from selfright.frontend.requests.generation_config import with_defaults
 from selfright.frontend.stream import OutputStream
 from selfright.protocol.errors import ConfigError, RequestError, UnavailableError
 from selfright.sampling_params import SamplingParams, ThoughtMarkers
-from selfright.server.http.access import callers_salt
+from selfright.server.http.access import caller, callers_salt
 from selfright.server.http.failures import HttpError
 from selfright.server.options import ServerOptions
 from selfright.system.bounded.attempt import run_for_client
@@ -247,6 +247,7 @@ class Service:
         """Starts all of the prepared requests, or none. They share no cache with another key's."""
         for request in requests:
             request.cache_salt = callers_salt(request.cache_salt)
+            request.tenant = caller.get()
             request.background = in_background.get()
         queue_limit = None if in_background.get() else self.options.max_num_queued_reqs
         return OutputStream(self.engine, requests, queue_limit)

@@ -59,6 +59,8 @@ class Request(ABC):
     max_tokens: int = 0
     end_tokens: frozenset[int] = frozenset()  # the model's own, unless they are ignored
     background: bool = False  # it gives way to other requests, and takes no place in their queue
+    tenant: str = ""  # stands for its API key
+    submission: int = 0  # the same for requests that were submitted together, which share as one
 
     # Called when there is something to take: on `loop`, or with none on the supervisor's thread.
     notify: Callable[[], object] | None = None
@@ -122,5 +124,7 @@ class Request(ABC):
             cache_salt=self.cache_salt,
             priority=self.priority,
             background=self.background,
+            tenant=self.tenant,
+            submission=self.submission,
             **fields,
         )

@@ -6,17 +6,17 @@ backlog, so resuming it after a death and moving it to another replica are the s
 
 from __future__ import annotations
 
-import heapq
 import itertools
-import math
 from collections.abc import Iterable
 
 from selfright.frontend.metrics import Metrics
 from selfright.frontend.requests.request import Request
 from selfright.frontend.supervision.crash_isolation import CrashIsolator
+from selfright.frontend.supervision.holdings import LiveSequences
 from selfright.frontend.supervision.router import Assignment, Router, Sequence
 from selfright.protocol.errors import RequestError, RequestFailedError, SelfrightError
 from selfright.protocol.messages import Fault, SequenceSpec, Sibling, Submit, Update
+from selfright.system.fair_queue import FairQueue, Share
 from selfright.system.log import get_logger
 
 logger = get_logger(__name__)
@@ -29,8 +29,8 @@ class WorkerError(Exception):
 
 
 class Journal:
-    def __init__(self, by_priority: bool, metrics: Metrics) -> None:
-        self.retired = 0  # sequences that have ever left it, but for background ones
+    def __init__(self, by_priority: bool, metrics: Metrics, seats: int) -> None:
+        self.live = LiveSequences()  # with those that are on their way here
         self.isolator = CrashIsolator()
         self._metrics = metrics
         self._by_priority = by_priority
@@ -38,7 +38,7 @@ class Journal:
         self._first_ids: dict[Request, int] = {}  # a request's sequences have consecutive ids
         self._by_name: dict[str, set[Request]] = {}
         self._sequences: dict[int, Sequence] = {}
-        self._backlog: list[tuple[int, float, int]] = []  # a heap, with stale entries
+        self._backlog = FairQueue[Sequence](seats)  # an assigned sequence holds a place in it
         self._updated: dict[Request, None] = {}
         self._sharers: dict[Request, list[Assignment]] = {}  # workers that keep its spec
 
@@ -124,16 +124,16 @@ class Journal:
         def place(sequence: Sequence) -> bool:
             if assignment := router.place(sequence):
                 admitted.setdefault(assignment, []).append(sequence)
+                self._backlog.hold(sequence.share)
+                self._unqueue(sequence)
             return assignment is not None
 
         isolated = self.isolator.isolated()
         for waiting in (sequence for sequence in isolated if sequence.assignment is None):
             place(waiting)
-        while self._backlog and not isolated:
-            sequence = self._sequences.get(self._backlog[0][-1])
-            if sequence and sequence.assignment is None and not place(sequence):
-                break
-            heapq.heappop(self._backlog)
+        # Where one tenant's next has no room, another's may.
+        while not isolated and any(map(place, self._next_of_each_tenant())):
+            pass
         return {each: Submit(self._specs(each, sequences)) for each, sequences in admitted.items()}
 
     def take_back(self, assignment: Assignment) -> None:
@@ -142,6 +142,7 @@ class Journal:
         for sequence in list(assignment.sequences.values()):
             assignment.remove(sequence)
             self._queue(sequence)
+            self._backlog.release(sequence.share)
 
     def _specs(self, assignment: Assignment, sequences: Iterable[Sequence]) -> list[SequenceSpec]:
         """However many choices a request has, a worker gets its prompt and options once."""
@@ -170,10 +171,16 @@ class Journal:
     def _shared_id(self, request: Request) -> int:
         return -self._first_ids[request]  # no sequence's id is negative
 
+    def _next_of_each_tenant(self) -> Iterable[Sequence]:
+        """Of the best priority: where that has no room, no worse one has."""
+        heads = self._backlog.heads(per_tenant=1)
+        return next(itertools.groupby(heads, lambda sequence: sequence.priority), (0, ()))[1]
+
     def _queue(self, sequence: Sequence) -> None:
-        """Those that had begun go first, the cheapest to recompute leading; the rest by arrival."""
-        cost = sequence.length if sequence.choice.scheduled_at else math.inf
-        heapq.heappush(self._backlog, (sequence.priority, cost, sequence.id))
+        self._backlog.add(*_place_in_backlog(sequence), sequence)
+
+    def _unqueue(self, sequence: Sequence) -> None:
+        self._backlog.remove(*_place_in_backlog(sequence))
 
     def _fail(
         self, request: Request, fault: Fault, when: str, cause: BaseException, now: float
@@ -194,7 +201,7 @@ class Journal:
     def _retire(self, sequence: Sequence, now: float, tell_worker: bool) -> None:
         request, choice = sequence.request, sequence.choice
         del self._sequences[sequence.id]
-        self.retired += not request.background
+        self.live.change(request, -1)
         self._metrics.count_finish(request, choice, now)
         self._updated[request] = None
         if request.adapter:
@@ -204,6 +211,9 @@ class Journal:
             assignment.remove(sequence)
             if tell_worker:
                 assignment.aborted.append(sequence.id)
+            self._backlog.release(sequence.share)
+        else:
+            self._unqueue(sequence)
 
     def _forget(self, request: Request) -> None:
         for assignment in self._sharers.pop(request, ()):
@@ -213,3 +223,10 @@ class Journal:
         self._by_name[request.request_id].remove(request)
         if not self._by_name[request.request_id]:
             del self._by_name[request.request_id]
+
+
+def _place_in_backlog(sequence: Sequence) -> tuple[Share, tuple[int, int]]:
+    """Those that had begun go first, the cheapest to recompute leading. The rest share fairly."""
+    if sequence.choice.scheduled_at:
+        return Share((sequence.priority, 0), "", 0), (sequence.length, sequence.id)
+    return sequence.share, (0, sequence.id)

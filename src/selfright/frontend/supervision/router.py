@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from cachetools import LRUCache
+
+from selfright.frontend.supervision.holdings import Holdings
+from selfright.system.fair_queue import Share, small_request_size
 
 if TYPE_CHECKING:
     from selfright.frontend.requests.request import Choice, Request
@@ -29,6 +31,10 @@ class Sequence:
     assignment: Assignment | None = None
     prompt_cost: int = 0  # what its replica has yet to compute before it can go on
     acknowledged: bool = False  # the worker that holds it now has sent an update
+
+    @property
+    def share(self) -> Share:
+        return Share((self.priority, 1), self.request.tenant, self.request.submission)
 
     @property
     def may_be_compiling(self) -> bool:
@@ -55,14 +61,20 @@ class Assignment:
         self.aborted: list[int] = []  # the worker has yet to be told
         self.load = 0
         self._window = max(2 * max_running, _LEAST_WINDOW)
-        self._priorities: Counter[int] = Counter()
+        self._small = small_request_size(max_running)
+        self._priorities: dict[int, Holdings] = {}
         self._blocks = LRUCache[int, None](min(math.ceil(cache_tokens / _BLOCK), _MOST_BLOCKS))
 
-    def has_room(self, priority: int) -> bool:
-        """Sequences of a worse priority take no room from this one."""
+    def has_room(self, sequence: Sequence) -> bool:
+        """Sequences of a worse priority take no room from it, nor do those over their share."""
         if len(self.sequences) < self._window:
             return True
-        return sum(n for other, n in self._priorities.items() if other <= priority) < self._window
+        priority = sequence.priority
+        better = sum(held.total for other, held in self._priorities.items() if other < priority)
+        equals = self._priorities.get(priority, Holdings())
+        choices = len(sequence.request.choices)
+        together = choices if choices <= self._small else 1
+        return better + equals.total_with(sequence.request, 1, together) <= self._window
 
     def cached_tokens(self, blocks: list[int]) -> int:
         missing = (at for at, block in enumerate(blocks) if block not in self._blocks)
@@ -72,7 +84,7 @@ class Assignment:
         sequence.assignment, sequence.acknowledged = self, False
         sequence.prompt_cost = sequence.length - self.cached_tokens(blocks)
         self.sequences[sequence.id] = sequence
-        self._priorities[sequence.priority] += 1
+        self._priorities.setdefault(sequence.priority, Holdings()).change(sequence.request, 1)
         self.load += sequence.prompt_cost + sequence.output_cost
         for block in reversed(blocks):  # so that a prefix is forgotten from its far end
             self._blocks[block] = None
@@ -85,8 +97,8 @@ class Assignment:
         sequence.assignment = None
         del self.sequences[sequence.id]
         self.load -= sequence.prompt_cost + sequence.output_cost
-        self._priorities[sequence.priority] -= 1
-        if not self._priorities[sequence.priority]:
+        self._priorities[sequence.priority].change(sequence.request, -1)
+        if not self._priorities[sequence.priority].total:
             del self._priorities[sequence.priority]
 
     def forget_prefixes(self) -> None:
@@ -103,7 +115,7 @@ class Router:
 
     def place(self, sequence: Sequence) -> Assignment | None:
         """Adds it to the best worker that has room, if any has."""
-        with_room = [each for each in self._assignments if each.has_room(sequence.priority)]
+        with_room = [each for each in self._assignments if each.has_room(sequence)]
         if not with_room:
             return None
         if len(self._assignments) > 1 and sequence.request is not self._request:

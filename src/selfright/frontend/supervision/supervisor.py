@@ -5,6 +5,7 @@ Nothing here refers to the Engine, so dropping an Engine is enough to stop all t
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import select
@@ -54,7 +55,9 @@ class Supervisor:
             _uncancellable_future()
         )  # holds why, unless it was told to
         self._max_running = config.max_num_seqs
-        self._journal = Journal(config.scheduling_policy == "priority", self.metrics)
+        self._journal = Journal(
+            config.scheduling_policy == "priority", self.metrics, config.max_num_seqs
+        )
         self.replica_set = ReplicaSet(
             launcher, groups, config, limits, self._journal, self.metrics, self.started.set_result
         )
@@ -62,10 +65,10 @@ class Supervisor:
         self._commands: deque[Callable[[float], None]] = deque()
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_writer.setblocking(False)
-        self._lock = threading.Lock()  # guards the next three
+        self._lock = threading.Lock()  # guards the next two
         self._refusal: SelfrightError | None = None
-        self._admitted = 0  # sequences, ever, but for background ones
         self._scaled: Future[None] | None = None
+        self._submissions = itertools.count(1)
         self._drain_until: float | None = None
         self._stopping = False
         self._process_id = os.getpid()
@@ -96,12 +99,12 @@ class Supervisor:
         sequences = sum(len(request.choices) for request in requests if not request.background)
         with self._lock:
             self._check_open()
-            if queue_limit is not None:
-                self._check_queue(sequences, queue_limit)
-            self._admitted += sequences
-            now = time.monotonic()
+            if queue_limit is not None and requests:
+                self._check_queue(requests[0], sequences, queue_limit)
+            now, submission = time.monotonic(), next(self._submissions)
             for request in requests:
-                request.timings.queued_ts = now
+                request.timings.queued_ts, request.submission = now, submission
+                self._journal.live.change(request, len(request.choices))
             self._command(lambda _: self._add(requests))
 
     def abort(self, requests: Iterable[Request]) -> None:
@@ -149,15 +152,15 @@ class Supervisor:
         if self._refusal:
             raise _copy(self._refusal)
 
-    def _check_queue(self, sequences: int, limit: int) -> None:
-        live = self._admitted - self._journal.retired
+    def _check_queue(self, request: Request, sequences: int, limit: int) -> None:
+        live = self._journal.live
         all_stats = [replica.stats for replica in self.replica_set.replicas]
         places = sum(stats.running if stats.waiting else self._max_running for stats in all_stats)
-        if live and live + sequences - places > limit:
+        if not live.has_room(request, sequences, places + limit):
             self.metrics.rejected.inc()
             raise UnavailableError(
-                f"The queue is full: {max(live - places, 0)} sequences are waiting, this request "
-                f"adds {sequences}, and the limit is {limit} (--max-num-queued-reqs). "
+                f"The queue is full: {max(len(live) - places, 0)} sequences are waiting, this "
+                f"request adds {sequences}, and the limit is {limit} (--max-num-queued-reqs). "
                 "Try again shortly."
             )
 

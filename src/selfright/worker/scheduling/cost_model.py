@@ -10,7 +10,10 @@ _SMOOTH_SECONDS = 0.3  # a step that a stream is waiting for
 _SMOOTH_ROWS = 8
 _SMOOTH_STEPS = 4  # a large model's smooth step may last this many of its one-row steps
 _BULK_SECONDS = 1.0  # any other step: long enough to be efficient, short enough for an abort
-_BULK_ROWS = 128
+_BULK_ROWS = 128  # at least, for each of its seconds
+_SHARED_SECONDS = 0.1  # what a large request gets of a step that a smaller one is waiting for
+_CROWD_SECONDS = 0.5  # a step of a large request alone, which a newcomer would have to wait out
+_CROWD_STEPS = 32
 _CACHE_READ_ROWS = 4  # reading a context from memory costs about as much as 4 rows' attention
 _SHALLOWEST = 128  # attention has costs of its own that no shorter context avoids
 
@@ -75,6 +78,14 @@ class CostModel:
         """How long a step may last if somebody is waiting for its end."""
         return max(_SMOOTH_SECONDS, _SMOOTH_STEPS * self.floor_seconds)
 
+    @property
+    def shared_seconds(self) -> float:
+        return max(_SHARED_SECONDS, _SMOOTH_STEPS * self.floor_seconds)
+
+    @property
+    def crowd_seconds(self) -> float:
+        return max(_CROWD_SECONDS, _CROWD_STEPS * self.floor_seconds)
+
     def seconds(self, start: int, rows: int) -> float:
         return rows * self.row_seconds + _pairs(start, rows) * self.pair_seconds
 
@@ -103,15 +114,23 @@ class Budget:
         self._streaming = streaming
         self._spent_seconds = 0.0
         self._spent_rows = 0
-        decoding = sum(cost_model.seconds(chunk.start, 1) for chunk in decodes)
+        self._bulk_seconds = _BULK_SECONDS
+        self._decoding = decoding = sum(cost_model.seconds(chunk.start, 1) for chunk in decodes)
         # However many streams there are, prompts get a third of the time.
         self._smooth_seconds = max(cost_model.smooth_seconds - decoding, decoding / 2)
+
+    def shorten(self, short_reply: bool) -> None:
+        """For a step that reads the prompts of a large request, or of one tenant among several."""
+        self._bulk_seconds = min(self._bulk_seconds, self._cost_model.crowd_seconds)
+        if short_reply:
+            seconds = self._cost_model.shared_seconds
+            self._smooth_seconds = max(seconds - self._decoding, self._decoding / 2)
 
     def rows_for(self, start: int, wanted: int) -> int:
         if self._streaming:
             seconds, least = self._smooth_seconds, _SMOOTH_ROWS
         else:
-            seconds, least = _BULK_SECONDS, _BULK_ROWS
+            seconds, least = self._bulk_seconds, int(_BULK_ROWS * self._bulk_seconds)
         most = min(wanted, self.rows)
         # A short tail would need a whole pass over the weights to itself.
         if self._cost_model.seconds(start, most) <= 1.15 * seconds - self._spent_seconds:
@@ -119,10 +138,10 @@ class Budget:
         rows = self._cost_model.rows_within(seconds - self._spent_seconds, start, most)
         return min(max(rows, least - self._spent_rows), most)
 
-    def rows_to_lend(self) -> int:
+    def rows_to_lend(self, start: int = 0) -> int:
         """How many rows short prompts may take ahead of a long one that is under way."""
         most = min(self.rows, self.outputs)
-        return self._cost_model.rows_within(self._smooth_seconds, 0, most) // 2
+        return self._cost_model.rows_within(self._smooth_seconds, start, most) // 2
 
     def spend(self, chunk: Chunk, lent: bool = False) -> None:
         self.rows -= chunk.rows
@@ -130,7 +149,7 @@ class Budget:
         self._spent_seconds += self._cost_model.seconds(chunk.start, chunk.rows)
         if not lent:  # the long prompt keeps its least share, so it cannot starve
             self._spent_rows += chunk.rows
-        self._streaming |= chunk.samples and not chunk.sequence.pool
+        self._streaming |= lent or (chunk.samples and not chunk.sequence.pool)
 
     def has_room_for(self, start: int, rows: int) -> bool:
         """For rows that cannot be split. The first always go, however long they take."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from selfright.cache.allocation import Allocation
 from selfright.cache.keys import PageKeys
 from selfright.protocol.messages import SequenceSpec, Sibling, TokenLogprobs
+from selfright.system.fair_queue import Share
 
 if TYPE_CHECKING:
     from selfright.models.pooling.pooler import Pooling
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 class Sequence:
     """There is no prefill or decode phase: only `tokens` against `allocation.computed`."""
 
+    share: Share  # once the scheduler has it
     # Only while it is running:
     allocation: Allocation
     adapter_slot: int
@@ -37,6 +39,7 @@ class Sequence:
         self.announced = False
         self.preemptions = 0  # that the front end has yet to hear of
         self.retired = False
+        self.last_step = 0  # in which it was given a token
         self.pool: Pooling | None = None  # in place of sampling
         self.pooled_until = 0  # the first position that the pool has yet to get
         self.grammar: Grammar | None = None
@@ -53,6 +56,11 @@ class Sequence:
     @property
     def output_length(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def unread(self) -> int:
+        """Known tokens that are yet to be computed. Only while it is running."""
+        return len(self.tokens) - self.allocation.computed
 
     @property
     def awaits_mask(self) -> bool:
