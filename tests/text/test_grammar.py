@@ -107,7 +107,7 @@ def test_any_text_can_be_forced(admits, choices):
         ({"json": {"enum": []}}, "enum"),
         ({"json": {"uniqueItems": True}}, "not supported.*uniqueItems"),
         ({"json": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
-        ({"json": {"oneOf": [{}, {"type": "null"}]}}, "oneOf"),
+        ({"json": {"oneOf": [{}, {"type": "integer"}]}}, "oneOf"),
         ({"json": {"format": "colour"}}, "format: colour"),
         ({"json": "{"}, "not valid JSON"),
         ({"json": "[]"}, "is an object"),

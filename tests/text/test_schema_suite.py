@@ -11,8 +11,8 @@ from selfright.protocol.errors import RequestError
 from selfright.sampling_params import StructuredOutputsParams
 from selfright.text.grammar import compile_grammar
 
-SCHEMAS, SUPPORTED = 383, 169  # as docs/tools-and-structured-output.md reports
-WHOLE_FLOATS, FORMATS = 9, 10
+SCHEMAS, SUPPORTED = 383, 292  # as docs/tools-and-structured-output.md reports
+WHOLE_FLOATS, FORMATS = 9, 18
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +34,9 @@ def test_whatever_llguidance_supports_is_accepted(suite):
         problem = LLMatcher.validate_grammar(
             json.dumps({"grammars": [{"json_schema": group["schema"]}]})
         )
-        assert isinstance(outcome, RequestError) == bool(problem), group["description"]
+        assert problem or isinstance(outcome, str), group["description"]
     assert len(suite) == SCHEMAS
-    assert sum(isinstance(outcome, str) for _, outcome in suite) >= SUPPORTED
+    assert sum(isinstance(outcome, str) for _, outcome in suite) == SUPPORTED
 
 
 def test_the_rest_are_refused_by_name(suite):

@@ -155,7 +155,11 @@ def test_the_most_tools_that_a_request_may_bring(with_template, admits):
         (
             {
                 "tools": [
-                    {"name": "f", "strict": True, "parameters": {"properties": {"a": {"not": {}}}}}
+                    {
+                        "name": "f",
+                        "strict": True,
+                        "parameters": {"properties": {"a": {"not": {"pattern": "a"}}}},
+                    }
                 ]
             },
             'tools cannot be enforced.*"not"',

@@ -12,12 +12,13 @@ from typing import Any, NoReturn
 from selfright.protocol.errors import RequestError
 from selfright.text.grammar.cycles import circular_reference
 from selfright.text.grammar.flatten import READABLE_DEPTH, flatten
-from selfright.text.grammar.limits import SCHEMA_LIMITS
+from selfright.text.grammar.limits import SCHEMA_LIMITS, is_over_a_limit
 
 # Enough for compact and for indented JSON. Unbounded, a small model writes blanks for ever.
 BOUNDED_WHITESPACE = r" |\n[ \t]{0,32}"
 ANY_TEXT = "/(?s:.*)/"
 
+_JSON = "%json "
 _MAX_FORCED = 4096  # characters
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.M)
 _LARK_RULE = re.compile(r"^[ \t]*[?!]?(\w+)(?:\[[^\]\n]*\])?[ \t]*:", re.M)
@@ -45,6 +46,7 @@ class Grammar:
         self._limits = replace(SCHEMA_LIMITS)  # they go with it to a child process
         self._rules: dict[tuple[str, bool], str] = {}
         self._nested: dict[str, str] = {}  # Lark, by name
+        self._rewritten: dict[str, str] = {}  # bodies of rules that give way to others
         self._bytes = 0
         self._repeats = False  # a short pattern or grammar can spell out a text of any length
 
@@ -119,7 +121,7 @@ class Grammar:
         if '"$ref"' in text and (reference := circular_reference(schema)):
             self.refuse(f"the $ref {reference[:200]!r} leads round in a circle, to no value")
         self._repeats |= whitespace != BOUNDED_WHITESPACE or '"pattern' in text
-        return self.rule(f"%json {text}")
+        return self.rule(_JSON + text)
 
     def nested(self, grammar: str) -> str:
         """A whole grammar: GBNF, Lark, or the list of Lark grammars that `compile` makes."""
@@ -162,17 +164,42 @@ class Grammar:
     def compile(self, start: str) -> CheckedGrammar:
         from selfright.text.grammar.check import find_problem
 
-        rules = (f"{n}{'[lazy]' * lazy}: {body}" for (body, lazy), n in self._rules.items())
+        problem = find_problem(source := self._source(start))
+        if problem and not is_over_a_limit(problem) and self._rewrite_schemas():
+            problem = find_problem(source := self._source(start))
+        if problem:
+            self.refuse(plain_reason(problem))
+        return CheckedGrammar(source)
+
+    def _rewrite_schemas(self) -> bool:
+        """Restates those that llguidance cannot enforce as written. False if none changed."""
+        from selfright.text.grammar.check import OverLimit, within_limits
+        from selfright.text.grammar.rewriting.sources import rewritten_schemas
+
+        texts = [body.removeprefix(_JSON) for body, _ in self._rules if body.startswith(_JSON)]
+        try:
+            changed = within_limits(self._bytes, rewritten_schemas, texts) if texts else {}
+        except OverLimit as error:
+            self.refuse(str(error))
+        for old, new in changed.items():
+            self._check_size(self._bytes + len(new) - len(old))
+            self._bytes += len(new) - len(old)
+            self._repeats |= '"pattern' in new
+            self._rewritten[_JSON + old] = _JSON + new
+        return bool(changed)
+
+    def _source(self, start: str) -> str:
+        rules = (
+            f"{n}{'[lazy]' * lazy}: {self._rewritten.get(body, body)}"
+            for (body, lazy), n in self._rules.items()
+        )
         lark = "\n".join([f"start: {start}", *rules])
         # Where only one text can follow, llguidance tokenizes all of it at every step, to offer its
         # usual tokens. That suits the model, but on "a{1000000000}" it would never end.
         options = {"no_forcing": self._repeats or len(lark) > _MAX_FORCED}
         main = {"lark_grammar": f"%llguidance {json.dumps(options)}\n{lark}"}
         nested = ({"name": name, "lark_grammar": text} for name, text in self._nested.items())
-        source = json.dumps({"grammars": [main, *nested]})
-        if problem := find_problem(source):
-            self.refuse(plain_reason(problem))
-        return CheckedGrammar(source)
+        return json.dumps({"grammars": [main, *nested]})
 
     def _unpack(self, source: str) -> str:
         """The main grammar of the list. It refers to the others by name."""

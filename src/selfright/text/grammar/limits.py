@@ -13,6 +13,7 @@ class SchemaLimits:
 
 
 SCHEMA_LIMITS = SchemaLimits()
+_OVER_A_LIMIT = "it did not compile within"
 
 
 def set_limits(bytes: int, depth: int, seconds: float) -> None:
@@ -24,9 +25,13 @@ def memory_for(size: int) -> int:
     return (256 << 20) + 200 * size
 
 
+def is_over_a_limit(reason: str) -> bool:
+    return reason.startswith(_OVER_A_LIMIT)
+
+
 def over_the_time_limit(seconds: float) -> str:
-    return f"it did not compile within {seconds:g} s (--schema-compile-timeout)"
+    return f"{_OVER_A_LIMIT} {seconds:g} s (--schema-compile-timeout)"
 
 
 def over_the_memory_limit(memory: int) -> str:
-    return f"it did not compile within the limit of {memory >> 20} MiB of memory"
+    return f"{_OVER_A_LIMIT} the limit of {memory >> 20} MiB of memory"
