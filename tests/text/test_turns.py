@@ -113,6 +113,16 @@ def test_a_loose_tool_beside_a_strict_one_is_held_only_to_names_and_types(chat, 
     assert not admits(source, written(turn, Call("loose", {"ids": 1})))
 
 
+def test_a_named_tool_may_take_a_map_with_property_names(chat, admits):
+    counts = {"type": "object", "propertyNames": {"type": "string"}}
+    counts["additionalProperties"] = {"type": "integer"}
+    tool = {"name": "tally", "parameters": {"type": "object", "properties": {"counts": counts}}}
+    turn = chat.prepare(ASK, tools=[tool], tool_choice={"function": {"name": "tally"}})
+    source = compile_grammar(turn.structured_outputs)
+    assert admits(source, written(turn, Call("tally", {"counts": {"a": 1}})))
+    assert not admits(source, written(turn, Call("tally", {"counts": {"a": "one"}})))
+
+
 def test_parallel_calls_can_be_switched_off(chat, admits):
     turn = chat.prepare(ASK, tools=tools(), tool_choice="required", parallel_tool_calls=False)
     assert admits(compile_grammar(turn.structured_outputs), written(turn, GOOD))
