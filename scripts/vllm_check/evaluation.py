@@ -10,22 +10,26 @@ from selfright.utils.network_utils import get_open_port
 from benchmarks.workspace import shared_file
 from scripts.vllm_check.server import serving
 from scripts.vllm_check.stand_ins import CHAT_MODEL
-from scripts.vllm_check.workspace import CACHE, SELFRIGHT_RUN, run_as_vllm
+from scripts.vllm_check.workspace import CACHE, SELFRIGHT_RUN, Results, run_as_vllm
 from selfright.weights.hub.resolution import resolve
 
 _QUESTIONS, _SHOTS, _REPLY_TOKENS = 50, 2, 96
 
 
-def check_lm_eval(_options):
-    model, port = resolve(CHAT_MODEL), str(get_open_port())
-    score, texts = _evaluate("vllm", f"pretrained={model}", "auto")
+def check_lm_eval(options):
+    model, port, results = resolve(CHAT_MODEL), str(get_open_port()), Results("lm-eval")
+    results.start(options)
+    if "in process" not in results.settled():
+        results.add("in process", "passed", _evaluate("vllm", f"pretrained={model}", "auto"))
+    score, texts = results.read()["in process"]["message"]
     with serving([*SELFRIGHT_RUN, "vllm", "serve", model, "--port", port]):
         url = f"http://127.0.0.1:{port}/v1/completions"
         http_score, http_texts = _evaluate("local-completions", f"model={model},base_url={url}", 25)
     same = sum(text == http_texts[question] for question, text in texts.items())
     print(f"In process: {score}\nOver HTTP:  {http_score}")
-    print(f"{same} of {len(texts)} texts are the same, and {len(set(texts.values()))} distinct.")
-    return score == http_score and same == _QUESTIONS
+    distinct = len({text for text in texts.values() if text.strip()})  # empty ones prove nothing
+    print(f"{same} of {len(texts)} texts are the same both ways. {distinct} are distinct.")
+    return score == http_score and same == distinct == _QUESTIONS
 
 
 def _evaluate(backend, arguments, batch_size):
@@ -36,6 +40,7 @@ def _evaluate(backend, arguments, batch_size):
             *("lm_eval", "--model", backend, "--model_args", arguments, "--tasks"),
             *(folder / "task.yaml", "--limit", _QUESTIONS, "--num_fewshot", _SHOTS),
             *("--gen_kwargs", f"max_gen_toks={_REPLY_TOKENS}", "--batch_size", batch_size),
+            "--apply_chat_template",  # without it, this model often ends before its first word
             *("--log_samples", "--output_path", folder / "out"),
             seconds=1800,
         )
@@ -45,7 +50,7 @@ def _evaluate(backend, arguments, batch_size):
         [metrics] = json.loads(summary.read_text())["results"].values()
         rows = map(json.loads, samples.read_text().splitlines())
         score = {key: value for key, value in metrics.items() if key.startswith("exact_match,")}
-        return score, {row["doc_id"]: row["resps"][0][0] for row in rows}
+        return score, {str(row["doc_id"]): row["resps"][0][0] for row in rows}
 
 
 def _task(folder):

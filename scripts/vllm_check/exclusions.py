@@ -40,7 +40,7 @@ TESTS = {
         "responses/test_simple.py": "reasoning_item *streaming_reasoning_tokens_e2e",
     },
     "a model: one that gets the answer right": {
-        "chat_completion/test_chat.py": "complex_message_content",
+        "chat_completion/test_chat.py": "complex_message_content response_format_json_schema",
         "responses/test_basic.py": "instructions chat agent_message_input",
     },
     "a model: one that chooses to call a tool": {
@@ -49,6 +49,7 @@ TESTS = {
     },
     "a model: the very one, for its tokens or logprobs": {
         "chat_completion/test_chat.py": "single_chat_session more_than_one_prompt_logprobs_chat",
+        "completion/test_completion.py": "top_logprobs_keep_sampled_entry_on_string_collision*",
     },
     "a model: SmolVLM": {
         "chat_completion/test_chat_completion_with_prompt_embeds.py": "prompt_embeds_with_image",

@@ -7,6 +7,7 @@ import json
 
 import numpy as np
 from safetensors.numpy import save_file
+from tokenizers import Tokenizer, processors
 
 from scripts.vllm_check.workspace import CACHE, SOURCE
 from selfright.weights.hub.resolution import resolve
@@ -15,7 +16,7 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTER = CACHE / "adapter"
 _CHAT_NAMES = """
     HuggingFaceH4/zephyr-7b-beta Qwen/Qwen2-1.5B-Instruct Qwen/Qwen2.5-1.5B-Instruct
-    Qwen/Qwen2.5-3B-Instruct Qwen/Qwen3-0.6B Qwen/Qwen3-1.7B Qwen/Qwen3-8B facebook/opt-125m
+    Qwen/Qwen2.5-3B-Instruct Qwen/Qwen3-0.6B Qwen/Qwen3-1.7B Qwen/Qwen3-8B
     meta-llama/Llama-3.2-1B-Instruct
 """
 _OTHERS = {
@@ -31,6 +32,7 @@ def prepare():
     chat = _chat_model()
     for name in _CHAT_NAMES.split():
         _link(SOURCE / name, chat)
+    _link(SOURCE / "facebook/opt-125m", _with_opts_start_token(chat))
     for name, model in _OTHERS.items():
         _link(SOURCE / name, resolve(model))
     _write_adapter(json.loads((chat / "config.json").read_text()))
@@ -50,6 +52,20 @@ def _chat_model():
     defaults = json.loads((original / "generation_config.json").read_text())
     defaults["max_new_tokens"] = _DEFAULT_REPLY_TOKENS
     (folder / "generation_config.json").write_text(json.dumps(defaults))
+    return folder
+
+
+def _with_opts_start_token(chat):
+    """Tests count on OPT's tokenizer, which puts </s> before each text."""
+    folder = CACHE / "start-token-model"
+    for name in ("config.json", "generation_config.json", "model.safetensors"):
+        _link(folder / name, chat / name)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).write_text((chat / name).read_text().replace("<|endoftext|>", "</s>"))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    start = ("</s>", tokenizer.token_to_id("</s>"))
+    tokenizer.post_processor = processors.TemplateProcessing("</s> $A", special_tokens=[start])
+    tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 
 

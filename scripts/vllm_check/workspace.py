@@ -95,7 +95,7 @@ class Results:
         if not (options.resume or options.failed):
             self.file.unlink(missing_ok=True)
         for name, entry in self.read().items():
-            if options.failed and entry["outcome"] == "failed":
+            if options.failed and entry["outcome"] == "failed" and options.k in name:
                 self.add(name, "not run")
 
     def settled(self):

@@ -15,6 +15,7 @@ def test_a_tokenizer_is_loaded_by_name_with_the_settings_that_lm_eval_passes(smo
     with_start = checkpoints.get_tokenizer(smollm, add_bos_token=True)
     assert plain.name_or_path == name
     assert with_start.encode("Hello") == [plain.bos_token_id, *plain.encode("Hello")]
+    assert plain.encode("a b c", truncation=True, max_length=2) == plain.encode(" b c")
     assert "<|im_start|>" in checkpoints.resolve_chat_template(plain, None, None, model_config=None)
     plain.chat_template = None
     assert checkpoints.resolve_chat_template(plain, None, None, model_config=None) is None

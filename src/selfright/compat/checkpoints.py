@@ -29,6 +29,7 @@ def get_tokenizer(
     revision: str | None = None,
     download_dir: str | None = None,
     use_fast: bool = True,
+    runner_type: str = "generate",
     **settings: Any,
 ) -> Tokenizer:
     """No checkpoint's code runs, whatever `trust_remote_code` says."""
@@ -38,6 +39,7 @@ def get_tokenizer(
         refuse(f"get_tokenizer's {name}", f"It takes {', '.join(_ATTRIBUTES + _ENDS)}")
     tokenizer = Tokenizer.load(resolve(tokenizer_name, revision, download_dir, weights=False))
     tokenizer.name_or_path = os.fspath(tokenizer_name)
+    tokenizer.truncation_side = "right" if runner_type == "pooling" else "left"  # as an engine cuts
     for name in settings.keys() & _ATTRIBUTES:
         setattr(tokenizer, name, settings[name])
     if settings.keys() & _ENDS:  # as in transformers, they replace the tokenizer's own rule
