@@ -113,7 +113,8 @@ def test_missing_extra_and_misshapen_tensors_are_named(tmp_path):
 
 def test_an_index_cannot_point_outside_its_folder(tmp_path):
     write_folder(tmp_path, {"a": np.zeros(1, np.float32)})
-    index = {"weight_map": {"a": f"../{tmp_path.name}/model.safetensors"}}
+    (tmp_path / "model.safetensors").rename(tmp_path / "a.safetensors")
+    index = {"weight_map": {"a": f"../{tmp_path.name}/a.safetensors"}}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(CheckpointError, match="not the name of a file in its folder"):
         Checkpoint(tmp_path).check_files()

@@ -14,7 +14,8 @@ from selfright.lora.request import LoRARequest
 from selfright.protocol.errors import RequestError
 from selfright.weights.lora import keys
 from tests.models.support import of_next_tokens, reported, transformers_logprobs, transformers_model
-from tests.support.checkpoints import random_checkpoint, reference
+from tests.support.checkpoints import edited_copy, random_checkpoint, reference
+from tests.support.step_loop import Client, adapter_in, sequence, start_loop
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -25,12 +26,13 @@ SERVED = {
     "all-linear": {"target_modules": "all-linear", "exclude_modules": ["o_proj"]},
     "layers": {"layers_to_transform": [1], "layers_pattern": "layers"},
     "head": {"target_modules": [Q, "lm_head"]},
+    "embeddings": {"target_modules": [Q, "embed_tokens"]},
+    "both tables": {"target_modules": ["embed_tokens", "lm_head"], "use_rslora": True},
     "no biases to train": {"bias": "all", "fan_in_fan_out": True},
     "nothing to tie": {"ensure_weight_tying": True},
     "labels": {"revision": "v1", "qalora_group_size": 4, "inference_mode": True},
 }
 MAY_BE_REFUSED = {
-    "embeddings": {"target_modules": [Q, "embed_tokens"]},
     "tied head": {"target_modules": [Q, "lm_head"], "ensure_weight_tying": True},
     "modules_to_save": {"modules_to_save": ["norm"]},
     "dora": {"use_dora": True},
@@ -170,3 +172,40 @@ def test_a_saved_head_that_was_changed_is_refused(llm, tmp_path):
 
     with pytest.raises(RequestError, match=r"lm_head\.base_layer\.weight differs"):
         serve(llm, train(tmp_path, SERVED["head"], change_a_row))
+
+
+def test_saved_embeddings_that_were_changed_are_refused(llm, tmp_path):
+    def change_a_row(model):
+        model.base_model.model.model.embed_tokens.base_layer.weight[300] *= 1.05
+
+    with pytest.raises(RequestError, match=r"embed_tokens\.base_layer\.weight differs"):
+        serve(llm, train(tmp_path, SERVED["embeddings"], change_a_row))
+
+
+def test_adapted_embeddings_are_scaled_and_give_the_same_bits_in_any_batch(tmp_path):
+    """Gemma scales its embeddings, and ties its head to them."""
+    folder = edited_copy(random_checkpoint("gemma3"), tmp_path / "model")
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=4, target_modules=["embed_tokens"], init_lora_weights=False)
+    model = peft.get_peft_model(transformers_model(folder), config)
+    with torch.no_grad():
+        model.get_input_embeddings().lora_embedding_A["default"].normal_(0, 0.05)
+    model.save_pretrained(tmp_path / "adapter")
+    prompt, adapted = reference("gemma3")[0][:20].tolist(), adapter_in(tmp_path / "adapter")
+
+    def request(id, adapter):
+        return sequence(id, prompt, spec={"adapter": adapter}, temperature=0, logprobs=0)
+
+    options = {"dtype": "float32", "enable_lora": True, "enable_prefix_caching": False}
+    client = Client(start_loop(folder, max_num_batched_tokens=16, **options))
+    [plain], [alone] = client.run(request(0, None)), client.run(request(1, adapted))
+    assert client.run(request(2, None), request(3, adapted)) == [plain, alone]
+    tokens = prompt + alone.tokens
+    theirs = of_next_tokens(transformers_logprobs(model, tokens), tokens)[-len(alone.tokens) :]
+    np.testing.assert_allclose([each.logprob for each in alone.logprobs], theirs, atol=0.001)
+    assert alone.tokens != plain.tokens
+
+    (folder / "model.safetensors").unlink()
+    unharmed, failed = client.run(request(4, None), request(5, adapted))
+    assert unharmed == plain
+    assert "have changed" in failed.fault.message

@@ -131,7 +131,11 @@ class OverlappingBackend(FakeBackend):
 
 
 def open_fake_adapter(adapter, base, max_rank):
-    return SimpleNamespace(update_for=lambda _: int(adapter.path), check_all_used=lambda sharded: 0)
+    return SimpleNamespace(
+        update_for=lambda _: int(adapter.path),
+        check_all_used=lambda sharded: 0,
+        changes_embeddings=False,
+    )
 
 
 def fake_loop(pages=64, states=0, progress=None, overlap=False, **options):

@@ -95,7 +95,11 @@ class Transformer(ABC):
         return [Projection(scope.linear(labels, width, bias=(scope / "bias").exists()))]
 
     def load_embedding(self, scope: Scope, width: int) -> Matrix:
-        return (scope / "weight").matrix(self.vocab_size, width, role="vocabulary")
+        table, head = scope / "weight", self.source.root / "lm_head.weight"
+        # Of two tied tensors, safetensors' own save_model keeps the first by name: the head.
+        if not table.exists() and head.exists() and self._is_tied:
+            table = head
+        return table.matrix(self.vocab_size, width, role="vocabulary")
 
     def load_positions(self, scope: Scope, width: int, offset: int = 0) -> Matrix:
         """A learned table, which unlike rope has nothing to say past its last row."""
@@ -115,12 +119,16 @@ class Transformer(ABC):
             self._scoring_head = self._output_head(scope, embedding)
         return None
 
-    def _output_head(self, scope: Scope, embedding: Matrix) -> Matrix:
+    @property
+    def _is_tied(self) -> bool:
         key = "tie_word_embeddings"
-        tied = Settings(self.source.checkpoint.config).flag(key, self.settings.flag(key, False))
-        if tied and not (scope / "weight").exists():
+        return Settings(self.source.checkpoint.config).flag(key, self.settings.flag(key, False))
+
+    def _output_head(self, scope: Scope, embedding: Matrix) -> Matrix:
+        tied, weight = self._is_tied, scope / "weight"
+        if tied and (not weight.exists() or weight.name == embedding.name):
             return embedding
-        head = (scope / "weight").matrix(embedding.outputs, embedding.inputs, role="vocabulary")
+        head = weight.matrix(embedding.outputs, embedding.inputs, role="vocabulary")
         # Some fine-tunes train the head apart and leave the flag set.
         return embedding if tied and _are_equal(head, embedding) else head
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from selfright.ops.matrices import Linear, Matrix, Vector
 from selfright.protocol.errors import CheckpointError
 from selfright.weights.dummy import DummyWeights
-from selfright.weights.files.layout import end_tokens, read_json
+from selfright.weights.files.layout import end_tokens, read_json, training_hint
 from selfright.weights.files.stored import fingerprint
 from selfright.weights.folder import FolderWeights
 from selfright.weights.overrides import overridden
@@ -76,6 +76,10 @@ class Checkpoint:
     @property
     def end_tokens(self) -> list[int]:
         return end_tokens(self.config, self.generation_config, self.overrides)
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return self._weights.files
 
     def check_files(self) -> None:
         """Raises CheckpointError, naming the file, if one is missing, truncated or damaged."""
@@ -150,9 +154,8 @@ class Checkpoint:
 
     def _read_folder(self) -> dict[str, Any]:
         if not (self.path / "config.json").exists():
-            raise CheckpointError(
-                f"{self.path} has no config.json. Give the folder that holds it, or a GGUF file."
-            )
+            hint = training_hint(self.path) or "Give the folder that holds it, or a GGUF file."
+            raise CheckpointError(f"{self.path} has no config.json. {hint}")
         config = read_json(self.path / "config.json")
         if (self.path / "generation_config.json").exists():
             self.generation_config = read_json(self.path / "generation_config.json")

@@ -11,11 +11,14 @@ import numpy as np
 
 from selfright.ops.matrices import Matrix, Rows, Vector
 from selfright.protocol.errors import CheckpointError
-from selfright.weights.files.layout import damaged, weight_files
+from selfright.weights.files.layout import damaged, training_hint, weight_files
 from selfright.weights.files.safetensors import read_safetensors
 from selfright.weights.files.stored import DENSE, StoredTensor, TensorTable, Transposer
+from selfright.weights.files.wrappers import check_gathered, model_name
 from selfright.weights.quantized.config import parse_quantization, quantization_options
 from selfright.weights.quantized.layers import quantized_matrix
+
+_NO_WEIGHTS_ADVICE = "Download them, or try random ones with --load-format dummy."
 
 
 class FolderWeights:
@@ -29,14 +32,17 @@ class FolderWeights:
             )
             raise CheckpointError(
                 f"{folder} holds no weights: it has no {expected}, whole or in shards. "
-                "Download them, or try random ones with --load-format dummy."
+                + (training_hint(folder) or _NO_WEIGHTS_ADVICE)
             )
         self._tensors: TensorTable[StoredTensor] = TensorTable(folder)
         for path in self.files:
             for tensor in read_tensors(path):
-                if tensor.name in self._tensors:
+                name = model_name(tensor.name)
+                if name in self._tensors:
                     raise damaged(path, f"it repeats another file's tensor {tensor.name!r}")
-                self._tensors[tensor.name] = tensor
+                if name is not None:
+                    self._tensors[name] = tensor
+        check_gathered(self._tensors.values(), folder)
 
     def has(self, name: str) -> bool:
         module = name.removesuffix(".weight")

@@ -58,6 +58,8 @@ class OverlappedLoop(StepLoop):
             return False
         if any(chunk.sequence.spec.sampling.logprob_token_ids for chunk in in_flight):
             return False  # their logits are read a second time
+        if any(map(self.runner.embeds_on_host, in_flight)):
+            return False
         # A draft goes on from the newest token, so where drafts look likely to pay, wait for it.
         live = [chunk for chunk in in_flight if not chunk.sequence.retired]
         return not self._proposals(live)

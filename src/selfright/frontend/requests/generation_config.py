@@ -50,8 +50,8 @@ class GenerationConfig:
     banned: tuple[tuple[int, ...], ...] = ()  # runs of tokens
 
     @classmethod
-    def settle(cls, config: EngineConfig, ready: Ready, eos: int | None) -> GenerationConfig:
-        """`eos` is the tokenizer's end token."""
+    def settle(cls, config: EngineConfig, ready: Ready, *eos: int | None) -> GenerationConfig:
+        """`eos` has the tokenizer's end tokens."""
         chosen = _chosen(config)
         stated = ready.generation_config or _in_model_config(ready.model_config)
         settings = _merged(stated if config.generation_config == "auto" else {}, chosen)
@@ -66,7 +66,7 @@ class GenerationConfig:
             logger.info("Sampling defaults from the generation config: %s.", defaults)
 
         own = end_tokens(ready.model_config, ready.generation_config, config.hf_overrides)
-        listed = [eos, *own, *stated_end_tokens(chosen)]
+        listed = [*eos, *own, *stated_end_tokens(chosen)]
         ends = frozenset(t for t in listed if t is not None and 0 <= t < ready.vocab_size)
         words = [word for word in rules.bad_words_ids or () if len(word) > 1 or set(word) - ends]
         words += [(token,) for token in rules.suppress_tokens or ()]

@@ -51,12 +51,22 @@ class CheckedParams:
     stops: StopStrings
 
 
+def _end_tokens(config: EngineConfig, tokenizer: Tokenizer | None) -> list[int | None]:
+    if tokenizer is None:
+        return []
+    if not config.model.endswith(".gguf"):
+        return [tokenizer.eos_token_id]
+    # Conversion to GGUF loses the generation config's list.
+    from selfright.text.chat.turn_end import turn_end
+
+    return [tokenizer.eos_token_id, turn_end(tokenizer)]
+
+
 class Preparer:
     """Safe to share between threads. Grammars, images and long texts make it block."""
 
     def __init__(self, config: EngineConfig, ready: Ready, tokenizer: Tokenizer | None) -> None:
-        eos = tokenizer.eos_token_id if tokenizer is not None else None
-        self.generation = GenerationConfig.settle(config, ready, eos)
+        self.generation = GenerationConfig.settle(config, ready, *_end_tokens(config, tokenizer))
         self.defaults = self.generation.defaults
         self.probe = SamplingParams(max_tokens=1, temperature=0)  # the least that can be asked
         self._config = config

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from selfright.models.settings import Settings
 from selfright.ops import Rope
+from selfright.system.log import get_logger
 
 _Doubles = NDArray[np.float64]
 _ORIGINAL = "original_max_position_embeddings"
@@ -20,6 +22,10 @@ _ANY_KIND_KEYS = frozenset(
         *("mrope_section", "mrope_interleaved", "finetuned"),
     }
 )
+# Some models' own code reads these, so a checkpoint that sets one would not run as it was trained.
+_READ_BY_OTHER_MODELS = ("llama_4_scaling_beta", "short_mscale", "long_mscale", "alpha")
+
+logger = get_logger(__name__)
 
 
 def plain_frequencies(theta: float, width: int) -> _Doubles:
@@ -70,7 +76,10 @@ class RopeSettings:
     def build(self, head_dim: int, max_model_len: int) -> Rope:
         kind = _KINDS[self.kind]
         for key in sorted(self.parameters.values.keys() - _ANY_KIND_KEYS - set(kind.keys)):
-            self.parameters.only(key)
+            if key in _READ_BY_OTHER_MODELS:
+                self.parameters.only(key)
+            elif self.parameters.has(key):
+                _note_unread(key, self.kind)
         width = int(head_dim * self._shared("partial_rotary_factor", 1.0))
         if width % 2 or not 0 < width <= head_dim:
             key = "partial_rotary_factor" if width != head_dim else "head_dim"
@@ -84,6 +93,11 @@ class RopeSettings:
             if settings.has(key):
                 return settings.number(key)
         return default
+
+
+@cache
+def _note_unread(key: str, kind: str) -> None:
+    logger.warning("%r has no effect on a rope of type %s, here as in transformers.", key, kind)
 
 
 def _default(rope: RopeSettings, plain: _Doubles, context: int) -> tuple[_Doubles, float]:

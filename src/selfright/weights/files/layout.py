@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,8 @@ TRANSFORMER_CONFIGS = tuple(
     f"sentence_{kind}_config.json"
     for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 )
-_SAFETENSORS = ("model.safetensors.index.json", "model.safetensors")
-_PICKLES = ("pytorch_model.bin.index.json", "pytorch_model.bin")
+_WHOLE = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}  # by --load-format
+_NO_MODEL = re.compile(r"adapter_model|optimizer|value_head|\.")
 
 
 def parse_json(data: bytes, source: object) -> dict[str, Any]:
@@ -75,20 +76,6 @@ def not_an_adapter(source: object) -> CheckpointError:
     )
 
 
-def entry_files(names: Collection[str], load_format: str = "auto") -> list[str]:
-    """Of a folder's file names: the shard index, or else the weight files themselves."""
-    entries = {"safetensors": _SAFETENSORS, "pt": _PICKLES}.get(
-        load_format, _SAFETENSORS + _PICKLES
-    )
-    for entry in entries:
-        if entry in names:
-            return [entry]
-    if load_format == "pt":
-        return []
-    # Some quantisers name the file after their settings, and write no index.
-    return sorted(name for name in names if name.endswith(".safetensors"))
-
-
 def weight_map(index: Path) -> dict[str, str]:
     """A shard index: for each tensor, the file beside the index that holds it."""
     shards = read_json(index).get("weight_map")
@@ -100,9 +87,63 @@ def weight_map(index: Path) -> dict[str, str]:
     return shards
 
 
+def weight_names(
+    names: Collection[str], load_format: str, index_at: Callable[[str], Path]
+) -> list[str]:
+    """Of a folder's file names, those that should hold its weights. A shard may yet be missing.
+
+    A whole file comes before an index, as in transformers: saving again leaves the old index.
+    """
+    wholes = [_WHOLE[load_format]] if load_format in _WHOLE else list(_WHOLE.values())
+    gone: list[str] = []
+    for whole in wholes:
+        if whole in names:
+            return [whole]
+        if (index := f"{whole}.index.json") in names:
+            shards = sorted(set(weight_map(index_at(index)).values()))
+            if any(shard in names for shard in shards):
+                return shards
+            gone = gone or shards
+        if shards := _numbered_shards(names, whole):
+            return shards
+    if gone or load_format == "pt":
+        return gone
+    # Some quantisers name the file after their settings, and write no index.
+    return sorted(
+        name for name in names if name.endswith(".safetensors") and not _NO_MODEL.match(name)
+    )
+
+
 def weight_files(folder: Path, load_format: str = "auto") -> list[Path]:
-    """The files that should hold a folder's weights. A listed shard may yet be missing."""
-    names = entry_files({path.name for path in folder.iterdir()}, load_format)
-    if names and names[0].endswith(".json"):
-        names = sorted(set(weight_map(folder / names[0]).values()))
-    return [folder / name for name in names]
+    names = {path.name for path in folder.iterdir()}
+    return [folder / name for name in weight_names(names, load_format, folder.joinpath)]
+
+
+def _numbered_shards(names: Collection[str], whole: str) -> list[str]:
+    """With no index to go by. Each name says how many there are."""
+    stem, _, suffix = whole.partition(".")
+    matches = (re.fullmatch(rf"{stem}-\d{{5}}-of-(\d{{5}})\.{suffix}", name) for name in names)
+    counts = sorted({int(match[1]) for match in matches if match})
+    if len(counts) > 1:
+        raise CheckpointError(
+            f"The model has shards from several saves ({counts[0]} and {counts[1]} files each), "
+            f"and no {whole}.index.json that names one of them. Remove the older shards."
+        )
+    return [f"{stem}-{i + 1:05}-of-{count:05}.{suffix}" for count in counts for i in range(count)]
+
+
+def training_hint(folder: Path) -> str | None:
+    """What to do with a folder that a trainer wrote, and that is not itself a model."""
+    if saves := [file.parent for file in folder.glob("*/config.json")]:
+        last = max(saves, key=lambda save: (len(save.name), save.name))
+        if re.match(r"checkpoint|final|epoch|step|global_step|huggingface|merged", last.name):
+            return f"Give one of the saves inside it, such as {last}."
+    if any(folder.glob("global_step*/*_states.pt")):
+        return "It holds DeepSpeed's partitions: join them with its zero_to_fp32.py."
+    if any(folder.glob("*.distcp")) or any(folder.glob("*/*.distcp")):
+        return "It holds FSDP's partitions: join them with accelerate merge-weights."
+    if any(folder.glob("model_world_size_*_rank_*.pt")):
+        return "It holds verl's partitions: join them with verl.model_merger."
+    if (folder / "params.json").exists():
+        return "It is in Meta's or Mistral's own format: use the model's transformers checkpoint."
+    return None

@@ -191,9 +191,13 @@ def fingerprint(files: Iterable[Path], settings: dict[str, Any]) -> str:
 def misshapen(
     name: str, path: Path, shape: tuple[int, ...], expected: tuple[int, ...]
 ) -> CheckpointError:
+    advice = "Check that the config and --hf-overrides fit these weights."
+    is_table = name.endswith(("embed_tokens.weight", "wte.weight", "word_embeddings.weight"))
+    if is_table and len(shape) == 2 and shape[1:] == expected[1:]:
+        advice = f"If tokens were added in training, set vocab_size in the config to {shape[0]}."
     return CheckpointError(
         f"The tensor {name} in {path} has shape {list(shape)}, but the config calls for "
-        f"{list(expected)}. Check that the config and --hf-overrides fit these weights."
+        f"{list(expected)}. {advice}"
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -44,9 +45,9 @@ _SAMPLING = {
 # A file names one end token, where a generation config lists several. These end a turn too.
 _TURN_ENDS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
-    *("<|end|>", "<end_of_turn>"),
+    *("<|end|>", "<end_of_turn>", "<|end_of_turn|>", "<|EOT|>"),
 }
-CONTROL_TOKEN = 3  # in tokenizer.ggml.token_type
+CONTROL_TOKEN, USER_DEFINED_TOKEN = 3, 4  # in tokenizer.ggml.token_type
 
 
 def find_layout(file: GgufFile, layouts: Iterable[GgufLayout]) -> GgufLayout:
@@ -96,8 +97,10 @@ def generation_config(file: GgufFile) -> dict[str, Any]:
     tokens = file.get("tokenizer.ggml.tokens", Strings)
     kinds = file.get("tokenizer.ggml.token_type", np.ndarray)
     if tokens is not None and kinds is not None:
-        controls = np.flatnonzero(kinds[: len(tokens)] == CONTROL_TOKEN).tolist()
-        ends += [token for token in controls if tokens[token] in _TURN_ENDS]
+        is_whole = np.isin(kinds[: len(tokens)], (CONTROL_TOKEN, USER_DEFINED_TOKEN))
+        ends += [
+            token for token in np.flatnonzero(is_whole).tolist() if tokens[token] in _TURN_ENDS
+        ]
     if ends := [token for token in dict.fromkeys(ends) if token is not None]:
         config["eos_token_id"] = ends
     return config
@@ -119,6 +122,11 @@ def _rope_scaling(
     if short or long:
         scaling |= _numbers(file, family, {"rope.scaling.attn_factor": "attention_factor"})
         return scaling | {"rope_type": "longrope", "short_factor": short, "long_factor": long}
+    # The converter stores attn_factor, which nothing reads, under the same key as attention_factor.
+    # Configs that have it set it to one over YaRN's gain.
+    gain = 1 + 0.1 * math.log(max(scaling.get("factor", 1), 1))
+    if math.isclose(scaling.get("attention_factor", 0) * gain, 1, rel_tol=1e-3):
+        del scaling["attention_factor"]
     kind = file.get(f"{family}.rope.scaling.type", str) or "linear"
     return scaling | {"rope_type": kind} if kind != "none" and "factor" in scaling else None
 

@@ -21,11 +21,11 @@ from tokenizers import (
 
 from selfright.protocol.errors import CheckpointError
 from selfright.weights.files.layout import damaged
-from selfright.weights.gguf.config import CONTROL_TOKEN
+from selfright.weights.gguf.config import CONTROL_TOKEN, USER_DEFINED_TOKEN
 from selfright.weights.gguf.file import GgufFile, Strings, read_gguf
 from selfright.weights.hub.resolution import gguf_shards
 
-_NORMAL, _UNKNOWN, _USER_DEFINED = 1, 2, 4  # in tokenizer.ggml.token_type
+_NORMAL, _UNKNOWN = 1, 2  # in tokenizer.ggml.token_type
 _SPECIAL_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SPACE = "\u2581"  # SentencePiece's
 _LONGEST_PIECE = 256  # characters; it bounds the work of finding a piece's merges
@@ -160,12 +160,12 @@ def _add_whole_tokens(
     whole = [
         AddedToken(
             token,
-            special=kind != _USER_DEFINED,
+            special=kind != USER_DEFINED_TOKEN,
             normalized=False,
             rstrip=is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
         )
         for token, kind in zip(tokens, kinds, strict=False)
-        if kind in (_UNKNOWN, CONTROL_TOKEN, _USER_DEFINED)
+        if kind in (_UNKNOWN, CONTROL_TOKEN, USER_DEFINED_TOKEN)
     ]
     tokenizer.add_tokens(whole)
 

@@ -13,9 +13,9 @@ from selfright.protocol.errors import CheckpointError
 from selfright.weights.files.layout import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
-    entry_files,
     not_an_adapter,
     weight_files,
+    weight_names,
 )
 from selfright.weights.hub.downloads import HuggingFace, ModelScope, Remote, UnreachableError
 from selfright.weights.hub.names import hub_name, is_set
@@ -190,8 +190,11 @@ class _Folder:
     def download(self, remote: Remote) -> Path:
         listed = remote.list_files()
         small = small_files(listed)
-        entries = entry_files([name for name in listed if "/" not in name], self.load_format)
-        if not small or (self.weights and not entries):
+        weights = []
+        if small and self.weights:
+            names = [name for name in listed if "/" not in name]
+            weights = weight_names(names, self.load_format, lambda i: remote.fetch([i]) / i)
+        if not small or (self.weights and not weights):
             hint = "Check the name, and --load-format."
             if ggufs := sorted(name for name in listed if name.endswith(".gguf")):
                 hint = f"Name one of its GGUF files, such as {remote.repo}/{ggufs[0]}."
@@ -201,10 +204,8 @@ class _Folder:
             )
         snapshot = remote.fetch(small)
         save_listing(remote.listing_file(snapshot), listed)
-        if self.weights:
-            remote.fetch(entries)
-            if entries[0].endswith(".json"):
-                remote.fetch([file.name for file in weight_files(snapshot, self.load_format)])
+        if weights:
+            remote.fetch(weights)
         return snapshot
 
 

@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 
 _SAVED_BASE = re.compile(r"(?:base_model\.model\.)?(.+)\.base_layer\.weight")
 _HALF = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.\w+)?\.weight")
+_OF_EMBEDDINGS = re.compile(
+    r"(?:base_model\.model\.)?((?:.+\.)?(?:embed_tokens|wte|word_embeddings))"
+    r"\.(?:lora_embedding_([AB])(?:\.\w+)?|base_layer\.weight)"
+)
 _IN_LAYER = re.compile(r"(?:^|\.)(?:layers|layer|h)\.(\d{1,9})\.(.+)")
 # Names, with a wildcard or two: an adapter's own regular expression could take for ever.
 _PLAIN_PATTERN = re.compile(r"[\w.\\^$-]{0,200}(?:\*[\w.\\$-]{0,200}){0,2}")
@@ -34,6 +38,7 @@ _PLAIN_PATTERN = re.compile(r"[\w.\\^$-]{0,200}(?:\*[\w.\\$-]{0,200}){0,2}")
 _COMPARED_ROWS = 1024  # at a time
 
 _Place = tuple[int | None, str]  # a layer's number, and the module in it
+_EMBEDDINGS: _Place = (None, "")  # apart from the head's, even if the two are tied
 
 
 class _Target(NamedTuple):
@@ -75,12 +80,26 @@ class LoraAdapter:
 
     def update_for(self, matrix: Matrix) -> LowRank | None:
         """For a checkpoint's matrix, or for any slice or shard of one."""
+        return self._update(_place(matrix.origin.tensor.removesuffix(".weight")), matrix)
+
+    @property
+    def changes_embeddings(self) -> bool:
+        return _EMBEDDINGS in self._targets
+
+    def embedding_update(self, table: Matrix) -> LowRank:
+        """If it changes them. As in PEFT, this does not reach a head that is tied to the table."""
+        update = self._update(_EMBEDDINGS, table)
+        assert update is not None
+        return update
+
+    def _update(self, place: _Place, matrix: Matrix) -> LowRank | None:
         part = matrix.origin
-        place = _place(part.tensor.removesuffix(".weight"))
         self._asked.add(place)
         if (target := self._targets.get(place)) is None:
             return None
         shape = (target.up.shape[0], target.down.shape[1])
+        if place == _EMBEDDINGS:  # to PEFT, the tokens are a table's inputs
+            shape = shape[::-1]
         if shape != part.shape:
             raise self._misfit(
                 f"its {target.module} is {list(shape)}, the base's {list(part.shape)}"
@@ -92,6 +111,8 @@ class LoraAdapter:
             up = target.up.floats().reshape(target.up.shape) * np.float32(target.scale)
         if not (np.isfinite(down).all() and np.isfinite(up).all()):
             raise self._refusal(f"its {target.module} holds NaN or infinity", "Train it again.")
+        if place == _EMBEDDINGS:
+            down, up = up.T, down.T
         return LowRank(down.take(part.inputs, axis=1), up.take(part.outputs, axis=0))
 
     def check_all_used(self, sharded: bool = False) -> None:
@@ -105,29 +126,33 @@ class LoraAdapter:
 
     def _pair(self, tensors: list[StoredTensor]) -> dict[_Place, _Target]:
         halves: dict[str, dict[str, StoredTensor]] = {}
+        places: dict[str, _Place] = {}
         for tensor in tensors:
+            table = _OF_EMBEDDINGS.fullmatch(tensor.name)
             if saved := _SAVED_BASE.fullmatch(tensor.name):  # as PEFT does with an output head
                 tensor.check_dtype(*DENSE)
-                self._saved_bases[_place(saved[1])] = tensor
+                self._saved_bases[_EMBEDDINGS if table else _place(saved[1])] = tensor
                 continue
-            found = _HALF.fullmatch(tensor.name)
+            found = table or _HALF.fullmatch(tensor.name)
             if found is None or _is_in_tower(tensor.name):
                 raise self._refusal(
-                    f"its tensor {tensor.name!r} is no update to the language model's linear layers"
+                    f"its tensor {tensor.name!r} is no update to the language model's linear "
+                    "layers or token embeddings"
                 )
             tensor.check_dtype(*DENSE)
             halves.setdefault(found[1], {})[found[2]] = tensor
+            places[found[1]] = _EMBEDDINGS if table else _place(found[1])
         targets = {}
         for module, pair in halves.items():
             shapes = [pair[half].shape for half in "AB" if half in pair]
             if [len(shape) for shape in shapes] != [2, 2] or not 0 < shapes[0][0] == shapes[1][1]:
                 raise self._refusal(f"{module!r} lacks a lora_A and a lora_B of one rank")
-            if _place(module) in targets:
+            if places[module] in targets:
                 raise self._refusal(f"it has two updates for {module!r}")
             rank = shapes[0][0]
             divisor = math.sqrt(rank) if self._config.get("use_rslora") else rank
             scale = self._alpha(module) / divisor
-            targets[_place(module)] = _Target(module, pair["A"], pair["B"], scale)
+            targets[places[module]] = _Target(module, pair["A"], pair["B"], scale)
         for place in self._saved_bases.keys() - targets.keys():
             raise self._refusal(f"its tensor {self._saved_bases[place].name!r} has no update")
         if not targets:
@@ -198,5 +223,5 @@ def _place(module: str) -> _Place:
     if found := _IN_LAYER.search(module):
         return int(found[1]), found[2]
     name = module.rpartition(".")[2]
-    # Only linear layers are asked about, so an embedding table here is a tied output head.
+    # Only linear layers come here, so an embedding table here is a tied output head.
     return None, "lm_head" if name in ("embed_tokens", "wte") else name

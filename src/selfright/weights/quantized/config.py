@@ -22,6 +22,7 @@ class Quantization:
     act_order: bool = False  # a group's inputs are scattered, as an index tensor says
     zeros_less_one: bool = False  # GPTQ's first format stores each zero point minus one
     skipped: tuple[str, ...] = ()  # modules left as floats: parts of names, or "re:" patterns
+    symmetric: bool | None = None  # the zero point is the middle level; None if it is not stated
 
     def format(self, inputs: int, compact: bool) -> Fp8 | Affine:
         group = min(self.group or inputs, inputs)
@@ -81,7 +82,8 @@ def _parse(options: dict[str, Any]) -> Quantization | None:
     _require("dynamic", any(rule[:2] != "-:" for rule in options.get("dynamic") or ()), (False,))
     _require("is_marlin_format", bool(options.get("is_marlin_format")), (False,))
     act_order = group is not None and bool(options.get("desc_act", True))
-    return Quantization("gptq", bits, group, 1, act_order, version == "gptq", skipped)
+    symmetric = None if options.get("sym") is None else bool(options["sym"])
+    return Quantization("gptq", bits, group, 1, act_order, version == "gptq", skipped, symmetric)
 
 
 def _parse_compressed(options: dict[str, Any], skipped: tuple[str, ...]) -> Quantization | None:
@@ -107,7 +109,8 @@ def _parse_compressed(options: dict[str, Any], skipped: tuple[str, ...]) -> Quan
             layout: Literal["packed", "int8"] = "packed" if packed else "int8"
             group = _group(weights.get("group_size"))
             act_order = weights.get("actorder") in (True, "group", "dynamic")
-            found.append(Quantization(layout, bits, group, 1, act_order, skipped=skipped))
+            symmetric = bool(weights.get("symmetric", True))
+            found.append(Quantization(layout, bits, group, 1, act_order, False, skipped, symmetric))
     if not found:
         return None
     if len(set(found)) > 1:

@@ -56,6 +56,16 @@ class _Layer:
     def scales(self, part: str, *shapes: tuple[int, ...]) -> StoredTensor:
         return self.part(part, " ".join(DENSE), *shapes)
 
+    def zero_points(self, dtype: str, shape: tuple[int, ...]) -> StoredTensor | None:
+        """compressed-tensors' own. Calibration may leave some in a symmetric layer too."""
+        if self.scheme.symmetric is False:
+            return self.part("weight_zero_point", dtype, shape)
+        if self.has("weight_zero_point"):
+            left = self._tensors.use(self._prefix + "weight_zero_point")
+            if left.read().any():
+                return self.part("weight_zero_point", dtype, shape)
+        return None
+
     def words(self, values: int) -> int:
         return -(-values * self.scheme.bits // 32)
 
@@ -116,9 +126,7 @@ def _fp8(layer: _Layer) -> Matrix:
 def _int8(layer: _Layer) -> Matrix:
     values = layer.part("weight", "I8", (layer.outputs, layer.inputs))
     scales = layer.scales("weight_scale", *layer.per_group_shapes())
-    zeros = None
-    if layer.has("weight_zero_point"):
-        zeros = layer.part("weight_zero_point", "I8", scales.shape)
+    zeros = layer.zero_points("I8", scales.shape)
 
     def read(start: int, stop: int) -> Rows:
         unsigned = values.rows(start, stop, layer.inputs).view(np.uint8)
@@ -135,9 +143,7 @@ def _packed(layer: _Layer) -> Matrix:
     values = layer.part("weight_packed", "I32", (layer.outputs, words))
     layer.part("weight_shape", "I64 I32", (2,))
     scales = layer.scales("weight_scale", *layer.per_group_shapes())
-    zeros = None
-    if layer.has("weight_zero_point"):
-        zeros = layer.part("weight_zero_point", "I32", (layer.words(layer.outputs), layer.groups))
+    zeros = layer.zero_points("I32", (layer.words(layer.outputs), layer.groups))
 
     def read(start: int, stop: int) -> Rows:
         zero: Bytes | int = 1 << bits - 1
@@ -153,17 +159,29 @@ def _gptq(layer: _Layer) -> Matrix:
     """Stored [inputs, outputs]. Words run along the inputs for values, and outputs for zeros."""
     bits = layer.scheme.bits
     values = Transposer(layer.part("qweight", "I32", (layer.words(layer.inputs), layer.outputs)))
-    zeros = layer.part("qzeros", "I32", (layer.groups, layer.words(layer.outputs)))
+    zeros = None
+    if layer.has("qzeros") or not layer.scheme.symmetric:
+        zeros = layer.part("qzeros", "I32", (layer.groups, layer.words(layer.outputs)))
     scales = layer.scales("scales", (layer.groups, layer.outputs))
 
-    def read(start: int, stop: int) -> Rows:
+    def zero_points(start: int, stop: int) -> Bytes | int:
+        if zeros is None:
+            return 1 << bits - 1
         words = zeros.read().reshape(zeros.shape).view(np.uint32)
+        # Packers disagree on what to store for a symmetric layer, which is GPTQ's default. Zero
+        # points that vary are real ones, whatever the config says.
+        if layer.scheme.symmetric is not False and (words == words[0, 0]).all():
+            first = _unpack(words[:1, :1], bits)
+            if first.min() == first.max():
+                return 1 << bits - 1
         if layer.scheme.zeros_less_one:
             # The ones were taken from whole words, so a zero of 0 borrowed from its neighbour.
             words += np.uint32(0xFFFFFFFF // ((1 << bits) - 1))
+        return _unpack(words, bits)[:, start:stop].T
+
+    def read(start: int, stop: int) -> Rows:
         unsigned = _unpack(values.rows(start, stop), bits)[:, : layer.inputs]
-        zero = _unpack(words, bits)[:, start:stop].T
-        return _affine(unsigned, scales.float_columns(start, stop), zero)
+        return _affine(unsigned, scales.float_columns(start, stop), zero_points(start, stop))
 
     return layer.matrix(read, scales, "g_idx")
 

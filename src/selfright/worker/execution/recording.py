@@ -28,6 +28,7 @@ class Recording:
     program: Program
     vision_program: Program | None = None
     adapter_bytes: int = 0  # with every slot at the highest rank
+    whole: Model | None = None  # of which `model` may be a shard
 
     def footprint(self) -> Footprint:
         bare = self.backend.footprint()
@@ -70,7 +71,8 @@ def record(
 ) -> Recording:
     """That rank's shard, or with None the whole model."""
     shard = Shard() if rank is None else Shard.of(config, rank)
-    model = shard_model(build_model(checkpoint, config, context), shard)
+    whole = build_model(checkpoint, config, context)
+    model = shard_model(whole, shard)
     fingerprint = checkpoint.local_fingerprint
     if fingerprint and not shard.is_whole:
         fingerprint = f"{fingerprint}-{shard.label}"
@@ -78,16 +80,17 @@ def record(
     backend = create_backend(config.backend, options)
     limits = step_limits(config, model, context)
     program = backend.record(model.forward, limits.rows, limits.outputs)
-    adapter_bytes = _adapter_bytes(backend, config) if config.enable_lora else 0
+    adapter_bytes = _adapter_bytes(backend, config, model) if config.enable_lora else 0
     vision_program = None
     if tower := model.vision:
         vision_program = backend.record(tower.forward, tower.max_rows, tower.max_rows)
-    return Recording(model, context, limits, backend, program, vision_program, adapter_bytes)
+    return Recording(model, context, limits, backend, program, vision_program, adapter_bytes, whole)
 
 
-def _adapter_bytes(backend: Backend, config: EngineConfig) -> int:
+def _adapter_bytes(backend: Backend, config: EngineConfig, model: Model) -> int:
     """Setting an adapter that changes nothing shows which matrices a real one could change."""
     adaptable: list[Matrix] = []
     backend.set_adapter(0, adaptable.append)
-    numbers = sum(matrix.inputs + matrix.outputs for matrix in adaptable) * config.max_lora_rank
-    return 4 * numbers * config.max_loras
+    # The embeddings may be changed too.
+    numbers = model.vocab_size + sum(matrix.inputs + matrix.outputs for matrix in adaptable)
+    return 4 * numbers * config.max_lora_rank * config.max_loras

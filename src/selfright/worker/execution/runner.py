@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from selfright.ops.matrices import Floats
 from selfright.protocol.errors import RankLostError
 from selfright.protocol.messages import Update
 from selfright.worker.execution.batch import BatchBuilder
+from selfright.worker.execution.embeddings import supply
 from selfright.worker.execution.images import ImageEncoder, Span
 from selfright.worker.execution.pooled_results import PoolReader
 from selfright.worker.execution.recording import Recording
@@ -51,21 +53,24 @@ class Runner:
         launched: list[Chunk] = []
         failures: list[Outcome] = []
         spans: dict[Chunk, list[Span]] = {}
+        embedded: dict[int, Floats] = {}  # by place in `launched`
         builder, adapted = BatchBuilder(self._token_inputs), False
         for chunk in chunks:
             sequence, spec = chunk.sequence, chunk.sequence.spec
+            tokens = sequence.tokens[chunk.start : chunk.stop] + chunk.drafts
             try:
                 if spec.adapter and self.adapters:
                     self.adapters.ensure(sequence.adapter_slot, spec.adapter)
                     adapted = True
                 if spec.images and self.images:
                     spans[chunk] = self.images.spans(chunk)
+                if self.adapters and self.embeds_on_host(chunk):
+                    embedded[len(launched)] = self.adapters.embed(sequence.adapter_slot, tokens)
             except self._fatal:
                 raise
             except Exception as error:
                 failures.append((chunk, fail(Update(sequence.id, sequence.output_length), error)))
                 continue
-            tokens = sequence.tokens[chunk.start : chunk.stop] + chunk.drafts
             types = spec.pooling.token_types if spec.pooling else None
             builder.add(
                 sequence.allocation, chunk.start, tokens, chunk.first_output, chunk.outputs, types
@@ -77,8 +82,16 @@ class Runner:
                 batch.adapters = np.array([c.sequence.adapter_slot for c in launched], np.int32)
             if spans and self.images:
                 self.images.place(batch, launched, spans)
+            if embedded:
+                supply(batch, embedded)
             self._program.run(batch)
         return launched, failures
+
+    def embeds_on_host(self, chunk: Chunk) -> bool:
+        sequence = chunk.sequence
+        if self.adapters is None or sequence.retired:  # it has given its slot back
+            return False
+        return self.adapters.changes_embeddings(sequence.adapter_slot)
 
     def read(self, launched: list[Chunk]) -> list[Outcome]:
         if not launched:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Protocol
 
 import msgspec
 
 from selfright.backends.interface import Backend
 from selfright.cache.pool import Pool
+from selfright.ops.matrices import Floats, LowRank, Matrix
 from selfright.protocol.errors import CheckpointError, RequestError
 from selfright.protocol.messages import Adapter
 from selfright.protocol.progress import ProgressPage
@@ -46,6 +47,13 @@ class AdapterSlots(Pool):
             self.drop(slot)
 
 
+class Embeddings(Protocol):
+    @property
+    def matrix(self) -> Matrix: ...
+
+    def adapted(self, tokens: Sequence[int], update: LowRank) -> Floats: ...
+
+
 class AdapterLoader:
     """`share` has the other ranks, if there are any, read their parts."""
 
@@ -56,7 +64,10 @@ class AdapterLoader:
         max_rank: int,
         progress: ProgressPage | None = None,
         share: Callable[[int, Adapter], None] | None = None,
+        embeddings: Embeddings | None = None,
     ) -> None:
+        self._embeddings = embeddings
+        self._embedding_updates: dict[int, LowRank] = {}  # by slot
         self._backend = backend
         self._base = base
         self._max_rank = max_rank
@@ -69,12 +80,16 @@ class AdapterLoader:
         if self._loaded.get(slot) == (adapter.path, adapter.fingerprint):
             return
         self._loaded.pop(slot, None)
+        self._embedding_updates.pop(slot, None)
         phase = self._progress.phase if self._progress else ""
         if self._progress:
             self._progress.enter("loading an adapter", _READ_SECONDS)
         try:
             opened = open_adapter(adapter, self._base, self._max_rank)
             self._backend.set_adapter(slot, opened.update_for)
+            table = self._embeddings
+            if table and opened.changes_embeddings:
+                self._embedding_updates[slot] = opened.embedding_update(table.matrix)
             opened.check_all_used(sharded=self._share is not None)
             if self._share:
                 self._share(slot, adapter)
@@ -84,6 +99,14 @@ class AdapterLoader:
             if self._progress:
                 self._progress.enter(phase)
         self._loaded[slot] = adapter.path, adapter.fingerprint
+
+    def changes_embeddings(self, slot: int) -> bool:
+        return slot in self._embedding_updates
+
+    def embed(self, slot: int, tokens: Sequence[int]) -> Floats:
+        """For a slot whose adapter changes the embeddings."""
+        assert self._embeddings
+        return self._embeddings.adapted(tokens, self._embedding_updates[slot])
 
 
 def open_adapter(adapter: Adapter, base: Checkpoint, max_rank: int) -> LoraAdapter:

@@ -10,6 +10,7 @@ from selfright.cache.manager import Cache
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import ConfigError
 from selfright.protocol.messages import Fault, Pooling, Sampling, SequenceSpec, Settled
+from selfright.worker.execution.embeddings import EmbeddingTable
 from selfright.worker.execution.recording import Recording
 from selfright.worker.execution.runner import Runner
 from selfright.worker.loop import StepLoop
@@ -59,8 +60,9 @@ def load(
         proposer = LookupProposer(config.speculative, cost_model, config.enable_prefix_caching)
     adapters = None
     if config.enable_lora:
-        rank = config.max_lora_rank
-        adapters = AdapterLoader(target.backend, plan.checkpoint, rank, progress, share_adapter)
+        base, rank = plan.checkpoint, config.max_lora_rank
+        table = EmbeddingTable(target.whole or model, base)
+        adapters = AdapterLoader(target.backend, base, rank, progress, share_adapter, table)
 
     cache = _cache(config, settled, target, plan.replica.keeps_state)
     needs_tokens = draft or model.token_inputs  # on the host, before the next step
