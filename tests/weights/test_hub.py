@@ -1,15 +1,12 @@
 """The real Hugging Face client against a hub on loopback, and a stand-in for ModelScope's."""
 
 import contextlib
-import hashlib
 import json
 import os
 import shutil
 import subprocess
 import sys
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,26 +18,17 @@ from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import CheckpointError
 from selfright.weights.hub.names import hub_name, shown_name
 from selfright.weights.hub.resolution import resolve, resolve_adapter, resolve_model
-
-SMALL = {"config.json", "tokenizer.json", "generation_config.json", "1_Pooling/config.json"}
-SHARDS = {"one.safetensors", "two.safetensors"}
-INDEX = "model.safetensors.index.json"
-GGUFS = {"m-Q4_K_M.gguf", "m-F16.gguf", "m-BF16.gguf", "mmproj-F16.gguf"}
-SPLIT = {"big/m-Q8_0-00001-of-00002.gguf", "big/m-Q8_0-00002-of-00002.gguf"}
-UNWANTED = {"pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", "modeling.py"}
-REPOS = {"team/model": SMALL | SHARDS | UNWANTED | {INDEX}, "team/gguf": GGUFS | SPLIT}
-ADAPTER = {"adapter_config.json", "adapter_model.safetensors"}
-REPOS["team/adapter"] = ADAPTER | {"adapter_model.bin", "optimizer.pt"}
-REPOS["team/gated"] = SMALL
-ENCODER = {"config.json", "tokenizer.json", "model.safetensors"}
-REPOS["team/encoder"] = ENCODER | {".gitattributes"}
-REPOS["team/embedder"] = ENCODER | {"modules.json", "1_Pooling/config.json"}
-COMMIT = "a" * 40
-
-
-def content(name):
-    index = {"weight_map": {shard: shard for shard in sorted(SHARDS)}}
-    return json.dumps(index if name == INDEX else {"name": name}).encode()
+from tests.weights.mock_hub import (
+    ADAPTER,
+    COMMIT,
+    ENCODER,
+    INDEX,
+    REPOS,
+    SHARDS,
+    SMALL,
+    SPLIT,
+    content,
+)
 
 
 def fetch_as_another_program(repo, *names):
@@ -52,58 +40,6 @@ def fetch_as_another_program(repo, *names):
             path = hf_hub_download(repo, name, cache_dir=os.environ["HF_HUB_CACHE"])
         time.sleep(0.02)  # past the step of a file system's clock
     return Path(path).parent
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path = self.path.partition("?")[0].removeprefix("/api/models")
-        _, owner, name, kind, revision, *file = path.split("/")
-        repo, file = f"{owner}/{name}", "/".join(file)
-        status, headers, body = 200, {"X-Repo-Commit": COMMIT}, content(file)
-        if self.server.down:
-            status = 503
-        elif repo == "team/gated" and self.headers["Authorization"] != "Bearer made-up":
-            status, headers = 403, {"X-Error-Code": "GatedRepo"}
-        elif repo not in REPOS:
-            status, headers = 404, {"X-Error-Code": "RepoNotFound"}
-        elif revision not in ("main", COMMIT):
-            status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
-        elif kind == "revision":
-            siblings = [{"rfilename": name} for name in REPOS[repo]]
-            body = json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode()
-        elif file not in REPOS[repo]:
-            status, headers = 404, headers | {"X-Error-Code": "EntryNotFound"}
-        elif self.command == "GET":
-            self.server.sent.append(file)
-        self.send_response(status)
-        headers |= {"ETag": hashlib.sha1(body).hexdigest(), "Content-Length": str(len(body))}
-        for header in headers.items():
-            self.send_header(*header)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    from huggingface_hub import constants
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.sent, server.down = [], False
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}"
-        template = url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setenv("HF_ENDPOINT", url)
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-        yield server
-        server.shutdown()
 
 
 def test_only_what_is_needed_is_downloaded_and_only_once(hub):
@@ -257,6 +193,7 @@ def test_a_gguf_file_by_its_type_or_name(hub, name, files):
         ("team/typo", None, "'team/typo' is not a local folder.*no such model"),
         ("team/gated", None, "gated.*HF_TOKEN"),
         ("team/model", "v9", "no revision 'v9'"),
+        ("team/adapter", None, "PEFT adapter.*--lora-modules"),
         ("team/gguf", None, "Name one of its GGUF files"),
         ("team/gguf:Q3_K", None, "no GGUF file for Q3_K.*m-Q4_K_M"),
         ("/no/such/folder", None, "not a file or folder"),
@@ -359,6 +296,7 @@ def test_pull_list_and_rm(hub, tmp_path, monkeypatch, capsys):
 
     monkeypatch.setenv("SELFRIGHT_CACHE_DIR", str(tmp_path / "ours"))
     monkeypatch.setenv("MODELSCOPE_CACHE", str(tmp_path / "modelscope"))
+    monkeypatch.setattr("selfright.cli.pull.check_support", None)  # these are no real models
     assert "No model" in run("list")
     pulled = run("pull", f"{os.environ['HF_ENDPOINT']}/team/model/tree/main", "team/gguf:Q4_K_M")
     hub.down = True

@@ -11,6 +11,7 @@ from selfright import LLM, SamplingParams
 from selfright.models.registry import read_checkpoint
 from selfright.protocol.errors import CheckpointError
 from selfright.weights.checkpoint import Checkpoint
+from selfright.weights.folder import read_tensors
 from tests.models.support import (
     build,
     edit_tensors,
@@ -29,6 +30,8 @@ ONES = np.ones(4, np.float32)
 
 def tied_copy(tmp_path, change=None):
     folder = edited_copy(random_checkpoint("qwen3"), tmp_path / "model")
+    file = folder / "model.safetensors"  # widened, since NumPy has no bfloat16
+    save_file({each.name: each.floats().reshape(each.shape) for each in read_tensors(file)}, file)
     if change:
         edit_tensors(folder, change)
     return folder
@@ -37,7 +40,7 @@ def tied_copy(tmp_path, change=None):
 def assert_unchanged(folder):
     tokens = reference("qwen3")[0][:16]
     expected = logprobs(build(random_checkpoint("qwen3")), tokens)
-    np.testing.assert_array_equal(logprobs(build(folder), tokens), expected)
+    np.testing.assert_allclose(logprobs(build(folder), tokens), expected, atol=1e-4)
 
 
 def shard(folder, tensors, count):
@@ -145,6 +148,14 @@ def test_a_trainers_folder_says_where_the_model_is(files, cause, tmp_path):
         (tmp_path / name).write_text("{}")
     with pytest.raises(CheckpointError, match=cause):
         Checkpoint(tmp_path).check_files()
+
+
+def test_a_merged_qlora_model_loads_as_its_refusal_says(tmp_path):
+    left = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
+    folder = edited_copy(random_checkpoint("qwen3"), tmp_path / "m", lambda c: c.update(left))
+    with pytest.raises(CheckpointError, match="QLoRA") as refusal:
+        build(folder)
+    assert build(folder, hf_overrides=json.loads(str(refusal.value).split("'")[-2])).layers
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -16,7 +16,7 @@ import msgspec
 import xxhash
 
 from selfright.batch.record import MEMORY
-from selfright.frontend.engine import with_local_paths
+from selfright.frontend.downloading import with_local_paths
 from selfright.protocol.config import EngineConfig
 from selfright.server.options import FLAGS, ServerOptions
 from selfright.weights.files.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, unreadable, weight_files

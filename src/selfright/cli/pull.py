@@ -6,6 +6,7 @@ import os
 
 from selfright.arguments import engine_options
 from selfright.arguments.parser import ArgumentParser
+from selfright.frontend.downloading import check_support
 from selfright.protocol.errors import ConfigError
 from selfright.weights.hub.resolution import pull
 
@@ -25,5 +26,5 @@ def main(argv: list[str]) -> int:
     for model in given["models"]:
         if os.path.exists(os.path.expanduser(model)):
             raise ConfigError(f"{model} is a local file or folder, so there is nothing to pull.")
-        print(pull(model, revision, download_dir), flush=True)
+        print(pull(model, revision, download_dir, check_support), flush=True)
     return 0

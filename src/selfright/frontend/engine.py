@@ -15,8 +15,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-from msgspec.structs import replace
-
+from selfright.frontend.downloading import with_local_paths
 from selfright.frontend.processes.local import LocalLauncher, worker_environment
 from selfright.frontend.requests.adapters import Adapters
 from selfright.frontend.supervision.rank_group import RankGroup
@@ -335,25 +334,3 @@ def _launcher(config: EngineConfig) -> Launcher:
         return RayLauncher(config, worker_environment())
     ranks = config.tensor_parallel_size * config.pipeline_parallel_size
     return LocalLauncher(ranks, worker_environment())
-
-
-def with_local_paths(config: EngineConfig) -> EngineConfig:
-    from selfright.weights.hub.names import shown_name
-    from selfright.weights.hub.resolution import resolve, resolve_model
-
-    def local(name: str, weights: bool = True) -> str:
-        return str(resolve(name, None, config.download_dir, weights, config.load_format))
-
-    model, tokenizer = str(resolve_model(config)), None
-    if config.tokenizer not in (None, config.model) and not config.skip_tokenizer_init:
-        tokenizer = local(str(config.tokenizer), weights=False)
-    speculative = config.speculative
-    if speculative and speculative.model:
-        speculative = replace(speculative, model=local(speculative.model))
-    return replace(
-        config,
-        model=model,
-        tokenizer=tokenizer,
-        speculative=speculative,
-        served_model_names=config.served_model_names or (shown_name(config.model),),
-    )

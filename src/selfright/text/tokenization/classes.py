@@ -8,18 +8,18 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-_GENERIC = "TokenizersBackend"
+GENERIC = "TokenizersBackend"
 # Classes that tokenize as another does.
 _ALIASES: dict[str | None, str] = {
     **dict.fromkeys(("DistilBert", "Electra", "MobileBert", "MPNet", "ConvBert"), "Bert"),
     **dict.fromkeys(("SqueezeBert", "LayoutLM", "Lxmert"), "Bert"),
     **dict.fromkeys(("Bart", "Longformer", "LED"), "Roberta"),
     "CodeGen": "GPT2",
-    "PreTrained": _GENERIC,
+    "PreTrained": GENERIC,
 }
 # For these model types, transformers goes by the type and not by the class that the files name.
 _FIXED_CLASSES = {
-    **dict.fromkeys(("granite", "mistral", "mixtral", "phi3"), _GENERIC),
+    **dict.fromkeys(("granite", "mistral", "mixtral", "phi3"), GENERIC),
     "qwen2": "Qwen2",
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5"),
 }
@@ -27,6 +27,7 @@ _USUAL_CLASSES = {
     **dict.fromkeys(("gpt2", "opt"), "GPT2"),
     **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2"),
     "qwen3_5_text": "Qwen3_5",
+    **dict.fromkeys(("gemma3", "gemma3_text"), "Gemma"),
     "bert": "Bert",
     "roberta": "Roberta",
     "xlm-roberta": "XLMRoberta",
@@ -44,7 +45,7 @@ _USUAL_TOKENS: dict[tuple[str | None, ...], dict[str, str]] = {
         **{role: f"<{role}>" for role in ("unk", "pad", "mask")},
     },
 }
-_SPACE = "\u2581"  # SentencePiece's
+SPACE = "\u2581"  # SentencePiece's
 
 
 def tokenizer_class(settings: Mapping[str, Any], model_config: Mapping[str, Any]) -> str | None:
@@ -66,7 +67,7 @@ def gives_token_types(settings: Mapping[str, Any], model_config: Mapping[str, An
     """If not, a model sees both texts of a pair as of the first type."""
     if isinstance(inputs := settings.get("model_input_names"), list):
         return "token_type_ids" in inputs
-    return tokenizer_class(settings, model_config) != _GENERIC
+    return tokenizer_class(settings, model_config) != GENERIC
 
 
 def apply_settings(
@@ -86,7 +87,7 @@ def apply_settings(
     elif kind == "XLMRoberta" and prefix is False:
         for step in _steps(backend, pre_tokenizers.Metaspace):
             step.prepend_scheme = "never"
-        backend.decoder = decoders.Metaspace(_SPACE, "never")
+        backend.decoder = decoders.Metaspace(SPACE, "never")
     elif kind == "Llama" and getattr(backend.model, "byte_fallback", False):
         _space_as_llama(backend, prefix is not False, bool(settings.get("legacy")))
 
@@ -116,8 +117,8 @@ def _space_as_llama(backend: tokenizers.Tokenizer, prefix: bool, legacy: bool) -
     """A space leads the text, and under `legacy` also whatever follows a special token."""
     scheme = "never" if not prefix else "always" if legacy else "first"
     backend.normalizer = None
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * prefix)
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -41,22 +43,24 @@ def read_tokenizer(path: Path) -> tuple[tokenizers.Tokenizer, Settings]:
             settings |= _read_json(path / "special_tokens_map.json")
         model_config = _read_json(path / "config.json")
         kind = tokenizer_class(settings, model_config)
+        if "added_tokens_decoder" not in settings and not (path / "tokenizer.json").is_file():
+            with _naming_malformed(path):
+                settings["added_tokens_decoder"] = _older_tokens(path, settings)
         backend = _read_backend(path, kind, settings)
         fix_mistral_pattern(backend, settings, model_config)
-    try:
+    with _naming_malformed(path):
         apply_settings(backend, kind, settings)
         if "added_tokens_decoder" not in settings:
-            _add_older_tokens(backend, _read_json(path / "added_tokens.json"), settings)
+            settings["added_tokens_decoder"] = {
+                index: token
+                for index, token in _older_tokens(path, settings).items()
+                if backend.token_to_id(token["content"]) is None
+            }
         _add_listed_tokens(backend, settings)
         _add_special_tokens(backend, kind, settings)
         if backend.post_processor is None and not (path / "tokenizer.json").is_file():
             add_ends(backend, settings)
         settings["chat_template"] = _read_templates(path, settings.get("chat_template"))
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise CheckpointError(
-            f"The tokenizer's settings, special tokens or chat templates in {path} are malformed: "
-            f"{error!r}."
-        ) from error
     settings.setdefault("model_max_length", settings.get("max_len"))
     for stage in ("truncation", "padding"):
         if saved := getattr(backend, stage):
@@ -71,6 +75,17 @@ def has_token_types(path: Path) -> bool:
     return gives_token_types(
         *(_read_json(path / f"{kind}config.json") for kind in ("tokenizer_", ""))
     )
+
+
+@contextmanager
+def _naming_malformed(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"The tokenizer's settings, special tokens or chat templates in {path} are malformed: "
+            f"{error!r}."
+        ) from error
 
 
 def _read_json(file: Path) -> Settings:
@@ -94,13 +109,13 @@ def _read_backend(folder: Path, kind: str | None, settings: Settings) -> tokeniz
         raise CheckpointError(f"{file} is not a valid tokenizer: {error}.") from error
 
 
-def _add_older_tokens(backend: tokenizers.Tokenizer, ids: Settings, settings: Settings) -> None:
-    """From added_tokens.json."""
+def _older_tokens(folder: Path, settings: Settings) -> Settings:
+    """Those of added_tokens.json, as added_tokens_decoder would list them."""
     special = {*_named_tokens(settings).values(), *_unnamed_tokens(settings)}
-    absent = [
-        text for text in sorted(ids, key=ids.__getitem__) if backend.token_to_id(text) is None
-    ]
-    backend.add_tokens([AddedToken(text, special=text in special) for text in absent])
+    return {
+        str(index): {"content": text, "special": text in special, "normalized": text not in special}
+        for text, index in _read_json(folder / "added_tokens.json").items()
+    }
 
 
 def _add_listed_tokens(backend: tokenizers.Tokenizer, settings: Settings) -> None:

@@ -18,7 +18,7 @@ def _byte_alphabet() -> dict[str, int]:
     return {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(others)}
 
 
-_BYTE_OF = _byte_alphabet()
+BYTE_OF = _byte_alphabet()
 
 
 class Spelling(dict[int, bytes]):
@@ -39,7 +39,7 @@ class Spelling(dict[int, bytes]):
     def _spell(self, piece: str) -> bytes:
         if self._byte_level:
             try:
-                return bytes([_BYTE_OF[character] for character in piece])
+                return bytes([BYTE_OF[character] for character in piece])
             except KeyError:  # an added token, written as plain text
                 return piece.encode()
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(piece)):

@@ -9,8 +9,11 @@ import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from selfright.protocol.errors import CheckpointError
+from selfright.text.tokenization import sentencepiece
 from selfright.text.tokenization.classes import apply_settings, usual_tokens
+from selfright.text.tokenization.ranked_bytes import from_tekken, from_tiktoken, is_tiktoken
 
+_PIECE_FILES = ("tokenizer.model", "sentencepiece.bpe.model")
 _QWEN_LETTERS = {"Qwen2": r"\p{L}", "Qwen3_5": r"\p{L}\p{M}"}
 
 Settings = dict[str, Any]  # as in tokenizer_config.json
@@ -21,10 +24,12 @@ def read_vocabulary(folder: Path, kind: str | None, settings: Settings) -> token
     schemes = (
         (("vocab.json", "merges.txt"), _byte_level, ("GPT2", "Roberta", *_QWEN_LETTERS)),
         (("vocab.txt",), _word_piece, ("Bert",)),
+        *(((name,), _pieces, sentencepiece.CLASSES) for name in _PIECE_FILES),
+        (("tekken.json",), _tekken, (*sentencepiece.CLASSES, "MistralCommonBackend")),
     )
-    for names, read, kinds in schemes:
-        if not all((folder / name).is_file() for name in names):
-            continue
+    present = [each for each in schemes if all((folder / name).is_file() for name in each[0])]
+    # Those of its own class come first.
+    for names, read, kinds in sorted(present, key=lambda each: kind not in each[2]):
         if kind not in (None, *kinds):
             raise CheckpointError(
                 f"{folder} has no tokenizer.json, and Selfright cannot build its tokenizer_class, "
@@ -37,14 +42,27 @@ def read_vocabulary(folder: Path, kind: str | None, settings: Settings) -> token
             files = folder / " with ".join(names)
             raise CheckpointError(f"{files} is not a valid tokenizer: {error}.") from error
     raise CheckpointError(
-        f"{folder} holds no tokenizer: it needs tokenizer.json, vocab.json with merges.txt, or "
-        "vocab.txt. Name another with --tokenizer, or work on token ids with "
-        "--skip-tokenizer-init."
+        f"{folder} holds no tokenizer: it needs tokenizer.json, tokenizer.model, tekken.json, "
+        "vocab.json with merges.txt, or vocab.txt. Name another with --tokenizer, such as the "
+        "base model's, or work on token ids with --skip-tokenizer-init."
     )
 
 
 def token_text(token: str | dict[str, Any]) -> str:
     return token if isinstance(token, str) else str(token["content"])
+
+
+def _pieces(folder: Path, kind: str | None, settings: Settings) -> tokenizers.Tokenizer:
+    data = next(filter(Path.is_file, map(folder.joinpath, _PIECE_FILES))).read_bytes()
+    if data.startswith(b"version "):
+        raise ValueError("it is a Git LFS pointer, which git lfs pull replaces")
+    if is_tiktoken(data):
+        return from_tiktoken(data, settings)
+    return sentencepiece.from_sentencepiece(data, kind, settings)
+
+
+def _tekken(folder: Path, kind: str | None, settings: Settings) -> tokenizers.Tokenizer:
+    return from_tekken((folder / "tekken.json").read_bytes())
 
 
 def _word_piece(folder: Path, kind: str | None, settings: Settings) -> tokenizers.Tokenizer:

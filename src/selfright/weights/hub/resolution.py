@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection
+import tempfile
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -17,8 +19,9 @@ from selfright.weights.files.layout import (
     weight_files,
     weight_names,
 )
-from selfright.weights.hub.downloads import HuggingFace, ModelScope, Remote, UnreachableError
+from selfright.weights.hub.downloads import HuggingFace, ModelScope, Remote
 from selfright.weights.hub.names import hub_name, is_set
+from selfright.weights.hub.refusals import UnreachableError
 from selfright.weights.hub.snapshots import (
     absent,
     clients_listing,
@@ -32,6 +35,9 @@ from selfright.weights.hub.snapshots import (
 if TYPE_CHECKING:
     from selfright.protocol.config import EngineConfig
 
+# Called before any weights are downloaded, with a model that lacks them and with their size.
+Check = Callable[[Path, int], None]
+
 
 def resolve(
     model: str | os.PathLike[str],
@@ -40,21 +46,22 @@ def resolve(
     weights: bool = True,
     load_format: str = "auto",
     pools: bool = False,
+    check: Check | None = None,
 ) -> Path:
     """A model's folder or .gguf file. Once it is cached, this needs no network and no import.
 
     With `weights` false, only the config and tokenizer are fetched; a GGUF file holds both.
     `pools` says that the model is to pool, whatever its architecture.
     """
-    wanted = _Folder(weights and load_format != "dummy", load_format, pools)
+    wanted = _Folder(weights and load_format != "dummy", load_format, pools, check)
     return _only_gguf(_locate(os.fspath(model), wanted, revision, download_dir))
 
 
-def resolve_model(config: EngineConfig) -> Path:
+def resolve_model(config: EngineConfig, check: Check | None = None) -> Path:
     """The model that an engine is to run."""
     pools = config.runner == "pooling" or config.convert != "auto"
     path = resolve(
-        config.model, config.revision, config.download_dir, True, config.load_format, pools
+        config.model, config.revision, config.download_dir, True, config.load_format, pools, check
     )
     # transformers adds a local folder's adapter to the weights beside it, but not a repository's.
     is_local = os.path.exists(os.path.expanduser(config.model)) and path.parent.name != "snapshots"
@@ -72,9 +79,14 @@ def resolve_adapter(adapter: str | os.PathLike[str], download_dir: str | None = 
     return _locate(os.fspath(adapter), _AdapterFolder(), None, download_dir)
 
 
-def pull(model: str, revision: str | None = None, download_dir: str | None = None) -> Path:
+def pull(
+    model: str,
+    revision: str | None = None,
+    download_dir: str | None = None,
+    check: Check | None = None,
+) -> Path:
     """As `resolve`, but the hub is always asked, so that a cached branch is brought up to date."""
-    remote, wanted = _on_a_hub(model, _Folder(True, "auto", False), revision, download_dir)
+    remote, wanted = _on_a_hub(model, _Folder(True, "auto", False, check), revision, download_dir)
     try:
         _require_online()
         return wanted.download(remote)
@@ -92,7 +104,7 @@ def _on_a_hub(
 ) -> tuple[Remote, _Wanted]:
     name = hub_name(given, revision)
     source = ModelScope if name.on_modelscope else HuggingFace
-    wanted = _GgufFile(name.quant, name.file) if name.quant or name.file else folder
+    wanted = _GgufFile(name.quant, name.file, folder.check) if name.quant or name.file else folder
     return source(name.repo, name.revision, download_dir), wanted
 
 
@@ -154,6 +166,9 @@ def _require_online() -> None:
 class _Wanted(Protocol):
     """Some of a repository's files."""
 
+    @property
+    def check(self) -> Check | None: ...
+
     def find(self, snapshot: Path) -> Path | None:
         """Where they are, if they have all been downloaded."""
 
@@ -161,6 +176,8 @@ class _Wanted(Protocol):
 
 
 class _AdapterFolder:
+    check = None
+
     def find(self, snapshot: Path) -> Path | None:
         has_weights = any((snapshot / name).exists() for name in ADAPTER_WEIGHTS)
         return snapshot if has_weights and (snapshot / ADAPTER_CONFIG).exists() else None
@@ -178,6 +195,7 @@ class _Folder:
     weights: bool
     load_format: str
     pools: bool
+    check: Check | None
 
     def find(self, snapshot: Path) -> Path | None:
         if not (snapshot / "config.json").exists():
@@ -196,6 +214,8 @@ class _Folder:
             weights = weight_names(names, self.load_format, lambda i: remote.fetch([i]) / i)
         if not small or (self.weights and not weights):
             hint = "Check the name, and --load-format."
+            if ADAPTER_CONFIG in listed:
+                hint = "It is a PEFT adapter: serve its base, and name it in --lora-modules."
             if ggufs := sorted(name for name in listed if name.endswith(".gguf")):
                 hint = f"Name one of its GGUF files, such as {remote.repo}/{ggufs[0]}."
             raise CheckpointError(
@@ -204,6 +224,12 @@ class _Folder:
             )
         snapshot = remote.fetch(small)
         save_listing(remote.listing_file(snapshot), listed)
+        if lost := [name for name in weights if name not in listed]:
+            raise CheckpointError(
+                f"{remote.repo} lacks {lost[0]}, one of its shards. Try another --revision."
+            )
+        if self.check and absent(snapshot, weights):
+            self.check(snapshot, remote.size(weights))
         if weights:
             remote.fetch(weights)
         return snapshot
@@ -213,6 +239,7 @@ class _Folder:
 class _GgufFile:
     quant: str | None
     file: str | None
+    check: Check | None
 
     def find(self, snapshot: Path) -> Path | None:
         cached = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*.gguf")]
@@ -229,6 +256,8 @@ class _GgufFile:
                 f"{remote.repo} has no GGUF file for {self.file or self.quant}. "
                 f"Choose from: {', '.join(listed) or 'none'}."
             )
+        if self.check:
+            _check_gguf(remote, gguf_shards(name), self.check)
         return remote.fetch(gguf_shards(name)) / name
 
     def _choose(self, names: Collection[str]) -> str | None:
@@ -237,6 +266,18 @@ class _GgufFile:
         ending = re.compile(rf"(?i)(^|[-./]){self.quant}(-00001-of-\d{{5}})?\.gguf$")
         matches = [name for name in names if ending.search(name) and "mmproj" not in name]
         return min(matches, default=None)
+
+
+def _check_gguf(remote: Remote, shards: list[str], check: Check) -> None:
+    from selfright.weights.hub.preview import write_preview
+
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, Path(name).name) for name in shards]
+        try:
+            if all(map(partial(write_preview, remote), shards, paths)):
+                check(paths[0], remote.size(shards))
+        except CheckpointError as error:
+            raise CheckpointError(str(error).replace(folder, remote.repo)) from None
 
 
 def gguf_shards(name: str) -> list[str]:

@@ -15,7 +15,11 @@ from selfright.protocol.errors import CheckpointError
 from selfright.weights.files.layout import TRANSFORMER_CONFIGS, read_json
 
 _LISTING_VERSION = 1
-_TOKENIZERS = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
+_TOKENIZERS = (
+    *("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model"),
+    *("sentencepiece.bpe.model", "tekken.json"),
+)
+_ONLY_IF_ALONE = ("sentencepiece.bpe.model", "tekken.json")  # large, and tokenizer.json comes first
 _BESIDE_TOKENIZERS = (
     *("merges.txt", "added_tokens.json", "special_tokens_map.json", "tokenizer_config.json"),
     *("chat_template.jinja", "chat_template.json"),
@@ -49,7 +53,8 @@ def small_files(listed: list[str]) -> list[str]:
         for name in filter(_IN_SUBFOLDERS.fullmatch, listed)
         if not name.endswith(".bin") or f"{Path(name).parent}/model.safetensors" not in listed
     ]
-    return [*nested, *(name for name in _SMALL_FILES if name in listed)]
+    unread = _ONLY_IF_ALONE if "tokenizer.json" in listed else ()
+    return [*nested, *(name for name in _SMALL_FILES if name in listed and name not in unread)]
 
 
 def absent(snapshot: Path, names: Iterable[str]) -> list[str]:

@@ -59,6 +59,12 @@ def parse_quantization(config: dict[str, Any]) -> Quantization | None:
 
 def _parse(options: dict[str, Any]) -> Quantization | None:
     method = str(options.get("quant_method")).lower().replace("_", "-")
+    if method == "bitsandbytes" or options.get("load_in_4bit") or options.get("load_in_8bit"):
+        raise CheckpointError(
+            f"quantization_config has quant_method 'bitsandbytes', and Selfright reads only "
+            f"{', '.join(METHODS)}. Use an unquantised checkpoint. If QLoRA was merged into "
+            "floats and left this behind, pass --hf-overrides '{\"quantization_config\": null}'."
+        )
     _require("quant_method", method, METHODS)
     names = ("modules_to_not_convert", "ignored_layers", "ignore")
     skipped = tuple(str(entry) for name in names for entry in options.get(name) or ())
