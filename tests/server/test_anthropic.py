@@ -156,7 +156,7 @@ def user(block):
     ("fields", "status", "words"),
     [
         ({"messages": []}, 400, "messages"),
-        ({"max_tokens": 0}, 400, "max_tokens"),
+        ({"max_tokens": -1}, 400, "max_tokens"),
         ({"model": "claude"}, 404, "'claude'"),
         ({"system": "word " * 5000}, 400, "prompt is too long"),
         ({"tool_choice": {"type": "tool"}, "tools": [PING]}, 400, "tool_choice.name"),

@@ -39,9 +39,9 @@ def test_errors_have_vllms_types(obliging):
         refusal(obliging.http.get(COMPLETIONS), 405),
     ]
     assert [(error["type"], error["code"]) for error in errors] == [
-        ("BadRequestError", 400),
+        ("BadRequestError", None),
         ("NotFoundError", "model_not_found"),
-        ("Method Not Allowed", 405),
+        ("Method Not Allowed", None),
     ]
 
 

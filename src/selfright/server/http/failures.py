@@ -63,7 +63,8 @@ class HttpError(SelfrightError):
 
 
 def openai_envelope(error: HttpError) -> dict[str, Any]:
-    """The code is the status, as in vLLM, unless OpenAI has a name for it that clients look for."""
+    """vLLM's code is the status. OpenAI's schema, which typed SDKs follow, wants a name or null."""
     kind = _TYPES.get(error.status) or HTTPStatus(error.status).phrase
-    code = error.code or error.status
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}
+    return {
+        "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    }
