@@ -109,7 +109,7 @@ class RepetitionDetectionParams:
 
 
 class ThoughtMarkers(NamedTuple):
-    """How a reply's reasoning is told from its answer, for `thinking_token_budget`."""
+    """How a reply's reasoning is told from its answer, for its budget and for stop strings."""
 
     start: str
     ends: tuple[str, ...]  # the first is written when the budget is spent

@@ -2,6 +2,7 @@
 
 import json
 
+import anthropic
 import pytest
 
 from tests.support.server import Server
@@ -66,7 +67,12 @@ def both_ways(spec):
         for field in ("content", "reasoning", "reasoning_content"):
             assert "".join(d.get(field, "") for d in deltas) == (choice["message"].get(field) or "")
         calls = choice["message"].get("tool_calls", [])
-        in_stream = [call for delta in deltas for call in delta.get("tool_calls", [])]
+        pieces = [call for delta in deltas for call in delta.get("tool_calls", [])]
+        in_stream = [piece for piece in pieces if "id" in piece]
+        for piece in pieces:
+            if "id" not in piece:
+                assert piece["function"].keys() == {"arguments"}
+                in_stream[piece["index"]]["function"]["arguments"] += piece["function"]["arguments"]
         assert [call["function"] for call in in_stream] == [call["function"] for call in calls]
         assert [call["index"] for call in in_stream] == list(range(len(calls)))
         assert len({call["id"] for call in calls + in_stream}) == 2 * len(calls)
@@ -78,6 +84,7 @@ def both_ways(spec):
             "calls": [
                 (c["function"]["name"], json.loads(c["function"]["arguments"])) for c in calls
             ],
+            "pieces": len(pieces),
             "finish_reason": choice["finish_reason"],
             **choice["message"],
             **details,
@@ -144,6 +151,66 @@ def test_thinking_whole_cut_off_and_switched_off(thinker, both_ways):
     assert "reasoning" not in hidden and hidden["content"] == "Two."
     off = both_ways(thinker, **forced("Two."))
     assert "reasoning" not in off and (off["content"], off["reasoning_tokens"]) == ("Two.", 0)
+
+
+QWEN35_CALL = (
+    "<tool_call>\n<function=say>\n<parameter=text>\n{}\n</parameter>\n</function>\n</tool_call>"
+).format
+SAY, LONG = [tool("say", text={"type": "string"})], "a long text, " * 7 + "and more."
+
+
+@pytest.fixture(scope="module")
+def qwen35(shared_data):
+    """Request fields that swap in Qwen3.5's template, and with it its parsers."""
+    return {"chat_template": (shared_data / "templates" / "Qwen3.5-4B.jinja").read_text()}
+
+
+def test_a_long_argument_comes_in_pieces(thinker, both_ways, qwen35):
+    for fields in (forced(hermes("say", text=LONG)), forced(QWEN35_CALL(LONG)) | qwen35):
+        reply = both_ways(thinker, tools=SAY, **fields)
+        assert reply["calls"] == [("say", {"text": LONG})] and reply["pieces"] > 1
+
+
+def test_a_call_before_the_end_of_the_thought(thinker, both_ways, qwen35):
+    text = f"I should say it.\n{QWEN35_CALL('hi')}\n</think>"
+    reply = both_ways(thinker, tools=SAY, reasoning_effort="low", **forced(text), **qwen35)
+    assert (reply["reasoning"], reply["content"]) == ("I should say it.", None)
+    assert (reply["calls"], reply["finish_reason"]) == ([("say", {"text": "hi"})], "tool_calls")
+
+
+def test_a_stop_string_and_logprobs_pass_over_a_hidden_thought(thinker):
+    request = {"messages": HELLO, "reasoning_effort": "low", "include_reasoning": False}
+    request |= forced("<think>Odd. Hm.</think> Two. Three.") | {"stop": ".", "logprobs": True}
+    [choice] = post(thinker, CHAT, **request, temperature=0)["choices"]
+    assert choice["message"]["content"] == "Two"
+    assert "".join(t["token"] for t in choice["logprobs"]["content"]).strip() == "Two."
+
+
+@pytest.mark.parametrize("limit", [70, 400])
+def test_a_call_streams_in_messages_and_responses_even_if_it_is_cut_off(thinker, limit):
+    extra = {"extra_body": forced(hermes("say", text=LONG)) | {"temperature": 0}}
+    function, is_whole = SAY[0]["function"], limit == 400
+    request = {"model": thinker.model, "max_tokens": limit, "messages": HELLO, **extra}
+    request["tools"] = [{"name": "say", "input_schema": function["parameters"]}]
+    client = anthropic.Anthropic(base_url=thinker.url, api_key="unused", max_retries=0)
+    with client, client.messages.stream(**request) as stream:
+        for message in (stream.get_final_message(), client.messages.create(**request)):
+            [block] = message.content
+            assert block.input == ({"text": LONG} if is_whole else {})
+            assert message.stop_reason == ("tool_use" if is_whole else "max_tokens")
+
+    added = {"type": "additional_tools", "role": "developer"}
+    added["tools"] = [{"type": "function", **function}]
+    request = {"model": thinker.model, "max_output_tokens": limit, **extra}
+    with thinker.openai() as client:
+        events = list(client.responses.create(**request, input=[added, *HELLO], stream=True))
+        without = client.responses.create(**request | {"max_output_tokens": 1}, input=HELLO)
+    pieces = [e.delta for e in events if e.type == "response.function_call_arguments.delta"]
+    [item], usage = events[-1].response.output, events[-1].response.usage
+    assert usage.input_tokens > without.usage.input_tokens + 20
+    assert (item.type, item.name, item.arguments) == ("function_call", "say", "".join(pieces))
+    assert item.status == ("completed" if is_whole else "incomplete") and len(pieces) > 1
+    assert json.dumps({"text": LONG}).startswith(item.arguments)
 
 
 def test_a_request_overrides_the_default_template_variables(thinker):

@@ -219,7 +219,7 @@ def test_other_names_of_the_thinking_switch(tokenizer, templates, switch):
     assert prompt.text.endswith("</think>\n\n")
 
 
-BAD_CALL = {"function": {"name": "f", "arguments": "{"}}
+BAD_CALL = {"function": {"name": "f", "arguments": [1]}}
 
 
 @pytest.mark.parametrize(

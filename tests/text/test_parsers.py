@@ -10,7 +10,8 @@ from selfright.text.chat.prompt import render_chat
 from selfright.text.chat.reply import ChatFormat
 from selfright.text.markers import MARKERS
 from selfright.text.parsers import registry
-from selfright.text.parsers.events import Content, Reasoning, ToolCall
+from selfright.text.parsers.events import Content, Reasoning, ToolCall, joined_calls
+from selfright.text.parsers.json_values import closed
 from selfright.text.parsers.reasoning import Thinking
 from selfright.text.parsers.reply_parser import ExpectedReply, ReplyParser
 from selfright.text.parsers.tool_format import Call
@@ -61,23 +62,36 @@ cut_sizes = st.lists(st.integers(1, 12), min_size=1, max_size=6)
 quick = settings(max_examples=fewer(60))
 
 
-def parse(expected, text, sizes=None):
+class Unfinished(Call):
+    """With what its arguments say so far."""
+
+
+def parse(expected, text, sizes=None, by_model=False):
     """The reply's events, with neighbouring texts joined and calls as (name, arguments)."""
     parser, events, at = ReplyParser(expected, bytes), [], 0
     for size in itertools.cycle(sizes or [len(text) + 1]):
         events += parser.feed(text[at : at + size])
         if (at := at + size) >= len(text):
             break
-    events += parser.finish()
-    calls = [event for event in events if isinstance(event, ToolCall)]
+    events += parser.finish(by_model)
+    calls = joined_calls(events)
     assert [call.index for call in calls] == list(range(parser.calls))
     assert len({call.id for call in calls}) == len(calls)
+    assert sum(call.last for call in calls) == parser.whole_calls
     joined = []
     for kind, run in itertools.groupby(events, type):
-        if kind is ToolCall:
-            joined += [Call(c.name, strict_json(c.arguments)) for c in run]
-        else:
+        if kind is not ToolCall:
             joined.append(kind("".join(event.text for event in run)))
+            continue
+        for call in joined_calls(run):
+            assert call.first
+            if call.last:
+                joined.append(Call(call.name, strict_json(call.arguments)))
+            else:
+                with pytest.raises(json.JSONDecodeError):
+                    json.loads(call.arguments)
+                strict_json(closed(call.arguments, with_open_string=False))
+                joined.append(Unfinished(call.name, strict_json(closed(call.arguments, True))))
     return joined
 
 
@@ -109,15 +123,33 @@ def test_damaged_calls_stream_as_they_parse_whole(name, calls, sizes, junk, wher
     text = text[:at] + junk + text[at + lost :]
     whole = parse(expecting(name), text)
     assert parse(expecting(name), text, sizes) == parse(expecting(name), text, [1]) == whole
-    if not any(isinstance(event, Call) for event in whole):
+    if not any(isinstance(event, Call) for event in whole) and "[]" not in "".join(text.split()):
         assert whole == ([Content(text)] if text else [])
 
 
 @every_format
-def test_a_call_that_is_cut_off_comes_back_as_text(name):
-    text = FORMATS[name].write([Call("get-it", {"text": "Paris"})])
-    for end in range(1, text.index("Paris") + 7):
+def test_a_call_that_is_cut_off_is_text_until_its_first_value_and_then_unfinished(name):
+    call = Call("get-it", {"text": "Paris"})
+    text = FORMATS[name].write([call])
+    value = text.index("Paris")
+    for end in range(1, value - 1):
         assert parse(expecting(name), text[:end], [3]) == [Content(text[:end])]
+    for length in range(1, 6):
+        so_far = Unfinished("get-it", {"text": "Paris"[:length]})
+        assert parse(expecting(name), text[: value + length], [3]) == [so_far]
+    for end in range(value + 6, len(text)):  # no part of a closing tag is taken for content
+        assert [event.name for event in parse(expecting(name), text[:end], [3])] == ["get-it"]
+
+
+@every_format
+@pytest.mark.parametrize("arguments", [{"text": "word " * 20}, {"maybe": "word " * 20}])
+def test_arguments_go_out_as_they_are_written(name, arguments):
+    text = FORMATS[name].write([Call("get-it", arguments)])
+    parser, sent = ReplyParser(expecting(name), bytes), ""
+    for end, character in enumerate(text, 1):
+        sent += "".join(event.arguments for event in parser.feed(character))
+        assert sent.count("word") == text[:end].count("word")
+    assert sent == json.dumps(arguments)
 
 
 @every_format
@@ -135,6 +167,7 @@ def test_a_long_argument_is_never_read_twice(name):
 
 PING, IT = Call("ping", {}), lambda **arguments: Call("get-it", arguments)
 XML = "<function=get-it>\n<parameter={}>\n{}\n</parameter>\n</function>".format
+BARE = '{"name": "get-it", "arguments": {"a": 1}}'
 
 
 @pytest.mark.parametrize(
@@ -154,6 +187,38 @@ XML = "<function=get-it>\n<parameter={}>\n{}\n</parameter>\n</function>".format
             [IT(a="\ud800")],
         ),
         ("hermes", '<tool_call><tool_call>{"name": "ping"}', [Content("<tool_call>"), PING]),
+        ("hermes", f"<tool_call>[{BARE}, {BARE},]</tool_call>", [IT(a=1), IT(a=1)]),
+        ("hermes", f"<tool_call>{BARE}\n{BARE}</tool_call>", [IT(a=1), IT(a=1)]),
+        ("hermes", f"<tool_call>{BARE}\n<tool_call>{BARE}", [IT(a=1), IT(a=1)]),
+        ("hermes", f"<tool_call>\n```json\n{BARE}\n```\n</tool_call>", [IT(a=1)]),
+        ("hermes", f"<tool_call>{BARE}}}</tool_call>", [IT(a=1)]),
+        ("hermes", f"<tool_call>{BARE[:-1]}</tool_call>", [IT(a=1)]),
+        ("hermes", f"<tool_call>{BARE[:-2]}\n</tool_call>", [IT(a=1)]),
+        ("hermes", f'<tool_call>{{"type": "function", "function": {BARE}}}', [IT(a=1)]),
+        ("hermes", "<tool_call>[]</tool_call>No need.", [Content("No need.")]),
+        ("hermes", '<tool_call>{"name": "get-it", "count": 2}</tool_call>', [IT(count=2)]),
+        ("hermes", '<tool_call>{"arguments": {"a": 1}, "name": "get-it"}', [IT(a=1)]),
+        (
+            "hermes",
+            """<tool_call>{name: 'get-it', args: {'a': 'it\\'s "\\d"', b: [True, None,] c: 1,}}""",
+            [IT(a='it\'s "\\d"', b=[True, None], c=1)],
+        ),
+        (
+            "hermes",
+            '<tool_call>{"name": "get-it", "arguments": {"a": 1, "b": ?}}',
+            [Unfinished("get-it", {"a": 1}), Content(', "b": ?}}')],
+        ),
+        ("hermes", BARE, [IT(a=1)]),
+        ("hermes", f"```json\n{BARE}\n```", [IT(a=1)]),
+        ("hermes", f"One would write {BARE}", None),
+        ("hermes", '{"name": "get-it", "age": 3}', None),
+        ("hermes", "```python\nprint([])\n```", None),
+        ("hermes", "[]", None),
+        ("xlam", f"[{BARE}, {BARE}]", [IT(a=1), IT(a=1)]),
+        ("xlam", f"Sure.\n```json\n[{BARE}]\n```", [Content("Sure."), IT(a=1)]),
+        ("xlam", f"[TOOL_CALLS] [{BARE}]", [IT(a=1)]),
+        ("xlam", f"So <tool_call>[{BARE}]</tool_call>", [Content("So"), IT(a=1)]),
+        ("xlam", '[{"name": "Ada"}] and ```json\n[1]\n```', None),
         ("hermes", '<tool_call>{"name": "ping", "arguments": {"a": NaN}}', None),
         ("hermes", '<tool_call>{"name": "ping", "arguments": [1]}</tool_call>', None),
         ("hermes", '<tool_call>{"a": ' + "[" * 5000 + "]" * 5000 + "}", None),
@@ -181,6 +246,84 @@ XML = "<function=get-it>\n<parameter={}>\n{}\n</parameter>\n</function>".format
 def test_what_models_really_write(name, text, events):
     for sizes in (None, [1]):
         assert parse(expecting(name), text, sizes) == (events or [Content(text)])
+
+
+BOTH = IT(text="Oslo", count=3)
+
+
+@pytest.mark.parametrize("newline", ["\n", ""])
+@pytest.mark.parametrize(
+    "left_out", [[2], [5], [2, 5], [6], [7], [6, 7]], ids=lambda places: str(places)
+)
+def test_a_closing_tag_may_be_left_out(left_out, newline):
+    lines = ["<parameter=text>", "Oslo", "</parameter>", "<parameter=count>", "3", "</parameter>"]
+    lines += ["</function>", "</tool_call>"]
+    kept = [line for at, line in enumerate(lines) if at not in left_out]
+    text = newline.join(["<tool_call>", "<function=get-it>", *kept])
+    for sizes in (None, [1]):
+        assert parse(expecting("qwen3_coder"), text, sizes, by_model=True) == [BOTH]
+
+
+def test_a_value_may_hold_the_tags_of_its_own_format():
+    call = IT(count=1, text="<parameter=other>\n<parameter=count>a</function> b</parameter>c")
+    assert parse(expecting("qwen3_coder"), FORMATS["qwen3_coder"].write([call]), [1]) == [call]
+
+
+def test_open_brackets_are_closed_only_if_the_model_itself_ended():
+    text = "<tool_call>" + BARE[:-2]
+    assert parse(expecting("hermes"), text, by_model=True) == [IT(a=1)]
+    assert parse(expecting("hermes"), text) == [Unfinished("get-it", {"a": 1})]
+
+
+def test_no_untagged_call_slips_past_a_grammar():
+    assert parse(expecting("hermes", enforced=True), BARE) == [Content(BARE)]
+
+
+STRING, NUMBER = {"type": "string"}, {"type": "integer"}
+
+
+@pytest.mark.parametrize(
+    "placed",
+    [
+        lambda s: {"properties": {"a": {"oneOf": [s, {"type": "null"}]}}},
+        lambda s: {"properties": {"a": {"allOf": [{"description": "x"}, s]}}},
+        lambda s: {"properties": {"a": {"$ref": "#/$defs/A", "x-order": 1}}, "$defs": {"A": s}},
+        lambda s: {"properties": {"a": {"anyOf": [{"allOf": [s]}, {"const": None}], "x": 1}}},
+        lambda s: {"properties": {"a": s | {"nullable": True, "format": "zip"}}},
+        lambda s: {"properties": {"a": {"if": {}, "then": s, "else": s}}},
+        lambda s: {"properties": {"a": {"enum": ["42" if s is STRING else 42, None]}}},
+        lambda s: {"properties": {"a": {"type": "str" if s is STRING else "int"}}},
+        lambda s: {"$ref": "#/definitions/T", "definitions": {"T": {"properties": {"a": s}}}},
+        lambda s: {"allOf": [{"properties": {"b": {}}}, {"properties": {"a": s}}]},
+        lambda s: {"oneOf": [{"properties": {"b": {}}}, {"properties": {"a": s}}]},
+        lambda s: {"additionalProperties": s},
+        lambda s: {"patternProperties": {"^a": s, "^b": {"type": "number"}}},
+        lambda s: {"properties": {"a": {"allOf": [s, {"$ref": "#/properties/a"}]}}},
+    ],
+)
+@pytest.mark.parametrize(("schema", "value"), [(STRING, "42"), (NUMBER, 42)])
+def test_a_type_is_found_through_any_construct(placed, schema, value):
+    expected = ExpectedReply(tool_format=FORMATS["qwen3_coder"], tools={"get-it": placed(schema)})
+    assert parse(expected, XML("a", "42"), [1]) == [IT(a=value)]
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder"])
+@pytest.mark.parametrize(
+    ("text", "events"),
+    [
+        ("Hm.\n{it}\n</think>\n\n", ["Hm.", BOTH]),
+        ("Hm.\n{it}\n{ping}</think>Wait.", ["Hm.", BOTH, PING, Content("Wait.")]),
+        ("Hm.\n{ping}\nNo:\n{it}\n</think>", ["Hm.\n{ping}\nNo:", BOTH]),
+        ("Hm.\n{ping}\nNo.</think>Hello", ["Hm.\n{ping}\nNo.", Content("Hello")]),
+        ("Hm.\n{it}\n</think>\n\n{it}", ["Hm.\n{it}", BOTH]),
+        ("Hm.\n{it}\nor perha", ["Hm.\n{it}\nor perha"]),
+    ],
+)
+def test_only_the_calls_that_end_a_thought_count(name, text, events):
+    written = {"it": FORMATS[name].write([BOTH]), "ping": FORMATS[name].write([PING])}
+    events = [Reasoning(events[0].format(**written)), *events[1:]]
+    for sizes in (None, [1]):
+        assert parse(expecting(name, Thinking.OPEN), text.format(**written), sizes) == events
 
 
 @pytest.mark.parametrize(

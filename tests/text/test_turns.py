@@ -12,7 +12,7 @@ from selfright.text.chat.reply import ChatFormat
 from selfright.text.detokenizer import Detokenizer
 from selfright.text.grammar import compile_grammar
 from selfright.text.grammar.masks import new_matcher
-from selfright.text.parsers.events import ToolCall
+from selfright.text.parsers.events import ToolCall, joined_calls
 from selfright.text.parsers.reasoning import Thinking
 from selfright.text.parsers.registry import TOOL_FORMATS
 from selfright.text.parsers.tool_format import Call
@@ -81,6 +81,7 @@ def test_a_random_model_makes_only_valid_calls(chat, vocabulary, choice):
         calls = random_reply(turn, vocabulary, seed)
         assert calls
         assert all(isinstance(call, ToolCall) for call in calls), calls
+        calls = joined_calls(calls)
         assert choice == "required" or [call.name for call in calls] == ["book"]
         for call in calls:
             schema = BOOKING if call.name == "book" else {"const": {}}

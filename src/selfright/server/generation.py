@@ -25,7 +25,7 @@ from selfright.server.chat_data import ChatDataLimit
 from selfright.server.service import Service, check_count, prompt_field
 from selfright.text.chat.prompt import template_variables
 from selfright.text.chat.reply import PreparedChat
-from selfright.text.parsers.events import Content, Event, Reasoning, ToolCall
+from selfright.text.parsers.events import Content, Event, Reasoning, ToolCall, joined_calls
 from selfright.text.parsers.reasoning import Thinking
 from selfright.text.parsers.reply_parser import ReplyParser
 
@@ -67,7 +67,7 @@ class Delta:
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        return [event for event in self.events if isinstance(event, ToolCall)]
+        return joined_calls(self.events)
 
 
 class Generation:
@@ -152,10 +152,13 @@ class Generation:
         if self._prompts_only:
             return Delta(prompt, choice.index, finish_reason="length")
         self.usage.completion_tokens += len(choice.token_ids)
+        reasoned_before = self.usage.reasoning_tokens
         events, reason = self._parse(prompt, choice)
-        if self._hides_reasoning:
-            events = [event for event in events if not isinstance(event, Reasoning)]
         tokens, logprobs = choice.token_ids, choice.logprobs or []
+        if self._hides_reasoning:  # its tokens would spell it out
+            events = [event for event in events if not isinstance(event, Reasoning)]
+            hidden = max(self.usage.reasoning_tokens - reasoned_before, 0)
+            tokens, logprobs = tokens[hidden:], logprobs[hidden:]
         return Delta(prompt, choice.index, events, tokens, logprobs, reason, choice.stop_reason)
 
     def _parse(self, prompt: int, choice: CompletionOutput) -> tuple[list[Event], str | None]:
@@ -170,9 +173,11 @@ class Generation:
         reasoned_before = parser.reasoning_tokens
         events = parser.feed(choice.text, choice.token_ids)
         if reason is not None:
-            events += self._parsers.pop(key).finish()
+            by_model = reason == "stop" and not isinstance(choice.stop_reason, str)
+            events += self._parsers.pop(key).finish(by_model)
         self.usage.reasoning_tokens += parser.reasoning_tokens - reasoned_before
-        return events, "tool_calls" if parser.calls and reason == "stop" else reason
+        has_called = reason == "stop" and 0 < parser.calls == parser.whole_calls
+        return events, "tool_calls" if has_called else reason
 
 
 async def start_chat(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from selfright.text.markers import MARKERS
 from selfright.text.stop_strings import StopStrings
+from selfright.text.thought_tracker import ThoughtTracker
 
 if TYPE_CHECKING:
     from selfright.sampling_params import SamplingParams
@@ -35,6 +36,7 @@ class Detokenizer:
         self._unstoppable = params.min_tokens  # tokens still to come that no stop string may end
         self._prefix = self._stops.start
         self._held = ""
+        self._thought = params.thought_markers and ThoughtTracker(params.thought_markers)
 
     def add(self, token_id: int) -> str:
         """The text that this token releases. Nothing follows once `stop` is set."""
@@ -83,10 +85,16 @@ class Detokenizer:
         return token if self._include_stop else (self._held + unshown)[: -len(match)]
 
     def _release(self, text: str) -> str:
+        """A stop string is meant for the answer, unless it spells out the end of the thought."""
+        thought = self._thought
+        answered = thought.add(text) - len(text) if thought else 0  # before this text
         for count, character in enumerate(text, 1):
             self._prefix = self._stops.advance(self._prefix, character)
-            if self._prefix.match is not None and self._unstoppable < 0:
-                self.stop = self._prefix.match
+            match = self._prefix.match
+            if match is None or self._unstoppable >= 0:
+                continue
+            if not thought or len(match) <= answered + count or thought.end in match:
+                self.stop = match
                 text = self._held + text[:count]
                 return text if self._include_stop else text[: -len(self.stop)]
         return self._hold(text)

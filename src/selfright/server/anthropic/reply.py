@@ -10,7 +10,8 @@ import msgspec
 from selfright.server.bodies import Object
 from selfright.server.generation import Delta, Generation
 from selfright.server.http.replies import event
-from selfright.text.parsers.events import Content, Event, Reasoning, ToolCall
+from selfright.text.parsers.events import Content, Event, Reasoning, ToolCall, joined_calls
+from selfright.text.parsers.json_values import closed
 
 # Nothing checks it, but some clients drop a thinking block whose signature is empty.
 _SIGNATURE = "selfright"
@@ -28,7 +29,10 @@ class MessageReply:
         for _, run in itertools.groupby(reply.events or self._empty(), _block_key):
             first, *rest = run
             if isinstance(first, ToolCall):
-                blocks.append(_opened(first) | {"input": msgspec.Raw(first.arguments)})
+                [call] = joined_calls([first, *rest])
+                # Of an unfinished call, the SDKs make the same from its stream.
+                given = call.arguments if call.last else closed(call.arguments, False)
+                blocks.append(_opened(call) | {"input": msgspec.Raw(given)})
                 continue
             text = "".join(part.text for part in (first, *rest) if not isinstance(part, ToolCall))
             thought = {"thinking": text, "signature": _SIGNATURE}

@@ -14,7 +14,7 @@ from selfright.server.anthropic.tools import offered_tools
 from selfright.server.bodies import ChatCompletionRequest, Object
 from selfright.server.http.fields import note_once
 from selfright.server.single_reply import json_text, refuse_misplaced, required
-from selfright.text.chat.conversation import text_part
+from selfright.text.chat.conversation import text_part, texts_joined
 
 # Claude Code opens its system prompt with this line, and changes it on every call.
 _BILLING_HEADER = "x-anthropic-billing-header:"
@@ -80,7 +80,7 @@ def _messages(body: MessagesRequest) -> list[Object]:
         messages += {"system": _system, "user": _user, "assistant": _assistant}[role](blocks)
     if not messages:
         raise RequestError("messages holds no content.", "messages")
-    return messages
+    return [message | {"content": texts_joined(message["content"])} for message in messages]
 
 
 def _placed(content: str | list[Block], where: str) -> list[Placed]:
@@ -168,7 +168,6 @@ def _block_parts(block: Block, where: str) -> list[Object]:
     if block.type == "tool_reference":
         return [text_part(required(block.tool_name, f"{where}.tool_name"))]
     origin = block.source if isinstance(block.source, str) else block.url
-    # Some templates put nothing between parts, so each line of the heading brings its own break.
     heading = "".join(f"{line}\n" for line in (block.title, origin, block.context) if line)
     title = [text_part(heading)] if heading else []
     if block.type in ("search_result", "web_search_result"):

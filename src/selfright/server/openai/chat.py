@@ -169,5 +169,7 @@ def _reasoning(text: str | None) -> dict[str, Any]:
 
 
 def _call(call: ToolCall) -> dict[str, Any]:
+    if not call.first:  # clients join every field of a call's pieces
+        return {"function": {"arguments": call.arguments}}
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": function}

@@ -18,6 +18,7 @@ class Part(Body, kw_only=True, omit_defaults=True):
     type: str | None = None  # a shell command's output has none
     text: str | None = None
     refusal: str | None = None
+    encrypted_content: str | None = None
     image_url: str | Object | None = None
     detail: str | None = None
     stdout: str | None = None

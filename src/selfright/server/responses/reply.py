@@ -17,7 +17,7 @@ from selfright.server.http.replies import encoded, event
 from selfright.server.openai.logprobs import TokenNames, chat_logprobs
 from selfright.server.responses.bodies import ResponsesRequest
 from selfright.server.responses.tools import ToolSet
-from selfright.text.parsers.events import Content, Reasoning, ToolCall
+from selfright.text.parsers.events import Content, Reasoning, ToolCall, joined_calls
 
 _ID_PREFIXES = {
     "message": "msg",
@@ -90,6 +90,7 @@ class ResponseReply:
         self._sequence = 0
         self._open: Object | None = None  # the message or reasoning item that is being written
         self._texts: list[str] = []  # its text so far
+        self._pieces: list[ToolCall] = []  # of the call that is being written
         self._unsent_logprobs: list[msgspec.Raw] = []  # of tokens whose text the parser holds
 
     @property
@@ -128,7 +129,7 @@ class ResponseReply:
         events = []
         for part in delta.events:
             events += self._call(part) if isinstance(part, ToolCall) else self._write(part)
-        if delta.finish_reason and not self._response["output"]:
+        if delta.finish_reason and not (self._response["output"] or self._pieces):
             events += self._write(Content(""))
         if delta.finish_reason in ("length", "repetition"):
             events += self._end("incomplete")
@@ -178,6 +179,8 @@ class ResponseReply:
         return [added, self._about_part("content_part.added", part=part)]
 
     def _close(self, status: str) -> list[bytes]:
+        if self._pieces:
+            return self._close_call()
         if self._open is None:
             return []
         item, self._open = self._open, None
@@ -190,27 +193,34 @@ class ResponseReply:
             self._about_item("output_item.done", item=item),
         ]
 
-    def _call(self, call: ToolCall) -> list[bytes]:
-        events = self._close("completed")
+    def _call(self, piece: ToolCall) -> list[bytes]:
+        events = self._close("completed") if piece.first else []
         self._unsent_logprobs.clear()
-        item = self._tools.item(call)
-        if "name" not in item:  # a tool that OpenAI defines: its item comes whole
-            events.append(self._append(item))
-            item["status"] = "completed"
-            return [*events, self._about_item("output_item.done", item=item)]
+        self._pieces.append(piece)
+        if self._tools.takes_json(piece.name):
+            if piece.first:
+                events.append(self._append(self._tools.item(piece) | {"arguments": ""}))
+            events.append(self._about_call("delta", delta=piece.arguments))
+        return events + self._close_call() if piece.last else events
+
+    def _close_call(self) -> list[bytes]:
+        [call], self._pieces = joined_calls(self._pieces), []
+        item, events = self._tools.item(call), []
+        # The tools that OpenAI defines have no name, and their items come whole.
+        field = {"function_call": "arguments", "custom_tool_call": "input"}.get(item["type"])
+        if not self._tools.takes_json(call.name):
+            events.append(self._append(item | {field: ""} if field else item))
+            events += [self._about_call("delta", delta=item[field])] if field else []
+        output = self._response["output"]
+        output[-1] |= item | {"status": "completed" if call.last else "incomplete"}
+        if field:
+            events.append(self._about_call("done", name=item["name"], **{field: item[field]}))
+        return [*events, self._about_item("output_item.done", item=output[-1])]
+
+    def _about_call(self, stage: str, /, **fields: object) -> bytes:
+        item = self._response["output"][-1]
         field = "arguments" if item["type"] == "function_call" else "input"
-        value, item[field] = item[field], ""
-        events.append(self._append(item))
-        item |= {field: value, "status": "completed"}
-        name = f"{item['type']}_{field}"
-        return [
-            *events,
-            self._about_item(f"{name}.delta", item_id=item["id"], delta=value),
-            self._about_item(
-                f"{name}.done", item_id=item["id"], name=item["name"], **{field: value}
-            ),
-            self._about_item("output_item.done", item=item),
-        ]
+        return self._about_item(f"{item['type']}_{field}.{stage}", item_id=item["id"], **fields)
 
     def _append(self, item: Object) -> bytes:
         output, response_id = self._response["output"], self._response["id"]

@@ -11,7 +11,7 @@ from selfright.server.responses.bodies import Item, Part, ResponsesRequest
 from selfright.server.responses.client_tools import CLIENT_CALLS, client_arguments
 from selfright.server.responses.tools import ToolSet, function_name
 from selfright.server.single_reply import json_text, refuse_misplaced, required
-from selfright.text.chat.conversation import text_part
+from selfright.text.chat.conversation import text_part, texts_joined
 
 _LOGPROBS = "message.output_text.logprobs"
 _CALLS = ("function_call", "custom_tool_call", "tool_search_call", *CLIENT_CALLS)
@@ -20,6 +20,7 @@ _PAYLOADS = ("content", "arguments", "input", "output", "tools")
 _PAYLOAD_BY_TYPE = {
     "message": "content",
     "reasoning": "content",
+    "agent_message": "content",
     "function_call": "arguments",
     "custom_tool_call": "input",
     **{f"{call}_output": "output" for call in _CALLS},
@@ -88,6 +89,9 @@ class _Conversation:
                 self._assistant(unless="content").update(said)
             else:
                 self.messages.append({"role": item.role, **said})
+        elif kind == "agent_message":  # from another agent, who stands in the user's place
+            parts = _parts(item.content, f"{where}.content")
+            self.messages.append({"role": "user", "content": parts})
         elif kind == "reasoning":
             parts = _parts(item.content or item.summary, f"{where}.content")
             if text := "\n".join(part.get("text", "") for part in parts):
@@ -173,7 +177,8 @@ def _parts(content: str | list[Part] | Object | None, where: str) -> list[Object
         raise RequestError(f"{where} must be a string or a list of parts.", where)
     if isinstance(content, str):
         return [text_part(content)]
-    return [_part(part, f"{where}[{index}]") for index, part in enumerate(content or ())]
+    parts = enumerate(content or ())
+    return texts_joined(_part(part, f"{where}[{index}]") for index, part in parts)
 
 
 def _part(part: Part, where: str) -> Object:
@@ -181,6 +186,8 @@ def _part(part: Part, where: str) -> Object:
     refuse_misplaced(part, ["text" if "image" in kind else "image_url"], kind, where)
     if kind.endswith("text"):  # input_text, output_text, reasoning_text or summary_text
         return text_part(required(part.text, f"{where}.text"))
+    if kind == "encrypted_content":  # agents put plain text here for servers other than OpenAI's
+        return text_part(required(part.encrypted_content, f"{where}.encrypted_content"))
     if kind == "refusal":
         return text_part(required(part.refusal, f"{where}.refusal"))
     if kind in ("input_image", "image_url"):

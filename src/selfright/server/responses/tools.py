@@ -96,10 +96,16 @@ class ToolSet:
             introduced.add(namespace)
         return functions or None, chosen
 
+    def takes_json(self, name: str) -> bool:
+        """Whether a call's item holds its arguments as they are, so that they can be streamed."""
+        return name not in self._offered or self._offered[name].tool.type == "function"
+
     def item(self, call: ToolCall) -> Object:
         """The output item for a call, under the name and type that the client knows."""
         unknown = _Offered(ResponseTool(type="function", name=call.name), None)
         tool, namespace, _ = self._offered.get(call.name, unknown)
+        if not call.last and tool.type != "function":  # it has no form but its JSON so far
+            tool = ResponseTool(type="function", name=tool.name or call.name)
         if tool.type == "tool_search":
             searched = {"execution": "client", "arguments": msgspec.Raw(call.arguments)}
             return {"type": "tool_search_call", "call_id": call.id, **searched}

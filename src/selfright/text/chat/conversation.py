@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import groupby
 from typing import Any, NoReturn
 
 from selfright.media.image_request import LOW_DETAIL_PIXELS, ImageRequest, pixel_count
 from selfright.protocol.errors import RequestError
+from selfright.text.parsers.json_values import recover_object
 from selfright.text.templates.template import Message
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -29,6 +32,7 @@ FOREIGN_FIELDS = (
 )
 _LABELS = ("role", "id", "type", "status", "phase", "timestamp", *_PASSED_ON)
 _MOST_PARTS = 2**17  # with calls and documents: each is walked several times
+_LONGEST_RECOVERY = 2**18  # characters of faulty arguments: Python reads them, at its own pace
 
 
 def read_messages(messages: Any) -> tuple[list[Message], list[Any]]:
@@ -84,6 +88,17 @@ def read_documents(documents: Any) -> list[str | dict[str, Any]]:
 
 def text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
+
+
+def texts_joined(parts: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Neighbouring texts as the lines of one: some templates put nothing between parts."""
+    joined: list[dict[str, Any]] = []
+    for is_text, run in groupby(parts, lambda part: "text" in part):
+        if is_text:
+            joined.append(text_part("\n".join(part["text"] for part in run if part["text"])))
+        else:
+            joined += run
+    return joined
 
 
 def _refuse(where: str, problem: str) -> NoReturn:
@@ -179,16 +194,26 @@ def _image(part: dict[str, Any], field: str, where: str) -> Any:
     return source if most is None else ImageRequest(source, most)
 
 
+def _arguments(text: str) -> dict[str, Any]:
+    """A model wrote them, so a fault in them must not end the conversation."""
+    value: Any = text
+    for _ in range(2):  # some clients encode them twice
+        with suppress(ValueError, RecursionError):
+            if isinstance(value, str):
+                value = json.loads(value.strip() or "{}", strict=False)
+    if isinstance(value, dict) or value in (None, []):
+        return value or {}
+    recovered = recover_object(text) if len(text) <= _LONGEST_RECOVERY else None
+    return recovered or {"arguments": text}
+
+
 def _call(given: Any, where: str) -> dict[str, Any]:
     fields = _fields(given, where)
     function = _fields(fields.get("function"), f"{where}.function")
     name = _string(function.get("name"), f"{where}.function.name")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments.strip() or "{}", strict=False) or {}
-        except (ValueError, RecursionError) as error:
-            _refuse(f"{where}.function.arguments", f"is not valid JSON: {error}")
+        arguments = _arguments(arguments)
     if not isinstance(arguments, dict):
         _refuse(f"{where}.function.arguments", "must be a JSON object")
     call: dict[str, Any] = {"type": "function", "function": {"name": name, "arguments": arguments}}

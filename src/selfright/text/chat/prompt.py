@@ -15,7 +15,7 @@ from selfright.protocol.errors import RequestError
 from selfright.text.chat.conversation import ROLES, read_documents, read_messages, read_tools
 from selfright.text.chat.coverage import Piece, TaggedChat
 from selfright.text.chat.quoting import Quoting
-from selfright.text.chat.rewriting import Rewriting
+from selfright.text.chat.rewriting import Rewriting, TurnOrder
 from selfright.text.chat.template_traits import traits_of
 from selfright.text.parsers.registry import tool_format_for
 from selfright.text.parsers.tool_format import ToolFormat
@@ -45,10 +45,12 @@ def render_chat(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     tool_format: ToolFormat | None = None,
     raw_text: bool = False,
+    thought_start: str | None = None,
 ) -> ChatPrompt:
     """`tool_format` is how calls are written if the template does not show them itself.
 
-    With `raw_text`, control tokens count as such whoever typed them.
+    With `raw_text`, control tokens count as such whoever typed them. `thought_start` is the
+    marker of reasoning, given if the last message is a thought that the model is to carry on.
     """
     turns, images = read_messages(messages)
     offered = read_tools(tools)
@@ -61,7 +63,10 @@ def render_chat(
         offered, documents = quoting.quote(offered), quoting.quote(documents)
     rewriting = Rewriting(traits_of(template), tool_format or tool_format_for(template.source))
     chat = _Chat(template, turns, offered, documents, variables, add_generation_prompt)
-    text = chat.render(_complete(chat, rewriting), continue_final_message)
+    if thought_start is None:
+        text = chat.render(_complete(chat, rewriting), continue_final_message)
+    else:
+        text = _up_to_a_thought(chat, rewriting, thought_start) + turns[-1]["reasoning"]
     check_unicode(text, "messages")
     return ChatPrompt(quoting.unquote(text) if quoting else text, images)
 
@@ -86,6 +91,14 @@ class _Chat:
         )
 
 
+def _up_to_a_thought(chat: _Chat, rewriting: Rewriting, start: str) -> str:
+    """Templates close or drop a message's reasoning, so the reply is begun as it first was."""
+    variables = chat.variables | {"enable_thinking": True, "thinking": True}
+    chat = replace(chat, turns=chat.turns[:-1], variables=variables, add_generation_prompt=True)
+    text = chat.render(_complete(chat, rewriting))
+    return text if text.rstrip().endswith(start) else f"{text}{start}\n"
+
+
 def _complete(chat: _Chat, rewriting: Rewriting) -> Rewriting:
     """The least rewriting under which the template shows all that the chat holds."""
     tagged = TaggedChat(chat.turns, chat.documents, chat.template.source)
@@ -103,6 +116,9 @@ def _complete(chat: _Chat, rewriting: Rewriting) -> Rewriting:
             missing = tagged.roles
             if rewriting.calls == "apart from text":  # roles may have to alternate
                 rewriting = replace(rewriting, calls="as text")
+                continue
+            if not missing and rewriting.order < max(TurnOrder):
+                rewriting = replace(rewriting, order=TurnOrder(rewriting.order + 1))
                 continue
         further = rewriting.showing(missing, chat.turns)
         if further == rewriting:

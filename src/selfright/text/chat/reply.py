@@ -84,6 +84,9 @@ class ChatFormat:
                 "model",
             )
         calls, thoughts = self._formats(source)
+        resumed = (
+            continue_final_message and not add_generation_prompt and _ends_in_thought(messages)
+        )
         prompt = render_chat(
             self._tokenizer,
             messages,
@@ -94,9 +97,10 @@ class ChatFormat:
             chat_template_kwargs=chat_template_kwargs,
             tool_format=calls,
             raw_text=raw_text,
+            thought_start=thoughts.start if thoughts and resumed else None,
         )
-        thinking = Thinking.OFF
-        if thoughts is not None:
+        thinking = Thinking.OPEN if thoughts and resumed else Thinking.OFF
+        if thoughts and not resumed:
             requested = template_variables(chat_template_kwargs).get("enable_thinking")
             prefill = _text_of(messages[-1]) if continue_final_message else None
             thinking = thoughts.state_after(prompt.text, prefill, requested)
@@ -121,6 +125,7 @@ class ChatFormat:
             tools=choice.schemas,
             parallel=choice.parallel,
             enforced=choice.enforced,
+            resumed=resumed,
         )
         markers = calls.markers if choice.tools else ()
         markers += (thoughts.start, thoughts.end) if thoughts else ()
@@ -180,6 +185,11 @@ def _spells_thinking(wanted: StructuredOutputsParams | None, markers: ReasoningF
         return False
     text = str([wanted.choice, wanted.regex, wanted.grammar, wanted.structural_tag])
     return markers.start in text or markers.end in text
+
+
+def _ends_in_thought(messages: Sequence[Any]) -> bool:
+    *earlier, last = read_messages(messages)[0]
+    return bool(earlier) and "reasoning" in last and not (last["content"] or "tool_calls" in last)
 
 
 def _text_of(message: Any) -> str:

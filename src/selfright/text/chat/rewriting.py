@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import hashlib
 import json
 from collections.abc import Sequence
@@ -9,11 +10,20 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from selfright.protocol.errors import RequestError
-from selfright.text.chat.conversation import text_part
+from selfright.text.chat.conversation import text_part, texts_joined
 from selfright.text.chat.coverage import Piece
 from selfright.text.chat.template_traits import Traits
 from selfright.text.parsers.tool_format import Call, ToolFormat
 from selfright.text.templates.template import Message
+
+
+class TurnOrder(enum.IntEnum):
+    """What a template may demand of the order of roles. Each step includes those before it."""
+
+    AS_GIVEN = 0
+    USER_FIRST = 1
+    NO_ROLE_TWICE = 2
+    ANSWER_AFTER_RESULTS = 3
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,7 @@ class Rewriting:
     traits: Traits
     tool_format: ToolFormat
     calls: Literal["as given", "apart from text", "as text"] = "as given"
+    order: TurnOrder = TurnOrder.AS_GIVEN
     documents_as_text: bool = False
     tools_as_text: bool = False
     names_as_text: frozenset[int] = frozenset()  # the indices of their messages
@@ -63,7 +74,7 @@ class Rewriting:
             turns = _with_one_call_a_turn(turns)
         if not traits.late_system:
             turns = _with_one_system_turn(turns, traits)
-        return [_for_template(turn, traits) for turn in turns]
+        return [_for_template(turn, traits) for turn in _in_order(turns, self.order)]
 
 
 def _is_named_assistant(turn: Message) -> bool:
@@ -140,7 +151,31 @@ def _merge(run: list[Message]) -> Message:
     if len(run) == 1:
         return run[0]
     middle = len(run) // 2  # by halves, or a run of thousands would be copied thousands of times
-    return _joined(_merge(run[:middle]), _merge(run[middle:])["content"])
+    first, second = _merge(run[:middle]), _merge(run[middle:])
+    merged = _joined(second | first, second["content"])
+    if "reasoning" in first and "reasoning" in second:
+        merged["reasoning"] = f"{first['reasoning']}\n\n{second['reasoning']}"
+    if "tool_calls" in first and "tool_calls" in second:
+        merged["tool_calls"] = first["tool_calls"] + second["tool_calls"]
+    return merged
+
+
+def _in_order(turns: list[Message], order: TurnOrder) -> list[Message]:
+    """What is added is empty, and stays in its place as the conversation grows."""
+    if order >= TurnOrder.USER_FIRST:
+        at = [*(turn["role"] in ("system", "developer") for turn in turns), False].index(False)
+        if at == len(turns) or turns[at]["role"] != "user":
+            turns = [*turns[:at], {"role": "user", "content": []}, *turns[at:]]
+    if order >= TurnOrder.NO_ROLE_TWICE:
+        turns = _merge_runs(turns, [turn["role"] != "tool" for turn in turns])
+    if order < TurnOrder.ANSWER_AFTER_RESULTS:
+        return turns
+    answered = turns[:1]
+    for turn in turns[1:]:
+        if turn["role"] == "user" and answered[-1]["role"] == "tool":
+            answered.append({"role": "assistant", "content": []})
+        answered.append(turn)
+    return answered
 
 
 def _with_system_text(turns: list[Message], text: str) -> list[Message]:
@@ -158,6 +193,7 @@ def _with_calls_as_text(turns: list[Message], tool_format: ToolFormat) -> list[M
             turn = _joined(rest, [text_part(tool_format.write(calls))])
         elif turn["role"] == "tool":
             parts = [text_part("<tool_response>"), *turn["content"], text_part("</tool_response>")]
+            parts = texts_joined(parts)
             turn = {"role": "user", "content": parts}
         rewritten.append(turn)
     return _merge_runs(rewritten, [turn["role"] == "tool" for turn in turns])

@@ -14,7 +14,8 @@ from selfright.text.templates.template import ChatTemplate, Message, TemplateLim
 _NAME, _FIRST, _SECOND = "probe_tool", "probe_first", "probe_second"
 _ID = "probe1234"  # nine letters and digits, as Mistral's templates demand
 _USER = {"role": "user", "content": "question"}
-_ASSISTANT = {"role": "assistant", "content": "answer"}
+_ANSWER = "probe_answer"
+_ASSISTANT = {"role": "assistant", "content": _ANSWER}
 _TOOL = {
     "type": "function",
     "function": {
@@ -33,7 +34,7 @@ _TOOL = {
 class Traits:
     parts: bool  # takes content as a list of parts, and so can place images
     system: bool
-    late_system: bool  # shows a second system message too, wherever it stands
+    late_system: bool  # shows a second system message too, where it stands
     developer: bool
     tools: bool  # shows the tools on offer
     calls: bool  # shows earlier calls and their results
@@ -67,12 +68,12 @@ def traits_of(template: ChatTemplate) -> Traits:
         arguments = f'{{"a": "{_FIRST}"}}'
     with_empty, with_null = with_calls(arguments), with_calls(arguments, content=None)
     first, second = ({"role": "system", "content": text} for text in (_FIRST, _SECOND))
-    two_systems = render(first, _USER, _ASSISTANT, second, _USER)
+    two_systems = render(first, _USER, _ASSISTANT, second, _USER).partition(_ANSWER)
     plain = render({"role": "user", "content": _FIRST})
     return Traits(
         parts=plain != "" and render({"role": "user", "content": [text_part(_FIRST)]}) == plain,
         system=_FIRST in render(first, _USER),
-        late_system=_FIRST in two_systems and _SECOND in two_systems,
+        late_system=_FIRST in two_systems[0] and _SECOND in two_systems[2],
         developer=re.search(r"""["']developer["']""", template.source) is not None,
         tools=_NAME in render(_USER, tools=[_TOOL]),
         calls=bool(with_empty),

@@ -10,6 +10,7 @@ from selfright.text.markers import DEEPSEEK_CALL_END as CALL_END
 from selfright.text.markers import DEEPSEEK_CALLS_BEGIN as CALLS_BEGIN
 from selfright.text.markers import DEEPSEEK_CALLS_END as CALLS_END
 from selfright.text.markers import DEEPSEEK_SEPARATOR as SEPARATOR
+from selfright.text.parsers.call_objects import FENCE, read_arguments
 from selfright.text.parsers.reader import Reader, Reading
 from selfright.text.parsers.tool_format import (
     Call,
@@ -43,12 +44,12 @@ class DeepSeekV31(ToolFormat):
             yield from reader.expect(self._before_name)
             name = yield from reader.name()
             yield from reader.expect(self._before_arguments.strip())
-            arguments = yield from reader.json_object()
-            yield from reader.expect(self._after_arguments.strip())
-            yield from reader.expect(CALL_END)
-            emit(Call(name, arguments))
-            if (yield from reader.expect(CALL_BEGIN, CALLS_END)) == CALLS_END:
-                reader.take()
+            yield from read_arguments(reader, name, emit)
+            yield from reader.skip(FENCE)
+            yield from reader.skip(CALL_END)
+            yield from reader.spaces()
+            if not (yield from reader.accept(CALL_BEGIN)):
+                yield from reader.skip(CALLS_END)
                 return
 
     def write(self, calls: Sequence[Call]) -> str:

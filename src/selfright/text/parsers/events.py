@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -17,12 +18,26 @@ class Content:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """Always whole: a part could not be taken back if the call were then cut off or malformed."""
+    """A piece of a call. One that is cut off, or goes wrong once begun, has no last piece."""
 
     index: int
     id: str
     name: str
-    arguments: str  # a JSON object
+    arguments: str  # those of all its pieces make a JSON object
+    first: bool = True
+    last: bool = True
 
 
 Event = Reasoning | Content | ToolCall
+
+
+def joined_calls(events: Iterable[Event]) -> list[ToolCall]:
+    """With each call's pieces made into one."""
+    pieces: dict[int, list[ToolCall]] = {}
+    for event in events:
+        if isinstance(event, ToolCall):
+            pieces.setdefault(event.index, []).append(event)
+    return [
+        replace(run[0], arguments="".join(piece.arguments for piece in run), last=run[-1].last)
+        for run in pieces.values()
+    ]

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from selfright.text.grammar.builder import Grammar
 from selfright.text.markers import TOOL_CALL_END, TOOL_CALL_START
+from selfright.text.parsers.call_objects import FENCE, read_calls
 from selfright.text.parsers.reader import Reader, Reading
 from selfright.text.parsers.tool_format import (
     Call,
     Emit,
     Schemas,
     ToolFormat,
-    call_from_object,
     json_calls,
     repeated,
     to_json,
@@ -22,6 +22,8 @@ from selfright.text.parsers.tool_format import (
 class Hermes(ToolFormat):
     name = "hermes"
     openers = (TOOL_CALL_START,)
+    leading_openers = outside_grammar = ("{", "[", FENCE)  # small models leave out the tags
+    ends_thinking = tuple(f"{TOOL_CALL_START}{blank}{{" for blank in ("\n", "", " "))
     markers = (TOOL_CALL_START, TOOL_CALL_END)
 
     @classmethod
@@ -29,12 +31,9 @@ class Hermes(ToolFormat):
         return TOOL_CALL_START in template
 
     def read(self, reader: Reader, tools: Schemas, emit: Emit) -> Reading[None]:
-        yield from reader.expect(TOOL_CALL_START)
-        call = call_from_object((yield from reader.json_object()))
-        yield from reader.spaces()
-        if not (yield from reader.at_end()):  # models often end the reply without the last tag
-            yield from reader.expect(TOOL_CALL_END)
-        emit(call)
+        tag = yield from reader.accept(TOOL_CALL_START)
+        yield from read_calls(reader, tools, emit, tagged=tag is not None)
+        yield from reader.skip(TOOL_CALL_END)
 
     def write(self, calls: Sequence[Call]) -> str:
         return "\n".join(f"{TOOL_CALL_START}\n{to_json(vars(c))}\n{TOOL_CALL_END}" for c in calls)

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from selfright.text.grammar.builder import Grammar
 from selfright.text.markers import PYTHON_TAG
-from selfright.text.parsers.reader import MalformedError, Reader, Reading
+from selfright.text.parsers.call_objects import read_calls
+from selfright.text.parsers.reader import Reader, Reading
 from selfright.text.parsers.tool_format import (
     Call,
     Emit,
     Schemas,
     ToolFormat,
-    call_from_object,
     json_calls,
     repeated,
     to_json,
@@ -30,17 +30,8 @@ class Llama3Json(ToolFormat):
         return "<|start_header_id|>" in template and '"parameters"' in template
 
     def read(self, reader: Reader, tools: Schemas, emit: Emit) -> Reading[None]:
-        tagged = yield from reader.accept(PYTHON_TAG)
-        while True:
-            call = call_from_object((yield from reader.json_object()))
-            if not tagged and call.name not in tools:  # just an answer in JSON
-                raise MalformedError
-            emit(call)
-            yield from reader.spaces()
-            if (yield from reader.accept(";")):
-                reader.take()
-            elif not (yield from reader.peek("{")):
-                return
+        tag = yield from reader.accept(PYTHON_TAG)
+        yield from read_calls(reader, tools, emit, tagged=tag is not None)
 
     def write(self, calls: Sequence[Call]) -> str:
         return "; ".join(to_json({"name": c.name, "parameters": c.arguments}) for c in calls)

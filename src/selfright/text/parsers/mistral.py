@@ -10,13 +10,13 @@ from selfright.text.grammar.builder import Grammar
 from selfright.text.markers import MISTRAL_ARGUMENTS as ARGUMENTS
 from selfright.text.markers import MISTRAL_CALL_ID as CALL_ID
 from selfright.text.markers import MISTRAL_CALLS as CALLS
+from selfright.text.parsers.call_objects import read_arguments, read_calls
 from selfright.text.parsers.reader import Reader, Reading
 from selfright.text.parsers.tool_format import (
     Call,
     Emit,
     Schemas,
     ToolFormat,
-    call_from_object,
     json_calls,
     repeated,
     to_json,
@@ -35,18 +35,13 @@ class Mistral(ToolFormat):
     def read(self, reader: Reader, tools: Schemas, emit: Emit) -> Reading[None]:
         yield from reader.expect(CALLS)
         yield from reader.spaces()
-        if (yield from reader.accept("[")):
-            while True:
-                emit(call_from_object((yield from reader.json_object())))
-                separator = yield from reader.expect(",", "]")
-                reader.take()
-                if separator == "]":
-                    return
+        if (yield from reader.peek("[", "{")):
+            return (yield from read_calls(reader, tools, emit))
         name = yield from reader.name()
         if (yield from reader.accept(CALL_ID)):
             yield from reader.name()  # models repeat ids, so each call gets a fresh one
         yield from reader.accept(ARGUMENTS)
-        emit(Call(name, (yield from reader.json_object())))
+        yield from read_arguments(reader, name, emit)
 
     def write(self, calls: Sequence[Call]) -> str:
         if ARGUMENTS in self.template:

@@ -58,13 +58,21 @@ def branches(tool: dict[str, Any], name: str) -> list[dict[str, Any]]:
         keywords = schema.keys() - _ANNOTATIONS
         if keywords == {"$ref"}:
             pending.append(follow_reference(tool, str(schema["$ref"])))
-        elif keywords == {"anyOf"} and isinstance(schema["anyOf"], list):
-            pending += schema["anyOf"]
+        elif (options := _options(schema, keywords)) is not None:
+            pending += options
         elif "type" in keywords and isinstance(schema["type"], list):
             pending += [schema | {"type": kind} for kind in schema["type"]]
         else:
             found.append({keyword: schema[keyword] for keyword in keywords})
     return [{}]
+
+
+def _options(schema: dict[str, Any], keywords: set[str]) -> list[Any] | None:
+    """Of a schema that is nothing but a choice among others."""
+    if len(keywords) == 1 and isinstance(options := schema[keyword := min(keywords)], list):
+        is_choice = keyword in ("anyOf", "oneOf") or (keyword == "allOf" and len(options) == 1)
+        return options if is_choice else None
+    return None
 
 
 def read_literal(text: str) -> Any:

@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from selfright.text.grammar.builder import Grammar
 from selfright.text.markers import PYTHON_END, PYTHON_START
+from selfright.text.parsers.json_values import QUOTES, copy_value
 from selfright.text.parsers.parameters import each_parameter, read_literal
 from selfright.text.parsers.reader import MalformedError, Reader, Reading
-from selfright.text.parsers.tool_format import Call, Emit, Schemas, ToolFormat, repeated, to_json
+from selfright.text.parsers.tool_format import (
+    Call,
+    CallPiece,
+    Emit,
+    Schemas,
+    ToolFormat,
+    repeated,
+    strict_json,
+    to_json,
+)
 
 _PLAIN = re.compile(r"""[^"'()\[\]{},]*""")
 
@@ -32,7 +41,7 @@ class Pythonic(ToolFormat):
             name = yield from reader.name()
             if not tagged and name not in tools:  # just an answer that begins with a bracket
                 raise MalformedError
-            emit(Call(name, (yield from _arguments(reader))))
+            yield from _arguments(reader, name, emit)
             closer: str | None = yield from reader.expect(",", "]")
             reader.take()
             yield from reader.spaces()
@@ -60,17 +69,26 @@ class Pythonic(ToolFormat):
         return {"[": calls, PYTHON_START: f'"[" {calls} {grammar.text(PYTHON_END)}?'}
 
 
-def _arguments(reader: Reader) -> Reading[dict[str, Any]]:
-    arguments: dict[str, Any] = {}
+def _arguments(reader: Reader, name: str, emit: Emit) -> Reading[None]:
+    def write(text: str) -> None:
+        emit(CallPiece(name, text))
+
     yield from reader.expect("(")
+    before = "{"
     while True:
         yield from reader.spaces()
         if (yield from reader.accept(")")):
-            return arguments
-        name = yield from reader.name()
+            return emit(CallPiece(name, "{}" if before == "{" else "}", last=True))
+        label = f"{before}{to_json((yield from reader.name()))}: "
         yield from reader.expect("=")
-        arguments[name] = read_literal((yield from reader.captured(_value(reader))))
+        yield from reader.spaces()
+        if (yield from reader.peek(*QUOTES)):
+            yield from copy_value(reader, write, label)
+            yield from reader.spaces()
+        else:
+            write(label + strict_json(read_literal((yield from reader.captured(_value(reader))))))
         yield from reader.accept(",")
+        before = ", "
 
 
 def _value(reader: Reader) -> Reading[None]:

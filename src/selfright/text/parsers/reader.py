@@ -31,14 +31,27 @@ class Reader:
         self._text = ""
         self._at = 0
         self._ended = False
+        self.ended_by_model = False  # and not by a limit or a stop string
         self._read: list[str] = []  # since the last take()
 
     def feed(self, text: str) -> None:
         self._text = self._text[self._at :] + text
         self._at = 0
 
-    def end(self) -> None:
-        self._ended = True
+    def end(self, by_model: bool = False) -> None:
+        self._ended, self.ended_by_model = True, by_model
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended
+
+    @property
+    def unread(self) -> str:
+        return self._text[self._at :]
+
+    def put_back(self, text: str) -> None:
+        """It is read next."""
+        self._text, self._at = text + self.unread, 0
 
     def take(self) -> str:
         """All that was read since the last take."""
@@ -50,6 +63,9 @@ class Reader:
         while self._at == len(self._text) and not self._ended:
             yield
         return self._at == len(self._text)
+
+    def model_ended(self) -> Reading[bool]:
+        return (yield from self.at_end()) and self.ended_by_model
 
     def peek(self, *options: str) -> Reading[str | None]:
         """Which of these comes next, if any; it stays unread. None may begin another."""
@@ -67,6 +83,16 @@ class Reader:
         if found is not None:
             self._advance(self._at + len(found))
         return found
+
+    def skip(self, *options: str) -> Reading[bool]:
+        """Reads blanks. If one of these follows, or is cut off, all that was read is dropped."""
+        yield from self.spaces()
+        if not (yield from self.accept(*options)):
+            if not (self._ended and self.unread and self._may_begin(self._at, options)):
+                return False
+            self._advance(len(self._text))
+        self.take()
+        return True
 
     def expect(self, *options: str) -> Reading[str]:
         """Reads blanks, and then one of these."""

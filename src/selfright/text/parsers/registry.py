@@ -15,6 +15,7 @@ from selfright.text.parsers.pythonic import Pythonic
 from selfright.text.parsers.qwen3_coder import Qwen3Coder
 from selfright.text.parsers.reasoning import ReasoningFormat
 from selfright.text.parsers.tool_format import ToolFormat
+from selfright.text.parsers.xlam import Xlam
 
 _Format = TypeVar("_Format", bound=ToolFormat | ReasoningFormat)
 
@@ -28,6 +29,7 @@ TOOL_FORMATS: dict[str, type[ToolFormat]] = {
     "llama3_json": Llama3Json,
     "mistral": Mistral,
     "pythonic": Pythonic,
+    "xlam": Xlam,
 }
 REASONING_FORMATS: dict[str, type[ReasoningFormat]] = {
     "qwen3": reasoning.Qwen3,

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from selfright.text.grammar.builder import Grammar
+from selfright.text.parsers.json_values import to_json as to_json
 from selfright.text.parsers.reader import MalformedError, Reader, Reading
 
 Schemas = Mapping[str, dict[str, Any]]  # each tool's parameters, by the tool's name
@@ -21,7 +22,16 @@ class Call:
     arguments: dict[str, Any]
 
 
-Emit = Callable[[Call], None]
+@dataclass(frozen=True)
+class CallPiece:
+    """More of a call that is being written. After its first, the call cannot be taken back."""
+
+    name: str
+    text: str  # of its arguments, as JSON
+    last: bool = False
+
+
+Emit = Callable[[Call | CallPiece], None]
 
 
 class ToolFormat(ABC):
@@ -30,6 +40,7 @@ class ToolFormat(ABC):
     name: ClassVar[str]
     openers: ClassVar[tuple[str, ...]] = ()  # texts that begin calls, anywhere in a reply
     leading_openers: ClassVar[tuple[str, ...]] = ()  # those that count only at a reply's start
+    outside_grammar: ClassVar[tuple[str, ...]] = ()  # those that count only if none is enforced
     markers: ClassVar[tuple[str, ...]] = ()  # texts that a vocabulary may hold as special tokens
     ends_thinking: ClassVar[tuple[str, ...]] = ()  # a call's beginning, in mid-thought
 
@@ -43,7 +54,7 @@ class ToolFormat(ABC):
 
     @abstractmethod
     def read(self, reader: Reader, tools: Schemas, emit: Emit) -> Reading[None]:
-        """Reads from an opener on, and emits each call at its end. May raise MalformedError."""
+        """Reads from an opener on, and emits each call whole or in pieces, or MalformedError."""
 
     @abstractmethod
     def write(self, calls: Sequence[Call]) -> str:
@@ -57,8 +68,11 @@ class ToolFormat(ABC):
         return f"call_{secrets.token_hex(12)}"
 
 
-def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def strict_json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError):  # a set, an infinity, ...
+        raise MalformedError from None
 
 
 def call_from_object(call: dict[str, Any]) -> Call:
@@ -66,7 +80,7 @@ def call_from_object(call: dict[str, Any]) -> Call:
     name, arguments = call.get("name"), call.get("arguments", call.get("parameters"))
     if isinstance(arguments, str):  # encoded twice, as the wire format would have it
         try:
-            arguments = json.loads(arguments or "{}")
+            arguments = json.loads(arguments or "{}", strict=False)
         except (ValueError, RecursionError):
             raise MalformedError from None
     if not name or not isinstance(name, str) or not isinstance(arguments, dict | None):
