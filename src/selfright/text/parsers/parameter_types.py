@@ -14,7 +14,10 @@ ANY: Types = frozenset(("string", "number", "boolean", "null", "array", "object"
 _NONE: Types = frozenset()
 _SYNONYMS = {
     **dict.fromkeys(("integer", "int", "float"), "number"),
-    "str": "string", "bool": "boolean", "list": "array", "dict": "object",
+    "str": "string",
+    "bool": "boolean",
+    "list": "array",
+    "dict": "object",
 }
 # Strictly, these do not rule out other types. But they show which one is meant.
 _IMPLIED = {
