@@ -69,9 +69,9 @@ def cramped(tiny_model):
 
 @pytest.fixture(scope="session")
 def obliging(tiny_model):
-    """The tiny model with a context of 256 tokens, and what vLLM's flags can add to a request."""
+    """The tiny model with a context of 512 tokens, and what vLLM's flags can add to a request."""
     flags = [
-        *("--max-model-len", 256, "--kv-cache-memory-bytes", "64M", "--reasoning-parser", "qwen3"),
+        *("--max-model-len", 512, "--kv-cache-memory-bytes", "64M", "--reasoning-parser", "qwen3"),
         *("--trust-request-chat-template", "--enable-prompt-token-ids"),
         *("--enable-request-id-headers", "--reasoning-effort-map", '{"max": "low"}'),
     ]

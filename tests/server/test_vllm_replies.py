@@ -164,7 +164,7 @@ def test_anthropics_max_tokens_0_fills_the_cache(claude):
 def test_anthropics_stop_reason_tells_a_full_context_from_max_tokens(claude):
     asked = {
         "model": "",
-        "messages": [{"role": "user", "content": "7" * 215}],
+        "messages": [{"role": "user", "content": "7" * 471}],
         "extra_body": SEVENS,
     }
     full = claude.messages.create(max_tokens=1000, **asked)
@@ -176,7 +176,7 @@ def test_anthropics_stop_reason_tells_a_full_context_from_max_tokens(claude):
 def test_anthropics_list_of_models(claude, obliging):
     [model] = claude.models.list()
     checked = anthropic.types.ModelInfo.model_validate(model.to_dict())
-    assert (checked.id, checked.max_input_tokens) == (obliging.model, 256)
+    assert (checked.id, checked.max_input_tokens) == (obliging.model, 512)
 
 
 def test_request_ids_in_headers(obliging, tiny):
