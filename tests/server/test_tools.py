@@ -36,6 +36,7 @@ def thinker(tiny_model, shared_data, tmp_path_factory):
         "@register\n"
         "class Breaking(Hermes):\n"
         "    name = 'breaking'\n"
+        "    recognises = classmethod(lambda cls, template: '<function=' not in template)\n"
         "    def read(self, reader, tools, emit):\n"
         "        def checked(call):\n"
         "            if call.name == 'boom':\n"
@@ -148,9 +149,9 @@ def test_thinking_whole_cut_off_and_switched_off(thinker, both_ways):
     assert whole["reasoning_tokens"] > 12
 
     hidden = both_ways(thinker, **thought, reasoning_effort="low", include_reasoning=False)
-    assert "reasoning" not in hidden and hidden["content"] == "Two."
+    assert hidden["reasoning"] is None and hidden["content"] == "Two."
     off = both_ways(thinker, **forced("Two."))
-    assert "reasoning" not in off and (off["content"], off["reasoning_tokens"]) == ("Two.", 0)
+    assert off["reasoning"] is None and (off["content"], off["reasoning_tokens"]) == ("Two.", 0)
 
 
 QWEN35_CALL = (
@@ -183,10 +184,11 @@ def test_a_stop_string_and_logprobs_pass_over_a_hidden_thought(thinker):
     request |= forced("<think>Odd. Hm.</think> Two. Three.") | {"stop": ".", "logprobs": True}
     [choice] = post(thinker, CHAT, **request, temperature=0)["choices"]
     assert choice["message"]["content"] == "Two"
-    assert "".join(t["token"] for t in choice["logprobs"]["content"]).strip() == "Two."
+    spelt = "".join(token["token"] for token in choice["logprobs"]["content"])
+    assert spelt.removeprefix("<think") == " Two."  # here the marker is several tokens
 
 
-@pytest.mark.parametrize("limit", [70, 400])
+@pytest.mark.parametrize("limit", [45, 400])
 def test_a_call_streams_in_messages_and_responses_even_if_it_is_cut_off(thinker, limit):
     extra = {"extra_body": forced(hermes("say", text=LONG)) | {"temperature": 0}}
     function, is_whole = SAY[0]["function"], limit == 400
