@@ -22,6 +22,7 @@ NUMPY = "numpy<2.4"  # Triton 3.6's interpreter fails on later ones
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 32))]
 COMPARED = (*SIMILAR_FAMILIES, "gpt_oss")  # with transformers, by check_gpu.py
 _UNUSED = {"hf_xet", "uvloop", "bin", "tests", "__pycache__"}  # nothing is downloaded or served
+_UNUSED_LIBRARIES = ("libavif", "libfreetype", "libharfbuzz")  # Pillow loads them only on demand
 
 
 def install(site: Path) -> None:
@@ -40,7 +41,8 @@ def contents(site: Path) -> Iterator[tuple[Path, str]]:
             if path.is_file() and path.suffix not in (".pyc", ".so"):
                 yield path, str(path.relative_to(ROOT))
     for path in site.rglob("*"):
-        if path.is_file() and not _UNUSED & set(path.relative_to(site).parts):
+        unused = _UNUSED & set(path.relative_to(site).parts)
+        if path.is_file() and not unused and not path.name.startswith(_UNUSED_LIBRARIES):
             yield path, f"site/{path.relative_to(site)}"
     checkpoints = [random_checkpoint(family) for family in FAMILIES + SIMILAR_FAMILIES]
     checkpoints += [random_checkpoint(family, tokenizer=True) for family in ("llama", "qwen3_5")]
