@@ -15,8 +15,10 @@ from selfright.arguments.flags import read_value
 from selfright.arguments.parser import parse_command_line
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import ConfigError
-from selfright.server.http.listener import EVERY_ADDRESS, LOOPBACK, listen, tls_context
+from selfright.server.http.listener import EVERY_ADDRESS, LOOPBACK, tls_context
 from selfright.server.options import FLAGS, ServerOptions
+from selfright.server.reload.first_process import FirstProcess
+from selfright.server.reload.handover import VARIABLE, Successor
 from selfright.system.exiting import exit_within
 
 _STOP_SECONDS = 3.0
@@ -32,7 +34,10 @@ def main(argv: list[str]) -> int:
     config = engine_args.create_engine_config()
     options = server_options(given, config)
     tls = tls_context(options)
-    with closing(listen(options.host, options.port)) as listener:
+    handover = os.environ.pop(VARIABLE, None)
+    role = Successor(handover, options) if handover else FirstProcess(options)
+    failure = None
+    with closing(role.listener):
         from selfright.frontend.engine import Engine
 
         engine = Engine(config, not engine_args.disable_log_stats, engine_args.enable_log_requests)
@@ -40,10 +45,12 @@ def main(argv: list[str]) -> int:
             # The worker is loading the weights while the HTTP stack is imported.
             from selfright.server.lifecycle import serve
 
-            serve(engine, options, listener, tls)
+            serve(engine, options, role, tls)
+        except Exception as error:  # it ends the process only if no other server has taken over
+            failure = error
         finally:
             engine.shutdown()
-    return 0
+    return role.finish(failure)
 
 
 def _stop_starting(*_: object) -> None:

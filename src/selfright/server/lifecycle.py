@@ -25,6 +25,8 @@ from selfright.server.http.connection import Connection
 from selfright.server.http.listener import Listener
 from selfright.server.options import ServerOptions
 from selfright.server.page.routes import STATUS_PATH
+from selfright.server.reload.first_process import FirstProcess
+from selfright.server.reload.handover import Successor
 from selfright.server.service import Service
 from selfright.system.exiting import exit_within
 from selfright.system.log import get_logger
@@ -37,13 +39,14 @@ _SWITCH_SECONDS = 0.001  # how long a busy thread may keep the event loop out of
 
 
 def serve(
-    engine: Engine, options: ServerOptions, listener: Listener, tls: SSLContext | None
+    engine: Engine, options: ServerOptions, role: FirstProcess | Successor, tls: SSLContext | None
 ) -> None:
-    """Returns after a signal. Raises what kept the engine from starting, or made it give up."""
+    """Returns after a signal or a reload. Raises why the engine could not start, or gave up."""
+    store = Store(options.batch_dir) if options.batch_dir else None
 
     async def run() -> None:
         service = Service(engine, options)
-        server = _Server(service, listener, tls)
+        server = _Server(service, role, tls, store)
         try:
             await server.serve([])  # its Acceptor brings the connections
         finally:
@@ -51,10 +54,14 @@ def serve(
         if server.failure is not None:
             raise server.failure
 
-    _log_who_can_connect(options, listener)
+    _log_who_can_connect(options, role.listener)
     sys.setswitchinterval(_SWITCH_SECONDS)
     _route_uvicorn_logs(options.uvicorn_log_level)
-    uvloop.run(run())
+    try:
+        uvloop.run(run())
+    finally:
+        if store is not None:  # only now have the threads that write to it ended
+            store.release_jobs()
 
 
 def _log_who_can_connect(options: ServerOptions, listener: Listener) -> None:
@@ -84,9 +91,15 @@ def _is_not_the_page_polling(record: logging.LogRecord) -> bool:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, listener: Listener, tls: SSLContext | None) -> None:
-        options = service.options
-        self._batches = Runner(service, Store(options.batch_dir)) if options.batch_dir else None
+    def __init__(
+        self,
+        service: Service,
+        role: FirstProcess | Successor,
+        tls: SSLContext | None,
+        store: Store | None,
+    ) -> None:
+        options, listener = service.options, role.listener
+        self._batches = Runner(service, store) if store else None
         config = uvicorn.Config(
             build_app(service, listener.on_loopback, self._batches),
             http="httptools",
@@ -101,7 +114,9 @@ class _Server(uvicorn.Server):
         self._service = service
         self._url = listener.url(tls is not None)
         self._acceptor = Acceptor(listener, tls, self._new_connection, self._count_ranks)
+        self._role = role
         self._signalled = False
+        self._replaced = asyncio.Event()
         self._stop = asyncio.Event()
         self._stop_now = asyncio.Event()
 
@@ -124,6 +139,7 @@ class _Server(uvicorn.Server):
 
     def _on_signal(self, loop: asyncio.AbstractEventLoop, number: int, frame: object) -> None:
         at_once, self._signalled = number == signal.SIGINT or self._signalled, True
+        self._role.note_stop(number)
         exit_within(_EXIT_SECONDS + (0 if at_once else self._service.options.shutdown_timeout))
         with contextlib.suppress(RuntimeError):  # the loop has ended
             if at_once:
@@ -132,13 +148,15 @@ class _Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         with contextlib.closing(self._acceptor):
-            self._acceptor.start()
+            if self._role.accepts_while_loading:
+                self._acceptor.start()
             await self._serve_until_stopped()
 
     async def _serve_until_stopped(self) -> None:
         """Sleeps until there is a reason to stop. uvicorn's own loop wakes ten times a second."""
         engine_ends = asyncio.create_task(self._run_engine())
-        await _first(engine_ends, asyncio.create_task(self._stop.wait()))
+        retires = asyncio.create_task(self._retire_once_replaced())
+        await _first(engine_ends, retires, asyncio.create_task(self._stop.wait()))
         if self._batches is not None:
             self._batches.stop()
         engine, seconds = self._service.engine, self._service.options.shutdown_timeout
@@ -152,12 +170,35 @@ class _Server(uvicorn.Server):
         await asyncio.wrap_future(engine.drain(0))
         self.failure = engine.failure
 
+    async def _retire_once_replaced(self) -> None:
+        await self._replaced.wait()
+        options = self._service.options
+        configured = {adapter.lora_name for adapter in options.lora_modules}
+        if added := sorted(self._service.engine.loras.keys() - configured):
+            logger.warning("Load these adapters again, if the new server lacks them: %s.", added)
+        # Each client is told with its next reply, and then connects to the new server.
+        self.server_state.default_headers.append((b"connection", b"close"))
+        try:
+            await asyncio.wait_for(self._acceptor.retire(), options.reload_timeout)
+        except asyncio.TimeoutError:
+            logger.warning("The old server's requests outlasted --reload-timeout, and are ended.")
+        self._stop_now.set()
+
+    def _note_replaced(self, loop: asyncio.AbstractEventLoop) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has ended
+            loop.call_soon_threadsafe(self._replaced.set)
+
     async def _run_engine(self) -> None:
         try:
             await self._service.load()
             gc.freeze()  # what exists now stays, so no collection need walk it again
             names = ", ".join(self._service.engine.config.served_model_names)
             logger.info("Application startup complete. Serving %s at %s", names, self._url)
+            if not self._role.accepts_while_loading:
+                self._acceptor.start()
+            self._role.note_ready(
+                functools.partial(self._note_replaced, asyncio.get_running_loop())
+            )
             if self._batches is not None:
                 self._batches.start()
             await asyncio.wrap_future(self._service.engine.supervisor.stopped)

@@ -188,6 +188,9 @@ class ServerOptions:
     shutdown_timeout: float = _option(
         values.number.between(0), 25.0, "seconds that open requests get after SIGTERM"
     )
+    reload_timeout: float = _option(
+        _seconds, 1800.0, "seconds after SIGHUP for the new server to start, then the old to finish"
+    )
 
     @property
     def batch_retention_seconds(self) -> int:

@@ -84,12 +84,16 @@ class Store:
             ) from None
 
     def claim_jobs(self) -> bool:
-        """Whether this process runs the batches. Once it does, it does until it ends."""
+        """Whether this process runs the batches. Once it does, it does until `release_jobs`."""
         try:
             fcntl.flock(self._runner_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         return True
+
+    def release_jobs(self) -> None:
+        """For good. After a reload, the process may outlive its server."""
+        self._runner_lock.close()
 
     def bytes_used(self, owner: str) -> int:
         total = "SELECT total(bytes + ?) FROM {} WHERE owner = ?"

@@ -22,6 +22,7 @@ _RESERVE, _RESERVE_PER_RANK = 256, 8
 _BATCH = 64
 _IDLE_SECONDS = 1.0  # a connection that has been quiet for less may be about to ask
 _RETRY_SECONDS = 0.05
+_REUSE_SECONDS = 6.0  # the OpenAI and Anthropic SDKs reuse a connection for 5
 
 
 class Acceptor:
@@ -51,6 +52,18 @@ class Acceptor:
     def close(self) -> None:
         self._pause()
         self._listener.close()
+
+    async def retire(self) -> None:
+        """Leaves new clients to another server, and returns once ours have gone.
+
+        To close a connection that was just used could cut off its next request.
+        """
+        self._pause()
+        while self._open:
+            before = time.monotonic() - _REUSE_SECONDS
+            for connection in [each for each in self._open if each.idle_since < before]:
+                connection.drop()
+            await asyncio.sleep(_RETRY_SECONDS)
 
     def _pause(self) -> None:
         if self._retry is not None:

@@ -47,7 +47,8 @@ def _limited(fd: int, seconds: float, memory: int) -> Iterator[None]:
 
 
 def _lower_priority(niceness: int) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # sent to the whole group, they start a drain
+    # Sent to the whole group, these start a drain or a reload.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     for number in (signal.SIGPROF, signal.SIGIO):
         signal.signal(number, signal.SIG_DFL)
