@@ -1,5 +1,6 @@
 """The deployment files agree with the product. deploy/lint.sh checks their syntax."""
 
+import configparser
 import json
 import re
 import socket
@@ -30,6 +31,15 @@ def test_the_pod_starts_with_its_flags_and_has_time_to_drain(tiny):
     paths = [container[probe]["httpGet"]["path"] for probe in probes]
     assert paths == ["/health", "/health", "/ready"]
     assert {tiny.http.get(path).status_code for path in paths} == {200}
+
+
+def test_the_unit_starts_with_its_flags_and_has_time_to_drain(tmp_path):
+    unit = configparser.ConfigParser(interpolation=None)
+    unit.read(DEPLOY / "selfright.service")
+    _, command, *flags, config = unit["Service"]["ExecStart"].split()
+    (tmp_path / Path(config).name).write_text("model: some/model")
+    _, options = parse_command_line([*flags, str(tmp_path / Path(config).name)], command, "", FLAGS)
+    assert unit["Service"].getint("TimeoutStopSec") >= options["shutdown_timeout"] + 5
 
 
 @pytest.mark.parametrize("name", ["Dockerfile", "Dockerfile.cuda"])

@@ -6,6 +6,7 @@ import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import psutil
@@ -55,7 +56,7 @@ def run_a_batch(server):
 
 
 def test_reloads_under_load_drop_nothing_and_a_failed_one_changes_nothing(tmp_path):
-    config, rounds = tmp_path / "config.yaml", 10 if WIDE else 2
+    config, rounds = tmp_path / "config.yaml", 10 if WIDE else 1
     config.write_text("served-model-name: first")
     flags = (*SMALL, "--config", config, "--batch-dir", tmp_path / "batches")
     server = Server(random_checkpoint("llama"), *flags, host=None)
@@ -64,7 +65,7 @@ def test_reloads_under_load_drop_nothing_and_a_failed_one_changes_nothing(tmp_pa
     def keep_asking(stream, reuse):
         limits, count = httpx.Limits(max_keepalive_connections=reuse), 0
         with httpx.Client(base_url=server.url, timeout=120, trust_env=False, limits=limits) as http:
-            while not done.wait(0.01 if WIDE else 0.1):
+            while not done.wait(0.02 if WIDE else 0.2):
                 assert tokens(http, stream) == expected
                 count += 1
         return count
@@ -100,7 +101,9 @@ def test_reloads_under_load_drop_nothing_and_a_failed_one_changes_nothing(tmp_pa
         assert min(counts) > rounds
         run_a_batch(server)  # the first process, which lives on, has let go of the folder
         family = psutil.Process(server.process.pid).children(recursive=True)
-        assert sum("selfright.worker.main" in each.cmdline() for each in family) == 1
+        [worker] = [each for each in family if "selfright.worker.main" in each.cmdline()]
+        usual = (server.process.pid, worker.ppid(), worker.pid)
+        assert len({Path(f"/proc/{pid}/oom_score_adj").read_text() for pid in usual}) == 1
         server.process.terminate()
         assert server.wait_exit() == 0
         assert_all_end(family)

@@ -12,6 +12,7 @@ from selfright.backends.interface import Footprint
 from selfright.protocol.config import EngineConfig, SpeculativeConfig
 from selfright.protocol.errors import CheckpointError, ConfigError
 from selfright.system.host import Limit
+from selfright.weights.files.contents import content_digest
 from selfright.worker.start.memory import Needs, fit, needs_of
 from selfright.worker.start.plan import make_plan
 from tests.support.checkpoints import edited_copy, random_checkpoint
@@ -155,9 +156,18 @@ def test_a_replacement_takes_what_was_settled_unless_the_weights_changed(plan_in
     settled = plan_in(folder, num_gpu_blocks_override=5).settled
     again = plan_in(folder, memory=MiB, quota=3, settled=settled)
     assert (again.settled, again.target.context) == (settled, 80)
-    os.utime(next(folder.glob("*.safetensors")), (0, 0))
+    files, config = again.checkpoint.weight_files, again.checkpoint.config
+    known = replace(settled, contents=content_digest(files, config))
+    weights = next(folder.glob("*.safetensors"))
+    os.utime(weights, (0, 0))
+    assert content_digest(files, config) is None
     with pytest.raises(CheckpointError, match="changed since"):
-        plan_in(folder, settled=settled)
+        plan_in(folder, settled=settled)  # with no digest, a copy cannot be told from a change
+    assert plan_in(folder, settled=known).settled == known
+    stored = weights.read_bytes()
+    weights.write_bytes(stored[:-1] + bytes([stored[-1] ^ 1]))
+    with pytest.raises(CheckpointError, match="changed since"):
+        plan_in(folder, settled=known)
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused(plan_in):

@@ -11,6 +11,10 @@ class ConfigError(SelfrightError, ValueError):
     """An option, or the host, rules out this start."""
 
 
+class UpgradedError(ConfigError):
+    """The installed code is no longer the code that is running."""
+
+
 class CheckpointError(SelfrightError, ValueError):
     """A model's files are missing, damaged or unsupported."""
 

@@ -20,6 +20,7 @@ class Settled(msgspec.Struct, frozen=True, kw_only=True):
     pages: int
     states: int
     fingerprint: str | None = None  # of the checkpoint: a replacement refuses changed files
+    contents: str | None = None  # their digest, by which it knows a copy; the front end adds it
 
 
 class Fault(msgspec.Struct, frozen=True):
@@ -184,6 +185,7 @@ class Ready(msgspec.Struct, tag=True):
     pooling_tasks: tuple[str, ...] = ()  # a model that has any generates no tokens
     encoder: bool = False  # every token sees every other
     image_geometry: ImageGeometry | None = None  # None if the model takes no images
+    weight_files: dict[str, int] = {}  # each one's path, and its time when it was fingerprinted
 
 
 class Loading(msgspec.Struct, tag=True):

@@ -130,6 +130,12 @@ class _Server(uvicorn.Server):
         ranks = engine.config.tensor_parallel_size * engine.config.pipeline_parallel_size
         return ranks * engine.replicas
 
+    def _local_workers(self) -> list[int]:
+        engine = self._service.engine
+        if engine.config.distributed_executor_backend == "ray":
+            return []
+        return [pid for ranks in engine.worker_pids for pid in ranks]
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         # Not the loop's own handlers, which would never run if the loop were stuck.
@@ -196,9 +202,8 @@ class _Server(uvicorn.Server):
             logger.info("Application startup complete. Serving %s at %s", names, self._url)
             if not self._role.accepts_while_loading:
                 self._acceptor.start()
-            self._role.note_ready(
-                functools.partial(self._note_replaced, asyncio.get_running_loop())
-            )
+            retire = functools.partial(self._note_replaced, asyncio.get_running_loop())
+            self._role.note_ready(retire, self._local_workers())
             if self._batches is not None:
                 self._batches.start()
             await asyncio.wrap_future(self._service.engine.supervisor.stopped)

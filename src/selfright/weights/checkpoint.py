@@ -90,6 +90,11 @@ class Checkpoint:
         """Changes whenever the weights' files or the config do. Random weights have none."""
         return fingerprint(self._weights.files, self.config) if self._weights.files else None
 
+    @cached_property
+    def weight_files(self) -> dict[str, int]:
+        """Each one's path and modification time."""
+        return {str(file): file.stat().st_mtime_ns for file in self._weights.files}
+
     @property
     def local_fingerprint(self) -> str | None:
         """For a cache that all of a host's models share.

@@ -114,6 +114,7 @@ def _start(link: Link, progress: ProgressPage) -> tuple[StepLoop, list[ToWorker]
     site, member = ranks.join(start, site, link.send, await_leader)
     progress.enter("checking the model and memory", _PLAN_SECONDS)
     plan = make_plan(start.config, start.settled, site)
+    weight_files = plan.checkpoint.weight_files  # before they are read
     last_report = 0.0
 
     def report(done: int, total: int) -> None:
@@ -141,6 +142,7 @@ def _start(link: Link, progress: ProgressPage) -> tuple[StepLoop, list[ToWorker]
             loop.pooling_tasks,
             encoder=bool(model.pooler and model.pooler.spec.encoder),
             image_geometry=model.vision.geometry if model.vision else None,
+            weight_files=weight_files,
         )
     )
     return loop, early

@@ -18,11 +18,13 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from selfright.frontend.processes.interface import ExitReport, Location, ProgressSnapshot, Rank
+from selfright.protocol.errors import UpgradedError
 from selfright.protocol.framing import FramedSocket
 from selfright.protocol.messages import FromWorker, ToWorker
 from selfright.protocol.progress import ProgressPage
 from selfright.system import host
 from selfright.system.children import child_environment, module_command
+from selfright.system.installation import code_digest
 from selfright.system.log import get_logger
 
 logger = get_logger(__name__)
@@ -175,6 +177,7 @@ class LocalLauncher:
         self._ranks = ranks
         self._environment = environment
         self._reserve = ExitStack()
+        self._code: str | None = None  # as it was for the first worker
 
     def launch(self, replica: int, replicas: int) -> Future[list[Rank]]:
         self._reserve.close()
@@ -192,13 +195,19 @@ class LocalLauncher:
         launched: Future[list[Rank]] = Future()
         ranks: list[Rank] = []
         try:
+            if self._code and self._code != code_digest():
+                raise UpgradedError(
+                    "Selfright's installed files have changed since the engine started, and two "
+                    "versions must not work together. Reload the server with SIGHUP, or restart"
+                )
             with ExitStack() as undo:
                 for slot in range(replica * self._ranks, (replica + 1) * self._ranks):
                     location = Location(None, slot, replicas * self._ranks)
                     ranks.append(WorkerProcess(self._environment, location))
                     undo.callback(ranks[-1].close)
+                self._code = self._code or code_digest()  # while the worker starts
                 undo.pop_all()
-        except OSError as error:
+        except (OSError, UpgradedError) as error:
             launched.set_exception(error)
         else:
             launched.set_result(ranks)

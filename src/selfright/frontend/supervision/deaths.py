@@ -13,6 +13,7 @@ from selfright.protocol.errors import (
     EngineDeadError,
     RankLostError,
     SelfrightError,
+    UpgradedError,
 )
 from selfright.protocol.messages import Fault
 
@@ -115,6 +116,8 @@ def not_launched(who: str, error: BaseException) -> Death:
     foreseen = isinstance(error, OSError | SelfrightError)
     fault = Fault(type(error).__name__, str(error)) if foreseen else Fault.of(error)
     summary = f"{who} could not be started: {str(error).rstrip('.')}."
+    if isinstance(error, UpgradedError):
+        return Death(summary, "After an upgrade, reload at once.", fault)
     return Death(summary, advice if isinstance(error, OSError) else _CHECK_THE_NODES, fault)
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import select
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -24,6 +27,7 @@ from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import RequestFailedError, SelfrightError
 from selfright.protocol.messages import Abort, Loading, Ready, ResetPrefixCache, Step, Submit
 from selfright.system.log import get_logger
+from selfright.weights.files.contents import content_digest
 
 logger = get_logger(__name__)
 
@@ -59,6 +63,7 @@ class ReplicaSet:
         self._metrics = metrics
         self._on_started: Callable[[Ready], None] | None = on_started  # None once it has started
         self._first_ready: Ready | None = None
+        self._contents: str | None = None  # the weights' digest, once a thread has made it
         self._scaling: _Scaling | None = None
         self._has_new_death = False  # a death has left work for `advance`
 
@@ -133,8 +138,17 @@ class ReplicaSet:
     def _launch(self, number: int) -> RankGroup:
         launching = self._launcher.launch(number, max(self._config.data_parallel_size, number + 1))
         group = RankGroup(number, launching, self._limits.freeze_seconds)
-        group.start(self._config, self._first_ready.settled if self._first_ready else None)
+        ready = self._first_ready
+        group.start(
+            self._config, replace(ready.settled, contents=self._contents) if ready else None
+        )
         return group
+
+    def _digest_weights(self, ready: Ready) -> None:
+        """It takes seconds, so it has a thread of its own, which yields to all other work."""
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+        self._contents = content_digest(ready.weight_files, ready.model_config)
 
     def _on_step(self, replica: Replica, step: Step, now: float) -> None:
         if replica.assignment is None:  # all that it has been given is the probe request
@@ -153,6 +167,7 @@ class ReplicaSet:
         assert group is not None
         if self._first_ready is None:
             self._first_ready = ready
+            threading.Thread(target=self._digest_weights, args=(ready,), daemon=True).start()
             self._metrics.describe_cache(config, ready.settled)
             for note in ready.notes:
                 logger.info("%s", note)

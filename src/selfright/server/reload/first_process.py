@@ -14,7 +14,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -51,6 +51,7 @@ class FirstProcess:
         self._environment = dict(os.environ)
         self._own = self._current = _Server()
         self._servers = [self._own]
+        self._timeout = options.reload_timeout  # the current server's
         self._deadline = math.inf  # of the server that is not the current one
         self._sighup_at = -math.inf
         self._wanted = self._stopping = False
@@ -62,8 +63,8 @@ class FirstProcess:
         self._under_nohup = before == signal.SIG_IGN
         threading.Thread(target=self._run, name="selfright-reload", daemon=True).start()
 
-    def note_ready(self, retire: Callable[[], None]) -> None:
-        self._events.put(partial(self._on_ready, self._own, retire))
+    def note_ready(self, retire: Callable[[], None], workers: Iterable[int]) -> None:
+        self._events.put(partial(self._on_ready, self._own, retire, self._timeout))
 
     def note_stop(self, number: int) -> None:
         self._events.put(partial(self._stop, number))
@@ -134,18 +135,19 @@ class FirstProcess:
         logger.info("Reloading: process %d takes over once it is ready.", process.pid)
         server = _Server(process)
         self._servers.append(server)
-        self._deadline = time.monotonic() + options.reload_timeout
+        self._deadline = time.monotonic() + self._timeout
         threading.Thread(target=self._watch, args=(server, ours), daemon=True).start()
 
     def _watch(self, server: _Server, control: socket.socket) -> None:
         assert server.process is not None
         with control:
             with suppress(OSError):
-                if control.recv(1) == READY:
-                    self._events.put(partial(self._on_ready, server, lambda: control.send(RETIRE)))
+                if ready := control.recv(READY.size):
+                    retire = partial(control.send, RETIRE)
+                    self._events.put(partial(self._on_ready, server, retire, *READY.unpack(ready)))
             self._events.put(partial(self._on_ended, server, server.process.wait()))
 
-    def _on_ready(self, server: _Server, retire: Callable[[], object]) -> None:
+    def _on_ready(self, server: _Server, retire: Callable[[], object], timeout: float) -> None:
         server.retire = retire
         if server.process is None or self._stopping:
             return
@@ -153,7 +155,8 @@ class FirstProcess:
         assert old.retire is not None
         with suppress(OSError):  # it has just ended
             old.retire()
-        self._deadline = time.monotonic() + self._options.reload_timeout + _EXIT_SECONDS
+        self._deadline = time.monotonic() + self._timeout + _EXIT_SECONDS
+        self._timeout = timeout
         logger.info("Reloaded: process %d has taken over.", server.process.pid)
 
     def _on_ended(self, server: _Server, status: int) -> None:

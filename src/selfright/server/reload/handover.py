@@ -8,8 +8,9 @@ from __future__ import annotations
 import os
 import signal
 import socket
+import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import msgspec
@@ -17,10 +18,12 @@ import msgspec
 from selfright.protocol.errors import ConfigError
 from selfright.server.http.listener import Listener
 from selfright.server.options import ServerOptions
+from selfright.server.reload.oom_preference import OomPreference
 
 VARIABLE = "_SELFRIGHT_HANDOVER"  # holds a Handover, as JSON
 VERSION = 1
-READY, RETIRE = b"r", b"q"  # from the new server, and to it
+READY = struct.Struct("d")  # from the new server: its --reload-timeout
+RETIRE = b"q"  # to it
 
 
 class Handover(msgspec.Struct, frozen=True):
@@ -48,14 +51,17 @@ class Successor:
             )
         self.listener = Listener([socket.socket(fileno=fd) for fd in handover.listening])
         self._control = socket.socket(fileno=handover.control)
+        self._timeout = options.reload_timeout
+        self._oom_preference = OomPreference()
         self._retire: Callable[[], None] = lambda: None
         # Reloading is the first process's job. Unlike SIG_IGN, a handler is not inherited.
         signal.signal(signal.SIGHUP, lambda *_: None)
         threading.Thread(target=self._obey, name="selfright-handover", daemon=True).start()
 
-    def note_ready(self, retire: Callable[[], None]) -> None:
+    def note_ready(self, retire: Callable[[], None], workers: Iterable[int]) -> None:
+        self._oom_preference.withdraw(workers)
         self._retire = retire
-        self._control.send(READY)
+        self._control.send(READY.pack(self._timeout))
 
     def note_stop(self, number: int) -> None:
         """It has no other server to tell."""

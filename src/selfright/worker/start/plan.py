@@ -14,6 +14,7 @@ from selfright.protocol.errors import CheckpointError, ConfigError
 from selfright.protocol.messages import Settled
 from selfright.system.host import Limit, format_bytes
 from selfright.weights.checkpoint import Checkpoint
+from selfright.weights.files.contents import content_digest
 from selfright.worker.execution.recording import Recording, backend_options, record
 from selfright.worker.start.memory import SHORTEST_CONTEXT, Fit, Needs, check_room, fit, needs_of
 from selfright.worker.start.site import Site, memory_limit, world_size
@@ -89,12 +90,20 @@ def make_plan(
 
 def open_checkpoint(config: EngineConfig, settled: Settled | None, site: Site) -> Checkpoint:
     checkpoint = read_checkpoint(config.model, config.load_format, config.hf_overrides)
-    if settled and site.one_host and settled.fingerprint != checkpoint.fingerprint:
+    if settled and site.one_host and not _has_the_same_weights(checkpoint, settled):
         raise CheckpointError(
             f"The weights in {config.model} have changed since the engine started, so a new "
-            "worker would not continue its streams faithfully. Restart the engine."
+            "worker would not continue its streams faithfully. Restart the engine, or reload the "
+            "server with SIGHUP."
         )
     return checkpoint
+
+
+def _has_the_same_weights(checkpoint: Checkpoint, settled: Settled) -> bool:
+    if settled.fingerprint == checkpoint.fingerprint:
+        return True
+    known = settled.contents
+    return known is not None and known == content_digest(checkpoint.weight_files, checkpoint.config)
 
 
 def rank_options(config: EngineConfig, settled: Settled | None, site: Site) -> BackendOptions:

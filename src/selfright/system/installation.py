@@ -1,0 +1,21 @@
+"""What is installed now, which an upgrade may have made differ from what this process runs."""
+
+from __future__ import annotations
+
+import hashlib
+from contextlib import suppress
+from importlib.machinery import all_suffixes
+from pathlib import Path
+
+import selfright
+
+
+def code_digest() -> str:
+    """Of the modules' and kernels' bytes: to install the same build again is no change."""
+    digest, suffixes = hashlib.sha256(), tuple(all_suffixes())
+    for root in map(Path, selfright.__path__):  # an editable install keeps the kernels apart
+        for path in sorted(root.rglob("*")):
+            if path.name.endswith(suffixes) and path.parent.name != "__pycache__":
+                with suppress(FileNotFoundError):  # an installer is at work
+                    digest.update(bytes(path.relative_to(root)) + b"\0" + path.read_bytes())
+    return digest.hexdigest()
