@@ -31,6 +31,8 @@ from selfright.weights.files.contents import content_digest
 
 logger = get_logger(__name__)
 
+_JOIN_SECONDS = 1.0
+
 
 @dataclass
 class _Scaling:
@@ -64,6 +66,8 @@ class ReplicaSet:
         self._on_started: Callable[[Ready], None] | None = on_started  # None once it has started
         self._first_ready: Ready | None = None
         self._contents: str | None = None  # the weights' digest, once a thread has made it
+        self._digesting: threading.Thread | None = None
+        self._closed = threading.Event()
         self._scaling: _Scaling | None = None
         self._has_new_death = False  # a death has left work for `advance`
 
@@ -128,10 +132,13 @@ class ReplicaSet:
         self._resize(size)
 
     def close(self) -> None:
+        self._closed.set()
         try:
             for replica in self.replicas:
                 replica.close_group()
             self._launcher.close()
+            if self._digesting:
+                self._digesting.join(_JOIN_SECONDS)
         except Exception:  # the callers must still be told that the engine has stopped
             logger.exception("The workers could not all be closed.")
 
@@ -144,11 +151,12 @@ class ReplicaSet:
         )
         return group
 
-    def _digest_weights(self, ready: Ready) -> None:
+    def _digest_weights(self) -> None:
         """It takes seconds, so it has a thread of its own, which yields to all other work."""
         with suppress(OSError):
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
-        self._contents = content_digest(ready.weight_files, ready.model_config)
+        if ready := self._first_ready:
+            self._contents = content_digest(ready.weight_files, ready.model_config, self._closed)
 
     def _on_step(self, replica: Replica, step: Step, now: float) -> None:
         if replica.assignment is None:  # all that it has been given is the probe request
@@ -167,7 +175,8 @@ class ReplicaSet:
         assert group is not None
         if self._first_ready is None:
             self._first_ready = ready
-            threading.Thread(target=self._digest_weights, args=(ready,), daemon=True).start()
+            self._digesting = threading.Thread(target=self._digest_weights, daemon=True)
+            self._digesting.start()
             self._metrics.describe_cache(config, ready.settled)
             for note in ready.notes:
                 logger.info("%s", note)

@@ -7,13 +7,16 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 _CHUNK_BYTES = 4 * 2**20
 
 
-def content_digest(files: Mapping[str, int], config: dict[str, Any]) -> str | None:
-    """`files` maps paths to modification times. None if a file has been changed since."""
+def content_digest(
+    files: Mapping[str, int], config: dict[str, Any], stop: Event | None = None
+) -> str | None:
+    """`files` maps paths to modification times. None if a file has changed since, or on `stop`."""
     digest = hashlib.sha256(json.dumps(config, default=str).encode())
     chunk = memoryview(bytearray(_CHUNK_BYTES))
     try:
@@ -21,6 +24,8 @@ def content_digest(files: Mapping[str, int], config: dict[str, Any]) -> str | No
             digest.update(os.fsencode(Path(path).name))
             with open(path, "rb", buffering=0) as file:
                 while size := file.readinto(chunk):
+                    if stop and stop.is_set():
+                        return None
                     digest.update(chunk[:size])
                 if os.fstat(file.fileno()).st_mtime_ns != modified:
                     return None
