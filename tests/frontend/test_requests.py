@@ -212,7 +212,7 @@ def test_metrics_count_what_happened(engine):
     assert change["vllm:prompt_tokens"] == change["vllm:prefix_cache_queries"] == 3
     assert change["vllm:generation_tokens"] == 5
     assert change["vllm:request_success"] == 1
-    assert len(counted) == 9
+    assert len(counted) == 16
     for name, histogram in histograms().items():
         assert histogram.count > counted[name].count, name
         assert histogram.buckets["+Inf"] == histogram.count
