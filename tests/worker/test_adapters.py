@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from safetensors.numpy import load_file, save_file
 
 from benchmarks.lora import write_adapter
 from selfright import LLM, SamplingParams
@@ -45,7 +46,8 @@ def train(family, folder, quantization=None):
             weight.data = torch.from_numpy(stored(None, values, quantization=quantization))
     settings = {"r": 6, "lora_alpha": 9, "init_lora_weights": False}
     model = peft.get_peft_model(base, peft.LoraConfig(target_modules=TARGETS[family], **settings))
-    model.save_pretrained(folder)
+    # A saved copy of a quantised head would rightly be refused as another model's.
+    model.save_pretrained(folder, save_embedding_layers=False if quantization else "auto")
 
     def logprobs(ids):
         with torch.no_grad():
@@ -119,6 +121,11 @@ def test_a_bad_adapter_fails_only_its_own_sequences(tmp_path):
 def test_each_rank_applies_its_part_of_an_adapter(form, tolerance, tmp_path):
     folder, prompt = random_checkpoint("llama"), list(range(10, 50))
     good = write_adapter(folder, tmp_path / "good", 8, 0)
+    tensors, random = load_file(good / "adapter_model.safetensors"), np.random.default_rng(0)
+    for half, shape in (("A", (8, 512)), ("B", (128, 8))):
+        values = random.normal(0, 0.1, shape).astype(np.float32)
+        tensors[f"base_model.model.model.embed_tokens.lora_embedding_{half}"] = values
+    save_file(tensors, good / "adapter_model.safetensors")
     wide = write_adapter(random_checkpoint("qwen3"), tmp_path / "wide", 8, 0)
     options = {"dtype": "float32", "enable_lora": True, "max_loras": 1}
     spec = sequence(1, prompt, 1, {"adapter": adapter_in(good)}, prompt_logprobs=0)
