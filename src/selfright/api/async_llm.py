@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sized
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from selfright.api.configs import ModelConfig, VllmConfig
-from selfright.api.refused import RefusedMethods, refuse_stat_loggers
+from selfright.api.refused import refuse_stat_loggers
+from selfright.api.wrapper import EngineWrapper
 from selfright.frontend.engine import Engine
 from selfright.frontend.stream import OutputStream
 from selfright.protocol.errors import EngineDeadError
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from selfright.lora.request import LoRARequest
     from selfright.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
     from selfright.pooling_params import PoolingParams
-    from selfright.text.tokenization.tokenizer import Tokenizer
 
 
 # Up to this many characters or items, preparing a request is quicker than a trip to a thread.
@@ -30,11 +29,9 @@ _INLINE_SIZE = 2048
 _PREPARING_THREADS = 16
 
 
-class AsyncLLM(RefusedMethods):
+class AsyncLLM(EngineWrapper):
     def __init__(self, engine: Engine) -> None:
-        """Returns once the model has loaded, or raises with the reason why it cannot."""
-        engine.wait_ready()
-        self.engine = engine
+        super().__init__(engine)
         self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "selfright-prepare")
 
     @classmethod
@@ -77,24 +74,6 @@ class AsyncLLM(RefusedMethods):
         for name in [request_id] if isinstance(request_id, str) else request_id:
             self.engine.abort(name)
 
-    @cached_property
-    def vllm_config(self) -> VllmConfig:
-        return VllmConfig(self.engine)
-
-    @property
-    def model_config(self) -> ModelConfig:
-        return self.vllm_config.model_config
-
-    @property
-    def tokenizer(self) -> Tokenizer | None:
-        return self.engine.tokenizer
-
-    def get_tokenizer(self) -> Tokenizer:
-        tokenizer = self.engine.tokenizer
-        if tokenizer is None:
-            raise ValueError("There is no tokenizer, because skip_tokenizer_init is set.")
-        return tokenizer
-
     async def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
@@ -113,9 +92,6 @@ class AsyncLLM(RefusedMethods):
     @property
     def is_running(self) -> bool:
         return not self.errored
-
-    def shutdown(self) -> None:
-        self.engine.shutdown()
 
     async def _outputs(
         self,

@@ -6,20 +6,15 @@ import itertools
 import queue
 import time
 from collections.abc import Iterable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from selfright.api.configs import ModelConfig, VllmConfig
 from selfright.api.offline import read_tokenization, truncated
-from selfright.api.refused import NO_MODEL_OBJECT, RefusedMethods, refuse, refuse_stat_loggers
+from selfright.api.refused import NO_MODEL_OBJECT, refuse, refuse_stat_loggers
+from selfright.api.wrapper import EngineWrapper
 from selfright.frontend.engine import Engine
 from selfright.protocol import checks
-from selfright.protocol.errors import (
-    EngineDeadError,
-    RequestError,
-    SelfrightError,
-    UnavailableError,
-)
+from selfright.protocol.errors import EngineDeadError, SelfrightError, UnavailableError
 from selfright.sampling_params import RequestOutputKind
 
 if TYPE_CHECKING:
@@ -30,22 +25,19 @@ if TYPE_CHECKING:
     from selfright.lora.request import LoRARequest
     from selfright.pooling_params import PoolingParams
     from selfright.sampling_params import SamplingParams
-    from selfright.text.tokenization.tokenizer import Tokenizer
 
 # While no request streams, a step waits only this long, so that its caller can add more.
 _QUIET_STEP_SECONDS = 0.02
 
 
-class LLMEngine(RefusedMethods):
+class LLMEngine(EngineWrapper):
     """The model keeps running between steps, so one step may bring several tokens of a request.
 
     One thread at a time may add, abort and step.
     """
 
     def __init__(self, engine: Engine) -> None:
-        """Returns once the model has loaded, or raises with the reason why it cannot."""
-        engine.wait_ready()
-        self._engine = engine
+        super().__init__(engine)
         self._keys = itertools.count()  # not the requests' ids, which may repeat
         self._unfinished: dict[int, Request] = {}
         self._ready: queue.SimpleQueue[int] = queue.SimpleQueue()
@@ -79,7 +71,7 @@ class LLMEngine(RefusedMethods):
         if trace_headers:
             refuse("trace_headers", "Selfright writes no traces")
         add_special_tokens, truncation = read_tokenization(tokenization_kwargs)
-        request = self._engine.prepare(
+        request = self.engine.prepare(
             prompt,
             truncated(params, truncation),
             request_id,
@@ -92,7 +84,7 @@ class LLMEngine(RefusedMethods):
             request.arrived_at = time.monotonic() - max(time.time() - arrival_time, 0)
         key = next(self._keys)
         request.notify = partial(self._ready.put, key)
-        self._engine.submit([request])
+        self.engine.submit([request])
         self._unfinished[key] = request
         return request_id
 
@@ -116,7 +108,7 @@ class LLMEngine(RefusedMethods):
         """They give no further output. An id that is unknown, or has finished, is passed over."""
         names = {request_ids} if isinstance(request_ids, str) else set(request_ids)
         keys = [key for key, request in self._unfinished.items() if request.request_id in names]
-        self._engine.supervisor.abort([self._unfinished.pop(key) for key in keys])
+        self.engine.supervisor.abort([self._unfinished.pop(key) for key in keys])
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._unfinished)
@@ -126,53 +118,33 @@ class LLMEngine(RefusedMethods):
         return len(self._unfinished)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return self._engine.pooling_tasks or ("generate",)
-
-    @cached_property
-    def vllm_config(self) -> VllmConfig:
-        return VllmConfig(self._engine)
-
-    @property
-    def model_config(self) -> ModelConfig:
-        return self.vllm_config.model_config
-
-    @property
-    def tokenizer(self) -> Tokenizer | None:
-        return self._engine.tokenizer
-
-    def get_tokenizer(self) -> Tokenizer:
-        if self._engine.tokenizer is None:
-            raise RequestError("There is no tokenizer: skip_tokenizer_init is set.")
-        return self._engine.tokenizer
+        return self.engine.pooling_tasks or ("generate",)
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
         """Raises RequestError, with the reason, if the adapter does not fit the model."""
-        self._engine.add_lora(lora_request)
+        self.engine.add_lora(lora_request)
         return True
 
     def remove_lora(self, lora_id: int) -> bool:
-        added = self._engine.loras.items()
+        added = self.engine.loras.items()
         names = [name for name, request in added if request.lora_int_id == lora_id]
         for name in names:
-            self._engine.remove_lora(name)
+            self.engine.remove_lora(name)
         return bool(names)
 
     def list_loras(self) -> set[int]:
         """The numbers of those that `add_lora` has added."""
-        return {request.lora_int_id for request in self._engine.loras.values()}
+        return {request.lora_int_id for request in self.engine.loras.values()}
 
     def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False
     ) -> bool:
         """Running requests carry on: computing them again would give the same bits."""
-        self._engine.reset_prefix_cache()
+        self.engine.reset_prefix_cache()
         return True
 
     def get_metrics(self) -> list[Metric]:
-        return self._engine.metrics.snapshot()
-
-    def shutdown(self) -> None:
-        self._engine.shutdown()
+        return self.engine.metrics.snapshot()
 
     @property
     def model_executor(self) -> NoReturn:

@@ -14,7 +14,6 @@ from tqdm import tqdm
 from selfright.api.llm import LLM
 from selfright.arguments import values
 from selfright.arguments.engine_args import EngineArgs
-from selfright.arguments.engine_options import FLAGS as ENGINE_FLAGS
 from selfright.arguments.flags import Flag
 from selfright.arguments.parser import parse_command_line
 from selfright.bench import datasets, report
@@ -22,7 +21,6 @@ from selfright.bench.datasets import COUNT, POSITIVE
 from selfright.outputs import RequestOutput
 from selfright.protocol.errors import ConfigError, RequestFailedError
 from selfright.sampling_params import SamplingParams
-from selfright.system.log import get_logger
 
 _RANKS = (90, 99)
 _SHARED_FLAGS = (
@@ -96,11 +94,8 @@ def _parse(
 
 
 def _start(args: EngineArgs) -> LLM:
-    for line in args.ignored:
-        get_logger(__name__).info("%s", line)
-    options: dict[str, Any] = {name: getattr(args, name) for name in ENGINE_FLAGS}
-    options["disable_log_stats"] = True
-    return LLM(**options)
+    args.disable_log_stats = True
+    return LLM.from_engine_args(args)
 
 
 def _run(

@@ -73,12 +73,11 @@ class Metrics:
 
         self._running = gauge("vllm:num_requests_running", "Requests in the model's batch.")
         self._waiting = gauge("vllm:num_requests_waiting", "Requests waiting for their turn.")
-        self._waiting_for_room = prometheus.Gauge(
+        self._waiting_for_room = gauge(
             "vllm:num_requests_waiting_by_reason",
             "The same requests, by what they wait for.",
-            [*self._labels, "reason"],
-            registry=self.registry,
-        ).labels(**self._labels, reason="capacity")
+            reason="capacity",
+        )
         self._cache_usage = [
             gauge(f"vllm:{name}_cache_usage_perc", "The share of the cache in use; 1 is all.")
             for name in ("kv", "gpu")
@@ -272,9 +271,9 @@ class Metrics:
             time.time()
         )
 
-    def _gauge(self, name: str, meaning: str) -> prometheus.Gauge:
-        family = prometheus.Gauge(name, meaning, self._labels, registry=self.registry)
-        return family.labels(**self._labels)
+    def _gauge(self, name: str, meaning: str, **more: str) -> prometheus.Gauge:
+        labels = self._labels | more
+        return prometheus.Gauge(name, meaning, labels, registry=self.registry).labels(**labels)
 
     def _counter(self, name: str, meaning: str) -> prometheus.Counter:
         family = prometheus.Counter(name, meaning, self._labels, registry=self.registry)

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from selfright.models.blocks.shard import Shard, cannot_split
-from selfright.models.interface import Model, Outputs, TokenInput, VisionTower
+from selfright.models.interface import Model, TokenInput, VisionTower
 from selfright.models.pooling.pooler import Pooler
 from selfright.models.transformer import Transformer
-from selfright.ops import Forward, Ops
+from selfright.ops import Forward
 from selfright.parallel.pipeline import Stage
 from selfright.parallel.tensor_parallel import split_layers, with_split_vocabulary
 
@@ -25,10 +25,7 @@ class _Rank:
     vision: VisionTower | None
     pooler: Pooler | None
     token_inputs: Mapping[str, TokenInput]
-    _forward: Forward
-
-    def forward(self, ops: Ops) -> Outputs:
-        return self._forward(ops)
+    forward: Forward
 
 
 def shard_model(model: Model, shard: Shard) -> Model:

@@ -23,6 +23,7 @@ from selfright.frontend.processes.ray_wire import Place, Placed, Refused
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import ConfigError
 from selfright.protocol.framing import FramedSocket
+from selfright.system.children import module_command
 from selfright.weights.files.copies import sampled_digest
 
 _PLACEMENT_SECONDS = 60.0
@@ -130,12 +131,7 @@ class _Driver:
         self._control, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "selfright.frontend.processes.ray_driver",
-                    str(theirs.fileno()),
-                ],
+                module_command("selfright.frontend.processes.ray_driver", theirs.fileno()),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,

@@ -52,7 +52,7 @@ class ThinkingBudgets:
         text, longest = b"", max(map(len, (start, *ends)))
         lengths: list[int] = []  # of the tokens read, the last first
         for token in reversed(prompt):
-            spelling = self._spelling(token)
+            spelling = self._tokenizer.spelling(token)
             text = spelling + text[:longest]
             lengths.append(len(spelling))
             begins = text.rfind(start)
@@ -72,15 +72,9 @@ class ThinkingBudgets:
         tails = tuple(marker[cut:] for marker in markers for cut in range(1, len(marker)))
         return {
             token: spelling
-            for token, spelling in enumerate(map(self._spelling, range(self._vocab_size)))
+            for token, spelling in enumerate(map(self._tokenizer.spelling, range(self._vocab_size)))
             if spelling.isspace()
             or spelling.endswith(heads)
             or spelling.startswith(tails)
             or any(spelling in marker or marker in spelling for marker in markers)
         }
-
-    def _spelling(self, token: int) -> bytes:
-        try:
-            return self._tokenizer.token_bytes(token)
-        except KeyError:  # padding, or a gap between added tokens
-            return b""

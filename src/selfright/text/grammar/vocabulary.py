@@ -43,7 +43,7 @@ def special_tokens(
         raise RequestError("Structured output needs an end token, and this model names none.")
     added = tokenizer.added_tokens_decoder
     ids = {*ends, *(i for i in tokenizer.special_ids if added[i].content not in MARKERS)}
-    spellings = tuple((i, _spell(tokenizer, i)) for i in sorted(ids) if i < vocab_size)
+    spellings = tuple((i, tokenizer.spelling(i)) for i in sorted(ids) if i < vocab_size)
     return SpecialTokens(vocab_size, tuple(ends), spellings)
 
 
@@ -55,13 +55,6 @@ def wrap_tokenizer(
     return LLTokenizer(wrapped, eos_token=list(special.ends))
 
 
-def _spell(tokenizer: Tokenizer, token_id: int) -> bytes:
-    try:
-        return tokenizer.token_bytes(token_id)
-    except KeyError:  # padding: llguidance never allows an empty token
-        return b""
-
-
 class _Vocabulary:
     """What TokenizerWrapper reads. No text in a grammar matches a token listed as special."""
 
@@ -70,7 +63,8 @@ class _Vocabulary:
     def __init__(self, tokenizer: Tokenizer, special: SpecialTokens) -> None:
         self._tokenizer = tokenizer
         self.eos_token_id = special.ends[0]
-        self.tokens = [_spell(tokenizer, token_id) for token_id in range(special.vocab_size)]
+        # Padding is empty, and llguidance never allows an empty token.
+        self.tokens = [tokenizer.spelling(token_id) for token_id in range(special.vocab_size)]
         self.special_token_ids = [token_id for token_id, _ in special.spellings]
         self._special = set(self.special_token_ids)
         self._lead_ids = self._encode(_LEAD)

@@ -156,6 +156,13 @@ class TokenizerCore:
         """What the token adds in the middle of a text. It may be part of a character."""
         return self._spelling[token_id]
 
+    def spelling(self, token_id: int) -> bytes:
+        """As `token_bytes`, but empty for padding, or a gap between added tokens."""
+        try:
+            return self._spelling[token_id]
+        except KeyError:
+            return b""
+
     def token_text(self, token_id: int) -> str:
         """For logprobs, which may rank a padded id: that has no text."""
         if token_id >= self.vocab_limit:

@@ -1,0 +1,41 @@
+"""What `AsyncLLM` and `LLMEngine` have in common."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from selfright.api.configs import ModelConfig, VllmConfig
+from selfright.api.refused import RefusedMethods
+from selfright.frontend.engine import Engine
+from selfright.protocol.errors import RequestError
+
+if TYPE_CHECKING:
+    from selfright.text.tokenization.tokenizer import Tokenizer
+
+
+class EngineWrapper(RefusedMethods):
+    def __init__(self, engine: Engine) -> None:
+        """Returns once the model has loaded, or raises with the reason why it cannot."""
+        engine.wait_ready()
+        self.engine = engine
+
+    @cached_property
+    def vllm_config(self) -> VllmConfig:
+        return VllmConfig(self.engine)
+
+    @property
+    def model_config(self) -> ModelConfig:
+        return self.vllm_config.model_config
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.engine.tokenizer
+
+    def get_tokenizer(self) -> Tokenizer:
+        if self.engine.tokenizer is None:
+            raise RequestError("There is no tokenizer: skip_tokenizer_init is set.")
+        return self.engine.tokenizer
+
+    def shutdown(self) -> None:
+        self.engine.shutdown()
