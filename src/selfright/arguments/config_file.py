@@ -71,9 +71,8 @@ def _options(loader: _Loader, name: str, flags: Mapping[str, Flag]) -> dict[str,
     for key, node in document.value:
         line = key.start_mark.line + 1
         try:
-            if (
-                size := size + _expanded_size(key, sizes) + _expanded_size(node, sizes)
-            ) > _MAX_SIZE:
+            size += _expanded_size(key, sizes) + _expanded_size(node, sizes)
+            if size > _MAX_SIZE:
                 raise ConfigError("With its aliases written out, the file is over 2 MiB of values.")
             flag, negated = _flag(str(key.value), flags)
             if flag.name in lines:

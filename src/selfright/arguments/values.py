@@ -23,9 +23,8 @@ class Kind:
     expected: str  # a phrase to follow "must be"
     metavar: str
     arity: Literal["none", "one", "many"] = "one"  # words after the flag on a command line
-    secret: bool = (
-        False  # no message quotes it, and a file that leaves it blank has not left it out
-    )
+    # No message quotes it, and a file that leaves it blank has not left it out.
+    secret: bool = False
 
     def between(self, low: float, high: float = math.inf) -> Kind:
         def read(value: Any) -> Any:

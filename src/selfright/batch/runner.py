@@ -35,9 +35,8 @@ class Runner:
     config: EngineConfig
     options: ServerOptions
     log_requests: bool
-    own_settings: Mapping[str, object] = field(
-        default_factory=dict
-    )  # the command's, for the record
+    # The command's, for the record.
+    own_settings: Mapping[str, object] = field(default_factory=dict)
 
     def run(
         self,

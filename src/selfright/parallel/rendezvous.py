@@ -66,12 +66,8 @@ def join(
         peers = _gather_followers(layout, placement.address, digest, announce, waiter)
         files = _send_files(layout, peers, shares_memory, waiter)
     else:
-        leader_address = next(
-            filter(
-                None,
-                (await_leader(HEARTBEAT_SECONDS) for _ in waiter.heartbeats("its leader to start")),
-            )
-        )
+        heard = (await_leader(HEARTBEAT_SECONDS) for _ in waiter.heartbeats("its leader to start"))
+        leader_address = next(filter(None, heard))
         connection, files = _connect_to_leader(layout, leader_address, digest, waiter)
         peers = {layout.leader: connection}
     channels = [Channel(peers[rank], rank, waiter) for rank in sorted(peers)]

@@ -21,10 +21,8 @@ def awake_waits(limit: float) -> Iterator[float]:
     """
     spent = 0.0
     while spent < limit:
-        seconds, began = (
-            max(min(limit / _PARTS, limit - spent), _SHORTEST_SECONDS),
-            time.monotonic(),
-        )
+        seconds = max(min(limit / _PARTS, limit - spent), _SHORTEST_SECONDS)
+        began = time.monotonic()
         yield seconds
         elapsed = time.monotonic() - began
         if elapsed < seconds + _LATE_SECONDS:

@@ -63,9 +63,8 @@ class RankHost:
             worker_log.addHandler(_Forwarder(front))
             environment = worker_environment() | settings
             environment.pop("OMP_NUM_THREADS", None)  # Ray's, not the user's
-            if (
-                location.own_gpu
-            ):  # whatever the front end sees, and even if Ray was told not to set it
+            # Whatever the front end sees, and even if Ray was told not to set it.
+            if location.own_gpu:
                 environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, self._gpus))
             with closing(WorkerProcess(environment, location)) as worker:
                 front.send(Started(worker.pid))
@@ -113,11 +112,8 @@ def _relay(worker: Rank, front: FramedSocket[ToWorker | End]) -> None:
                 front.send(Ended(worker.end(command.grace)))
             else:
                 worker.send(command)
-        if (
-            connected
-            and time.monotonic() >= next_update
-            and (snapshot := worker.read_progress()) != last
-        ):
+        is_due = connected and time.monotonic() >= next_update
+        if is_due and (snapshot := worker.read_progress()) != last:
             last, next_update = snapshot, time.monotonic() + _PROGRESS_SECONDS
             front.send(ProgressUpdate(snapshot))
 

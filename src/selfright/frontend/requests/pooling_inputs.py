@@ -79,10 +79,8 @@ class InputEncoder:
         if side == "left" and len(texts) == 1 and (purpose.prompt or self._format.template):
             # The model's prompt and template stay, and only the text loses its beginning.
             frame = len(self.encode([""], purpose, 2**16, add_special_tokens).ids)
-            texts, side = (
-                [self._tokenizer.cut_text(texts[0], max(most - frame, 1), side, "prompt")],
-                "right",
-            )
+            texts = [self._tokenizer.cut_text(texts[0], max(most - frame, 1), side, "prompt")]
+            side = "right"
         if use := self._format.template:
             ending = self._ending(use, purpose, len(texts))
             ids = self._templated(use, texts, purpose, most, side)

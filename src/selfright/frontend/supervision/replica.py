@@ -61,12 +61,8 @@ class Replica:
             logger.info("Loading weights: %s of %s.", done, total)
 
     def note_ready(self, group: RankGroup, assignment: Assignment, now: float) -> None:
-        self.assignment, self.has_served, self.needs_probe, self._ready_at = (
-            assignment,
-            True,
-            False,
-            now,
-        )
+        self.assignment, self._ready_at = assignment, now
+        self.has_served, self.needs_probe = True, False
         for restart in self._outage:
             restart.recovered_after = time.time() - restart.time
         if self._outage:

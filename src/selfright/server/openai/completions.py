@@ -162,18 +162,14 @@ class _Choices:
         }
         if prompt:
             formatted["prompt_logprobs"] = prompt.logprobs
-        return (
-            formatted
-            if body.stream
-            else formatted | {"routed_experts": None, "weight_versions": None}
-        )
+        if not body.stream:
+            formatted |= {"routed_experts": None, "weight_versions": None}
+        return formatted
 
     def _prompt(self, index: int) -> _Prompt:
         body, request = self._body, self._generation.requests[index]
-        scored, listing = (
-            self._generation.prompt_logprobs.get(index),
-            CompletionLogprobs(self._names),
-        )
+        scored = self._generation.prompt_logprobs.get(index)
+        listing = CompletionLogprobs(self._names)
         with_logprobs = body.echo and body.logprobs is not None
         return _Prompt(
             echo=self._prompt_text(request) if body.echo else "",

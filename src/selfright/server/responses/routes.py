@@ -114,11 +114,8 @@ def _prepare(
         items[index] = item
     tools = ToolSet(body)
     chat = to_chat_request(body, earlier, items, tools)
-    return (
-        chat,
-        tools,
-        Stored(msgspec.json.encode(earlier + items if body.store is not False else [])),
-    )
+    inputs = earlier + items if body.store is not False else []
+    return chat, tools, Stored(msgspec.json.encode(inputs))
 
 
 def _output(stored: Stored) -> list[Item]:

@@ -20,7 +20,6 @@ class GgufLayout:
     settings: Mapping[str, str] = field(default_factory=dict)
     # From the config so far, the keys that no file holds because llama.cpp knows them.
     implied: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda config: {}
-    interleaved: tuple[
-        str, ...
-    ] = ()  # modules in which the two halves of each head are interleaved
+    # Modules in which the two halves of each head are interleaved.
+    interleaved: tuple[str, ...] = ()
     norm_offset: float = 0.0  # added to each norm's weights

@@ -78,10 +78,8 @@ def _from_address(given: str) -> HubName | None:
     site = re.match(f"(?P<modelscope>{_MODELSCOPE})|{hugging_face}", given, re.IGNORECASE)
     if site is None:
         return None
-    address, on_modelscope = (
-        urlsplit("/" + given[site.end() :].lstrip("/")),
-        bool(site["modelscope"]),
-    )
+    address = urlsplit("/" + given[site.end() :].lstrip("/"))
+    on_modelscope = bool(site["modelscope"])
     path = address.path.strip("/").removesuffix(".git")
     if (kind := path.partition("/")[0]) in _NOT_MODELS:
         raise CheckpointError(f"{given} is among the hub's {kind}. Give the address of a model.")

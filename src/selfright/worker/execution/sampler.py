@@ -101,10 +101,8 @@ class Sampler:
         ]
         for drawn in self._draw(draws):
             if isinstance(drawn, Exception) or drawn.token < 0:
-                fail(
-                    update,
-                    drawn if isinstance(drawn, Exception) else _refusal(drawn, len(scores) + 1),
-                )
+                error = drawn if isinstance(drawn, Exception) else _refusal(drawn, len(scores) + 1)
+                fail(update, error)
                 return
             scores.append(_logprobs(drawn))
         if chunk.samples:

@@ -13,9 +13,8 @@ class RepetitionDetector:
     def __init__(self, limits: Repetition) -> None:
         self._first = limits.shortest - 1
         self._recent = np.full(limits.longest, -1)  # the newest token first
-        self._runs = np.zeros(
-            limits.longest, np.int64
-        )  # last tokens that equal the one so far back
+        # How many of the last tokens equal the one so far back.
+        self._runs = np.zeros(limits.longest, np.int64)
         self._enough = np.arange(1, limits.longest + 1) * (limits.count - 1)
 
     def add(self, token: int) -> bool:
