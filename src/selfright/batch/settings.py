@@ -19,8 +19,14 @@ from selfright.batch.record import MEMORY
 from selfright.frontend.downloading import with_local_paths
 from selfright.protocol.config import EngineConfig
 from selfright.server.options import FLAGS, ServerOptions
-from selfright.weights.files.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, unreadable, weight_files
-from selfright.weights.hub.resolution import gguf_shards, resolve_adapter
+from selfright.weights.files.layout import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    gguf_shards,
+    unreadable,
+    weight_files,
+)
+from selfright.weights.hub.resolution import resolve_adapter
 from selfright.weights.hub.snapshots import small_files
 
 HTTP_ONLY = (

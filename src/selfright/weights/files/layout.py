@@ -132,6 +132,14 @@ def _numbered_shards(names: Collection[str], whole: str) -> list[str]:
     return [f"{stem}-{i + 1:05}-of-{count:05}.{suffix}" for count in counts for i in range(count)]
 
 
+def gguf_shards(name: str) -> list[str]:
+    """All parts of a file that llama.cpp has split, or else just the file."""
+    split = re.fullmatch(r"(.*)-\d{5}-of-(00\d{3})\.gguf", name)
+    if split is None or not int(split[2]):
+        return [name]
+    return [f"{split[1]}-{part:05}-of-{split[2]}.gguf" for part in range(1, int(split[2]) + 1)]
+
+
 def training_hint(folder: Path) -> str | None:
     """What to do with a folder that a trainer wrote, and that is not itself a model."""
     if saves := [file.parent for file in folder.glob("*/config.json")]:

@@ -10,12 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from selfright.ops.matrices import Floats, Ints, Matrix, Vector
-from selfright.weights.files.layout import damaged
+from selfright.weights.files.layout import damaged, gguf_shards
 from selfright.weights.files.stored import TensorTable, misshapen
 from selfright.weights.gguf.config import ROPE_TENSORS, find_layout, generation_config, model_config
 from selfright.weights.gguf.file import GgufTensor, read_gguf
 from selfright.weights.gguf.layout import GgufLayout
-from selfright.weights.hub.resolution import gguf_shards
 
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 _EXPERT = re.compile(r"(?<=\.experts)\.(\d+)")

@@ -20,10 +20,9 @@ from tokenizers import (
 )
 
 from selfright.protocol.errors import CheckpointError
-from selfright.weights.files.layout import damaged
+from selfright.weights.files.layout import damaged, gguf_shards
 from selfright.weights.gguf.config import CONTROL_TOKEN, USER_DEFINED_TOKEN
 from selfright.weights.gguf.file import GgufFile, Strings, read_gguf
-from selfright.weights.hub.resolution import gguf_shards
 
 _NORMAL, _UNKNOWN = 1, 2  # in tokenizer.ggml.token_type
 _SPECIAL_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}

@@ -15,6 +15,7 @@ from selfright.protocol.errors import CheckpointError
 from selfright.weights.files.layout import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    gguf_shards,
     not_an_adapter,
     weight_files,
     weight_names,
@@ -278,14 +279,6 @@ def _check_gguf(remote: Remote, shards: list[str], check: Check) -> None:
                 check(paths[0], remote.size(shards))
         except CheckpointError as error:
             raise CheckpointError(str(error).replace(folder, remote.repo)) from None
-
-
-def gguf_shards(name: str) -> list[str]:
-    """All parts of a file that llama.cpp has split, or else just the file."""
-    split = re.fullmatch(r"(.*)-\d{5}-of-(00\d{3})\.gguf", name)
-    if split is None or not int(split[2]):
-        return [name]
-    return [f"{split[1]}-{part:05}-of-{split[2]}.gguf" for part in range(1, int(split[2]) + 1)]
 
 
 def _only_gguf(path: Path) -> Path:
