@@ -19,10 +19,10 @@ class OomPreference:
             _score("self").write_text(_FIRST_TO_GO)
 
     def withdraw(self, workers: Iterable[int]) -> None:
-        for process in ("self", *workers):
+        for process in ("self", *map(str, workers)):
             with suppress(OSError):
                 _score(process).write_text(self._usual)
 
 
-def _score(process: int | str) -> Path:
+def _score(process: str) -> Path:
     return Path(f"/proc/{process}/oom_score_adj")
