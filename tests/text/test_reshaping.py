@@ -101,10 +101,10 @@ def test_neighbouring_turns_and_blocks_stay_apart(render, name):
     assert "12\n34" in prompt and "56\n78" in prompt
 
 
-def test_a_model_that_knows_no_tools_is_shown_when_to_stop_and_its_prompt_only_grows(render):
+def test_a_model_that_knows_no_tools_is_told_when_to_stop_and_its_prompt_only_grows(render):
     asked = [says("system", "Be brief."), says("user", "Rain?")]
     first = render(None, asked, tools=TOOLS)
-    places = ["Be brief.", "<tool_call>", "</tool_response>", "which is late", "<Météo>", "Rain?"]
+    places = ["Be brief.", "<Météo>", "<tool_call>", "stop calling", "Rain?"]
     assert sorted(places, key=first.index) == places
     called = says("assistant", "", tool_calls=[call("a", city="Oslo")])
     assert render(None, [*asked, called, RESULT], tools=TOOLS).startswith(first + "<tool_call>")

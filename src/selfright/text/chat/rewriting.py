@@ -13,7 +13,7 @@ from selfright.protocol.errors import RequestError
 from selfright.text.chat.conversation import text_part, texts_joined
 from selfright.text.chat.coverage import Piece
 from selfright.text.chat.template_traits import Traits
-from selfright.text.chat.tool_prompt import RULE, practice_turns, tool_instructions
+from selfright.text.chat.tool_prompt import tool_instructions
 from selfright.text.parsers.tool_format import Call, ToolFormat
 from selfright.text.templates.template import Message
 
@@ -65,10 +65,8 @@ class Rewriting:
             turns = [t | {"role": "system"} if t["role"] == "developer" else t for t in turns]
         if self.documents_as_text:
             turns = _with_documents(turns, documents)
-        if tools and self.tools_as_text and (traits.tools or traits.calls):
+        if tools and self.tools_as_text:
             turns = _with_system_text(turns, tool_instructions(tools, self.tool_format))
-        elif tools and self.tools_as_text:
-            turns = _with_practice(turns, practice_turns(tools, self.tool_format))
         if self.calls == "apart from text":
             turns = _with_calls_apart(turns)
         if not traits.calls or self.calls == "as text":
@@ -121,13 +119,6 @@ def _with_calls_apart(turns: list[Message]) -> list[Message]:
             turn = {"role": turn["role"], "content": [], "tool_calls": turn["tool_calls"]}
         rewritten.append(turn)
     return rewritten
-
-
-def _with_practice(turns: list[Message], practice: list[Message]) -> list[Message]:
-    has_own = turns[0]["role"] == "system"
-    turns = _with_system_text(turns, RULE if has_own else f"You are a helpful assistant. {RULE}")
-    at = [*(turn["role"] in ("system", "developer") for turn in turns), False].index(False)
-    return [*turns[:at], *practice, *turns[at:]]
 
 
 def _joined(first: Message, parts: list[Any]) -> Message:
