@@ -53,7 +53,7 @@ def convert(source, name, values=None, kind=str):
         "sep=;\r\n" + SEMICOLONS,
         "\n" + CLEAN.replace("\n=", "\n\n  \n=") + "\n\x1a",
         CLEAN.replace("id,text,", "id, Text , ").replace(',"F', ', "F').replace(",c", ", c"),
-        CLEAN[:-1] + ",,",
+        CLEAN.replace('50"', '50",,')[:-1] + ",,",
     ],
     ids=["clean", "semicolons", "bom", "utf-16", "sep-line", "blank-lines", "typed", "trailing"],
 )
@@ -70,6 +70,8 @@ def test_a_csv_gives_the_same_cells_however_it_is_saved(read, data):
         (CLEAN + '3,"no end,\n4,next,\n', "row at line 5 .* unclosed quote", None),
         (CLEAN + '3,"a "b" c",\n', "row at line 5 .* stray", None),
         (CLEAN + "3,yes, but,9\n", "Line 5 .* 4 cells, but its header .* has 3", None),
+        (CLEAN + "3,yes, but,\n", "Line 5 .* 4 cells, but its header .* has 3", None),
+        ("id,text,note\n1,yes, but,\n2,no,\n", "Line 2 .* 4 cells", None),
         (CLEAN + "3,broken\nline,9\n", "Line 5 .* 2 cells", None),
         ("text\nyes, but\n", "Line 2 .* 2 cells.* --separator tab", None),
         (CLEAN + "3," + "x" * 1000 + ",\n", "Line 5 .* longer than 1000", None),
@@ -78,7 +80,7 @@ def test_a_csv_gives_the_same_cells_however_it_is_saved(read, data):
         ("", "is empty", None),
         (gzip.compress(CLEAN.encode()), "is a gzip file", None),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_a_csv_that_could_be_misread_is_refused_with_the_cause(read, data, words, cure):
     with pytest.raises(ConfigError, match=words):
@@ -122,6 +124,17 @@ def test_no_reply_is_a_formula_in_a_csv(read, tmp_path):
     assert set(table["text"]) == {"=A1"}
     parquet = pd.read_parquet(convert(tmp_path / "in.csv", "out.parquet", replies))
     assert list(parquet["result"]) == replies
+
+
+@pytest.mark.parametrize(("name", "separator"), [("out.csv", ","), ("out.tsv", "\t")])
+def test_no_formula_comes_of_splitting_a_reply_at_another_separator(
+    read, tmp_path, name, separator
+):
+    replies = ["a;=1+1", "a, @A1", "a\t+A1"]
+    read("text\n" + "x\n" * len(replies))
+    written = convert(tmp_path / "in.csv", name, replies)
+    assert all(f'{separator}"{text}"\n' in written.read_text() for text in replies)
+    assert list(pd.read_csv(written, sep=separator)["result"]) == replies
 
 
 JSON_LINES = (

@@ -27,7 +27,9 @@ from selfright.server.batches.input_file import BLANKS, UNDECODABLE, open_text
 _SEPARATORS = ",;\t|"
 _LINES_SEARCHED = 50  # for a header below a title
 _STATED_SEPARATOR = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # a first line that Excel obeys
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_FORMULA_STARTS = r"=+\-@\uff1d\uff0b\uff0d\uff20"
+_FORMULA = re.compile(rf"[\t\r]|\s*[{_FORMULA_STARTS}]")
+_INNER_FORMULA = re.compile(rf"[,;\t] *[{_FORMULA_STARTS}]")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
 
 
@@ -66,17 +68,29 @@ class CsvTable:
 
     def rows(self, needed: Sequence[str] | None = None) -> Iterator[Row]:
         width = len(self.columns)
+        first: tuple[int, int] | None = None  # the line of the first row with text, and its width
         for number, cells in itertools.islice(self._records(), 1, None):
             if not cells or (len(cells) == 1 < width and _is_blank(cells[0])):
                 continue
             if len(cells) < width or any(cell.strip() for cell in cells[width:]):
-                advice = "" if width > 1 else " If it has one column, pass --separator tab."
-                raise ConfigError(
-                    f"Line {number} of {self._name} has {len(cells)} cells, but its header (line "
-                    f"{self._above + 1}) has {width}. A cell that holds {self.separator!r} or a "
-                    f"line break must be in double quotes.{advice}"
-                )
+                raise self._wrong_width(number, len(cells))
+            # Some programs end every row with a separator. If only some rows have a cell to spare,
+            # a separator in their text may have pushed an empty last cell out.
+            if any(cells):
+                first = first or (number, len(cells))
+                if len(cells) != first[1]:
+                    wider = first if first[1] > len(cells) else (number, len(cells))
+                    raise self._wrong_width(*wider)
             yield Row(number, dict(zip(self.columns, cells, strict=False)))
+
+    def _wrong_width(self, number: int, count: int) -> ConfigError:
+        width = len(self.columns)
+        advice = "" if width > 1 else " If it has one column, pass --separator tab."
+        return ConfigError(
+            f"Line {number} of {self._name} has {count} cells, but its header (line "
+            f"{self._above + 1}) has {width}. A cell that holds {self.separator!r} or a "
+            f"line break must be in double quotes.{advice}"
+        )
 
     def _open(self) -> AbstractContextManager[io.TextIOWrapper]:
         return open_text(self._path, self._name, self._encoding, newline="")
@@ -168,11 +182,16 @@ def write_csv(table: Table, results: Results, file: BinaryIO, format: str) -> No
         header, separator = table.header, ";" if table.separator == ";" else ","
         if not table.is_plain_utf8:
             file.write("\ufeff".encode())
-    writer = csv.writer(_UnixLines(file), delimiter="\t" if format == "tsv" else separator)
+    delimiter = "\t" if format == "tsv" else separator
+    writer = csv.writer(_UnixLines(file), delimiter=delimiter)
+    # A spreadsheet may split at commas, semicolons and tabs alike, unless they are in quotes.
+    quoting_writer = csv.writer(_UnixLines(file), delimiter=delimiter, quoting=csv.QUOTE_ALL)
     writer.writerow([*header, *results.columns])
     for row, added in zip(table.rows(), results.rows, strict=True):
         own = (as_text(row.cells.get(name)) for name in table.columns)
-        writer.writerow([*own, *map(_never_a_formula, added)])
+        texts = list(map(_never_a_formula, added))
+        needs_quotes = any(delimiter not in text and _INNER_FORMULA.search(text) for text in texts)
+        (quoting_writer if needs_quotes else writer).writerow([*own, *texts])
 
 
 def _never_a_formula(value: Any) -> str:
