@@ -17,13 +17,14 @@ from selfright.server.batches.calls import (
     check_room,
     kept_seconds,
     list_page,
+    named,
     not_found,
     on_disk,
     runner_of,
 )
 from selfright.server.batches.entries import endpoint_at
 from selfright.server.batches.objects import Batch, RequestCounts, Usage
-from selfright.server.batches.store import Job
+from selfright.server.batches.store import Job, Store
 from selfright.server.http.access import caller
 from selfright.server.http.failures import HttpError
 from selfright.server.http.fields import Body
@@ -84,24 +85,17 @@ def _window_seconds(window: str) -> int:
     return hours * 3600
 
 
-async def _named(call: Call) -> Batch:
-    batch_id = call.http.path_params["batch_id"]
-    if batch := await on_disk(runner_of(call).store.batch, caller.get(), batch_id):
-        return batch
-    raise not_found("batch", batch_id)
-
-
 async def _list(call: Call) -> Response:
     return await list_page(call, "batches", Page)
 
 
 async def _retrieve(call: Call) -> Response:
-    return json_reply(await _named(call))
+    return json_reply(await named(call, "batch", Store.batch))
 
 
 async def _cancel(call: Call) -> Response:
     runner = runner_of(call)
-    batch = await on_disk(runner.store.cancel, (await _named(call)).id)
+    batch = await on_disk(runner.store.cancel, (await named(call, "batch", Store.batch)).id)
     if batch.status not in ("cancelling", "cancelled"):
         raise RequestError(f"{batch.id} cannot be cancelled: it has already {batch.status}.")
     runner.wake()

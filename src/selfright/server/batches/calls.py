@@ -13,6 +13,7 @@ from starlette.responses import Response
 
 from selfright.protocol.errors import RequestError
 from selfright.server.batches.runner import Runner
+from selfright.server.batches.store import Store
 from selfright.server.http.access import caller
 from selfright.server.http.failures import HttpError
 from selfright.server.http.fields import Body, to_body
@@ -61,6 +62,14 @@ async def on_disk(work: Callable[..., _T], *arguments: Any) -> _T:
 def not_found(kind: str, name: str, param: str | None = None) -> HttpError:
     message = f"There is no {kind} {name[:100]!r}. It may have expired, or belong to another key."
     return HttpError(404, message, param, "not_found")
+
+
+async def named(call: Call, kind: str, find: Callable[[Store, str, str], _T | None]) -> _T:
+    """The caller's file or batch whose id is in the path."""
+    name = call.http.path_params[f"{kind}_id"]
+    if found := await on_disk(find, runner_of(call).store, caller.get(), name):
+        return found
+    raise not_found(kind, name)
 
 
 def kept_seconds(call: Call, expiry: Expiry | None, param: str) -> int:

@@ -18,11 +18,12 @@ from selfright.server.batches.calls import (
     check_room,
     kept_seconds,
     list_page,
-    not_found,
+    named,
     on_disk,
     runner_of,
 )
 from selfright.server.batches.objects import File
+from selfright.server.batches.store import Store
 from selfright.server.http.access import caller
 from selfright.server.http.failures import HttpError
 from selfright.server.http.fields import Body, to_body
@@ -126,23 +127,16 @@ def _check_size(call: Call, size: int) -> None:
         )
 
 
-async def _named(call: Call) -> File:
-    file_id = call.http.path_params["file_id"]
-    if file := await on_disk(runner_of(call).store.file, caller.get(), file_id):
-        return file
-    raise not_found("file", file_id)
-
-
 async def _list(call: Call) -> Response:
     return await list_page(call, "files", _FilePage)
 
 
 async def _retrieve(call: Call) -> Response:
-    return json_reply(await _named(call))
+    return json_reply(await named(call, "file", Store.file))
 
 
 async def _download(call: Call) -> Response:
-    path = runner_of(call).store.path((await _named(call)).id)
+    path = runner_of(call).store.path((await named(call, "file", Store.file)).id)
     return FileResponse(
         path,
         headers={"x-content-type-options": "nosniff"},
@@ -152,7 +146,7 @@ async def _download(call: Call) -> Response:
 
 
 async def _delete(call: Call) -> Response:
-    file = await _named(call)
+    file = await named(call, "file", Store.file)
     await on_disk(runner_of(call).store.delete_file, caller.get(), file.id)
     return json_reply({"id": file.id, "object": "file", "deleted": True})
 
