@@ -141,8 +141,7 @@ class PoolingPreparer:
         if (params.truncate_prompt_tokens or 0) > self._context:
             raise RequestError(
                 f"truncate_prompt_tokens must be at most the context of {self._context} tokens, "
-                f"or -1 for that; got {params.truncate_prompt_tokens}. "
-                "Please request a smaller truncation size.",
+                f"or -1 for that; got {params.truncate_prompt_tokens}.",
                 "truncate_prompt_tokens",
             )
         return params
@@ -178,8 +177,8 @@ class PoolingPreparer:
             counted = length != _COUNTED_CONTEXTS * limit
             raise RequestError(
                 f"This model's maximum context length is {limit} tokens, but the input has "
-                f"{'' if counted else 'at least '}{length}. Please reduce the length of the input "
-                "prompt, or set truncate_prompt_tokens to -1 to have it cut.",
+                f"{'' if counted else 'at least '}{length}. Shorten it, "
+                "or set truncate_prompt_tokens to -1 to have it cut.",
                 "prompt",
                 "context_length_exceeded",
             )
