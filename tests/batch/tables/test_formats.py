@@ -66,6 +66,7 @@ def test_a_csv_gives_the_same_cells_however_it_is_saved(read, data):
     [
         ("Reviews of May\n\n" + CLEAN, "line 3 the header.*--skip-lines 2", {"skip_lines": 2}),
         ("Text;;\r\n" + SEMICOLONS, "line 2 the header.*--skip-lines 1", {"skip_lines": 1}),
+        ("Text,May,2024\n" + CLEAN, "line 2 the header.*--skip-lines 1", {"skip_lines": 1}),
         (CLEAN.encode("gb18030"), "Line 4 .* not valid UTF-8", {"encoding": "gb18030"}),
         (CLEAN + '3,"no end,\n4,next,\n', "row at line 5 .* unclosed quote", None),
         (CLEAN + '3,"a "b" c",\n', "row at line 5 .* stray", None),
@@ -80,7 +81,7 @@ def test_a_csv_gives_the_same_cells_however_it_is_saved(read, data):
         ("", "is empty", None),
         (gzip.compress(CLEAN.encode()), "is a gzip file", None),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_csv_that_could_be_misread_is_refused_with_the_cause(read, data, words, cure):
     with pytest.raises(ConfigError, match=words):

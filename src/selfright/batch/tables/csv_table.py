@@ -141,7 +141,8 @@ class CsvTable:
             return min(scored, key=lambda reading: (reading[0], -len(reading[3])))
 
         lacking, separator, is_spaced, header = best_reading(0)
-        may_be_a_title = lacking or (_named(header) == 1 and not self._is_header_stated)
+        is_doubtful = _named(header) == 1 or not set(needed) <= set(header)
+        may_be_a_title = lacking or (is_doubtful and not self._is_header_stated)
         for at in range(1, len(lines) if may_be_a_title else 0):
             # A title may be a column's own name, but it does not name as many columns.
             lacking_below, *_, below = best_reading(at)
