@@ -16,6 +16,7 @@ import socket
 import sys
 import threading
 import time
+from importlib.util import find_spec
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, NoReturn
 
@@ -94,11 +95,14 @@ class Link:
 
 def _start(link: Link, progress: ProgressPage) -> tuple[StepLoop, list[ToWorker]]:
     progress.enter("importing its modules", _IMPORT_SECONDS)
-    from selfright.backends.cpu import native
     from selfright.worker.start import ranks, startup
     from selfright.worker.start.plan import make_plan
 
-    native.module.note_signal_senders(progress.fd)  # whichever back end runs
+    # Whichever back end runs. A GPU host may run from the sources, with no C++ build.
+    if find_spec("selfright.backends.cpu._native"):
+        from selfright.backends.cpu import native
+
+        native.module.note_signal_senders(progress.fd)
     progress.enter("waiting for its options", _IMPORT_SECONDS)
     start, *early = link.receive(None)
     if not isinstance(start, Start):

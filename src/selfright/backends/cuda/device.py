@@ -71,10 +71,10 @@ class Device:
         constants["launch_pdl"] = self.is_hopper
         variant = (kernel, *(getattr(each, "dtype", each is None) for each in arguments))
         variant += tuple(constants.values())
-        if variant in self._compiled:
+        if self.is_gpu and variant in self._compiled:
             self._call(kernel, grid, arguments, constants)
             return
-        with self.slow("compiling a GPU kernel"):
+        with self.slow(f"{'compiling' if self.is_gpu else 'interpreting'} a GPU kernel"):
             self._call(kernel, grid, arguments, constants)
         self._compiled.add(variant)
 
