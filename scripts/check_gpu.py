@@ -34,11 +34,11 @@ GPU_TESTS = [
     "--ignore=tests/backends/cuda/test_compiling.py",  # it needs no GPU
     "--deselect=tests/faults/test_recovery.py::test_the_kernels_show_progress",  # the CPU's kernels
 ]
-# The interpreter takes seconds for a step, so it gets one test of each kind of engine test.
+# The interpreter takes seconds for a step, so it gets one small test of the whole engine.
 INTERPRETER_TESTS = [
     *(f"tests/backends/cuda/test_{name}.py" for name in ("kernels", "fusion", "steps")),
-    "tests/test_same_bits.py::test_resumed_by_a_new_worker[llama/default]",
-    "tests/faults/test_recovery.py::test_pooling_is_done_again_by_the_next_worker",
+    "tests/faults/test_recovery.py"
+    "::test_the_smallest_model_has_the_same_bits_alone_and_resumed_in_a_batch",
 ]
 _TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 256}
 _TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}

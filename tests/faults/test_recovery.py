@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from benchmarks.lora import write_adapter
 from selfright.lora.request import LoRARequest
@@ -26,7 +27,7 @@ from tests.faults.support import (
     varied_jobs,
     worker_of,
 )
-from tests.support.checkpoints import FAMILIES, random_checkpoint
+from tests.support.checkpoints import FAMILIES, edited_copy, random_checkpoint
 from tests.support.server import wait_until
 from tests.support.wide import WIDE, wide_only
 
@@ -45,6 +46,21 @@ def assert_recovers(config, faults, jobs, position=36):
 @pytest.mark.parametrize("family", FAMILIES if WIDE else ["mistral", "deepseek_v3", "qwen3_5_moe"])
 def test_every_family_resumes_to_the_same_bits(family, faults):
     assert_recovers(tiny_config(family), faults, varied_jobs())
+
+
+def test_the_smallest_model_has_the_same_bits_alone_and_resumed_in_a_batch(faults, tmp_path):
+    """So small that Triton's interpreter can run it too: see scripts/check_gpu.py."""
+    shape = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "vocab_size": 64}
+    shape |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}
+    model = edited_copy(random_checkpoint("llama"), tmp_path / "model", lambda c: c.update(shape))
+    config = tiny_config(load_format="dummy", max_num_seqs=2, max_model_len=16, speculative=None)
+    params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=1)
+    jobs = [([5, 6, 7, 8], params), ([9, 10, 11], params)]
+    with running_engine(replace(config, model=str(model)), faults.environment) as engine:
+        alone = stream_all(engine, jobs[:1])[0, 0]
+        assert interrupted(engine, faults, jobs, signal.SIGKILL, 5)[0, 0] == alone
+        assert count(engine, "resumed_streams") == 2
+    assert len(alone.tokens) == len(alone.logprobs) == 3
 
 
 @pytest.mark.parametrize(
