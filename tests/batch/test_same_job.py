@@ -189,7 +189,10 @@ def test_a_file_of_version_1_resumes_and_then_knows_its_job(batch, smollm, tmp_p
     model, source = "HuggingFaceTB/SmolLM2-135M-Instruct", VERSION_1 / "requests.jsonl"
     target = Path(shutil.copy(VERSION_1 / "half_done.jsonl", tmp_path))
     assert batch(model, source, target)[0] == 0
-    assert target.read_bytes().startswith((VERSION_1 / "half_done.jsonl").read_bytes())
+    port, _, tide = (VERSION_1 / "half_done.jsonl").read_bytes().splitlines()
+    first, retried, third = target.read_bytes().splitlines()[:3]
+    assert (first, third) == (port, tide)
+    assert json.loads(retried)["error"]["code"] == "model_not_found"
     rows = [json.loads(row) for row in target.read_text().splitlines()[3:]]
     # As that release finished it. The seeds come from these ids.
     assert [(row["custom_id"], row["response"]["request_id"], row["error"]) for row in rows] == [
