@@ -79,6 +79,7 @@ def test_a_tool_call_takes_its_result_and_an_error_is_shown(page):
     page.select_option("#tool-choice", "auto")
     call = {"name": "tide_times", "arguments": {"port": "<i>Poole</i>"}}
     ask(page, "Tides?", f"<tool_call>{json.dumps(call)}</tool_call>")
+    page.wait_for_selector(".call input")
     assert page.text_content(".call .code") == 'tide_times({"port": "<i>Poole</i>"})'
 
     page.fill("#extra", '{"guided_choice": ["At noon."]}')

@@ -134,11 +134,16 @@ class Reply {
       this.#thought.append(reasoning);
     }
     if (content) this.#content.append(content);
-    for (const call of calls) {
-      const written = `${call.function.name}(${call.function.arguments})`;
-      const card = element("div", "call", element("div", "code text", written));
-      this.#note.before(card);
-      this.#calls.push({ call, card });
+    // A call's first piece names it, and the others continue its arguments.
+    for (const { index, ...piece } of calls) {
+      if (index in this.#calls) {
+        this.#calls[index].call.function.arguments += piece.function.arguments;
+      } else {
+        this.#calls[index] = { call: piece, card: element("div", "call", element("div", "code text")) };
+        this.#note.before(this.#calls[index].card);
+      }
+      const { call, card } = this.#calls[index];
+      card.firstChild.textContent = `${call.function.name}(${call.function.arguments})`;
     }
   }
 
