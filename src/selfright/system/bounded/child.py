@@ -11,6 +11,7 @@ import fcntl
 import os
 import pickle
 import resource
+import select
 import signal
 import socket
 import sys
@@ -38,6 +39,10 @@ def _limited(fd: int, seconds: float, memory: int) -> Iterator[None]:
     # Nothing is sent during a job, so SIGIO comes only if the parent dies. It then ends us.
     flags = fcntl.fcntl(fd, fcntl.F_GETFL)
     fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_ASYNC)
+    watched = select.poll()
+    watched.register(fd, select.POLLIN)
+    if watched.poll(0):  # it has died already, so no signal will come
+        signal.raise_signal(signal.SIGIO)
     try:
         yield
     finally:
