@@ -149,7 +149,6 @@ def fake_loop(pages=64, states=0, progress=None, overlap=False, **options):
     limits = step_limits(config, model, context)
     recordings = [Recording(model, context, limits, backend, backend) for backend in backends]
     settled = Settled(isa="fake", threads=1, max_model_len=context, pages=pages, states=states)
-    plan = Plan(
-        config, None, Site(1, None, progress), Replica(*recordings), context, None, None, settled
-    )
+    checkpoint, site = SimpleNamespace(files=()), Site(1, None, progress)
+    plan = Plan(config, checkpoint, site, Replica(*recordings), context, None, None, settled)
     return load(plan), backends[0]
