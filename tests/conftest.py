@@ -6,7 +6,7 @@ import signal
 import pytest
 from hypothesis import settings
 
-from benchmarks.workspace import SHARED
+from tests.support.public_data import public_data
 from tests.support.wide import fewer
 
 pytest_plugins = ["tests.support.no_silent_skips"]
@@ -40,10 +40,7 @@ def children_heed_sighup():
 
 @pytest.fixture(scope="session")
 def shared_data():
-    """The folder of public test data, which lies beside the checkout."""
-    if not (SHARED / "data").is_dir():
-        pytest.skip(f"This machine lacks the public data in {SHARED}/data: see CONTRIBUTING.md")
-    return SHARED / "data"
+    return public_data()
 
 
 @pytest.fixture(scope="session")

@@ -26,7 +26,7 @@ from selfright.worker.loop import StepLoop
 from selfright.worker.overlap import OverlappedLoop
 from selfright.worker.speculation.draft_model import DraftModelProposer
 from tests.support.checkpoint_recipes import IMAGE_TOKEN
-from tests.support.checkpoints import FAMILIES, SIMILAR_FAMILIES, random_checkpoint
+from tests.support.checkpoints import BRIEF_FAMILIES, FAMILIES, random_checkpoint
 from tests.support.step_loop import Client, adapter_in, sequence, start_loop
 from tests.support.wide import WIDE, wide_only
 
@@ -50,7 +50,7 @@ SETUPS += ["llama/default/long", "llama/int8-cache/long"]
 SETUPS += [f"{family}/default/adapters" for family in ("gpt2", "deepseek_v3", "qwen3_5_moe")]
 SETUPS += [f"llama/{precision}/adapters" for precision in ("default", *wide_only("int8"), "int4")]
 # These differ too little from the setups above to join every test.
-BRIEF_SETUPS = [f"{family}/default" for family in SIMILAR_FAMILIES]
+BRIEF_SETUPS = [f"{family}/default" for family in BRIEF_FAMILIES]
 BRIEF_SETUPS += [] if WIDE else ["gpt_oss/int4"]
 
 

@@ -22,8 +22,8 @@ from tests.models.support import (
 )
 from tests.support.checkpoint_recipes import ORIGINAL_LENGTH, RECIPES, WINDOW
 from tests.support.checkpoints import (
+    BRIEF_FAMILIES,
     FAMILIES,
-    SIMILAR_FAMILIES,
     edited_copy,
     random_checkpoint,
     reference,
@@ -61,7 +61,7 @@ def test_the_default_precision_matches_through_the_engine(family):
     assert np.abs(errors).mean() < ROUNDED
 
 
-@pytest.mark.parametrize("family", SIMILAR_FAMILIES)
+@pytest.mark.parametrize("family", BRIEF_FAMILIES)
 def test_the_default_precision_matches(family):
     tokens, expected = reference(family)
     actual = logprobs(build(random_checkpoint(family)), tokens, exact=False)
@@ -133,6 +133,7 @@ def _set(path, value):
         ("opt", "activation_function", "gelu"),
         ("opt_350m", "num_attention_heads", 2),
         ("gpt2", "scale_attn_by_inverse_layer_idx", False),
+        *((name, *each) for name, recipe in RECIPES.items() for each in recipe.wrong.items()),
     ],
 )
 def test_a_wrong_setting_is_noticed(recipe, key, wrong, tmp_path):

@@ -1,4 +1,4 @@
-"""Builds random checkpoints with transformers: `python -m ... FOLDER RECIPE[+tokenizer]...`.
+"""Builds random checkpoints with transformers: `python -m ... FOLDER/RECIPE[+tokenizer]...`.
 
 A freshly initialised model attends evenly and predicts evenly, so a wrong formula would pass.
 These weights are scaled until attention is peaked and logits have a standard deviation near 3.
@@ -9,6 +9,7 @@ import json
 import re
 import shutil
 import sys
+import traceback
 import zlib
 from pathlib import Path
 
@@ -17,35 +18,30 @@ import torch
 import transformers
 
 from selfright.weights.hub.resolution import resolve
-from tests.support.checkpoint_recipes import RECIPES
+from tests.support.checkpoint_recipes import ALL_RECIPES
+from tests.support.public_data import DATA
 
 # Of queries and keys each: their scores get a standard deviation of its square.
 _ATTENTION_GAIN = 1.6
 _LOGIT_GAIN = 3.0
-_IMAGE_PROCESSOR = {
-    "image_processor_type": "Qwen2VLImageProcessor",
-    "size": {"shortest_edge": 64 * 64, "longest_edge": 256 * 256},
-    "patch_size": 16,
-    "temporal_patch_size": 2,
-    "merge_size": 2,
-    "image_mean": [0.5, 0.45, 0.4],
-    "image_std": [0.3, 0.25, 0.35],
-}
 
 
 def build(name, folder):
     family, _, tokenizer = name.partition("+")
-    recipe = RECIPES[family]
+    recipe = ALL_RECIPES[family]
     torch.manual_seed(zlib.crc32(family.encode()))
     kind = getattr(transformers, recipe.architecture)
-    model = kind(_config(kind, recipe, *((49152, 4096) if tokenizer else (512, 256))))
+    config = _config(recipe, *((49152, 4096) if tokenizer else (512, 256)))
+    model = kind(kind.config_class(**copy.deepcopy(config)))
     with torch.no_grad():
         for tensor_name, tensor in model.state_dict().items():
-            tensor.copy_(_randomised(tensor_name, tensor))
+            tensor.copy_(_randomised(tensor_name, tensor, recipe.weights))
     model.to(getattr(torch, recipe.dtype))
     model.save_pretrained(folder, save_original_format=recipe.published_layout)
-    if "image_token_id" in recipe.outer:
-        (folder / "preprocessor_config.json").write_text(json.dumps(_IMAGE_PROCESSOR))
+    if recipe.published and recipe.published_layout:  # in the publisher's own spelling
+        (folder / "config.json").write_text(json.dumps(config))
+    for file, contents in recipe.files.items():
+        (folder / file).write_text(json.dumps(contents))
     if tokenizer:
         source = resolve("HuggingFaceTB/SmolLM2-135M-Instruct")
         for file in ("tokenizer.json", "tokenizer_config.json"):
@@ -54,20 +50,34 @@ def build(name, folder):
         _save_reference(kind, folder)
 
 
-def _config(kind, recipe, vocab_size, context):
-    settings = copy.deepcopy(recipe.settings)
+def _config(recipe, vocab_size, context):
+    outer = {}
+    if recipe.published:
+        outer = json.loads((DATA / "configs/current" / f"{recipe.published}.json").read_text())
+        outer.pop("quantization_config", None)
+    settings = _merged(outer.get("text_config", outer), recipe.settings)
     settings.update(vocab_size=vocab_size, max_position_embeddings=context)
     settings.update(pad_token_id=0, bos_token_id=1, eos_token_id=2)
-    rope = settings.get("rope_parameters", {})
-    if rope.get("rope_type") == "yarn":
+    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type")) == "yarn":
         rope["original_max_position_embeddings"] = int(context / rope["factor"])
-    if recipe.outer:
-        return kind.config_class(text_config=settings, **copy.deepcopy(recipe.outer))
-    return kind.config_class(**settings)
+    config = _merged(outer, recipe.outer) | {"text_config": settings} if recipe.outer else settings
+    return config | {"architectures": [recipe.architecture]}
 
 
-def _randomised(name, fresh):
+def _merged(base, changes):
+    merged = copy.deepcopy(base)
+    for key, value in changes.items():
+        nested = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if nested else copy.deepcopy(value)
+    return merged
+
+
+def _randomised(name, fresh, exceptions):
     noise = torch.randn(fresh.shape)
+    for pattern, (mean, deviation) in exceptions.items():
+        if re.search(pattern, name):
+            return mean + deviation * noise
     if name.endswith(("A_log", "dt_bias")):
         return noise * 0.7 - 1.2  # a state that lasts for some tokens, and not for ever
     if name.endswith("bias"):
@@ -107,13 +117,15 @@ def main():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    root = Path(sys.argv[1])
-    for name in sys.argv[2:]:
-        if not (root / name).exists():
-            partial = root / f"{name}.partial"
-            shutil.rmtree(partial, ignore_errors=True)
-            build(name, partial)
-            partial.rename(root / name)
+    for folder in map(Path, sys.argv[1:]):
+        partial = folder.with_name(f"{folder.name}.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            build(folder.name, partial)
+        except Exception:  # it fails the tests that ask for it, and no others
+            traceback.print_exc()
+        else:
+            partial.rename(folder)
 
 
 if __name__ == "__main__":

@@ -1,36 +1,23 @@
-"""The settings of each random checkpoint. Windows and original lengths are short on purpose."""
+"""The settings of each random checkpoint: those below, and those of each module in recipes/."""
 
-from dataclasses import dataclass, field
+import pkgutil
 
-WINDOW = 24
-ORIGINAL_LENGTH = 64
-IMAGE_TOKEN = 5
+from tests.support import recipes
+from tests.support.recipes import (
+    EXPERTS,
+    IMAGE_TOKEN,
+    LLAMA,
+    ORIGINAL_LENGTH,
+    SMALL,
+    WINDOW,
+    Recipe,
+    rope,
+    stretched,
+)
+from tests.support.wide import WIDE
 
-
-@dataclass(frozen=True)
-class Recipe:
-    architecture: str
-    settings: dict
-    # Those of the outer config, for a model that nests `settings` in its text_config.
-    outer: dict = field(default_factory=dict)
-    dtype: str = "bfloat16"
-    # False saves tensors as transformers holds them, not as the family is published.
-    published_layout: bool = True
-
-
-def _rope(kind, **more):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **more}}
-
-
-def _stretched(kind, **more):
-    return _rope(kind, factor=4.0, original_max_position_embeddings=ORIGINAL_LENGTH, **more)
-
-
-_SMALL = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-_LLAMA = {**_SMALL, "num_key_value_heads": 2, "intermediate_size": 256, **_rope("default")}
-_EXPERTS = {"moe_intermediate_size": 64, "num_experts_per_tok": 3}
 _GEMMA = {
-    **_LLAMA,
+    **LLAMA,
     "num_hidden_layers": 3,
     "head_dim": 48,
     "query_pre_attn_scalar": 40,
@@ -53,18 +40,18 @@ _SIGLIP = {
     "mm_tokens_per_image": 4,
 }
 _QWEN3_MOE = {
-    **_LLAMA,
-    **_EXPERTS,
+    **LLAMA,
+    **EXPERTS,
     "num_hidden_layers": 3,
     "num_experts": 8,
     "mlp_only_layers": [1],
     "norm_topk_prob": True,
 }
-_MIXTRAL = {**_LLAMA, "intermediate_size": 96, "num_local_experts": 6, "num_experts_per_tok": 3}
+_MIXTRAL = {**LLAMA, "intermediate_size": 96, "num_local_experts": 6, "num_experts_per_tok": 3}
 _DEEPSEEK = {
-    **_LLAMA,
-    **_EXPERTS,
-    **_stretched("yarn", mscale=1.0, mscale_all_dim=0.8),
+    **LLAMA,
+    **EXPERTS,
+    **stretched("yarn", mscale=1.0, mscale_all_dim=0.8),
     "num_hidden_layers": 3,
     "num_key_value_heads": 4,
     "first_k_dense_replace": 1,
@@ -80,8 +67,8 @@ _DEEPSEEK = {
     "routed_scaling_factor": 1.5,
 }
 _QWEN3_5 = {
-    **_SMALL,
-    **_rope("default", partial_rotary_factor=0.5, mrope_section=[6, 5, 5], mrope_interleaved=True),
+    **SMALL,
+    **rope("default", partial_rotary_factor=0.5, mrope_section=[6, 5, 5], mrope_interleaved=True),
     "num_hidden_layers": 3,
     "num_key_value_heads": 2,
     "head_dim": 64,
@@ -92,7 +79,7 @@ _QWEN3_5 = {
     "linear_value_head_dim": 32,
 }
 _QWEN3_5_DENSE = {**_QWEN3_5, "intermediate_size": 256}
-_QWEN3_5_MOE = {**_QWEN3_5, **_EXPERTS, "num_experts": 8, "shared_expert_intermediate_size": 96}
+_QWEN3_5_MOE = {**_QWEN3_5, **EXPERTS, "num_experts": 8, "shared_expert_intermediate_size": 96}
 _TOWER = {
     "vision_config": {
         "depth": 2,
@@ -107,28 +94,39 @@ _TOWER = {
     "image_token_id": IMAGE_TOKEN,
     "video_token_id": 6,
 }
+_TOWER_FILES = {
+    "preprocessor_config.json": {
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "size": {"shortest_edge": 64 * 64, "longest_edge": 256 * 256},
+        "patch_size": 16,
+        "temporal_patch_size": 2,
+        "merge_size": 2,
+        "image_mean": [0.5, 0.45, 0.4],
+        "image_std": [0.3, 0.25, 0.35],
+    }
+}
 
-RECIPES = {
+ALL_RECIPES = {
     "llama": Recipe(
         "LlamaForCausalLM",
         {
-            **_LLAMA,
-            **_stretched("llama3", low_freq_factor=1.0, high_freq_factor=4.0),
+            **LLAMA,
+            **stretched("llama3", low_freq_factor=1.0, high_freq_factor=4.0),
             "tie_word_embeddings": True,
         },
     ),
     "llama_linear": Recipe(
         "LlamaForCausalLM",
-        {**_LLAMA, **_rope("linear", factor=3.0), "attention_bias": True, "mlp_bias": True},
+        {**LLAMA, **rope("linear", factor=3.0), "attention_bias": True, "mlp_bias": True},
         dtype="float16",
     ),
-    "mistral": Recipe("MistralForCausalLM", {**_LLAMA, "head_dim": 48, "sliding_window": WINDOW}),
-    "phi3": Recipe("Phi3ForCausalLM", {**_LLAMA, "sliding_window": WINDOW}),
+    "mistral": Recipe("MistralForCausalLM", {**LLAMA, "head_dim": 48, "sliding_window": WINDOW}),
+    "phi3": Recipe("Phi3ForCausalLM", {**LLAMA, "sliding_window": WINDOW}),
     "phi3_longrope": Recipe(
         "Phi3ForCausalLM",
         {
-            **_LLAMA,
-            **_rope(
+            **LLAMA,
+            **rope(
                 "longrope",
                 partial_rotary_factor=0.75,
                 short_factor=[1 + index / 20 for index in range(12)],
@@ -144,10 +142,10 @@ RECIPES = {
     ),
     "qwen2": Recipe(
         "Qwen2ForCausalLM",
-        {**_LLAMA, "use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
+        {**LLAMA, "use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
     ),
-    "qwen2_yarn": Recipe("Qwen2ForCausalLM", {**_LLAMA, **_stretched("yarn", beta_fast=4.0)}),
-    "qwen3": Recipe("Qwen3ForCausalLM", {**_LLAMA, "head_dim": 64, "tie_word_embeddings": True}),
+    "qwen2_yarn": Recipe("Qwen2ForCausalLM", {**LLAMA, **stretched("yarn", beta_fast=4.0)}),
+    "qwen3": Recipe("Qwen3ForCausalLM", {**LLAMA, "head_dim": 64, "tie_word_embeddings": True}),
     "qwen3_moe": Recipe("Qwen3MoeForCausalLM", _QWEN3_MOE),
     "qwen3_moe_stacked": Recipe(
         "Qwen3MoeForCausalLM", {**_QWEN3_MOE, "norm_topk_prob": False}, published_layout=False
@@ -162,14 +160,17 @@ RECIPES = {
         "Qwen3_5ForConditionalGeneration",
         {**_QWEN3_5_DENSE, "tie_word_embeddings": True},
         {**_TOWER, "tie_word_embeddings": True},
+        files=_TOWER_FILES,
     ),
     "qwen3_5_text": Recipe("Qwen3_5ForCausalLM", _QWEN3_5_DENSE),
-    "qwen3_5_moe": Recipe("Qwen3_5MoeForConditionalGeneration", _QWEN3_5_MOE, _TOWER),
+    "qwen3_5_moe": Recipe(
+        "Qwen3_5MoeForConditionalGeneration", _QWEN3_5_MOE, _TOWER, files=_TOWER_FILES
+    ),
     "qwen3_5_moe_stacked": Recipe("Qwen3_5MoeForCausalLM", _QWEN3_5_MOE, published_layout=False),
     "granite": Recipe(
         "GraniteForCausalLM",
         {
-            **_LLAMA,
+            **LLAMA,
             "embedding_multiplier": 3.0,
             "attention_multiplier": 0.15,
             "residual_multiplier": 0.4,
@@ -181,7 +182,7 @@ RECIPES = {
     "smollm3": Recipe(
         "SmolLM3ForCausalLM",
         {
-            **_LLAMA,
+            **LLAMA,
             "num_hidden_layers": 3,
             "no_rope_layer_interval": 2,
             "use_sliding_window": True,
@@ -196,20 +197,27 @@ RECIPES = {
         "GptOssForCausalLM",
         {
             **_MIXTRAL,
-            **_stretched("yarn", truncate=False),
+            **stretched("yarn", truncate=False),
             "head_dim": 48,
             "sliding_window": WINDOW,
             "swiglu_limit": 1.5,
             "swiglu_alpha": 1.4,
         },
     ),
-    "opt": Recipe("OPTForCausalLM", {**_SMALL, "ffn_dim": 256}, dtype="float16"),
+    "opt": Recipe("OPTForCausalLM", {**SMALL, "ffn_dim": 256}, dtype="float16"),
     "opt_350m": Recipe(
         "OPTForCausalLM",
-        {**_SMALL, "ffn_dim": 256, "word_embed_proj_dim": 64, "do_layer_norm_before": False},
+        {**SMALL, "ffn_dim": 256, "word_embed_proj_dim": 64, "do_layer_norm_before": False},
         dtype="float16",
     ),
     "gpt2": Recipe(
-        "GPT2LMHeadModel", {**_SMALL, "scale_attn_by_inverse_layer_idx": True}, dtype="float32"
+        "GPT2LMHeadModel", {**SMALL, "scale_attn_by_inverse_layer_idx": True}, dtype="float32"
     ),
 }
+for _module in pkgutil.iter_modules(recipes.__path__):
+    _more = pkgutil.resolve_name(f"{recipes.__name__}.{_module.name}:RECIPES")
+    assert not _more.keys() & ALL_RECIPES.keys(), f"{_module.name} repeats a recipe's name"
+    ALL_RECIPES |= _more
+
+# Those that this run compares with transformers.
+RECIPES = {name: recipe for name, recipe in ALL_RECIPES.items() if WIDE or not recipe.wide}

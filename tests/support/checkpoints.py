@@ -16,8 +16,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support.checkpoint_recipes import RECIPES
+from tests.support.checkpoint_recipes import ALL_RECIPES, RECIPES
+from tests.support.public_data import DATA, public_data
+from tests.support.wide import wide_only
 
+_MARKED = [name for name, recipe in ALL_RECIPES.items() if recipe.family]
 # One recipe for each family. RECIPES also holds their other layouts and options.
 FAMILIES = (
     "llama",
@@ -33,9 +36,12 @@ FAMILIES = (
     "opt",
     "gpt2",
     "gpt_oss",
+    *wide_only(*_MARKED),
 )
 # These run no operation that those above do not, so they are spared the tests that start a worker.
 SIMILAR_FAMILIES = ("granite", "smollm3", "mixtral")
+# Each of these gets one quick case of each kind of test.
+BRIEF_FAMILIES = (*SIMILAR_FAMILIES, *(name for name in _MARKED if name not in FAMILIES))
 
 _HERE = Path(__file__).resolve().parent
 _REPOSITORY = _HERE.parents[1]
@@ -47,17 +53,10 @@ def random_checkpoint(family, tokenizer=False):
     It has 512 tokens, a context of 256 and no tokenizer; or, with `tokenizer`, SmolLM2's
     vocabulary and chat template and a context of 4,096. Token 2 ends a sequence.
     """
-    assert family in RECIPES, f"{family} is not one of {', '.join(RECIPES)}"
-    folder = _cache_folder() / (f"{family}+tokenizer" if tokenizer else family)
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with open(folder.parent / "lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not folder.exists():
-                # Importing torch costs more than building, so the likely next ones come along.
-                names = {folder.name, *RECIPES, "llama+tokenizer", "qwen3_5+tokenizer"}
-                command = [sys.executable, "-m", "tests.support.checkpoint_builder"]
-                subprocess.run([*command, folder.parent, *names], cwd=_REPOSITORY, check=True)
+    assert family in ALL_RECIPES, f"{family} is not one of {', '.join(ALL_RECIPES)}"
+    name = f"{family}+tokenizer" if tokenizer else family
+    if not (folder := _folder_of(name)).exists():
+        _build(name)
     return folder
 
 
@@ -78,10 +77,32 @@ def edited_copy(source, folder, edit=None):
 
 
 @cache
-def _cache_folder():
+def _folder_of(name):
     if built := os.environ.get("TEST_CHECKPOINTS"):  # for a host without transformers
-        return Path(built)
-    digest = hashlib.sha256(version("transformers").encode())
-    for name in ("checkpoint_recipes.py", "checkpoint_builder.py"):
-        digest.update((_HERE / name).read_bytes())
-    return _REPOSITORY / "build" / "test-checkpoints" / digest.hexdigest()[:12]
+        return Path(built) / name
+    digest = hashlib.sha256(f"{version('transformers')} {_recipe_of(name)!r}".encode())
+    digest.update((_HERE / "checkpoint_builder.py").read_bytes())
+    return _REPOSITORY / "build" / "test-checkpoints" / digest.hexdigest()[:12] / name
+
+
+def _recipe_of(name):
+    return ALL_RECIPES[name.partition("+")[0]]
+
+
+def _build(name):
+    """Importing torch costs more than building, so the likely next ones come along."""
+    if _recipe_of(name).published:
+        public_data()
+    names = dict.fromkeys([name, *RECIPES, "llama+tokenizer", "qwen3_5+tokenizer"])
+    folders = [
+        _folder_of(each) for each in names if DATA.is_dir() or not _recipe_of(each).published
+    ]
+    root = folders[0].parents[1]
+    root.mkdir(parents=True, exist_ok=True)
+    with open(root / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folders[0].exists():
+            command = [sys.executable, "-m", "tests.support.checkpoint_builder"]
+            missing = [folder for folder in folders if not folder.exists()]
+            subprocess.run([*command, *missing], cwd=_REPOSITORY, check=True)
+    assert folders[0].exists(), f"{name} could not be built: see the captured stderr"
