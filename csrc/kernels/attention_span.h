@@ -32,6 +32,23 @@ struct Range {
   int end;
 };
 
+// What one query adds to a token's score, by how far the token is from it.
+struct DistanceBias {
+  void add_to(float* scores, Range seen) const {
+    int t = seen.first;
+    const float before = table[-radius], after = table[radius];
+    for (const int end = std::min(seen.end, query - radius); t < end; ++t) scores[t] += before;
+    for (const int end = std::min(seen.end, query + radius); t < end; ++t) {
+      scores[t] += table[t - query];
+    }
+    for (; t < seen.end; ++t) scores[t] += after;
+  }
+
+  const float* table = nullptr;  // its middle: the entries run from -radius to radius
+  int radius = 0;
+  int query = 0;  // counted from the span's start
+};
+
 // One row's result so far: padded outputs, then the maximum score and the sum of weights.
 struct Partial {
   static size_t floats(const PagedLayer& layer) {
@@ -106,7 +123,8 @@ class Span {
 
   // Query r sees ranges[r], counted from the span's start, and writes partials + r * stride.
   template <int kRows>
-  __attribute__((noinline)) void attend(const float* queries, const Range* ranges, float* partials,
+  __attribute__((noinline)) void attend(const float* queries, const Range* ranges,
+                                        const DistanceBias* biases, float* partials,
                                         size_t stride) const {
     constexpr int kVectors = kRows * kWideTile <= kAccumulators ? kWideTile : kTileVectors;
     Range all{kSpan, 0};
@@ -124,6 +142,7 @@ class Span {
       score<kRows, kVectors>(queries, strips_ + t / kStrip, scores + t, next);
     }
     for (int r = 0; r < kRows; ++r) {
+      if (biases[r].table) biases[r].add_to(scores + r * kScoreStride, ranges[r]);
       weigh(scores + r * kScoreStride, ranges[r], padded, {partials + r * stride, stride}, next);
     }
     // Few rows are bound by memory, so they take the values in one pass, a few strips at a time.

@@ -20,6 +20,10 @@ struct Attention {
   int window = 0;
   bool causal = true;
   const float* sinks = nullptr;
+  std::span<const float> distance_bias = {};
+  // For each row, how many tokens it sees on that side of itself.
+  View behind = {};
+  View ahead = {};
 };
 
 template <class Cached>
@@ -40,7 +44,7 @@ class AttentionPass {
       for (int head = 0; head < spec.kv_heads; ++head) {
         for (int row = batch.row_starts[sequence]; row < end; row += block_tokens) {
           const int tokens = std::min(block_tokens, end - row);
-          const Range context{seen_by(row).first, seen_by(row + tokens - 1).end};
+          const Range context = seen_by_any(row, tokens);
           const Range spans{context.first / kSpan, divide_up(context.end, kSpan)};
           const int count = spans.end - spans.first;
           blocks_.push_back({row, tokens * group_, head, context, spans, spans_, span_rows_});
@@ -104,9 +108,32 @@ class AttentionPass {
   };
 
   Range seen_by(int row) const {
-    const int last = spec_.causal ? row : batch_.row_starts[batch_.sequence_of[row] + 1] - 1;
-    const int end = batch_.positions[last] + 1;
-    return {layer_.window > 0 ? std::max(0, end - layer_.window) : 0, end};
+    const int position = batch_.positions[row];
+    const int later = batch_.row_starts[batch_.sequence_of[row] + 1] - 1 - row;
+    const auto count = [row](View counts, int most, int otherwise) {
+      if (!counts.data) return otherwise;
+      const double given = *counts.row(row);
+      return given > 0 ? int(std::min<double>(given, most)) : 0;
+    };
+    const int earlier = layer_.window > 0 ? std::min(position, layer_.window - 1) : position;
+    return {position - count(spec_.behind, earlier, earlier),
+            position + 1 + count(spec_.ahead, later, spec_.causal ? 0 : later)};
+  }
+
+  Range seen_by_any(int first_row, int rows) const {
+    Range all = seen_by(first_row);
+    for (int row = first_row + 1; row < first_row + rows; ++row) {
+      const Range seen = seen_by(row);
+      all = {std::min(all.first, seen.first), std::max(all.end, seen.end)};
+    }
+    return all;
+  }
+
+  DistanceBias bias_of(const Block& block, int row, int span) const {
+    if (spec_.distance_bias.empty()) return {};
+    const int radius = int(spec_.distance_bias.size() / spec_.heads / 2);
+    return {spec_.distance_bias.data() + query_head(block, row) * (2 * radius + 1) + radius, radius,
+            batch_.positions[block.first_token + row / group_] - span * kSpan};
   }
 
   Partial partial(float* partials, int row) const { return {partials + row * stride_, stride_}; }
@@ -138,16 +165,18 @@ class AttentionPass {
     const Span<Cached> span(layer_, pages, block.kv_head, index, block.context);
     for_tiles<kTileRows>(block.rows, [&](int first, auto count) INLINED {
       Range ranges[count()];
+      DistanceBias biases[count()];
       for (int r = 0; r < count(); ++r) {
         ranges[r] = seen_by(block.first_token + (first + r) / group_).within_span(index);
+        biases[r] = bias_of(block, first + r, index);
       }
       const float* query = queries + size_t(first) * layer_.key_dim;
       float* result = partials + first * stride_;
-      span.template attend<count()>(query, ranges, result, stride_);
+      span.template attend<count()>(query, ranges, biases, result, stride_);
       // A row gives later rows' tokens a weight of zero, which does not cancel a NaN among them.
       for (int r = 0; ranges[r].end < ranges[count() - 1].end; ++r, result += stride_) {
         if (all_finite(result, layer_.value_dim)) continue;
-        span.template attend<1>(query + r * layer_.key_dim, ranges + r, result, stride_);
+        span.template attend<1>(query + r * layer_.key_dim, ranges + r, biases + r, result, stride_);
       }
     });
   }
@@ -177,8 +206,11 @@ void attend(ThreadPool& pool, const Batch& batch, const PagedLayer& layer, const
 }
 
 void paged_attention(Step& step, View q, View k, View v, Attention spec, const float* sinks,
-                     const PagedLayer& layer, View out) {
+                     std::span<const float> distance_bias, View ahead, const PagedLayer& layer,
+                     View out) {
   spec.sinks = sinks;
+  spec.distance_bias = distance_bias;
+  spec.ahead = ahead;
   attend(step.pool, step.batch, layer, spec, q, k, v, out);
 }
 OPERATION(paged_attention);
@@ -209,7 +241,8 @@ void latent_attention(Step& step, View q_latent, View q_rope, View latent, View 
 OPERATION(latent_attention);
 
 // It runs the paged kernel over pages that last for one call.
-void dense_attention(Step& step, View q, View k, View v, Attention spec, View out) {
+void dense_attention(Step& step, View q, View k, View v, Attention spec,
+                     std::span<const float> distance_bias, View reach, View out) {
   Batch batch;
   batch.tokens = step.batch.tokens;
   batch.row_starts = step.batch.row_starts;
@@ -233,6 +266,11 @@ void dense_attention(Step& step, View q, View k, View v, Attention spec, View ou
   layer.page_table = pages.data();
   layer.table_width = width;
   spec.causal = false;
+  spec.distance_bias = distance_bias;
+  if (reach.data) {
+    spec.behind = reach.columns(0, 1);
+    spec.ahead = reach.columns(1, 1);
+  }
   attend(step.pool, batch, layer, spec, q, k, v, out);
 }
 OPERATION(dense_attention);

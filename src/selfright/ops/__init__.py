@@ -208,13 +208,23 @@ class Ops:
 
     @operation
     def paged_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, spec: Attention, sinks: Vector | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        spec: Attention,
+        sinks: Vector | None = None,
+        distance_bias: Vector | None = None,
+        ahead: Tensor | None = None,
     ) -> Tensor:
         """Causal attention, which first writes k and v to its own layer of cache.
 
-        A head's sink is one more score in its softmax, with a value of zero.
+        A head's sink is one more score in its softmax, with a value of zero. `distance_bias` is
+        [heads, 2r + 1]: a score gains entry r + clip(key's position - query's position, -r, r).
+        Each row sees `ahead` later rows of its sequence too, as far as the batch holds them.
         """
         _holds(spec.heads, sinks)
+        _check_distances(spec, distance_bias, ahead, sides=1)
         _expect(spec.window is None or spec.window > 0, f"a window cannot be {spec.window}")
         self._uses(Paged(spec.kv_heads, spec.head_dim, spec.head_dim, spec.window))
         return _attended(q, k, v, spec)
@@ -233,9 +243,22 @@ class Ops:
         return q_latent.like()
 
     @operation
-    def dense_attention(self, q: Tensor, k: Tensor, v: Tensor, spec: Attention) -> Tensor:
-        """Each row sees every row of its own sequence. Nothing is cached."""
+    def dense_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        spec: Attention,
+        distance_bias: Vector | None = None,
+        reach: Tensor | None = None,
+    ) -> Tensor:
+        """Each row sees every row of its own sequence. Nothing is cached.
+
+        With `reach`, a row sees itself, reach[0] rows before it and reach[1] after it.
+        `distance_bias` is as in paged_attention.
+        """
         _per_token(q)
+        _check_distances(spec, distance_bias, reach, sides=2)
         _expect(spec.window is None, "it cannot have a window")
         self._uses(scratch=k.width + v.width)
         return _attended(q, k, v, spec)
@@ -373,6 +396,14 @@ def _maps(layer: Linear, inputs: int, outputs: int) -> None:
             f"{matrix.name} is [{matrix.outputs}, {matrix.inputs}], not [{outputs}, {inputs}]"
         )
     _holds(outputs, layer.bias)
+
+
+def _check_distances(spec: Attention, bias: Vector | None, seen: Tensor | None, sides: int) -> None:
+    if bias is not None:
+        entries = _divide(bias.name, bias.size, spec.heads)
+        _expect(entries % 2 == 1, f"{bias.name} has {entries} entries for a head, and so no middle")
+    if seen is not None:
+        _same_size("the counts of rows seen", seen.width, sides)
 
 
 def _attended(q: Tensor, k: Tensor, v: Tensor, spec: Attention) -> Tensor:

@@ -41,6 +41,24 @@ def attention(heads, kv_heads, dim, window=None, lengths=LENGTHS, kind="paged", 
     )
 
 
+def with_distances(kind, window=None, radius=None, reach=None, lengths=(1, 17, 50, 300)):
+    """`reach` bounds the random counts of rows seen. They pass a sequence's ends, and zero."""
+    spec = Attention(4, 2, 16, 0.5, window)
+    bias = None if radius is None else vector(4 * (2 * radius + 1))
+    sides = 2 if kind == "dense" else 1
+
+    def operate(ops, fused, counts):
+        attend = getattr(ops, f"{kind}_attention")
+        seen = {"reach" if kind == "dense" else "ahead": counts} if reach else {}
+        return attend(*ops.split(fused, [64, 32, 32]), spec, distance_bias=bias, **seen)
+
+    def whole_numbers(fused, counts):
+        counts[:] = np.round((counts + 1) * (reach or 0) / 3)
+
+    whole = kind == "dense" or bool(reach)
+    return Case(operate, (128, sides), lengths, whole=whole, edit=whole_numbers)
+
+
 def latent(heads, width, rope, lengths=LENGTHS):
     widths = [1, heads * width, heads * rope, width, rope]
 
@@ -85,6 +103,7 @@ PAGED = {
     "long-window": attention(2, 1, 16, 300, LONG),
     "sinks": attention(6, 2, 16, 5, sinks=[vector_of([-200, -1, 0, 2, 5, 20])]),
     "sinks-long": attention(2, 1, 16, lengths=(3, 600), sinks=[vector_of([3, 8])]),
+    "distance-bias": with_distances("paged", radius=20),
     "latent": latent(5, 24, 6),
     "latent-wide": latent(2, 512, 64, (18,)),
     "latent-long": latent(2, 13, 4, (600,)),
@@ -106,6 +125,10 @@ CASES = {
     "dense": attention(3, 3, 72, kind="dense"),
     "dense-odd": attention(4, 2, 5, kind="dense"),
     "dense-long": attention(1, 1, 16, lengths=(3, 600), kind="dense"),
+    "dense-distance-bias": with_distances("dense", radius=20),
+    "dense-reach": with_distances("dense", reach=9),
+    "dense-long-reach-and-bias": with_distances("dense", radius=280, reach=400, lengths=(600,)),
+    "ahead": with_distances("paged", window=20, reach=30),
     **STATEFUL,
 }
 

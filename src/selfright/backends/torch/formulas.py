@@ -28,8 +28,13 @@ def attend(
     causal: bool = True,
     window: int | None = None,
     sinks: torch.Tensor | None = None,
+    distance_bias: torch.Tensor | None = None,
+    reach: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """q is [rows, heads, dim], for the last of the tokens in k and v [tokens, kv_heads, dim]."""
+    """q is [rows, heads, dim], for the last of the tokens in k and v [tokens, kv_heads, dim].
+
+    `reach` has the counts of tokens that each row sees: after it, or before it and after it.
+    """
     tokens = torch.arange(len(k))
     # A mask hides a later token's score. Its weight of zero would not cancel a NaN in its values.
     k = k + (v * 0).sum(-1, keepdim=True)
@@ -42,7 +47,16 @@ def attend(
     ):
         scores = torch.einsum("rhgd,thd->hgrt", queries, k) * scale
         age = positions[:, None] - tokens
-        if causal:
+        if distance_bias is not None:
+            table = distance_bias.view(*queries.shape[1:3], -1)
+            radius = table.shape[-1] // 2
+            scores += table[..., radius - age.clamp(-radius, radius)]
+        if reach is not None:
+            counts = reach[positions - (len(k) - len(q))].clamp(min=0)
+            scores.masked_fill_(-age > counts[:, -1:], -torch.inf)
+            if not causal:
+                scores.masked_fill_(age > counts[:, :1], -torch.inf)
+        elif causal:
             scores.masked_fill_(age < 0, -torch.inf)
         if window is not None:
             scores.masked_fill_(age >= window, -torch.inf)

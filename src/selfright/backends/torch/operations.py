@@ -148,10 +148,13 @@ class Reference(Exchanges):
         spec: Attention,
         cache: Sequence[PagedRows],
         sinks: Vector | None = None,
+        distance_bias: Vector | None = None,
+        ahead: Wide | None = None,
     ) -> Wide:
         queries, new_keys, new_values = _attention_heads(q, k, v, spec)
         keys, values = cache
         sunk = None if sinks is None else self._weight(sinks)
+        bias = None if distance_bias is None else self._weight(distance_bias)
         for span in self._step.spans:
             keys.write(span.new_places, new_keys[span.rows])
             values.write(span.new_places, new_values[span.rows])
@@ -159,7 +162,13 @@ class Reference(Exchanges):
         for span in self._step.spans:
             context = keys.read(span.places), values.read(span.places)
             result[span.rows] = attend(
-                queries[span.rows], *context, spec.scale, window=spec.window, sinks=sunk
+                queries[span.rows],
+                *context,
+                spec.scale,
+                window=spec.window,
+                sinks=sunk,
+                distance_bias=bias,
+                reach=None if ahead is None else ahead.data[span.rows],
             )
         return Wide(result)
 
@@ -186,11 +195,28 @@ class Reference(Exchanges):
             result[span.rows] = attend(queries[span.rows], keys, keys[..., : latent.width], scale)
         return Wide(result)
 
-    def dense_attention(self, q: Wide, k: Wide, v: Wide, spec: Attention) -> Wide:
+    def dense_attention(
+        self,
+        q: Wide,
+        k: Wide,
+        v: Wide,
+        spec: Attention,
+        distance_bias: Vector | None = None,
+        reach: Wide | None = None,
+    ) -> Wide:
         queries, keys, values = _attention_heads(q, k, v, spec)
+        bias = None if distance_bias is None else self._weight(distance_bias)
         result = q.blank(q.width)
         for rows in (span.rows for span in self._step.spans):
-            result[rows] = attend(queries[rows], keys[rows], values[rows], spec.scale, causal=False)
+            result[rows] = attend(
+                queries[rows],
+                keys[rows],
+                values[rows],
+                spec.scale,
+                causal=False,
+                distance_bias=bias,
+                reach=None if reach is None else reach.data[rows],
+            )
         return Wide(result)
 
     def causal_conv(self, x: Wide, weight: Vector, cache: Sequence[StateSlots]) -> Wide:

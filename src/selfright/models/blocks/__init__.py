@@ -116,6 +116,9 @@ class SelfAttention:
     output_gate: Linear | None = None
     causal: bool = True
     sinks: Vector | None = None  # for each head, a score that takes attention and gives no value
+    distance_bias: Vector | None = None  # [heads, distances]
+    # The input that counts the rows that each sees: after it if causal, or else before and after.
+    reach: str | None = None
 
     def __call__(self, ops: Ops, x: Tensor, angles: Angles, residual: Tensor | None) -> Tensor:
         gates = [] if self.output_gate is None else [self.output_gate]
@@ -125,10 +128,11 @@ class SelfAttention:
         if self.rope is not None:
             q = ops.rope(q, angles[self.rope], self.spec.head_dim)
             k = ops.rope(k, angles[self.rope], self.spec.head_dim)
+        reach = ops.input(self.reach, 1 if self.causal else 2) if self.reach else None
         if self.causal:
-            mixed = ops.paged_attention(q, k, v, self.spec, self.sinks)
+            mixed = ops.paged_attention(q, k, v, self.spec, self.sinks, self.distance_bias, reach)
         else:
-            mixed = ops.dense_attention(q, k, v, self.spec)
+            mixed = ops.dense_attention(q, k, v, self.spec, self.distance_bias, reach)
         if gate:
             mixed = ops.gate(mixed, gate[0], "sigmoid")
         return ops.linear(mixed, self.output, residual=residual)
@@ -136,7 +140,7 @@ class SelfAttention:
     def share(self, shard: Shard) -> SelfAttention:
         heads = shard.part(self.spec.heads, "attention heads")
         kv_heads = shard.shared_part(self.spec.kv_heads, "key-value heads")
-        width, gate = self.spec.head_dim, self.output_gate
+        width, gate, bias = self.spec.head_dim, self.output_gate, self.distance_bias
         parts = zip(self.qkv, (heads, kv_heads, kv_heads), strict=True)
         return replace(
             self,
@@ -145,6 +149,7 @@ class SelfAttention:
             output=shard.inputs_of(self.output, heads, width),
             output_gate=None if gate is None else outputs_of(gate, heads, width),
             sinks=self.sinks and values_of(self.sinks, heads),
+            distance_bias=bias and values_of(bias, heads, bias.size // self.spec.heads),
         )
 
 
