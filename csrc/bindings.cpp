@@ -50,7 +50,7 @@ class Fields {
   std::vector<nb::ndarray<nb::ro>> held_;
 };
 
-void run(Program& program, nb::handle source) {
+void run(Program& program, nb::handle source, nb::handle pause) {
   Fields fields;
   Batch batch;
   batch.tokens = fields.span(source, "tokens");
@@ -70,6 +70,13 @@ void run(Program& program, nb::handle source) {
   batch.embeddings = fields.floats(source.attr("embeddings"), "embeddings");
   for (const auto [name, values] : nb::cast<nb::dict>(source.attr("inputs"))) {
     batch.inputs[nb::cast<std::string>(name)] = fields.floats(values, "an input");
+  }
+  std::optional<Pauses> pauses;
+  if (!pause.is_none()) {
+    pauses.emplace([pause] {
+      const nb::gil_scoped_acquire acquire;
+      pause();
+    });
   }
   const nb::gil_scoped_release release;
   program.run(batch);
@@ -266,7 +273,7 @@ void bind_program(nb::module_& m) {
              new (self) Program(device, to_needs(needs), arena_floats, results);
            })
       .def("append", append_call)
-      .def("run", run)
+      .def("run", run, "batch"_a, "pause"_a = nb::none())
       .def("sample", sample)
       .def("seconds", &Program::seconds)
       .def(

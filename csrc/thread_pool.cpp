@@ -24,6 +24,12 @@ constexpr std::chrono::microseconds kSpin{100};
 // They must stay in a core's second-level cache until they are read.
 constexpr size_t kMostUpcomingBytes = size_t{256} << 10;
 
+// Long enough that the wait for a wave's last task costs little.
+constexpr std::chrono::duration<double> kWave{0.01};
+constexpr size_t kFirstWaveTasks = 8;  // for each thread
+
+thread_local Pauses* current_pauses = nullptr;
+
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -33,6 +39,10 @@ void relax() {
 }
 
 }  // namespace
+
+Pauses::Pauses(std::function<void()> pause) : pause_(std::move(pause)) { current_pauses = this; }
+
+Pauses::~Pauses() { current_pauses = nullptr; }
 
 // About as many lines as memory delivers during one pause.
 void ThreadPool::Upcoming::fetch_some() {
@@ -105,20 +115,39 @@ void ThreadPool::stop() {
 }
 
 void ThreadPool::dispatch(size_t count, const void* task, Call call) {
+  check(count <= INT_MAX, "too many tasks: ", count);
+  Pauses* const pauses = current_pauses;
+  if (!pauses) return run_wave(0, count, task, call);
+  using Clock = std::chrono::steady_clock;
+  for (size_t done = 0, wave = kFirstWaveTasks * threads_; done < count;) {
+    if (Clock::now() - pauses->last_ >= kWave / 2) {
+      pauses->pause_();
+      pauses->last_ = Clock::now();
+    }
+    const auto started = Clock::now();
+    wave = std::min(wave, count - done);
+    run_wave(done, wave, task, call);
+    done += wave;
+    const double growth = kWave / std::max(Clock::now() - started, Clock::duration(1));
+    wave = round_up<size_t>(size_t(std::min<double>(wave * growth, INT_MAX)) + 1, threads_);
+  }
+}
+
+void ThreadPool::run_wave(size_t first, size_t count, const void* task, Call call) {
   if (count <= 1 || threads_ == 1) {
     for (size_t i = 0; i < count; ++i) {
-      call(task, i);
+      call(task, first + i);
       progress_.advance();
     }
     return;
   }
-  check(count <= INT_MAX, "too many tasks: ", count);
   task_ = task;
   call_ = call;
   unfinished_.value.store(count, std::memory_order_relaxed);
   for (int thread = 0; thread < threads_; ++thread) {
-    shares_[thread].range.store(first_task(thread + 1, count) << 32 | first_task(thread, count),
-                                std::memory_order_release);
+    const uint64_t start = first + first_task(thread, count);
+    const uint64_t end = first + first_task(thread + 1, count);
+    shares_[thread].range.store(end << 32 | start, std::memory_order_release);
   }
   ++generation_.value;
   generation_.wake();

@@ -6,9 +6,11 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <thread>
 #include <vector>
@@ -16,6 +18,23 @@
 #include "progress.h"
 
 namespace selfright {
+
+// While one exists, its thread's runs go in short waves, and `pause` is called between them. It may
+// block while another thread uses the pool, or throw to give the run up. A kernel needs no care for
+// this: scratch memory that outlives a task belongs to the thread that started the run.
+class Pauses {
+ public:
+  explicit Pauses(std::function<void()> pause);
+  ~Pauses();
+  Pauses(const Pauses&) = delete;
+  Pauses& operator=(const Pauses&) = delete;
+
+ private:
+  friend class ThreadPool;
+
+  const std::function<void()> pause_;
+  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
+};
 
 class ThreadPool {
  public:
@@ -68,6 +87,7 @@ class ThreadPool {
   };
 
   void dispatch(size_t count, const void* task, Call call);
+  void run_wave(size_t first, size_t count, const void* task, Call call);
   void work(int thread);
   void serve(int thread);
   void stop();

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import is_dataclass
 from functools import partial
 from typing import Any, cast
@@ -56,6 +56,11 @@ class CpuProgram:
 
     def run(self, batch: Batch) -> None:
         self._program.run(batch)
+
+    def run_with_pauses(self, batch: Batch, pause: Callable[[], None]) -> None:
+        """Calls `pause` about every 10 ms. While it blocks, another thread may run any other
+        program of this back end. If it raises, so does this."""
+        self._program.run(batch, pause)
 
     def result(self, name: str | None = None) -> Floats:
         return cast(Floats, self._program.result(self._recording.output_index(name)))
