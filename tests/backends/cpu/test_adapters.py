@@ -142,8 +142,10 @@ def test_tables_heads_and_experts_take_no_adapter(isa):
     assert asked == [plain.matrix]
 
 
-@pytest.mark.parametrize("isa", [isa for isa in ISAS if isa != "cuda"])
+@pytest.mark.parametrize("isa", ISAS)
 def test_an_update_to_quantised_weights_is_not_quantised(isa):
+    if isa == "cuda":
+        pytest.skip("--quantization is refused on a GPU")
     weights, x = matrix(33, 70), normal(4, 70)
     down, up = change = update(weights, 5)
     backend = backend_for(isa, quantization="int4", exact=False)

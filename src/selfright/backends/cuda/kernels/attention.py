@@ -176,7 +176,9 @@ def attend(
                     place = (first_row + token).to(tl.int64)
                 else:
                     page = tl.load(page_list + token // PAGE, present)
-                    place = page.to(tl.int64) * PAGE + token % PAGE
+                    # Under a mask, Triton would take every place for a multiple of PAGE, and
+                    # read rows of any width in aligned vectors.
+                    place = tl.multiple_of(page.to(tl.int64) * PAGE + token % PAGE, 1)
                 entry = place * KV_HEADS + kv_head
                 key_rows = keys + place * key_stride + kv_head * DIM
                 k = _read(key_rows, present, key_scales, entry, DIM, BLOCK_D)
