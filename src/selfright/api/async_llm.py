@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from selfright.api.refused import refuse_stat_loggers
 from selfright.api.wrapper import EngineWrapper
 from selfright.frontend.engine import Engine
 from selfright.frontend.stream import OutputStream
@@ -33,15 +32,6 @@ class AsyncLLM(EngineWrapper):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "selfright-prepare")
-
-    @classmethod
-    def from_engine_args(
-        cls, engine_args: Any, usage_context: object = None, stat_loggers: object = None
-    ) -> AsyncLLM:
-        """`usage_context` labels vLLM's usage reports. Selfright sends none."""
-        refuse_stat_loggers(stat_loggers)
-        config, log_stats = engine_args.create_engine_config(), not engine_args.disable_log_stats
-        return cls(Engine(config, log_stats, engine_args.enable_log_requests))
 
     def generate(
         self,

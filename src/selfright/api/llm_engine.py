@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from selfright.api.offline import read_tokenization, truncated
-from selfright.api.refused import NO_MODEL_OBJECT, refuse, refuse_stat_loggers
+from selfright.api.refused import NO_MODEL_OBJECT, refuse
 from selfright.api.wrapper import EngineWrapper
 from selfright.frontend.engine import Engine
 from selfright.protocol import checks
@@ -18,7 +18,6 @@ from selfright.protocol.errors import EngineDeadError, SelfrightError, Unavailab
 from selfright.sampling_params import RequestOutputKind
 
 if TYPE_CHECKING:
-    from selfright.arguments.engine_args import EngineArgs
     from selfright.frontend.metrics import Metric
     from selfright.frontend.requests.request import Request
     from selfright.inputs import PromptType
@@ -41,19 +40,6 @@ class LLMEngine(EngineWrapper):
         self._keys = itertools.count()  # not the requests' ids, which may repeat
         self._unfinished: dict[int, Request] = {}
         self._ready: queue.SimpleQueue[int] = queue.SimpleQueue()
-
-    @classmethod
-    def from_engine_args(
-        cls,
-        engine_args: EngineArgs,
-        usage_context: object = None,
-        stat_loggers: object = None,
-        enable_multiprocessing: bool = False,
-    ) -> LLMEngine:
-        """Selfright sends no usage reports, and the model always has a process of its own."""
-        refuse_stat_loggers(stat_loggers)
-        config, log_stats = engine_args.create_engine_config(), not engine_args.disable_log_stats
-        return cls(Engine(config, log_stats, engine_args.enable_log_requests))
 
     def add_request(
         self,
