@@ -1,5 +1,6 @@
 // A mixture of experts. Rows are grouped by expert, so a step reads each expert it uses just once.
 #include <numeric>
+#include <utility>
 
 #include "kernels/multiply.h"
 #include "operation.h"
@@ -16,6 +17,8 @@ struct Router {
   const float* bias;
   int groups;
   int top_groups;
+  const float* factors = nullptr;
+  bool weigh_inputs = false;
 };
 
 // It has no matrices if it lives on another rank.
@@ -99,6 +102,7 @@ inline void route(const Router& router, const float* logits, int experts, Choice
   }
   for (int i = 0; i < router.top_k; ++i) {
     choices[i].weight = choices[i].weight / (router.normalize ? chosen_total : 1) * router.scale;
+    if (router.factors) choices[i].weight *= router.factors[choices[i].expert];
   }
 }
 
@@ -142,8 +146,12 @@ void run_experts(Step& step, View x, View logits, const Router& router, std::spa
   const View hidden = View::in(hidden_scratch, starts.back(), hidden_width);
   const View ups = clamp ? View::in(ups_scratch, starts.back(), hidden_width) : View();
   for_rows(pool, x.rows, x.width, [&](int row) {
-    for (const Choice& choice : choices_of(row)) {
-      if (here(choice)) std::copy_n(x.row(row), x.width, grouped.row(choice.place));
+    for (Choice& choice : choices_of(row)) {
+      if (!here(choice)) continue;
+      const float weight = router.weigh_inputs ? std::exchange(choice.weight, 1.0f) : 1.0f;
+      for_lanes(x.width, [&](Lanes lanes) INLINED {
+        lanes.store(grouped.row(choice.place), lanes.load(x.row(row)) * weight);
+      });
     }
   });
 
@@ -178,8 +186,11 @@ void run_experts(Step& step, View x, View logits, const Router& router, std::spa
   });
 }
 
-void experts(Step& step, View x, View logits, const Router& router, const std::vector<Expert>& all,
-             Activation activation, std::optional<Clamp> clamp, View out) {
+void experts(Step& step, View x, View logits, Router router, const std::vector<Expert>& all,
+             Activation activation, std::optional<Clamp> clamp, const float* factors,
+             bool weigh_inputs, View out) {
+  router.factors = factors;
+  router.weigh_inputs = weigh_inputs;
   for (int row = 0; row < x.rows; row += kExpertRows) {
     const int rows = std::min(kExpertRows, x.rows - row);
     run_experts(step, x.slice(row, rows), logits.slice(row, rows), router, all, activation, clamp,

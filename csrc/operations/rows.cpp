@@ -32,9 +32,14 @@ void look_up_rows(ThreadPool& pool, const Matrix& table, const int32_t* ids, int
   });
 }
 
+void look_up(Step& step, const Matrix* table, float scale, int first, View out) {
+  look_up_rows(step.pool, *table, step.batch.tokens.data(), -first, scale, out);
+}
+OPERATION(look_up);
+
 void embed(Step& step, const Matrix* table, float scale, int first, View out) {
   const Batch& batch = step.batch;
-  look_up_rows(step.pool, *table, batch.tokens.data(), -first, scale, out);
+  look_up(step, table, scale, first, out);
   for (size_t i = 0; i < batch.embedded_rows.size(); ++i) {
     float* to = out.row(batch.embedded_rows[i]);
     if (first == 0) {

@@ -99,6 +99,12 @@ class Ops:
         return Tensor(table.inputs)
 
     @operation
+    def look_up(self, table: Matrix, scale: float = 1.0, first: int = 0) -> Tensor:
+        """table[token - first] * scale, or zeros if it has no such row. No row is supplied."""
+        _expect(first >= 0, "a shard cannot start before the first token")
+        return Tensor(table.inputs)
+
+    @operation
     def embed_positions(self, table: Matrix, offset: int = 0) -> Tensor:
         """table[position in the sequence + offset]."""
         needs, length = self.recording.needs, table.outputs - offset
@@ -185,6 +191,25 @@ class Ops:
         """x * activation(gate). A gate of width 1 applies to the whole row."""
         if gate.width != 1:
             _same_size("the gate", gate.width, x.width)
+        return x.like()
+
+    @operation
+    def scale(self, x: Tensor, factor: Vector) -> Tensor:
+        """x times one number."""
+        _holds(1, factor)
+        return x.like()
+
+    @operation
+    def scale_by_position(self, x: Tensor, growth: float, period: int, offset: int = 0) -> Tensor:
+        """x * (1 + growth * log(1 + (position in the sequence + offset) // period))."""
+        _per_token(x)
+        _expect(period > 0 and offset >= 0, f"positions cannot count in {period}s from {offset}")
+        return x.like()
+
+    @operation
+    def soft_cap(self, x: Tensor, limit: float) -> Tensor:
+        """limit * tanh(x / limit)."""
+        _expect(limit > 0, f"a limit cannot be {limit}")
         return x.like()
 
     @operation
@@ -299,13 +324,17 @@ class Ops:
         experts: Sequence[Expert | None],
         activation: Activation,
         clamp: Clamp | None = None,
+        factors: Vector | None = None,
+        weigh_inputs: Literal[True] | None = None,
     ) -> Tensor:
         """Routes each row by its logits, and adds up its experts' gated MLPs, best first.
 
-        An expert that is None lives on another rank, and adds nothing here.
+        An expert that is None lives on another rank, and adds nothing here. A chosen expert's
+        weight is multiplied by its entry in `factors`. It scales the expert's result, or with
+        `weigh_inputs` its input.
         """
         _same_size("logits", logits.width, len(experts))
-        _holds(len(experts), router.bias)
+        _holds(len(experts), router.bias, factors)
         eligible = router.top_groups * _divide("logits", logits.width, router.groups)
         choice = f"{router.top_k} from {router.top_groups} of {router.groups} groups"
         _expect(0 < router.top_k <= eligible <= len(experts), f"it cannot choose {choice}")

@@ -44,7 +44,7 @@ def turning(heads, head_dim, turned, interleaved):
     )
 
 
-def mixture(count, router, width=19, hidden=13, bias=False, clamp=None, **more):
+def mixture(count, router, width=19, hidden=13, bias=False, clamp=None, weighing=(), **more):
     experts = [
         Expert(
             *(linear(hidden, width, seed=2 * i + j, bias=bias) for j in (0, 1)),
@@ -53,7 +53,7 @@ def mixture(count, router, width=19, hidden=13, bias=False, clamp=None, **more):
         for i in range(count)
     ]
     return Case(
-        lambda ops, x, logits: ops.experts(x, logits, router, experts, "silu", clamp),
+        lambda ops, x, logits: ops.experts(x, logits, router, experts, "silu", clamp, *weighing),
         (width, count),
         **more,
     )
@@ -120,6 +120,12 @@ CASES = {
         for name in ACTIVATIONS
         for n in (1, 37)
     },
+    "scale": Case(lambda ops, x: ops.scale(x, vector(1)), (37,)),
+    "scale_by_position": Case(lambda ops, x: ops.scale_by_position(x, 0.3, 4, 1), (37,)),
+    "soft_cap": Case(lambda ops, x: ops.soft_cap(x, 1.5), (37,)),
+    "look_up": Case(lambda ops: ops.look_up(matrix(9, 37), 1.5, 5), ()),
+    "experts-factors": mixture(6, Router(3), weighing=[vector(6)]),
+    "experts-weigh-inputs": mixture(6, Router(2, "sigmoid", False), weighing=[None, True]),
     **{
         f"rms_norm-{n}x{runs}": Case(
             lambda ops, x, n=n: ops.rms_norm(x, vector(n), 0.01), (n * runs,), edit=zero_a_row

@@ -65,11 +65,13 @@ class Reference(Exchanges):
                 rows = indices(np.flatnonzero(slots == slot))
                 result[rows] += x.data[rows] @ down.T @ up.T
 
-    def embed(self, table: Matrix, scale: float, first: int | None = None) -> Wide:
-        batch = self._step.batch
-        ids = indices(batch.tokens) - (first or 0)
+    def look_up(self, table: Matrix, scale: float, first: int) -> Wide:
+        ids = indices(self._step.batch.tokens) - first
         here = (ids >= 0) & (ids < table.outputs)
-        rows = torch.where(here[:, None], self._weight(table)[ids * here] * scale, 0)
+        return Wide(torch.where(here[:, None], self._weight(table)[ids * here] * scale, 0))
+
+    def embed(self, table: Matrix, scale: float, first: int | None = None) -> Wide:
+        batch, rows = self._step.batch, self.look_up(table, scale, first or 0).data
         if batch.embedded_rows is not None:
             supplied = 0 if first else torch.tensor(batch.embeddings).double()
             rows[indices(batch.embedded_rows)] = supplied
@@ -127,6 +129,16 @@ class Reference(Exchanges):
 
     def gate(self, x: Wide, gate: Wide, activation: Activation) -> Wide:
         return Wide(x.data * ACTIVATIONS[activation](gate.data))
+
+    def scale(self, x: Wide, factor: Vector) -> Wide:
+        return Wide(x.data * self._weight(factor))
+
+    def scale_by_position(self, x: Wide, growth: float, period: int, offset: int) -> Wide:
+        periods = (indices(self._step.positions) + offset) // period
+        return Wide(x.data * (1 + growth * periods.double().log1p())[:, None])
+
+    def soft_cap(self, x: Wide, limit: float) -> Wide:
+        return Wide(limit * torch.tanh(x.data / limit))
 
     def rope_angles(self, rope: Rope) -> Wide:
         positions = self._step.batch.rope_positions
@@ -270,15 +282,23 @@ class Reference(Exchanges):
         experts: Sequence[Expert | None],
         activation: Activation,
         clamp: Clamp | None = None,
+        factors: Vector | None = None,
+        weigh_inputs: bool = False,
     ) -> Wide:
         bias = 0.0 if router.bias is None else self._weight(router.bias)
         chosen, weights = route(logits.data, router, bias)
+        if factors is not None:
+            weights = weights * self._weight(factors)[chosen]
+        ones = torch.ones_like(weights)
+        before, weights = (weights, ones) if weigh_inputs else (ones, weights)
         result = x.blank(x.width)
         for index, expert in enumerate(experts):
             rows, ranks = torch.where(chosen == index)
             if expert is None or not len(rows):
                 continue
-            gate, up = self.linears(Wide(x.data[rows]), [expert.gate, expert.up])
+            gate, up = self.linears(
+                Wide(x.data[rows] * before[rows, ranks, None]), [expert.gate, expert.up]
+            )
             if clamp is None:
                 hidden = self.gate(up, gate, activation)
             else:
