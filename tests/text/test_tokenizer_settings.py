@@ -13,6 +13,7 @@ from selfright.protocol.errors import CheckpointError
 from selfright.text.chat.prompt import render_chat
 from selfright.text.tokenization.tokenizer import Tokenizer
 from selfright.weights.hub.resolution import resolve
+from tests.support.wide import wide_only
 
 TEXTS = [
     "Héllo the World, 12345 中文 I'M here",
@@ -115,7 +116,21 @@ def test_another_tokenizers_ids_are_told_from_a_models_own(smollm, sources, shar
 
 @pytest.mark.parametrize(
     ("model_type", "source", "kind", "prefix"),
-    [("mixtral", "pieces", "LlamaTokenizer", False), ("granite", "bytes", "GPT2Tokenizer", True)],
+    [
+        *(
+            (name, "pieces", "LlamaTokenizer", False)
+            for name in ("mixtral", "mistral3", *wide_only("ministral", "ministral3"))
+        ),
+        *(
+            (name, "bytes", "GPT2Tokenizer", True)
+            for name in (
+                "granite",
+                "olmo3",
+                "minimax_m2",
+                *wide_only("glm", "glm4", "glm4_moe", "glm4_moe_lite", "olmo2", "mimo_v2_flash"),
+            )
+        ),
+    ],
 )
 def test_some_model_types_overrule_the_class(sources, model_type, source, kind, prefix, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))

@@ -3,30 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
-from selfright.models.blocks import Angles, Layer, Norm, RMSNorm
+from selfright.models.blocks import Layer, RMSNorm
 from selfright.models.blocks.rope import RopeSettings
 from selfright.models.llama import GGUF_MODULES, Llama
 from selfright.models.settings import Settings
 from selfright.models.source import Scope, Source
 from selfright.ops import Attention, Ops, Rope, Tensor
 from selfright.weights.gguf.layout import GgufLayout
-
-
-@dataclass(frozen=True)
-class _SandwichLayer(Layer):
-    after_mixer: Norm
-    after_mlp: Norm
-
-    def mix(self, ops: Ops, x: Tensor, angles: Angles) -> Tensor:
-        mixed = self.mixer(ops, self.mixer_norm(ops, x), angles, None)
-        return ops.add(x, self.after_mixer(ops, mixed))
-
-    def feed_forward(self, ops: Ops, x: Tensor) -> Tensor:
-        return ops.add(x, self.after_mlp(ops, self.mlp(ops, self.mlp_norm(ops, x), None)))
 
 
 def _implied_by_gguf(config: Mapping[str, Any]) -> dict[str, int]:
@@ -90,14 +77,7 @@ class Gemma3(Llama):
         return ops.embed(self.embedding, self.hidden**0.5)
 
     def layer(self, scope: Scope, index: int) -> Layer:
-        return _SandwichLayer(
-            self.norm(scope / "input_layernorm", self.hidden),
-            self.mixer(scope, index),
-            self.norm(scope / "pre_feedforward_layernorm", self.hidden),
-            self.mlp(scope / "mlp", index),
-            self.norm(scope / "post_attention_layernorm", self.hidden),
-            self.norm(scope / "post_feedforward_layernorm", self.hidden),
-        )
+        return self.sandwich_layer(scope, index)
 
     def norm(self, scope: Scope, size: int) -> RMSNorm:
         return super().norm(scope, size).zero_centred()
@@ -116,7 +96,6 @@ class Gemma3(Llama):
 
     @cached_property
     def local_rope(self) -> Rope:
-        parameters = self.settings.section("rope_parameters").section("sliding_attention")
         theta = self.settings.number("rope_local_base_freq", 10000.0)
-        settings = RopeSettings(self.settings, parameters.with_defaults({"rope_theta": theta}))
+        settings = RopeSettings.of_windows(self.settings, theta)
         return settings.build(self.head_dim, self.source.max_model_len)

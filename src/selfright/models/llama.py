@@ -13,6 +13,7 @@ from selfright.models.blocks import (
     Mixer,
     Norm,
     RMSNorm,
+    SandwichLayer,
     SelfAttention,
     load_qkv,
 )
@@ -51,6 +52,7 @@ class Llama(Transformer):
     head_names: tuple[str, ...] = ("lm_head",)
     activation_key = "hidden_act"
     has_qk_norms = False
+    qk_norms_span_heads = False  # one norm covers all heads, not each alone
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
@@ -66,12 +68,18 @@ class Llama(Transformer):
         self.activation = settings.activation(self.activation_key, "silu")
         settings.only("dual_chunk_attention_config")
 
-        body = source.root.find(*self.body_names, holding="embed_tokens.weight")
+        self.body = body = source.root.find(*self.body_names, holding="embed_tokens.weight")
         self.embedding = self.load_embedding(body / "embed_tokens", self.hidden)
         self.layers = [self.layer(body / "layers" / index, index) for index in range(self.depth)]
         self.final_norm = self.norm(body / "norm", self.hidden)
         head = source.root.find(*self.head_names, holding="weight")
         self.head = self.load_head(head, self.embedding)
+
+    def skip_drafting_layers(self) -> None:
+        """The layers after the last predict further tokens."""
+        extra = self.settings.count("num_nextn_predict_layers", 1, least=0)
+        after = range(self.depth, self.depth + extra)
+        self.source.ignored.extend(f"{(self.body / 'layers' / index).name}.*" for index in after)
 
     def embed(self, ops: Ops) -> Tensor:
         return ops.embed(self.embedding)
@@ -85,6 +93,17 @@ class Llama(Transformer):
             self.mixer(scope, index),
             self.norm(scope / "post_attention_layernorm", self.hidden),
             self.mlp(scope / "mlp", index),
+        )
+
+    def sandwich_layer(self, scope: Scope, index: int) -> SandwichLayer:
+        """Under Gemma's names."""
+        return SandwichLayer(
+            self.norm(scope / "input_layernorm", self.hidden),
+            self.mixer(scope, index),
+            self.norm(scope / "pre_feedforward_layernorm", self.hidden),
+            self.mlp(scope / "mlp", index),
+            self.norm(scope / "post_attention_layernorm", self.hidden),
+            self.norm(scope / "post_feedforward_layernorm", self.hidden),
         )
 
     def norm(self, scope: Scope, size: int) -> RMSNorm:
@@ -113,8 +132,9 @@ class Llama(Transformer):
     def qk_norms(self, scope: Scope) -> tuple[Norm, Norm] | None:
         if not self.has_qk_norms:
             return None
-        size = self.head_dim
-        return self.norm(scope / "q_norm", size), self.norm(scope / "k_norm", size)
+        heads = (self.heads, self.kv_heads) if self.qk_norms_span_heads else (1, 1)
+        queries, keys = (count * self.head_dim for count in heads)
+        return self.norm(scope / "q_norm", queries), self.norm(scope / "k_norm", keys)
 
     def window(self, index: int) -> int | None:
         return None

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from selfright.models.llama import Llama
 
 
 class Mistral(Llama):
-    architectures = ("MistralForCausalLM",)
-    model_types = ("mistral",)
+    architectures: ClassVar[Sequence[str]] = ("MistralForCausalLM", "MinistralForCausalLM")
+    model_types: ClassVar[Sequence[str]] = ("mistral", "ministral")
     defaults: ClassVar = {"sliding_window": 4096, "num_key_value_heads": 8}
 
     def window(self, index: int) -> int | None:

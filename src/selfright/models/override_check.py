@@ -33,10 +33,7 @@ def check_overrides(
     for key in overrides:
         if "." in key:
             raise ConfigError(f"--hf-overrides sets {key!r}. In JSON, nest one object in another.")
-    read = {path.removeprefix("text_config.") for path in read}
-    known = {*_keys(stored), *read, *_READ_ELSEWHERE, *_HARMLESS}
-    if "rope_parameters" in read:
-        known.update(_OLDER_ROPE)
+    known = {*_keys(stored), *accounted_for(read)}
     for key in _keys(overrides):
         if key not in known:
             nested = (path for path in sorted(known) if path.endswith(f".{key}"))
@@ -45,6 +42,12 @@ def check_overrides(
                 f"--hf-overrides sets {key!r}, which is not in this model's config, and would "
                 f"have no effect. {f'Did you mean {near[0]!r}?' if near else 'Leave it out.'}"
             )
+
+
+def accounted_for(read: Collection[str]) -> set[str]:
+    """The keys that are honoured or harmless, given the paths that the family asked for."""
+    known = {*(path.removeprefix("text_config.") for path in read), *_READ_ELSEWHERE, *_HARMLESS}
+    return known | {*_OLDER_ROPE} if "rope_parameters" in known else known
 
 
 def _keys(config: Mapping[str, Any]) -> Iterator[str]:

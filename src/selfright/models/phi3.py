@@ -24,6 +24,7 @@ class Phi3(Llama):
         },
     )
     defaults: ClassVar = {"rms_norm_eps": 1e-5}
+    inert_settings = ("full_attn_mod", "interpolate_factor")  # Phi-4-mini's own code ignores them
 
     def window(self, index: int) -> int | None:
         return self.settings.optional_size("sliding_window")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from selfright.models.blocks import Mixer
@@ -14,6 +15,8 @@ class QwenWindows(Llama):
     """Qwen's sliding window is off unless asked for, and then spares the first layers."""
 
     defaults: ClassVar = {"sliding_window": 4096}
+    # Without use_sliding_window.
+    inert_settings: ClassVar[Sequence[str]] = ("sliding_window", "max_window_layers", "layer_types")
 
     def window(self, index: int) -> int | None:
         settings = self.settings

@@ -17,6 +17,7 @@ import msgspec
 from selfright.models.override_check import check_overrides
 from selfright.models.pooling.spec import PoolingSpec, pooling_spec
 from selfright.models.settings import Settings, noting_keys, split_architecture, text_settings
+from selfright.models.unread_settings import check_unread
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import CheckpointError, ConfigError
 
@@ -35,12 +36,22 @@ _BUILT_IN = (
     "bert:Roberta",
     "deepseek_v3:DeepseekV3",
     "gemma3:Gemma3",
+    "gemma4:Gemma4",
+    "gemma4:Gemma4Unified",
+    "glm4:Glm",
+    "glm4:Glm4",
+    "glm4:Glm4Moe",
     "gpt2:GPT2",
     "gpt_oss:GptOss",
     "granite:Granite",
     "llama:Llama",
+    "minimax_m2:MiniMaxM2",
+    "ministral3:Ministral3",
     "mistral:Mistral",
     "mixtral:Mixtral",
+    "muse_glimmer:MuseGlimmer",
+    "olmo:Olmo2",
+    "olmo:Olmo3",
     "opt:OPT",
     "phi3:Phi3",
     "qwen2:Qwen2",
@@ -112,6 +123,10 @@ def build_model(checkpoint: Checkpoint, config: EngineConfig, max_model_len: int
         model = _import_family(name, config)(source)
     if name.startswith("selfright."):  # another package's family may read the config in any way
         check_overrides(checkpoint.overrides, checkpoint.stored_config, read)
+        # A model that is cut short for a trial may lose every layer that reads some key.
+        if "num_hidden_layers" not in checkpoint.overrides:
+            family, _ = _family_and_settings(checkpoint, config)
+            check_unread(text_settings(checkpoint.config, {}), read, family.inert_settings)
     if source.pooling and model.pooler is None:
         raise ConfigError(f"{name} cannot pool. Pass --runner generate.")
     checkpoint.check_all_used(ignore=source.ignored)
@@ -181,7 +196,7 @@ def _family_and_settings(
     family: Any = _import_family(check_architecture(checkpoint, config), config)
     if not (isinstance(family, type) and issubclass(family, Transformer)):
         family = next(filter(None, map(_built_in, _architectures(checkpoint.config))), Transformer)
-    return family, text_settings(checkpoint.config, family.defaults)
+    return family, family.settings_of(checkpoint.config)
 
 
 def _architectures(config: Mapping[str, Any]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from selfright.models.llama import Llama
@@ -12,11 +13,12 @@ class SmolLM3(Llama):
     architectures = ("SmolLM3ForCausalLM",)
     model_types = ("smollm3",)
     defaults: ClassVar = {"num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True}
+    inert_settings: ClassVar[Sequence[str]] = ("max_window_layers",)  # its config began as Qwen's
 
     def rope_of(self, index: int) -> Rope | None:
         period = self.settings.count("no_rope_layer_interval", 4)
         usual = [(layer + 1) % period for layer in range(self.depth)]
-        has_rope = self.settings.items("no_rope_layers", int, usual)  # in spite of its name
+        has_rope = self.settings.items("no_rope_layers", int, []) or usual  # in spite of its name
         if len(has_rope) < self.depth:
             raise self.settings.error("no_rope_layers", f"the model has {self.depth} layers")
         return self.rope if has_rope[index] else None

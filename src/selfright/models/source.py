@@ -67,6 +67,11 @@ class Source:
         return Scope(self.checkpoint)
 
 
+def constant(name: str, value: float, size: int = 1) -> Vector:
+    """A vector that no checkpoint stores."""
+    return Vector(name, size, lambda: np.full(size, value, np.float32))
+
+
 def outputs_of(layer: Linear, part: range, width: int = 1) -> Linear:
     """The outputs of the heads in `part`, each `width` wide."""
     start, stop = part.start * width, part.stop * width

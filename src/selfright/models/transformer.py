@@ -35,20 +35,27 @@ class Transformer(ABC):
     gguf: ClassVar[GgufLayout | None] = None
     # Values for the keys that the family's published configs leave out.
     defaults: ClassVar[Mapping[str, Any]] = {}
+    # Patterns of keys that change nothing in this family, though their names suggest otherwise.
+    inert_settings: ClassVar[Sequence[str]] = ()
     causal: ClassVar[bool] = True
 
     hidden: int  # the width of what passes between layers
     layers: Sequence[Layer]
     head: Matrix | None = None  # None when the model pools
+    logit_cap: float | None = None  # logits approach it smoothly, and never pass it
     token_inputs: Mapping[str, TokenInput] = MappingProxyType({})
     vision: VisionTower | None = None
     _scoring_head: Matrix | None = None  # the output head, if a score is made of its logits
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.settings = text_settings(source.checkpoint.config, self.defaults)
+        self.settings = self.settings_of(source.checkpoint.config)
         self.settings.only("is_causal", self.causal)
         self.vocab_size = self.settings.size("vocab_size")
+
+    @classmethod
+    def settings_of(cls, config: Mapping[str, Any]) -> Settings:
+        return text_settings(config, cls.defaults)
 
     @classmethod
     def context_limit(cls, settings: Settings) -> int:
@@ -76,7 +83,15 @@ class Transformer(ABC):
 
     def logits(self, ops: Ops, x: Tensor) -> Tensor:
         """A model that pools has no head, and gives `x`."""
-        return x if self.head is None else ops.linear(x, Linear(self.head))
+        if self.head is None:
+            return x
+        logits = ops.linear(x, Linear(self.head))
+        return logits if self.logit_cap is None else ops.soft_cap(logits, self.logit_cap)
+
+    def cap_logits(self, key: str = "final_logit_softcapping") -> None:
+        if self._scoring_head is not None:  # such a score is one product, not two capped logits
+            self.settings.only(key)
+        self.logit_cap = self.settings.number(key) if self.settings.has(key) else None
 
     @cached_property
     def pooler(self) -> Pooler | None:

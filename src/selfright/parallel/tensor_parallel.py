@@ -50,8 +50,16 @@ class _VocabularyOps(Ops):
         self._own_rows = cache(lambda table, rows: table.slice(rows.start, rows.stop))
 
     def embed(self, table: Matrix, scale: float = 1.0, first: int | None = None) -> Tensor:
+        own, start = self._share_of(table)
+        return self.all_reduce(super().embed(own, scale, start))
+
+    def look_up(self, table: Matrix, scale: float = 1.0, first: int = 0) -> Tensor:
+        own, start = self._share_of(table)
+        return self.all_reduce(super().look_up(own, scale, first + start))
+
+    def _share_of(self, table: Matrix) -> tuple[Matrix, int]:
         rows = even_parts(table.outputs, self._shard.tensor_size)[self._shard.tensor_rank]
-        return self.all_reduce(super().embed(self._own_rows(table, rows), scale, rows.start))
+        return self._own_rows(table, rows), rows.start
 
     def linear(
         self,
@@ -118,8 +126,9 @@ def _last_projection(block: Any, inputs: tuple[Any, ...]) -> Linear | None:
 
 
 def _split(layer: Layer, shard: Shard) -> Layer:
-    mixer, mlp = _SplitMixer(layer.mixer, shard), _SplitFeedForward(layer.mlp, shard)
-    return replace(layer, mixer=mixer, mlp=mlp)
+    blocks: dict[str, Any] = {"mixer": _SplitMixer(layer.mixer, shard)}
+    blocks |= {name: _SplitFeedForward(getattr(layer, name), shard) for name in layer.feed_forwards}
+    return replace(layer, **blocks)
 
 
 def _divides(layers: Sequence[Layer], shard: Shard, size: int) -> bool:

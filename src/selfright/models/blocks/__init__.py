@@ -6,17 +6,20 @@ A block's `share` is one rank's part of it: the results of all ranks' parts add 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Protocol, TypeVar
+
+import numpy as np
 
 from selfright.models.blocks.shard import Shard
-from selfright.models.source import Scope, outputs_of, split_outputs, values_of
+from selfright.models.source import Scope, constant, outputs_of, split_outputs, values_of
 from selfright.ops import Activation, Attention, Ops, Rope, Tensor
 from selfright.ops.matrices import Linear, Vector
 from selfright.weights.precision import Role, with_role
 
 Angles = Mapping[Rope, Tensor]
 Norm = Callable[[Ops, Tensor], Tensor]
+_Attention = TypeVar("_Attention", bound="SelfAttention")
 
 
 class Mixer(Protocol):
@@ -39,12 +42,42 @@ class RMSNorm:
     weight: Vector
     eps: float
 
+    @classmethod
+    def unweighted(cls, scope: Scope, size: int, eps: float) -> RMSNorm:
+        return cls(constant(scope.name, 1.0, size), eps)
+
+    def times(self, factor: float) -> RMSNorm:
+        return RMSNorm(self.weight.map(lambda weight: weight * factor), self.eps)
+
     def zero_centred(self) -> RMSNorm:
         """For checkpoints that store each weight less one."""
         return RMSNorm(self.weight.map(lambda weight: weight + 1), self.eps)
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
         return ops.rms_norm(x, self.weight, self.eps)
+
+
+@dataclass(frozen=True)
+class _GatheredNorm:
+    """One rank's columns of a norm that covers those of all ranks."""
+
+    whole: RMSNorm
+    shard: Shard
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        widths = [x.width] * self.shard.tensor_size
+        return ops.split(self.whole(ops, ops.all_gather(x, widths)), widths)[self.shard.tensor_rank]
+
+
+def _share_of_norm(norm: Norm, shard: Shard, head_dim: int, width: int) -> Norm:
+    """For a rank that holds `width` columns of the heads."""
+    if not isinstance(norm, RMSNorm) or norm.weight.size == head_dim:
+        return norm
+    # Several ranks may hold one head. All heads are repeated equally, which keeps the mean square.
+    size = width * shard.tensor_size
+    copies = size // norm.weight.size
+    weight = norm.weight.map(lambda w: np.repeat(w.reshape(-1, width), copies, 0).ravel(), size)
+    return _GatheredNorm(RMSNorm(weight, norm.eps), shard)
 
 
 class LayerNorm:
@@ -112,22 +145,18 @@ class SelfAttention:
     qkv: Sequence[Linear]
     output: Linear
     rope: Rope | None = None
-    qk_norms: tuple[Norm, Norm] | None = None  # of each head, before rope
+    qk_norms: tuple[Norm, Norm] | None = None  # of each head or of all together, before rope
     output_gate: Linear | None = None
     causal: bool = True
     sinks: Vector | None = None  # for each head, a score that takes attention and gives no value
     distance_bias: Vector | None = None  # [heads, distances]
     # The input that counts the rows that each sees: after it if causal, or else before and after.
     reach: str | None = None
+    interleaved: bool = False  # rope pairs neighbouring columns
+    query_gain: Norm | None = None
 
     def __call__(self, ops: Ops, x: Tensor, angles: Angles, residual: Tensor | None) -> Tensor:
-        gates = [] if self.output_gate is None else [self.output_gate]
-        q, k, v, *gate = ops.linears(x, [*self.qkv, *gates])
-        if self.qk_norms is not None:
-            q, k = self.qk_norms[0](ops, q), self.qk_norms[1](ops, k)
-        if self.rope is not None:
-            q = ops.rope(q, angles[self.rope], self.spec.head_dim)
-            k = ops.rope(k, angles[self.rope], self.spec.head_dim)
+        q, k, v, *gate = self.project(ops, x, angles)
         reach = ops.input(self.reach, 1 if self.causal else 2) if self.reach else None
         if self.causal:
             mixed = ops.paged_attention(q, k, v, self.spec, self.sinks, self.distance_bias, reach)
@@ -137,16 +166,36 @@ class SelfAttention:
             mixed = ops.gate(mixed, gate[0], "sigmoid")
         return ops.linear(mixed, self.output, residual=residual)
 
-    def share(self, shard: Shard) -> SelfAttention:
+    def project(self, ops: Ops, x: Tensor, angles: Angles) -> list[Tensor]:
+        """Queries, keys and values as attention takes them, and then any gate."""
+        gates = [] if self.output_gate is None else [self.output_gate]
+        q, k, *rest = ops.linears(x, [*self.qkv, *gates])
+        if self.qk_norms is not None:
+            q, k = self.qk_norms[0](ops, q), self.qk_norms[1](ops, k)
+        if self.query_gain is not None:
+            q = self.query_gain(ops, q)
+        return [self.turn(ops, q, angles), self.turn(ops, k, angles), *rest]
+
+    def turn(self, ops: Ops, x: Tensor, angles: Angles) -> Tensor:
+        if self.rope is None:
+            return x
+        return ops.rope(x, angles[self.rope], self.spec.head_dim, self.interleaved)
+
+    def share(self: _Attention, shard: Shard) -> _Attention:
         heads = shard.part(self.spec.heads, "attention heads")
         kv_heads = shard.shared_part(self.spec.kv_heads, "key-value heads")
         width, gate, bias = self.spec.head_dim, self.output_gate, self.distance_bias
-        parts = zip(self.qkv, (heads, kv_heads, kv_heads), strict=True)
+        parts = zip(self.qkv, (heads, kv_heads, kv_heads), strict=False)  # it may lack v, or k too
+        norms = self.qk_norms and (
+            _share_of_norm(self.qk_norms[0], shard, width, len(heads) * width),
+            _share_of_norm(self.qk_norms[1], shard, width, len(kv_heads) * width),
+        )
         return replace(
             self,
             spec=replace(self.spec, heads=len(heads), kv_heads=len(kv_heads)),
             qkv=[outputs_of(layer, part, width) for layer, part in parts],
             output=shard.inputs_of(self.output, heads, width),
+            qk_norms=norms,
             output_gate=None if gate is None else outputs_of(gate, heads, width),
             sinks=self.sinks and values_of(self.sinks, heads),
             distance_bias=bias and values_of(bias, heads, bias.size // self.spec.heads),
@@ -167,6 +216,26 @@ def split_qkv(fused: Linear, queries: int, keys: int) -> list[Linear]:
 
 
 @dataclass(frozen=True)
+class Handover:
+    """Tensors that one block leaves for later ones. Each recording of the pass replaces them.
+
+    A block is recorded both whole and as a rank's share, so each of those has its own.
+    """
+
+    _left: dict[Shard | None, Sequence[Tensor]] = field(default_factory=dict)
+    _shard: Shard | None = None
+
+    def put(self, *tensors: Tensor) -> None:
+        self._left[self._shard] = tensors
+
+    def get(self) -> Sequence[Tensor]:
+        return self._left[self._shard]
+
+    def share(self, shard: Shard) -> Handover:
+        return Handover(self._left, shard)
+
+
+@dataclass(frozen=True)
 class Layer:
     """Each half normalises its input, and adds its result to it."""
 
@@ -174,6 +243,7 @@ class Layer:
     mixer: Mixer
     mlp_norm: Norm
     mlp: FeedForward
+    feed_forwards: ClassVar[tuple[str, ...]] = ("mlp",)  # the fields that tensor ranks split
 
     def mix(self, ops: Ops, x: Tensor, angles: Angles) -> Tensor:
         return self.mixer(ops, self.mixer_norm(ops, x), angles, x)
@@ -190,6 +260,24 @@ class PostNormLayer(Layer):
 
     def feed_forward(self, ops: Ops, x: Tensor) -> Tensor:
         return self.mlp_norm(ops, self.mlp(ops, x, x))
+
+
+@dataclass(frozen=True)
+class SandwichLayer(Layer):
+    """Each half normalises its result too, before adding it."""
+
+    after_mixer: Norm
+    after_mlp: Norm
+
+    def mix(self, ops: Ops, x: Tensor, angles: Angles) -> Tensor:
+        mixed = self.mixer(ops, self.mixer_norm(ops, x), angles, None)
+        return ops.add(x, self.after_mixer(ops, mixed))
+
+    def feed_forward(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.add(x, self.after_mlp(ops, self.unscaled_mlp(ops, x)))
+
+    def unscaled_mlp(self, ops: Ops, x: Tensor) -> Tensor:
+        return self.mlp(ops, self.mlp_norm(ops, x), None)
 
 
 def run_layers(ops: Ops, x: Tensor, layers: Sequence[Layer], select_outputs: bool) -> Tensor:

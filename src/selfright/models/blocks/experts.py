@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Literal, Protocol
 
 from selfright.models.blocks import FeedForward, GatedMLP
 from selfright.models.blocks.shard import Shard
@@ -12,6 +12,8 @@ from selfright.models.settings import Settings
 from selfright.models.source import Scope, split_outputs
 from selfright.ops import Activation, Clamp, Expert, Ops, Router, Tensor
 from selfright.ops.matrices import Linear
+
+_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 
 class SharedExpert(FeedForward, Protocol):
@@ -26,6 +28,7 @@ class MixtureOfExperts:
     activation: Activation
     shared: SharedExpert | None = None  # every token goes through it, beside those it is routed to
     clamp: Clamp | None = None
+    weigh_inputs: Literal[True] | None = None
 
     @classmethod
     def load(
@@ -37,17 +40,25 @@ class MixtureOfExperts:
         activation: Activation,
         shared: SharedExpert | None = None,
         width_key: str = "moe_intermediate_size",
-        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        names: tuple[str, str, str] = _NAMES,
     ) -> MixtureOfExperts:
         check_router(router, count, settings)
         hidden, inner = settings.size("hidden_size"), settings.size(width_key)
         scores = (scope / "gate").linear(count, hidden, role="router")
-        experts = _load_experts(scope / "experts", count, hidden, inner, names)
+        experts = load_experts(scope / "experts", count, hidden, inner, names)
         return cls(scores, router, experts, activation, shared)
 
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None) -> Tensor:
         scores = ops.linear(x, self.scores)
-        y = ops.experts(x, scores, self.router, self.experts, self.activation, self.clamp)
+        y = ops.experts(
+            x,
+            scores,
+            self.router,
+            self.experts,
+            self.activation,
+            self.clamp,
+            weigh_inputs=self.weigh_inputs,
+        )
         if self.shared is not None:
             residual = self.shared(ops, x, residual)
         return y if residual is None else ops.add(y, residual)
@@ -66,14 +77,54 @@ class MixtureOfExperts:
         return Expert(part.gate, part.up, part.down)
 
 
-def check_router(router: Router, count: int, settings: Settings) -> None:
+def grouped_router(scope: Scope, settings: Settings, scale: float) -> Router:
+    """DeepSeek V3's: sigmoid scores, a bias that only steers the choice, and groups of experts."""
+    settings.only("scoring_func", "sigmoid")
+    settings.only("topk_method", "noaux_tc")
+    count, groups = settings.count("n_routed_experts"), settings.count("n_group", 1)
+    if count % groups or (groups > 1 and count < 2 * groups):
+        raise settings.error("n_group", f"{count} experts must make equal groups of 2 or more")
+    top_groups = settings.count("topk_group", 1)
+    if top_groups > groups:
+        raise settings.error("topk_group", f"there are only {groups} groups")
+    return Router(
+        settings.count("num_experts_per_tok"),
+        scoring="sigmoid",
+        normalize=settings.flag("norm_topk_prob", True),
+        scale=scale,
+        bias=(scope / "gate.e_score_correction_bias").vector(count),
+        groups=groups,
+        top_groups=top_groups,
+    )
+
+
+def grouped_mixture(
+    scope: Scope, settings: Settings, scale: float, activation: Activation
+) -> MixtureOfExperts:
+    """Under DeepSeek V3's names, with any shared experts joined into one."""
+    router, shared = grouped_router(scope, settings, scale), None
+    if sharing := settings.count("n_shared_experts", 0, least=0):
+        hidden, inner = settings.size("hidden_size"), settings.size("moe_intermediate_size")
+        shared = GatedMLP.load(scope / "shared_experts", hidden, sharing * inner, activation)
+    count = settings.count("n_routed_experts")
+    return MixtureOfExperts.load(scope, settings, count, router, activation, shared)
+
+
+def check_router(
+    router: Router, count: int, settings: Settings, key: str = "num_experts_per_tok"
+) -> None:
     eligible = count // router.groups * router.top_groups
     if router.top_k > eligible:
-        raise settings.error("num_experts_per_tok", f"only {eligible} experts can be chosen")
+        raise settings.error(key, f"only {eligible} experts can be chosen")
 
 
-def _load_experts(
-    scope: Scope, count: int, hidden: int, inner: int, names: tuple[str, str, str]
+def load_experts(
+    scope: Scope,
+    count: int,
+    hidden: int,
+    inner: int,
+    names: tuple[str, str, str] = _NAMES,
+    transposed: bool = False,
 ) -> list[Expert]:
     if not (scope / "gate_up_proj").exists():
         gate, up, down = names
@@ -85,8 +136,9 @@ def _load_experts(
             )
             for index in range(count)
         ]
-    # Stacked, as [experts, 2 * inner, hidden] and [experts, hidden, inner].
-    gate_up = Linear((scope / "gate_up_proj").matrix(count * 2 * inner, hidden))
-    downs = Linear((scope / "down_proj").matrix(count * hidden, inner))
+    # Stacked, as [experts, 2 * inner, hidden] and [experts, hidden, inner], or each transposed.
+    stacked = scope.checkpoint.matrix
+    gate_up = Linear(stacked(f"{scope.name}.gate_up_proj", count * 2 * inner, hidden, transposed))
+    downs = Linear(stacked(f"{scope.name}.down_proj", count * hidden, inner, transposed))
     halves = split_outputs(gate_up, *[inner] * (2 * count))
     return list(map(Expert, halves[::2], halves[1::2], split_outputs(downs, *[hidden] * count)))

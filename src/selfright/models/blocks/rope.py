@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import NamedTuple
 
@@ -16,9 +16,10 @@ from selfright.system.log import get_logger
 
 _Doubles = NDArray[np.float64]
 _ORIGINAL = "original_max_position_embeddings"
+_PARTIAL = "partial_rotary_factor"
 _ANY_KIND_KEYS = frozenset(
     {
-        *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL),
+        *("rope_type", "type", "rope_theta", _PARTIAL, "factor", _ORIGINAL),
         *("mrope_section", "mrope_interleaved", "finetuned"),
     }
 )
@@ -55,9 +56,20 @@ class RopeSettings:
         else:
             self.kind = parameters.choice(key, _KINDS, "default")
 
+    @classmethod
+    def of_windows(cls, model: Settings, theta: float) -> RopeSettings:
+        """The rope of the sliding layers, where they have their own. It is not stretched."""
+        usual = {"rope_theta": theta, _PARTIAL: model.number(_PARTIAL, 1.0)}
+        stated = model.section("rope_parameters").section("sliding_attention")
+        return cls(model, stated.with_defaults(usual))
+
     @property
     def theta(self) -> float:
         return self._shared("rope_theta", 10000.0)
+
+    @property
+    def turned_share(self) -> float:
+        return self._shared(_PARTIAL, 1.0)
 
     @property
     def original_length(self) -> int:
@@ -73,16 +85,19 @@ class RopeSettings:
             return self._model.size("max_position_embeddings") / self.original_length
         return self.parameters.number("factor")
 
-    def build(self, head_dim: int, max_model_len: int) -> Rope:
+    def build(self, head_dim: int, max_model_len: int, also_read: Iterable[str] = ()) -> Rope:
+        """`also_read` has the keys among the parameters that the family itself honours."""
         kind = _KINDS[self.kind]
-        for key in sorted(self.parameters.values.keys() - _ANY_KIND_KEYS - set(kind.keys)):
+        for key in sorted(
+            self.parameters.values.keys() - _ANY_KIND_KEYS - {*kind.keys, *also_read}
+        ):
             if key in _READ_BY_OTHER_MODELS:
                 self.parameters.only(key)
             elif self.parameters.has(key):
                 _note_unread(key, self.kind)
-        width = int(head_dim * self._shared("partial_rotary_factor", 1.0))
+        width = head_dim if self.kind == "proportional" else int(head_dim * self.turned_share)
         if width % 2 or not 0 < width <= head_dim:
-            key = "partial_rotary_factor" if width != head_dim else "head_dim"
+            key = _PARTIAL if width != head_dim else "head_dim"
             raise self._model.error(key, f"rope cannot turn {width} of a head's {head_dim} columns")
         frequencies, scale = kind.stretch(self, plain_frequencies(self.theta, width), max_model_len)
         return Rope(frequencies.astype(np.float32), scale)
@@ -106,6 +121,12 @@ def _default(rope: RopeSettings, plain: _Doubles, context: int) -> tuple[_Double
 
 def _linear(rope: RopeSettings, plain: _Doubles, context: int) -> tuple[_Doubles, float]:
     return plain / rope.factor, 1.0
+
+
+def _proportional(rope: RopeSettings, plain: _Doubles, context: int) -> tuple[_Doubles, float]:
+    """The frequencies of a whole head, of which the slower ones stand still."""
+    turns = np.arange(len(plain)) < int(len(plain) * rope.turned_share)
+    return plain * turns / rope.parameters.number("factor", 1.0), 1.0
 
 
 def _slow_down(plain: _Doubles, factor: float, share: _Doubles) -> _Doubles:
@@ -167,4 +188,5 @@ _KINDS = {
         ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     ),
     "longrope": _Kind(_longrope, ("attention_factor", "long_factor", "short_factor")),
+    "proportional": _Kind(_proportional),
 }

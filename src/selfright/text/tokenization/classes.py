@@ -20,6 +20,10 @@ _ALIASES: dict[str | None, str] = {
 # For these model types, transformers goes by the type and not by the class that the files name.
 _FIXED_CLASSES = {
     **dict.fromkeys(("granite", "mistral", "mixtral", "phi3"), GENERIC),
+    **dict.fromkeys(
+        ("ministral", "ministral3", "mistral3", "minimax_m2", "mimo_v2_flash"), GENERIC
+    ),
+    **dict.fromkeys(("glm", "glm4", "glm4_moe", "glm4_moe_lite", "olmo2", "olmo3"), GENERIC),
     "qwen2": "Qwen2",
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5"),
 }
@@ -32,6 +36,7 @@ _USUAL_CLASSES = {
     "roberta": "Roberta",
     "xlm-roberta": "XLMRoberta",
 }
+_MISTRALS = ("mistral", "mistral3", "ministral")
 _END_OF_TEXT = "<|endoftext|>"
 _USUAL_TOKENS: dict[tuple[str | None, ...], dict[str, str]] = {
     (None, "GPT2"): dict.fromkeys(("bos", "eos", "unk"), _END_OF_TEXT),
@@ -97,7 +102,7 @@ def fix_mistral_pattern(
 ) -> None:
     """transformers 4 saved Mistral's larger vocabulary with the wrong rule for splitting words."""
     saved_by = str(model_config.get("transformers_version") or 4).partition(".")[0]
-    is_affected = model_config.get("model_type") == "mistral" and saved_by == "4"
+    is_affected = model_config.get("model_type") in _MISTRALS and saved_by == "4"
     if settings.get("fix_mistral_regex") and is_affected and backend.get_vocab_size() > 100_000:
         from selfright.weights.gguf.tokenizer import TEKKEN
 

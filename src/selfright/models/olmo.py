@@ -1,0 +1,53 @@
+"""OLMo 2 and Olmo 3: each half of a layer normalises its result, and not its input."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import ClassVar
+
+from selfright.models.blocks import Layer, SandwichLayer
+from selfright.models.blocks.rope import RopeSettings
+from selfright.models.llama import Llama
+from selfright.models.source import Scope
+from selfright.ops import Ops, Rope, Tensor
+
+
+def _unchanged(ops: Ops, x: Tensor) -> Tensor:
+    return x
+
+
+class Olmo2(Llama):
+    architectures = ("Olmo2ForCausalLM",)
+    model_types = ("olmo2",)
+    defaults: ClassVar = {"rms_norm_eps": 1e-5}
+    has_qk_norms = qk_norms_span_heads = True
+
+    def layer(self, scope: Scope, index: int) -> Layer:
+        return SandwichLayer(
+            _unchanged,
+            self.mixer(scope, index),
+            _unchanged,
+            self.mlp(scope / "mlp", index),
+            self.norm(scope / "post_attention_layernorm", self.hidden),
+            self.norm(scope / "post_feedforward_layernorm", self.hidden),
+        )
+
+
+class Olmo3(Olmo2):
+    """Most layers have a window, and only the others' rope is stretched."""
+
+    architectures = ("Olmo3ForCausalLM",)
+    model_types = ("olmo3",)
+    defaults: ClassVar = {**Olmo2.defaults, "rope_theta": 500000.0, "sliding_window": 4096}
+
+    def window(self, index: int) -> int | None:
+        slides = self.layer_is(index, "sliding_attention", default=(index + 1) % 4 > 0)
+        return self.settings.size("sliding_window") if slides else None
+
+    def rope_of(self, index: int) -> Rope:
+        return self.rope if self.window(index) is None else self.local_rope
+
+    @cached_property
+    def local_rope(self) -> Rope:
+        settings = RopeSettings.of_windows(self.settings, RopeSettings(self.settings).theta)
+        return settings.build(self.head_dim, self.source.max_model_len)
