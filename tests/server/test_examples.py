@@ -12,6 +12,7 @@ PRINTED = {
     "structured_chat.py": r"\{'city': '(Berlin|Paris|Rome)'\}",
     "async_stream.py": r".{12,}",
     "openai_tools.py": r"high_tide\(.+\) -> \d\d:\d\d\n.+",
+    "resume_stream.py": r".{12,}",
     "anthropic_stream.py": r".+\n\[(max_tokens|end_turn)\]",
 }
 

@@ -69,6 +69,12 @@ class Delta:
     def tool_calls(self) -> list[ToolCall]:
         return joined_calls(self.events)
 
+    def extend(self, later: Delta) -> None:
+        self.events += later.events
+        self.token_ids += later.token_ids
+        self.logprobs += later.logprobs
+        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+
 
 class Generation:
     """Starts one request for each prompt. Unless it is collected, its holder must `abort` it.
@@ -95,6 +101,7 @@ class Generation:
         self._prompts_only = prompts_only
         self._hides_reasoning = getattr(body, "include_reasoning", None) is False
         self._parsers: dict[tuple[int, int], ReplyParser] = {}
+        self._undecided: dict[tuple[int, int], Delta] = {}
         self._outputs: OutputStream | BeamOutputs
         if body is not None and body.use_beam_search:
             self._outputs = BeamOutputs(service, requests, beam_params(service, body, self.params))
@@ -128,11 +135,7 @@ class Generation:
         running: dict[tuple[int, int], Delta] = {}
         async for delta in self:
             key = (delta.prompt, delta.index)
-            choice = running.setdefault(key, Delta(*key))
-            choice.events += delta.events
-            choice.token_ids += delta.token_ids
-            choice.logprobs += delta.logprobs
-            choice.finish_reason, choice.stop_reason = delta.finish_reason, delta.stop_reason
+            running.setdefault(key, Delta(*key)).extend(delta)
             if delta.finish_reason:
                 yield running.pop(key)
 
@@ -155,11 +158,23 @@ class Generation:
         reasoned_before = self.usage.reasoning_tokens
         events, reason = self._parse(prompt, choice)
         tokens, logprobs = choice.token_ids, choice.logprobs or []
-        if self._hides_reasoning:  # its tokens would spell it out
-            events = [event for event in events if not isinstance(event, Reasoning)]
-            hidden = max(self.usage.reasoning_tokens - reasoned_before, 0)
-            tokens, logprobs = tokens[hidden:], logprobs[hidden:]
-        return Delta(prompt, choice.index, events, tokens, logprobs, reason, choice.stop_reason)
+        delta = Delta(prompt, choice.index, events, tokens, logprobs, reason, choice.stop_reason)
+        if self._hides_reasoning:
+            return self._without_reasoning(delta, self.usage.reasoning_tokens - reasoned_before)
+        return delta
+
+    def _without_reasoning(self, delta: Delta, reasoning_tokens: int) -> Delta:
+        """Tokens would spell it out, so they wait while they may yet begin a thought."""
+        key = (delta.prompt, delta.index)
+        held = self._undecided.pop(key, None) or Delta(*key)
+        held.extend(delta)
+        held.events = [event for event in held.events if not isinstance(event, Reasoning)]
+        hidden = max(reasoning_tokens, 0)
+        del held.token_ids[:hidden], held.logprobs[:hidden]
+        if held.events or held.finish_reason:
+            return held
+        self._undecided[key] = held
+        return Delta(*key)
 
     def _parse(self, prompt: int, choice: CompletionOutput) -> tuple[list[Event], str | None]:
         """Its text as reasoning, content and calls; and the finish reason that follows."""

@@ -75,6 +75,14 @@ class ReplicaSet:
     def ready(self) -> bool:
         return any(replica.assignment and not replica.retiring for replica in self.replicas)
 
+    @property
+    def weights_digest(self) -> str | None:
+        return self._contents
+
+    def wait_for_digest(self, seconds: float) -> None:
+        if self._digesting:
+            self._digesting.join(seconds)
+
     def watch(self, poller: select.poll, now: float) -> list[float | None]:
         """Registers what to wait for, and returns when to be called in any case."""
         return [

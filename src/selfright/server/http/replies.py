@@ -48,8 +48,9 @@ def check_reply_size(size: int, limit: int) -> None:
         )
 
 
-def event(data: Any, name: str | None = None) -> bytes:
+def event(data: Any, name: str | None = None, event_id: str | None = None) -> bytes:
     heading = f"event: {name}\n".encode() if name else b""
+    heading += f"id: {event_id}\n".encode() if event_id else b""
     return heading + b"data: " + _encode(data) + b"\n\n"
 
 
@@ -68,6 +69,7 @@ class EventStream(Response):
         events: AsyncGenerator[bytes, None],
         on_close: Callable[[], None],
         error_event: Callable[[HttpError], bytes] = _openai_error_event,
+        has_ids: bool = False,
     ) -> None:
         self.status_code = 200
         self.raw_headers = [
@@ -78,6 +80,8 @@ class EventStream(Response):
         self._events = events
         self._on_close = on_close
         self._error_event = error_event
+        # After an id, OpenAI's SDK takes a comment and a blank line for an event with no data.
+        self._comment = b": waiting\n" if has_ids else b": waiting\n\n"
         self._last_sent = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -105,4 +109,4 @@ class EventStream(Response):
             if remaining > 0.01:
                 await asyncio.sleep(remaining)
             else:
-                await self._send(send, b": waiting\n\n")
+                await self._send(send, self._comment)

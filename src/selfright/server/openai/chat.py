@@ -11,9 +11,10 @@ from starlette.responses import Response
 from selfright.protocol.errors import RequestError
 from selfright.server.bodies import BatchChatRequest, ChatCompletionRequest
 from selfright.server.generation import Delta, Generation, prepare_chat
-from selfright.server.http.replies import EventStream, check_reply_size, encoded
+from selfright.server.http.replies import check_reply_size, encoded
 from selfright.server.openai.chunks import ReplyWriter, reply_header, token_names
 from selfright.server.openai.logprobs import chat_logprobs, prompt_logprobs
+from selfright.server.openai.resuming import Resumption
 from selfright.server.routing import Call
 from selfright.server.service import Service, check_count, new_id
 from selfright.text.chat.conversation import read_messages
@@ -21,7 +22,7 @@ from selfright.text.parsers.events import ToolCall
 
 
 async def chat(call: Call, body: ChatCompletionRequest) -> Response:
-    return await _answer(call.service, [body])
+    return await _answer(call, [body])
 
 
 async def chat_batch(call: Call, body: BatchChatRequest) -> Response:
@@ -35,7 +36,7 @@ async def chat_batch(call: Call, body: BatchChatRequest) -> Response:
         raise RequestError(f"The reply has no place for {name}: use /v1/chat/completions.", name)
     check_count("messages", count, service.options.max_prompts, "--max-prompts", "conversations")
     await service.in_thread(_check_shared_size, service, body)
-    return await _answer(service, body.chats())
+    return await _answer(call, body.chats())
 
 
 def _check_shared_size(service: Service, body: BatchChatRequest) -> None:
@@ -45,8 +46,8 @@ def _check_shared_size(service: Service, body: BatchChatRequest) -> None:
     check_count("messages", size, service.options.max_body_bytes, "--max-body-bytes", what)
 
 
-async def _answer(service: Service, bodies: list[ChatCompletionRequest]) -> Response:
-    body = bodies[0]
+async def _answer(call: Call, bodies: list[ChatCompletionRequest]) -> Response:
+    service, body = call.service, bodies[0]
     body.check_stream_options()
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     header = reply_header(
@@ -59,11 +60,12 @@ async def _answer(service: Service, bodies: list[ChatCompletionRequest]) -> Resp
         check_reply_size(
             requests[0].params.n * sum(map(len, echoes)), service.options.max_reply_bytes
         )
+    resumption = await Resumption.of(call, body, header, requests)
     generation = Generation(service, requests, chats, body)
-    writer = ReplyWriter(service, header, generation, body.stream_options)
+    writer = ReplyWriter(service, header, generation, body.stream_options, resumption)
     reply = _Reply(service, body, generation, echoes)
     if body.stream:
-        return EventStream(reply.stream(writer), generation.abort)
+        return writer.stream(reply.stream(writer))
     return await writer.whole(reply.whole_choices(), reply.about_prompt)
 
 
@@ -99,15 +101,20 @@ class _Reply:
     async def stream(self, writer: ReplyWriter) -> AsyncGenerator[bytes, None]:
         """A choice's role waits for its first token: benchmarks time the first chunk."""
         begun: set[int] = set()
-        async for delta in self._generation:
+        async for delta, is_new in writer.deltas():
+            if not is_new:
+                begun.add(delta.index)
+                continue
             chunks = b""
             if delta.index not in begun:
+                writer.advance(Delta(delta.prompt, delta.index))
                 opening = {"role": "assistant", "content": self._echoes[delta.prompt]}
                 first = {"index": delta.index, "delta": opening, "logprobs": None}
                 about_prompt = {} if begun else self.about_prompt()
                 unsent = len(delta.token_ids)
                 chunks = writer.chunk(first | {"finish_reason": None}, unsent, **about_prompt)
                 begun.add(delta.index)
+            writer.advance(delta)
             added: dict[str, Any] = _reasoning(delta.reasoning) if delta.reasoning else {}
             if content := delta.content:
                 added["content"] = content

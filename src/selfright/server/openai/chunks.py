@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import time
-from collections.abc import AsyncIterable, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
 from typing import Any
 
 from starlette.responses import Response
 
 from selfright import __version__
 from selfright.server.bodies import GenerationBody, StreamOptions
-from selfright.server.generation import Generation
-from selfright.server.http.replies import DONE, collect, event, json_reply
+from selfright.server.generation import Delta, Generation
+from selfright.server.http.replies import DONE, EventStream, collect, event, json_reply
 from selfright.server.openai.logprobs import TokenNames
+from selfright.server.openai.resuming import Resumption
 from selfright.server.service import Service
 
 
@@ -38,7 +39,9 @@ class ReplyWriter:
         header: dict[str, Any],
         generation: Generation,
         options: StreamOptions | None,
+        resumption: Resumption | None = None,
     ) -> None:
+        self._resumption = resumption
         self._header = header
         self._generation = generation
         self._service = service
@@ -75,19 +78,43 @@ class ReplyWriter:
         is_long = len(listed) > 64 or self._generation.prompt_logprobs
         return await self._service.in_thread(reply) if is_long else reply()
 
+    def stream(self, events: AsyncGenerator[bytes, None]) -> Response:
+        has_ids = bool(self._resumption and self._resumption.in_id_lines)
+        return EventStream(events, self._generation.abort, has_ids=has_ids)
+
+    def deltas(self) -> AsyncIterator[tuple[Delta, bool]]:
+        """Each with whether it is new to the client. The caller must `advance` past a new one."""
+        if self._resumption:
+            return self._resumption.deltas(self._generation)
+        return ((delta, True) async for delta in self._generation)
+
+    def advance(self, delta: Delta) -> None:
+        """The next chunk's id then says that the client has it."""
+        if self._resumption:
+            self._resumption.advance(self._generation.position(delta), delta)
+
     def chunk(self, choice: dict[str, Any], unsent_tokens: int = 0, **extra: Any) -> bytes:
         """`unsent_tokens` have been counted, but belong to a later chunk."""
         if self._usage_last:
             extra["usage"] = self._counts(unsent_tokens) if self._usage_always else None
-        return event({**self._header, "choices": [choice], **extra})
+        return self._event({**self._header, "choices": [choice], **extra})
 
     def ending(self) -> bytes:
-        if not self._usage_last:
+        progress = self._resumption.progress if self._resumption else None
+        if not self._usage_last or (progress and progress.usage_sent):
             return DONE
+        if progress:
+            progress.usage_sent = True
         last = {**self._header, "choices": [], "usage": self._counts()}
         if timings := self._timings(self._generation.first_content_at):
             last["metrics"] = {name: value for name, value in timings.items() if value is not None}
-        return event(last) + DONE
+        return self._event(last) + DONE
+
+    def _event(self, chunk: dict[str, Any]) -> bytes:
+        if not self._resumption:
+            return event(chunk)
+        chunk["event_id"] = event_id = self._resumption.event_id
+        return event(chunk, event_id=event_id if self._resumption.in_id_lines else None)
 
     def _counts(self, unsent_tokens: int = 0) -> dict[str, Any]:
         usage = self._generation.usage

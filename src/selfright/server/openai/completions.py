@@ -15,9 +15,10 @@ from selfright.protocol.errors import RequestError
 from selfright.sampling_params import MOST_ENTRIES, RequestOutputKind, SamplingParams
 from selfright.server.bodies import CompletionRequest
 from selfright.server.generation import Delta, Generation
-from selfright.server.http.replies import EventStream, encoded
+from selfright.server.http.replies import encoded
 from selfright.server.openai.chunks import ReplyWriter, reply_header, token_names
 from selfright.server.openai.logprobs import CompletionLogprobs, prompt_logprobs
+from selfright.server.openai.resuming import Resumption
 from selfright.server.prompts import read_prompts
 from selfright.server.routing import Call
 from selfright.server.service import Service, check_count, new_id
@@ -32,17 +33,21 @@ async def complete(call: Call, body: CompletionRequest) -> Response:
     reply_id = new_id("cmpl-", body.request_id)
     header = reply_header(reply_id, "text_completion", service.model_name(body.model))
     requests = await service.in_thread(prepare_completions, service, body, reply_id)
+    resumption = await Resumption.of(call, body, header, requests)
     generation = Generation(service, requests, (), body, _only_echoes(body))
-    writer = ReplyWriter(service, header, generation, body.stream_options)
+    writer = ReplyWriter(service, header, generation, body.stream_options, resumption)
     choices = _Choices(service, body, generation)
 
     async def stream() -> AsyncGenerator[bytes, None]:
-        async for delta in generation:
-            yield writer.chunk(await choices.format(delta))
+        async for delta, is_new in writer.deltas():
+            choice = await choices.format(delta)  # an old one takes the echo, and moves the offsets
+            if is_new:
+                writer.advance(delta)
+                yield writer.chunk(choice)
         yield writer.ending()
 
     if body.stream:
-        return EventStream(stream(), generation.abort)
+        return writer.stream(stream())
     return await writer.whole(await choices.format(delta) async for delta in generation)
 
 

@@ -1,0 +1,175 @@
+"""Event ids, with which a stream goes on from where it broke off, on this server or another.
+
+Nothing is stored. An id carries the seeds, and each choice's position with checksums. The reply is
+generated again, which gives the same bits, and what the client has is checked and left out.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import AsyncIterator, Sequence
+from typing import Annotated, Any, Literal, cast
+
+import msgspec
+from msgspec.structs import replace
+from xxhash import xxh32_intdigest
+
+from selfright import __version__
+from selfright.frontend.requests.generation import GenerationRequest
+from selfright.frontend.requests.request import Request
+from selfright.protocol.errors import RequestError, UnavailableError
+from selfright.server.bodies import GenerationBody
+from selfright.server.generation import Delta, Generation
+from selfright.server.http.failures import HttpError
+from selfright.server.openai.position import Position
+from selfright.server.routing import Call
+from selfright.server.service import Service, large_request
+
+_HEADER = "Last-Event-ID"
+_MOST_CHOICES = 16  # every id lists them all
+_pack = msgspec.msgpack.Encoder().encode
+
+
+class _Origin(msgspec.Struct, array_like=True):
+    """The part of an id that all of a stream's events share."""
+
+    version: Literal[1]
+    reply_id: str
+    created: int
+    seeds: list[Annotated[int, msgspec.Meta(ge=0)]]  # one for each prompt
+    request: int  # this and the next two are digests
+    engine: int
+    weights: int | None  # None in the seconds after a start, until every byte has been read
+
+
+class _Progress(msgspec.Struct, array_like=True):
+    choices: dict[int, Position]  # those that have begun
+    usage_sent: bool = False
+
+
+class Resumption:
+    """One stream's ids, and what its client has had already."""
+
+    def __init__(self, origin: _Origin, had: _Progress, in_id_lines: bool) -> None:
+        self.in_id_lines = in_id_lines
+        self.progress = had
+        self._prefix = _text(origin) + "."
+        self._unverified = dict(had.choices)
+
+    @classmethod
+    async def of(
+        cls, call: Call, body: GenerationBody, header: dict[str, Any], prepared: Sequence[Request]
+    ) -> Resumption | None:
+        """None if the reply has no ids. To resume, it resets `header` and the requests' seeds."""
+        service, last_id = call.service, call.http.headers.get(_HEADER)
+        requests = cast(Sequence[GenerationRequest], prepared)
+        if not body.stream or len(requests) * requests[0].params.n > _MOST_CHOICES:
+            if last_id:
+                raise RequestError(
+                    f"{_HEADER} resumes a stream of at most {_MOST_CHOICES} choices.", _HEADER
+                )
+            return None
+        if large_request.get():
+            digest = await service.in_thread(_request_digest, body, requests)
+        else:
+            digest = _request_digest(body, requests)
+        seeds = [request.sampling.seed for request in requests]
+        origin = _Origin(1, header["id"], header["created"], seeds, digest, *_identity(service))
+        had = _Progress({})
+        if last_id:
+            earlier, had = _parse(last_id)
+            await _check_origin(service, earlier, origin)
+            origin, header["id"], header["created"] = earlier, earlier.reply_id, earlier.created
+            for request, seed in zip(requests, earlier.seeds, strict=True):
+                request.sampling = replace(request.sampling, seed=seed)
+        # Many clients, vLLM's benchmark among them, fail on an event with more than a data line.
+        reads_sse = "text/event-stream" in call.http.headers.get("accept", "")
+        return cls(origin, had, reads_sse or bool(last_id))
+
+    @property
+    def event_id(self) -> str:
+        return self._prefix + _text(self.progress)
+
+    def advance(self, choice: int, delta: Delta) -> None:
+        self.progress.choices.setdefault(choice, Position()).advance(delta)
+
+    async def deltas(self, generation: Generation) -> AsyncIterator[tuple[Delta, bool]]:
+        """Each with whether it is new. What the client has of a choice comes first, as one."""
+        replayed: dict[int, tuple[Delta, Position]] = {}
+        async for delta in generation:
+            choice = generation.position(delta)
+            if (had := self._unverified.get(choice)) is None:
+                yield delta, True
+                continue
+            held, reached = replayed.setdefault(
+                choice, (Delta(delta.prompt, delta.index), Position())
+            )
+            held.extend(delta)
+            reached.advance(delta)
+            if reached.has_reached(had):
+                del self._unverified[choice], replayed[choice]
+                old, new = had.split(held)
+                (found := Position()).advance(old)
+                if found != had:
+                    raise _mismatch(f"this server writes another start for choice {choice}")
+                yield old, False
+                if new.events or new.token_ids or new.finish_reason:
+                    yield new, True
+
+
+async def _check_origin(service: Service, earlier: _Origin, now: _Origin) -> None:
+    if earlier.request != now.request or len(earlier.seeds) != len(now.seeds):
+        raise _mismatch("the request, or its prompt or defaults here, are not the same")
+    if earlier.engine != now.engine:
+        raise _mismatch("this server has another version, instruction set, precision or config")
+    if earlier.weights is None:
+        return
+    replicas = service.engine.supervisor.replica_set
+    if now.weights is None:
+        await asyncio.to_thread(replicas.wait_for_digest, service.options.client_timeout)
+    if (weights := _identity(service)[1]) is None:
+        raise UnavailableError(f"This server cannot check {_HEADER} until it has read its weights.")
+    if weights != earlier.weights:
+        raise _mismatch("this server has other weights")
+
+
+def _identity(service: Service) -> tuple[int, int | None]:
+    engine, config = service.engine, service.engine.config
+    settings = (config.backend, config.dtype, config.quantization, config.kv_cache_dtype)
+    ranks = (config.tensor_parallel_size, config.enable_expert_parallel)
+    weights = engine.supervisor.replica_set.weights_digest
+    return (
+        _digest((__version__, engine.settled.isa, settings, ranks, config.hf_overrides)),
+        None if weights is None else _digest(weights),
+    )
+
+
+def _request_digest(body: GenerationBody, requests: Sequence[GenerationRequest]) -> int:
+    """An id or a priority may change with the attempt."""
+    prompts = [(each.prompt_token_ids, replace(each.sampling, seed=0)) for each in requests]
+    return _digest((replace(body, request_id=None, priority=None), prompts))
+
+
+def _digest(value: object) -> int:
+    return xxh32_intdigest(msgspec.json.encode(value))
+
+
+def _text(part: msgspec.Struct) -> str:
+    return urlsafe_b64encode(_pack(part)).decode()
+
+
+def _parse(event_id: str) -> tuple[_Origin, _Progress]:
+    try:
+        origin, progress = map(urlsafe_b64decode, event_id.split("."))
+        return (
+            msgspec.msgpack.decode(origin, type=_Origin),
+            msgspec.msgpack.decode(progress, type=_Progress),
+        )
+    except (ValueError, msgspec.DecodeError):
+        raise RequestError(f"{_HEADER} is not an id that this version sends.", _HEADER) from None
+
+
+def _mismatch(cause: str) -> HttpError:
+    message = f"The stream cannot be resumed: {cause}. Send the request without {_HEADER}."
+    return HttpError(409, message, _HEADER, "stream_mismatch")
