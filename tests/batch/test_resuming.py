@@ -97,6 +97,8 @@ def test_rows_keep_their_order_and_a_slow_line_holds_back_a_bounded_number(max_b
     async def answer(line):
         running.add(line)
         peaks["running"] = max(peaks["running"], len(running))
+        while line.index == 7 and peaks["held"] < most_held - 4:  # the reader is another thread
+            await asyncio.sleep(0.001)
         for _ in range(1000 if line.index == 7 else draw.randrange(3)):
             await asyncio.sleep(0)
         running.remove(line)
