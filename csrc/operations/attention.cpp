@@ -19,6 +19,7 @@ struct Attention {
   float scale;
   int window = 0;
   bool causal = true;
+  bool chunked = false;
   const float* sinks = nullptr;
   std::span<const float> distance_bias = {};
   // For each row, how many tokens it sees on that side of itself.
@@ -115,7 +116,8 @@ class AttentionPass {
       const double given = *counts.row(row);
       return given > 0 ? int(std::min<double>(given, most)) : 0;
     };
-    const int earlier = layer_.window > 0 ? std::min(position, layer_.window - 1) : position;
+    int earlier = layer_.window > 0 ? std::min(position, layer_.window - 1) : position;
+    if (spec_.chunked && layer_.window > 0) earlier = position % layer_.window;
     return {position - count(spec_.behind, earlier, earlier),
             position + 1 + count(spec_.ahead, later, spec_.causal ? 0 : later)};
   }
@@ -206,8 +208,10 @@ void attend(ThreadPool& pool, const Batch& batch, const PagedLayer& layer, const
 }
 
 void paged_attention(Step& step, View q, View k, View v, Attention spec, const float* sinks,
-                     std::span<const float> distance_bias, View ahead, const PagedLayer& layer,
+                     std::span<const float> distance_bias, View ahead, bool chunked,
+                     int /* value_dim, which the layer has too */, const PagedLayer& layer,
                      View out) {
+  spec.chunked = chunked;
   spec.sinks = sinks;
   spec.distance_bias = distance_bias;
   spec.ahead = ahead;

@@ -31,6 +31,7 @@ def errors(recipe, model=None):
         ("glm4", "post_mlp_layernorm.weight"),
         ("olmo3", "k_norm.weight"),
         ("minimax_m2", "e_score_correction_bias"),
+        ("mimo_v2", "attention_sink_bias"),
     ],
 )
 def test_a_wrong_vector_is_noticed(recipe, tensor, monkeypatch):
@@ -56,12 +57,22 @@ def test_reading_the_wrong_layers_keys_is_noticed(monkeypatch):
 
 @pytest.mark.parametrize(
     ("recipe", "change"),
-    [("glm4", {"interleaved": False}), ("muse_glimmer", {"output_gate": None})],
+    [
+        ("glm4", {"interleaved": False}),
+        ("muse_glimmer", {"output_gate": None}),
+        ("llama4", {"chunked": False}),
+    ],
 )
 def test_a_wrong_form_of_attention_is_noticed(recipe, change):
     model = build(random_checkpoint(recipe), dtype="float32")
     model.layers[0] = replace(model.layers[0], mixer=replace(model.layers[0].mixer, **change))
     assert errors(recipe, model).mean() > 10 * EXACT
+
+
+def test_weighing_llama_4s_experts_after_they_run_is_noticed():
+    model = build(random_checkpoint("llama4"), dtype="float32")
+    model.layers[1] = replace(model.layers[1], mlp=replace(model.layers[1].mlp, weigh_inputs=None))
+    assert errors("llama4", model).mean() > 10 * EXACT
 
 
 def test_olmo_3s_published_rope_scaling_stretches_only_the_full_layers(tmp_path):
@@ -102,6 +113,7 @@ def test_gemma_4_skips_its_towers_and_the_projections_of_keys_that_are_shared(tm
         ("ministral3", {"text_config": {"model_type": "mistral4"}}, "model_type is 'mistral4'"),
         ("minimax_m2", {"attn_type_list": [1, 0]}, "attn_type_list is"),
         ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type is 'per_head'"),
+        ("mimo_v2", {"add_full_attention_sink_bias": True}, "add_full_attention_sink_bias is True"),
         ("muse_glimmer", {"layer_rope_theta": [1000, 0]}, "layer_rope_theta is"),
     ],
 )

@@ -141,13 +141,19 @@ class Llama(Transformer):
 
     def layer_is(self, index: int, kind: str, default: bool) -> bool:
         """Whether `layer_types` gives this layer `kind` in place of full attention."""
-        if not self.settings.has("layer_types"):
+        return self._listed("layer_types", index, kind, "full_attention", default)
+
+    def is_sparse(self, index: int, default: bool) -> bool:
+        """Whether `mlp_layer_types` gives this layer experts."""
+        return self._listed("mlp_layer_types", index, "sparse", "dense", default)
+
+    def _listed(self, key: str, index: int, kind: str, usual: str, default: bool) -> bool:
+        if not self.settings.has(key):
             return default
-        kinds = self.settings.items("layer_types", str)
-        if len(kinds) < self.depth or kinds[index] not in (kind, "full_attention"):
-            raise self.settings.error(
-                "layer_types", f"each of the {self.depth} layers must be {kind} or full_attention"
-            )
+        kinds = self.settings.items(key, str)
+        if len(kinds) < self.depth or kinds[index] not in (kind, usual):
+            problem = f"each of the {self.depth} layers must be {kind} or {usual}"
+            raise self.settings.error(key, problem)
         return bool(kinds[index] == kind)
 
     @cached_property

@@ -45,6 +45,8 @@ _BUILT_IN = (
     "gpt_oss:GptOss",
     "granite:Granite",
     "llama:Llama",
+    "llama4:Llama4",
+    "mimo_v2:MiMoV2Flash",
     "minimax_m2:MiniMaxM2",
     "ministral3:Ministral3",
     "mistral:Mistral",

@@ -10,8 +10,8 @@ from selfright.ops import Rope
 
 
 class SmolLM3(Llama):
-    architectures = ("SmolLM3ForCausalLM",)
-    model_types = ("smollm3",)
+    architectures: ClassVar[Sequence[str]] = ("SmolLM3ForCausalLM",)
+    model_types: ClassVar[Sequence[str]] = ("smollm3",)
     defaults: ClassVar = {"num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True}
     inert_settings: ClassVar[Sequence[str]] = ("max_window_layers",)  # its config began as Qwen's
 

@@ -241,18 +241,23 @@ class Ops:
         sinks: Vector | None = None,
         distance_bias: Vector | None = None,
         ahead: Tensor | None = None,
+        chunked: Literal[True] | None = None,
+        value_dim: int | None = None,
     ) -> Tensor:
         """Causal attention, which first writes k and v to its own layer of cache.
 
         A head's sink is one more score in its softmax, with a value of zero. `distance_bias` is
         [heads, 2r + 1]: a score gains entry r + clip(key's position - query's position, -r, r).
         Each row sees `ahead` later rows of its sequence too, as far as the batch holds them.
+        A `chunked` window does not slide: it starts at the last multiple of its size.
+        `value_dim` is the width of a head of v and of the result, if it is not that of the keys.
         """
         _holds(spec.heads, sinks)
         _check_distances(spec, distance_bias, ahead, sides=1)
         _expect(spec.window is None or spec.window > 0, f"a window cannot be {spec.window}")
-        self._uses(Paged(spec.kv_heads, spec.head_dim, spec.head_dim, spec.window))
-        return _attended(q, k, v, spec)
+        _expect(not chunked or spec.window is not None, "chunks need a window for their size")
+        self._uses(Paged(spec.kv_heads, spec.head_dim, value_dim or spec.head_dim, spec.window))
+        return _attended(q, k, v, spec, value_dim)
 
     @operation
     def latent_attention(
@@ -435,9 +440,11 @@ def _check_distances(spec: Attention, bias: Vector | None, seen: Tensor | None, 
         _same_size("the counts of rows seen", seen.width, sides)
 
 
-def _attended(q: Tensor, k: Tensor, v: Tensor, spec: Attention) -> Tensor:
+def _attended(
+    q: Tensor, k: Tensor, v: Tensor, spec: Attention, value_dim: int | None = None
+) -> Tensor:
     _divide("heads", spec.heads, spec.kv_heads)
     _same_size("q", q.width, spec.heads * spec.head_dim)
     _same_size("k", k.width, spec.kv_heads * spec.head_dim)
-    _same_size("v", v.width, k.width)
-    return q.like()
+    _same_size("v", v.width, spec.kv_heads * (value_dim or spec.head_dim))
+    return q.like(spec.heads * (value_dim or spec.head_dim))

@@ -41,6 +41,10 @@ def attention(heads, kv_heads, dim, window=None, lengths=LENGTHS, kind="paged", 
     )
 
 
+def narrow_values(ops, q, k, v):
+    return ops.paged_attention(q, k, v, Attention(4, 2, 24, 0.4), value_dim=13)
+
+
 def with_distances(kind, window=None, radius=None, reach=None, lengths=(1, 17, 50, 300)):
     """`reach` bounds the random counts of rows seen. They pass a sequence's ends, and zero."""
     spec = Attention(4, 2, 16, 0.5, window)
@@ -104,6 +108,9 @@ PAGED = {
     "sinks": attention(6, 2, 16, 5, sinks=[vector_of([-200, -1, 0, 2, 5, 20])]),
     "sinks-long": attention(2, 1, 16, lengths=(3, 600), sinks=[vector_of([3, 8])]),
     "distance-bias": with_distances("paged", radius=20),
+    "chunks-7": attention(4, 1, 16, 7, sinks=[None, None, None, True]),
+    "chunks-300": attention(2, 1, 16, 300, (3, 700), sinks=[None, None, None, True]),
+    "narrow-values": Case(narrow_values, (96, 48, 26), LENGTHS),
     "latent": latent(5, 24, 6),
     "latent-wide": latent(2, 512, 64, (18,)),
     "latent-long": latent(2, 13, 4, (600,)),

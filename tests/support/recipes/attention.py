@@ -40,6 +40,32 @@ _MINISTRAL = {
     "head_dim": 48,
 }
 _GLM = {**LLAMA, "head_dim": 64}
+_LLAMA4 = {
+    **_HEADS,
+    "num_hidden_layers": 3,
+    "no_rope_layer_interval": 2,
+    "attention_chunk_size": WINDOW,
+    "floor_scale": 16,
+    "attn_scale": 0.3,
+    "interleave_moe_layer_step": 2,
+    "intermediate_size": 64,
+    "intermediate_size_mlp": 128,
+    "num_local_experts": 4,
+    "rope_scaling": {"original_max_position_embeddings": 64},
+}
+_MIMO = {
+    **_HEADS,
+    **EXPERTS,
+    **dict.fromkeys(("sliding_window", "sliding_window_size", "attention_chunk_size"), WINDOW),
+    **dict.fromkeys(("head_dim", "swa_head_dim"), 48),
+    **dict.fromkeys(("v_head_dim", "swa_v_head_dim"), 32),
+    **dict.fromkeys(("hybrid_layer_pattern", "moe_layer_freq"), (0, 1)),
+    "num_key_value_heads": 1,
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 2,
+    "intermediate_size": 128,
+    "n_routed_experts": 8,
+}
 
 RECIPES = {
     "gemma4": Recipe(
@@ -123,6 +149,49 @@ RECIPES = {
         },
         family=True,
         wrong={"routed_scaling_factor": 1.4, "norm_topk_prob": False},
+    ),
+    "llama4": Recipe(
+        "Llama4ForConditionalGeneration",
+        _LLAMA4,
+        {
+            "vision_config": _TINY_TOWER
+            | dict.fromkeys(
+                ("projector_input_dim", "projector_output_dim", "vision_output_dim"), 16
+            )
+            | {"image_size": 28}
+        },
+        published="meta-llama--Llama-4-Scout-17B-16E-Instruct",
+        family=True,
+        wrong={
+            "text_config.attention_chunk_size": WINDOW + 1,
+            "text_config.floor_scale": 17,
+            "text_config.use_qk_norm": False,
+        },
+    ),
+    "llama4_text": Recipe(
+        "Llama4ForCausalLM",
+        {**_LLAMA4, "use_qk_norm": False, "num_experts_per_tok": 2},
+        published="meta-llama--Llama-4-Scout-17B-16E-Instruct",
+        published_layout=False,
+        wide=True,
+    ),
+    "mimo_v2": Recipe(
+        "MiMoV2FlashForCausalLM",
+        _MIMO,
+        published="XiaomiMiMo--MiMo-V2-Flash",
+        family=True,
+        wrong={
+            "sliding_window_size": WINDOW - 1,
+            "attention_value_scale": 0.75,
+            "swa_rope_theta": 12000,
+        },
+    ),
+    "mimo_v2_resaved": Recipe(
+        "MiMoV2FlashForCausalLM",
+        _MIMO,
+        published="XiaomiMiMo--MiMo-V2-Flash",
+        published_layout=False,
+        wide=True,
     ),
     "olmo2": Recipe("Olmo2ForCausalLM", LLAMA, wide=True),
     "olmo3": Recipe(

@@ -30,10 +30,12 @@ def attend(
     sinks: torch.Tensor | None = None,
     distance_bias: torch.Tensor | None = None,
     reach: torch.Tensor | None = None,
+    chunk_offsets: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """q is [rows, heads, dim], for the last of the tokens in k and v [tokens, kv_heads, dim].
 
     `reach` has the counts of tokens that each row sees: after it, or before it and after it.
+    `chunk_offsets` has each row's place in its chunk, before whose start it sees nothing.
     """
     tokens = torch.arange(len(k))
     # A mask hides a later token's score. Its weight of zero would not cancel a NaN in its values.
@@ -60,6 +62,10 @@ def attend(
             scores.masked_fill_(age < 0, -torch.inf)
         if window is not None:
             scores.masked_fill_(age >= window, -torch.inf)
+        if chunk_offsets is not None:
+            scores.masked_fill_(
+                age > chunk_offsets[positions - (len(k) - len(q)), None], -torch.inf
+            )
         if sinks is not None:
             last = sinks.view(k.shape[1], -1, 1, 1).expand(-1, -1, len(queries), 1)
             scores = torch.cat([scores, last], -1)

@@ -162,6 +162,8 @@ class Reference(Exchanges):
         sinks: Vector | None = None,
         distance_bias: Vector | None = None,
         ahead: Wide | None = None,
+        chunked: bool = False,
+        value_dim: int | None = None,
     ) -> Wide:
         queries, new_keys, new_values = _attention_heads(q, k, v, spec)
         keys, values = cache
@@ -170,7 +172,7 @@ class Reference(Exchanges):
         for span in self._step.spans:
             keys.write(span.new_places, new_keys[span.rows])
             values.write(span.new_places, new_values[span.rows])
-        result = q.blank(q.width)
+        result = q.blank(spec.heads * (value_dim or spec.head_dim))
         for span in self._step.spans:
             context = keys.read(span.places), values.read(span.places)
             result[span.rows] = attend(
@@ -178,6 +180,9 @@ class Reference(Exchanges):
                 *context,
                 spec.scale,
                 window=spec.window,
+                chunk_offsets=indices(self._step.positions[span.rows] % spec.window)
+                if chunked and spec.window
+                else None,
                 sinks=sunk,
                 distance_bias=bias,
                 reach=None if ahead is None else ahead.data[span.rows],
@@ -310,5 +315,5 @@ class Reference(Exchanges):
 def _attention_heads(
     q: Wide, k: Wide, v: Wide, spec: Attention
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    shared = (spec.kv_heads, spec.head_dim)
-    return q.heads(spec.heads, spec.head_dim), k.heads(*shared), v.heads(*shared)
+    keys, values = (each.heads(spec.kv_heads, each.width // spec.kv_heads) for each in (k, v))
+    return q.heads(spec.heads, spec.head_dim), keys, values

@@ -154,12 +154,24 @@ class SelfAttention:
     reach: str | None = None
     interleaved: bool = False  # rope pairs neighbouring columns
     query_gain: Norm | None = None
+    chunked: bool = False  # the window starts at a multiple of its size
+    value_dim: int | None = None  # of a head's values, if they are not as wide as its keys
 
     def __call__(self, ops: Ops, x: Tensor, angles: Angles, residual: Tensor | None) -> Tensor:
         q, k, v, *gate = self.project(ops, x, angles)
         reach = ops.input(self.reach, 1 if self.causal else 2) if self.reach else None
         if self.causal:
-            mixed = ops.paged_attention(q, k, v, self.spec, self.sinks, self.distance_bias, reach)
+            mixed = ops.paged_attention(
+                q,
+                k,
+                v,
+                self.spec,
+                self.sinks,
+                self.distance_bias,
+                reach,
+                self.chunked or None,
+                self.value_dim,
+            )
         else:
             mixed = ops.dense_attention(q, k, v, self.spec, self.distance_bias, reach)
         if gate:
@@ -185,7 +197,8 @@ class SelfAttention:
         heads = shard.part(self.spec.heads, "attention heads")
         kv_heads = shard.shared_part(self.spec.kv_heads, "key-value heads")
         width, gate, bias = self.spec.head_dim, self.output_gate, self.distance_bias
-        parts = zip(self.qkv, (heads, kv_heads, kv_heads), strict=False)  # it may lack v, or k too
+        values = self.value_dim or width
+        cuts = [(heads, width), (kv_heads, width), (kv_heads, values)]  # it may lack v, or k too
         norms = self.qk_norms and (
             _share_of_norm(self.qk_norms[0], shard, width, len(heads) * width),
             _share_of_norm(self.qk_norms[1], shard, width, len(kv_heads) * width),
@@ -193,10 +206,10 @@ class SelfAttention:
         return replace(
             self,
             spec=replace(self.spec, heads=len(heads), kv_heads=len(kv_heads)),
-            qkv=[outputs_of(layer, part, width) for layer, part in parts],
-            output=shard.inputs_of(self.output, heads, width),
+            qkv=[outputs_of(layer, *cut) for layer, cut in zip(self.qkv, cuts, strict=False)],
+            output=shard.inputs_of(self.output, heads, values),
             qk_norms=norms,
-            output_gate=None if gate is None else outputs_of(gate, heads, width),
+            output_gate=None if gate is None else outputs_of(gate, heads, values),
             sinks=self.sinks and values_of(self.sinks, heads),
             distance_bias=bias and values_of(bias, heads, bias.size // self.spec.heads),
         )
