@@ -75,8 +75,8 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-add_library(core STATIC csrc/adapters.cpp csrc/batch.cpp csrc/isa.cpp csrc/matrix.cpp
-            csrc/memory.cpp csrc/operation.cpp csrc/program.cpp csrc/progress.cpp
+add_library(core STATIC csrc/adapters.cpp csrc/batch.cpp csrc/cache.cpp csrc/isa.cpp
+            csrc/matrix.cpp csrc/memory.cpp csrc/operation.cpp csrc/program.cpp csrc/progress.cpp
             csrc/thread_pool.cpp)
 target_include_directories(core PUBLIC csrc)
 target_compile_options(core PUBLIC ${options})

@@ -1,5 +1,7 @@
 #include "batch.h"
 
+#include <algorithm>
+
 #include "cache.h"
 #include "check.h"
 
@@ -53,14 +55,23 @@ void Batch::prepare(const Needs& needs) {
   if (needs.positions >= 0) check_indices(positions, 0, needs.positions, "position");
 }
 
-void Batch::check_pages(const Cache& cache) const {
-  check(pages.size() == sequences() * pages_width, "pages must have a row for each of ",
-        sequences(), " sequences");
-  for (int sequence = 0; sequence < sequences(); ++sequence) {
-    const size_t needed = positions[row_starts[sequence + 1] - 1] / cache.page_size + 1;
-    check(needed <= pages_width, "sequence ", sequence, " needs ", needed, " pages, but lists ",
-          pages_width);
-    check_indices(pages.subspan(sequence * pages_width, needed), 0, cache.pages.entries(), "page");
+void Batch::check_pages(const Cache& cache, std::span<const int> windows) const {
+  check(pages.size() == windows.size() * sequences() * pages_width,
+        "pages must have a row for each of ", sequences(), " sequences, in ", windows.size(),
+        " table(s)");
+  size_t row = 0;
+  for (const int window : windows) {
+    for (int sequence = 0; sequence < sequences(); ++sequence, ++row) {
+      const size_t needed = positions[row_starts[sequence + 1] - 1] / cache.page_size + 1;
+      check(needed <= pages_width, "sequence ", sequence, " needs ", needed, " pages, but lists ",
+            pages_width);
+      const Ints own = pages.subspan(row * pages_width, needed);
+      const int first_seen = window ? std::max(0, computed[sequence] + 1 - window) : 0;
+      check_indices(own.subspan(first_seen / cache.page_size), 0, cache.pages.entries(), "page");
+      for (const int32_t page : own.subspan(computed[sequence] / cache.page_size)) {
+        cache.pages.prepare(page);
+      }
+    }
   }
 }
 
@@ -70,6 +81,9 @@ void Batch::check_states(const Cache& cache) const {
   check(cache.states.entries() > 0, "this model needs state slots, but none is allocated");
   check_indices(state_in, -1, cache.states.entries(), "state slot");
   check_indices(state_out, -1, cache.states.entries(), "state slot");
+  for (const int32_t slot : state_out) {
+    if (slot >= 0) cache.states.prepare(slot);
+  }
 }
 
 }  // namespace selfright

@@ -10,7 +10,7 @@
 
 namespace selfright {
 
-struct Cache;
+class Cache;
 
 // What a program asks of a batch: see Needs in ops/recording.py. A limit of -1 is none.
 struct Needs {
@@ -20,6 +20,7 @@ struct Needs {
   int embedding_width = 0;
   int positions = -1;
   std::map<std::string, int> input_widths = {};
+  std::vector<int> windows = {0};  // of each page table; 0 for none
 };
 
 struct Batch {
@@ -36,7 +37,8 @@ struct Batch {
 
   // Checks all but the caches' indices, and fills in `sequence_of` and `positions`.
   void prepare(const Needs& needs);
-  void check_pages(const Cache& cache) const;
+  // These check, and prepare the memory that the batch is to write.
+  void check_pages(const Cache& cache, std::span<const int> windows) const;
   void check_states(const Cache& cache) const;
 
   Ints tokens;

@@ -173,9 +173,17 @@ Needs to_needs(nb::handle needs) {
   const auto whole = [&](const char* name) {
     return nb::cast<std::optional<int>>(needs.attr(name)).value_or(-1);
   };
-  return {whole("max_rows"),  whole("max_outputs"),
-          whole("tokens"),    whole("embedding_width"),
-          whole("positions"), nb::cast<std::map<std::string, int>>(needs.attr("input_widths"))};
+  std::vector<int> windows;
+  for (nb::handle window : needs.attr("windows")) {
+    windows.push_back(nb::cast<std::optional<int>>(window).value_or(0));
+  }
+  return {whole("max_rows"),
+          whole("max_outputs"),
+          whole("tokens"),
+          whole("embedding_width"),
+          whole("positions"),
+          nb::cast<std::map<std::string, int>>(needs.attr("input_widths")),
+          windows};
 }
 
 Argument to_argument(nb::handle value) {
@@ -257,10 +265,40 @@ void bind_device(nb::module_& m) {
           nb::keep_alive<1, 7>())
       .def_prop_ro("page_bytes", [](const Device& d) { return d.cache.pages.entry_bytes(); })
       .def_prop_ro("state_bytes", [](const Device& d) { return d.cache.states.entry_bytes(); })
-      .def("allocate_cache", [](Device& device, int pages, int states) {
-        device.cache.pages.allocate(pages);
-        device.cache.states.allocate(states);
-      });
+      .def_prop_ro("cache", [](Device& device) -> Cache& { return device.cache; });
+}
+
+void bind_cache(nb::module_& m) {
+  using Bytes = Array<uint8_t>;
+  const auto fitting = [](const Cache& cache, int table, const Bytes& bytes, size_t parts) {
+    check(bytes.size() * parts == cache.content_bytes(table), "the buffer has the wrong size");
+    return reinterpret_cast<std::byte*>(bytes.data());
+  };
+  nb::class_<Cache>(m, "Cache")
+      .def("allocate", &Cache::allocate)
+      .def("content_bytes", &Cache::content_bytes)
+      .def("read_page",
+           [=](const Cache& cache, int table, int page, const Bytes& to) {
+             const nb::gil_scoped_release release;
+             cache.read_page(table, page, fitting(cache, table, to, 1));
+           })
+      .def("read_token",
+           [=](const Cache& cache, int table, int page, int token, const Bytes& to) {
+             cache.read_token(table, page, token, fitting(cache, table, to, cache.page_size));
+           })
+      .def("write_page",
+           [=](Cache& cache, int table, int page, const Bytes& from) {
+             cache.write_page(table, page, fitting(cache, table, from, 1));
+           })
+      .def(
+          "state",
+          [](const Cache& cache, int slot) {
+            const Pool& states = cache.states;
+            check(slot >= 0 && slot < states.entries(), "there is no state slot ", slot);
+            states.prepare(slot);
+            return byte_array(states.data() + slot * states.entry_bytes(), states.entry_bytes());
+          },
+          nb::rv_policy::reference_internal);
 }
 
 void bind_program(nb::module_& m) {
@@ -289,6 +327,7 @@ NB_MODULE(_native, m) {
   // Objects that a worker still holds when it exits are no leak, and no cause for a warning.
   nb::set_leak_warnings(false);
   selfright::bind_weights(m);
+  selfright::bind_cache(m);
   selfright::bind_device(m);
   selfright::bind_program(m);
 }

@@ -1,12 +1,15 @@
 // The two pools that outlive a step: pages of keys and values, and slots of recurrent state.
 //
-// A shelf of pages, or a slot, holds all layers side by side, so the memory in use is one run from
-// the start.
+// A shelf of pages holds all the layers of a page table side by side, and a slot all the states, so
+// the memory in use is one run from the start.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "check.h"
 #include "memory.h"
@@ -22,7 +25,8 @@ constexpr int kStrip = 16;
 
 // Pages are stored in shelves of this many, as [layer][head][keys, values, scales][page]. A
 // prompt's pages are mostly consecutive, so each pass reads runs long enough for the CPU to stream.
-constexpr int kShelf = 8;
+constexpr int kShelfBits = 3;
+constexpr int kShelf = 1 << kShelfBits;
 
 struct StripPlace {
   std::byte* keys;
@@ -48,9 +52,11 @@ struct PagedLayer {
   // The strip that holds `position`, in the sequence whose page list is `pages`.
   StripPlace strip(const int32_t* pages, int head, int position) const {
     const size_t page = pages[position / page_size];
-    const size_t strips = size_t(kShelf) * (page_size / kStrip);  // of one head, in one shelf
-    const size_t index = page % kShelf * (page_size / kStrip) + position % page_size / kStrip;
-    std::byte* keys = base + page / kShelf * shelf_bytes + head * strips * strip_bytes();
+    const size_t strips = size_t(page_size / kStrip) << shelf_bits;  // of one head, in one shelf
+    const size_t shelf = page >> shelf_bits;
+    const size_t index =
+        (page - (shelf << shelf_bits)) * (page_size / kStrip) + position % page_size / kStrip;
+    std::byte* keys = base + shelf * shelf_bytes + head * strips * strip_bytes();
     std::byte* values = keys + strips * key_bytes();
     std::byte* scales = values + strips * value_bytes();
     values += index * value_bytes();
@@ -67,6 +73,9 @@ struct PagedLayer {
   bool latent;
   std::byte* base = nullptr;  // of this layer in the first shelf
   size_t shelf_bytes = 0;
+  int shelf_bits = kShelfBits;
+  int table = 0;
+  size_t offset = 0;  // among its table's layers
   // [sequences][table_width]. Kernels look here and not in the batch, so layers need not share one.
   const int32_t* page_table = nullptr;
   size_t table_width = 0;
@@ -79,49 +88,59 @@ struct StateLayer {
   size_t slot_bytes;
 };
 
-// Equal entries, of which each layer declares its part before any is allocated.
+// Equal entries, of which each layer declares its part before any is allocated. An entry serves one
+// table at a time, so the parts of different tables overlap.
 class Pool {
  public:
-  explicit Pool(int shelved) : shelved_(shelved) {}
-
   // Returns the part's offset in every entry.
-  size_t declare(size_t bytes) {
-    check(!region_, "a layer was declared after the cache was allocated");
-    const size_t offset = declared_;
-    declared_ += round_up(bytes, kCacheLine);
-    return offset;
-  }
+  size_t declare(size_t bytes, int table = 0);
+  size_t entry_bytes() const;
 
-  // An odd number of cache lines: with an even stride, one layer's pages would crowd into a few
-  // sets of the CPU's caches.
-  size_t entry_bytes() const { return declared_ ? declared_ | kCacheLine : 0; }
-
-  void allocate(int entries) {
-    check(entries >= 0, "a cache cannot have ", entries, " entries");
-    region_ = std::make_unique<Region>(round_up<size_t>(entries, shelved_) * entry_bytes());
-    entries_ = entries;
-  }
+  // In the file from `offset` on, if there is one, and else in private memory. Returns its end.
+  size_t allocate(int entries, int shelved, int file, size_t offset);
+  // Call it before an entry is used.
+  void prepare(int entry) const;
 
   int entries() const { return entries_; }
   std::byte* data() const { return region_->data(); }
 
  private:
-  const int shelved_;  // entries that are stored together
-  size_t declared_ = 0;
+  std::map<int, size_t> declared_;  // by table
+  size_t shelf_bytes_ = 0;
+  int shelved_ = 1;  // entries that are stored together
   int entries_ = 0;
   std::unique_ptr<Region> region_;
 };
 
-struct Cache {
-  Cache(CacheType type_, int page_size_) : type(type_), page_size(page_size_) {
-    check(page_size > 0 && page_size % kStrip == 0, "a page must hold a multiple of ", kStrip,
-          " tokens, not ", page_size);
-  }
+class Cache {
+ public:
+  Cache(CacheType type_, int page_size_);
+
+  // Gives `layer` a place: a new one, or that of the layer that already has this name.
+  void declare(PagedLayer& layer, const std::string& name);
+  void allocate(int page_count, int state_count, int file, size_t offset);
+  // Points a declared layer at its memory.
+  void locate(PagedLayer& layer) const;
+
+  // A page's contents, apart from the others of its shelf. They have `page_size` equal parts, and
+  // `read_token` gives one token's. Any thread may read, even while a step writes.
+  size_t content_bytes(int table) const;
+  void read_page(int table, int page, std::byte* to) const;
+  void read_token(int table, int page, int token, std::byte* to) const;
+  void write_page(int table, int page, const std::byte* from);
 
   const CacheType type;
   const int page_size;
-  Pool pages{kShelf};
-  Pool states{1};
+  Pool pages;
+  Pool states;
+
+ private:
+  template <class Visit>
+  void for_strips(int table, int page, int first_token, int end_token, const Visit& visit) const;
+
+  std::map<std::string, size_t> named_;  // an index into layers_
+  std::vector<PagedLayer> layers_;
+  int shelf_bits_ = kShelfBits;
 };
 
 }  // namespace selfright

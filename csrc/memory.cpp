@@ -1,6 +1,7 @@
 #include "memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -32,6 +33,33 @@ Region::Region(size_t bytes) : mapped_(round_up(bytes, kHugePage) + kHugePage), 
   // Only a wish: a container may forbid it.
   if (bytes >= kHugePage) madvise(data_, bytes, MADV_HUGEPAGE);
 #endif
+}
+
+size_t Region::share(int file, size_t offset) {
+  const size_t start = round_up(offset, kHugePage), bytes = round_up(size_, kHugePage);
+  if (bytes == 0) return offset;
+  const off_t end = off_t(start + bytes);
+  if ((lseek(file, 0, SEEK_END) < end && ftruncate(file, end) != 0) ||
+      mmap(data_, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, off_t(start)) ==
+          MAP_FAILED) {
+    throw std::system_error(errno, std::generic_category(),
+                            "could not share " + std::to_string(bytes >> 20) + " MiB of memory");
+  }
+  prepared_ = std::vector<std::atomic<bool>>(bytes / kHugePage);
+  return start + bytes;
+}
+
+void Region::prepare(size_t offset, size_t bytes) {
+  const size_t end = std::min(divide_up(offset + bytes, kHugePage), prepared_.size());
+  for (size_t page = offset / kHugePage; page < end; ++page) {
+    if (prepared_[page].load(std::memory_order_relaxed) || prepared_[page].exchange(true)) continue;
+#ifdef __linux__
+    constexpr int kCollapse = 25;  // MADV_COLLAPSE, since Linux 6.1. It needs one small page there.
+    std::byte* start = data_ + page * kHugePage;
+    [[maybe_unused]] const std::byte first = *static_cast<volatile std::byte*>(start);
+    madvise(start, kHugePage, kCollapse);  // only a wish
+#endif
+  }
 }
 
 Region::~Region() {

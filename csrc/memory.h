@@ -1,6 +1,7 @@
 // Memory for weights, caches and scratch work.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
@@ -46,7 +47,14 @@ class Region {
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
 
+  // Becomes the part of an open file that starts at the first huge page from `offset`. The file
+  // grows to hold it. Returns where it ends.
+  size_t share(int file, size_t offset);
+  // Linux gives a shared file no huge pages unless each is asked for, which this does, once.
+  void prepare(size_t offset, size_t bytes);
+
  private:
+  std::vector<std::atomic<bool>> prepared_;  // for each huge page, if it is shared
   void* mapping_;
   size_t mapped_;
   std::byte* data_;

@@ -85,13 +85,12 @@ void Binder::read(Activation& activation) {
 }
 
 void Binder::read(PagedLayer& layer) {
-  auto fields = std::tie(layer.kv_heads, layer.key_dim, layer.value_dim, layer.window);
+  std::string name;
+  auto fields =
+      std::tie(layer.kv_heads, layer.key_dim, layer.value_dim, layer.window, name, layer.table);
   read(fields);
-  layer.type = cache_.type;
-  layer.page_size = cache_.page_size;
-  layer.latent = layer.value_dim == 0;
+  cache_.declare(layer, name);
   operation_->paged = &layer;
-  operation_->cache_offset = cache_.pages.declare(layer.bytes());
 }
 
 // The last dimension has room for whole panels.
@@ -104,7 +103,7 @@ void Binder::read(StateLayer& layer) {
   size_t bytes = sizeof(float);
   for (const int length : shape) bytes *= std::max(1, length);
   operation_->state = &layer;
-  operation_->cache_offset = cache_.states.declare(bytes);
+  operation_->state_offset = cache_.states.declare(bytes);
 }
 
 }  // namespace selfright

@@ -78,7 +78,7 @@ struct Operation {
   std::vector<std::pair<View*, Tensor>> views;
   PagedLayer* paged = nullptr;
   StateLayer* state = nullptr;
-  size_t cache_offset = 0;
+  size_t state_offset = 0;
 };
 
 // Reads arguments into a kernel's parameters. None leaves a parameter zero, null or empty.

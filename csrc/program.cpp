@@ -61,7 +61,12 @@ void Program::append(const std::string& name, const std::string& place,
   Operation& operation = *operations_.emplace_back(find_kernel(device_->kernels, name)(binder));
   operation.label = label;
   operation.seconds = &seconds_[name];
-  paged_ |= operation.paged != nullptr;
+  if (const PagedLayer* layer = operation.paged) {
+    check(size_t(layer->table) < needs_.windows.size(), label, ": there is no table ", layer->table);
+    const int kept = needs_.windows[layer->table];
+    check(kept == 0 || kept == layer->window, label, ": its table keeps only ", kept, " tokens");
+    paged_ = true;
+  }
   stateful_ |= operation.state != nullptr;
 }
 
@@ -114,13 +119,12 @@ void Program::locate(Operation& operation, const Batch& batch) const {
   const Cache& cache = device_->cache;
   for (const auto& [parameter, tensor] : operation.views) *parameter = view(tensor);
   if (PagedLayer* layer = operation.paged) {
-    layer->base = cache.pages.data() + kShelf * operation.cache_offset;
-    layer->shelf_bytes = kShelf * cache.pages.entry_bytes();
-    layer->page_table = batch.pages.data();
+    cache.locate(*layer);
+    layer->page_table = batch.pages.data() + layer->table * batch.sequences() * batch.pages_width;
     layer->table_width = batch.pages_width;
   }
   if (StateLayer* layer = operation.state) {
-    *layer = {cache.states.data() + operation.cache_offset, cache.states.entry_bytes()};
+    *layer = {cache.states.data() + operation.state_offset, cache.states.entry_bytes()};
   }
 }
 
@@ -131,7 +135,7 @@ void Program::check_loaded() const {
 
 void Program::check_batch(Batch& batch) const {
   batch.prepare(needs_);
-  if (paged_) batch.check_pages(device_->cache);
+  if (paged_) batch.check_pages(device_->cache, needs_.windows);
   if (stateful_) batch.check_states(device_->cache);
   for (const bool selected : {false, true}) {
     const size_t rows = (selected ? batch.outputs : batch.tokens).size();

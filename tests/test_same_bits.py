@@ -181,7 +181,13 @@ def test_after_preemption(setup):
         )
         # It starts small, outranks the rest, and grows until they must give way.
         hog = sequence(0, tokens(0, 15), 52)
-        assert client.run(hog, *setup.specs)[1:] == setup.alone
+        client.submit(hog, *setup.specs)
+        if (scheduler := client.loop.scheduler).cache.has_windows:  # which stop its growth
+            while len(client.replies[1].tokens) < 8:
+                client.step()
+            scheduler._preempt(next(each for each in scheduler.running if each.id == 1))
+        client.run()
+        assert [client.replies[id] for id in (1, 2, 3)] == setup.alone
         assert client.totals["preemptions"]
 
 

@@ -11,6 +11,7 @@ from selfright.protocol.config import EngineConfig
 from selfright.protocol.messages import Settled
 from selfright.worker.execution.recording import Recording, step_limits
 from selfright.worker.sampling.rules import uniform
+from selfright.worker.start.memory import Needs
 from selfright.worker.start.plan import Plan, Replica
 from selfright.worker.start.site import Site
 from selfright.worker.start.startup import load
@@ -47,11 +48,12 @@ def expected(spec, choice):
 class FakeBackend:
     """It is its own program."""
 
-    def __init__(self, hybrid, rows, quirk=0, weight_bytes=100):
+    def __init__(self, hybrid, rows, quirk=0, weight_bytes=100, windows=(None,)):
+        self.windows = windows
         self.hybrid, self.rows, self.quirk, self.weight_bytes = hybrid, rows, quirk, weight_bytes
         self.batches = []
+        self.numbers, self.links = {}, []  # each prefix has a number, and links to a shorter one
         self.adapters = {-1: 0}  # an adapter is a number, which changes the text
-        self.page_adapters = {}
         self.seconds = {"linear": 0.0, "paged_attention": 0.0}
         self.cost = lambda rows, pairs: (0.0, 0.0)  # pretended seconds in those two
 
@@ -79,23 +81,22 @@ class FakeBackend:
         rows, users, writers, pairs = [], {}, {}, 0
         for index, computed in enumerate(batch.computed.tolist()):
             own = range(starts[index], starts[index + 1])
-            table = batch.pages[index, : -(-(computed + len(own)) // PAGE)].tolist()
-            assert min(table) >= 0 and len(set(table)) == len(table)
-            context = [token for page in table for token in self.pages[page]][:computed]
             adapter = self.adapters[-1 if batch.adapters is None else batch.adapters[index]]
-            assert all(self.page_adapters[page] == adapter for page in table[: computed // PAGE])
-            used = [("page", page) for page in table]
+            tables = batch.pages[index :: len(batch.computed), : -(-(computed + len(own)) // PAGE)]
+            context, prefix, used = self._read(tables.tolist(), computed, adapter)
             if self.hybrid:
                 slot = batch.state_in[index]
                 assert (self.states[slot] if slot >= 0 else []) == context
                 used.append(("state", slot))
             for row in own:
-                page = table[len(context) // PAGE]
-                if self.pages[page][len(context) % PAGE] != tokens[row]:  # or no reader can tell
-                    writers["page", page] = index
-                self.pages[page][len(context) % PAGE] = tokens[row]
-                self.page_adapters[page] = adapter
+                column, offset = divmod(len(context), PAGE)
                 context.append(tokens[row])
+                prefix = self._longer(prefix, tokens[row])
+                for table, page in enumerate(tables[:, column].tolist()):
+                    entry = table, adapter, prefix
+                    if self.pages[page][offset] != entry:  # or no reader can tell
+                        writers["page", page] = index
+                    self.pages[page][offset] = entry
                 rows.append((context, len(context), adapter))
                 pairs += len(context)
                 if self.hybrid and (slot := batch.state_out[row]) >= 0:
@@ -109,6 +110,30 @@ class FakeBackend:
         self.quirks = [self.quirk + rows[row][2] for row in batch.outputs]
         for name, seconds in zip(self.seconds, self.cost(len(tokens), pairs), strict=True):
             self.seconds[name] += seconds
+
+    def _longer(self, prefix, token):
+        if (prefix, token) not in self.numbers:
+            self.numbers[prefix, token] = len(self.links)
+            self.links.append((prefix, token))
+        return self.numbers[prefix, token]
+
+    def _read(self, tables, computed, adapter):
+        """Each table must hold the context as far back as its window. Gives the pages used too."""
+        last, prefixes, used = computed - 1, [], []
+        whole = prefix = self.pages[tables[0][last // PAGE]][last % PAGE][2] if computed else None
+        while prefix is not None:
+            prefixes.append(prefix)
+            prefix = self.links[prefix][0]
+        prefixes.reverse()
+        for table, (window, pages) in enumerate(zip(self.windows, tables, strict=True)):
+            first = max(computed + 1 - window, 0) if window else 0
+            used += pages[first // PAGE :]
+            held = [entry for page in pages[first // PAGE :] for entry in self.pages[page]]
+            wanted = [(table, adapter, prefix) for prefix in prefixes[first:]]
+            assert held[first % PAGE :][: computed - first] == wanted
+        assert min(used) >= 0 and len(set(used)) == len(used)
+        context = [self.links[prefix][1] for prefix in prefixes]
+        return context, whole, [("page", page) for page in used]
 
     def sample(self, draws):
         return [self._sample(self.contexts[draw.row], draw) for draw in draws]
@@ -138,16 +163,25 @@ def open_fake_adapter(adapter, base, max_rank):
     )
 
 
-def fake_loop(pages=64, states=0, progress=None, overlap=False, **options):
+def longest(pages, windows):
+    return Needs(0, 0, 1, 0, PAGE, windows=windows).longest(pages, 4 * pages * PAGE)
+
+
+def fake_loop(pages=64, states=0, progress=None, overlap=False, windows=(None,), **options):
     """The real loop, scheduler, cache and sampler over the fake model. Also returns the latter."""
     config = EngineConfig(model="fake", block_size=PAGE, **{"speculative": None, **options})
-    rows, context = config.max_num_batched_tokens, pages * PAGE
-    backends = [(OverlappingBackend if overlap else FakeBackend)(bool(states), rows)]
+    rows, context = config.max_num_batched_tokens, longest(pages, windows)
+    backends = [
+        (OverlappingBackend if overlap else FakeBackend)(bool(states), rows, windows=windows)
+    ]
     if config.speculative and config.speculative.method == "draft_model":
         backends.append(FakeBackend(bool(states), rows, quirk=1, weight_bytes=1))
     model = SimpleNamespace(vocab_size=VOCABULARY, vision=None, pooler=None, token_inputs={})
     limits = step_limits(config, model, context)
-    recordings = [Recording(model, context, limits, backend, backend) for backend in backends]
+    recordings = [
+        Recording(model, context, limits, backend, backend, windows=backend.windows)
+        for backend in backends
+    ]
     settled = Settled(isa="fake", threads=1, max_model_len=context, pages=pages, states=states)
     checkpoint, site = SimpleNamespace(files=()), Site(1, None, progress)
     plan = Plan(config, checkpoint, site, Replica(*recordings), context, None, None, settled)

@@ -11,9 +11,10 @@ from selfright.protocol.messages import Adapter, Sibling
 from selfright.worker.scheduling import adapters, turns
 from tests.support.step_loop import Client, sequence
 from tests.support.wide import fewer
-from tests.worker.fake_model import PAGE, POISON, expected, fake_loop, open_fake_adapter
+from tests.worker.fake_model import POISON, expected, fake_loop, open_fake_adapter
 
 LOOPS = [(None, False), ("suffix", False), ("draft_model", False), (None, True), ("ngram", True)]
+WINDOWS = [(None,), (None, 6, 6), (None,), (5,), (None, 2, 9)]
 
 
 def random_spec(rng, id, context, stems):
@@ -53,6 +54,7 @@ def play(seed, hybrid, method, overlap):
         enable_lora=True,
         max_loras=rng.choice([1, 2, 8]),
         overlap=overlap,
+        windows=WINDOWS[seed % len(WINDOWS)],
         speculative=method and SpeculativeConfig(method=method, model="fake"),
     )
     if rng.random() < 0.5:  # so slow that the clock, not the row limit, cuts the chunks
@@ -63,7 +65,7 @@ def play(seed, hybrid, method, overlap):
         live = [id for id in specs if id not in aborted and not client.replies[id].finish]
         event = rng.random()
         if event < 0.3:
-            spec = random_spec(rng, 10 * turn, pages * PAGE, stems)
+            spec = random_spec(rng, 10 * turn, loop.context, stems)
             specs |= {choice.id: (spec, choice.choice) for choice in (spec, *spec.siblings)}
             client.submit(spec)
             if POISON not in spec.prompt:  # a later turn of this conversation may follow

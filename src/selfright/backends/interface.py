@@ -53,7 +53,7 @@ class Footprint:
 
     weight_bytes: int
     activation_bytes: int  # at the most rows
-    page_bytes: int  # one page, over all layers
+    page_bytes: int  # one page, over all the layers of one table
     state_bytes: int  # one state slot, over all layers; 0 if the model keeps no state
 
 
@@ -64,7 +64,9 @@ class Batch:
     tokens: Ints  # [rows]
     row_starts: Ints  # [sequences + 1]
     computed: Ints  # [sequences]: its tokens already in the cache, so its first row's position
-    pages: Ints  # [sequences, any width]: covers computed + rows tokens; the rest is ignored
+    # [tables * sequences, any width], table by table. A row covers computed + rows tokens; what
+    # follows them is ignored, and so is what lies before the table's window.
+    pages: Ints
     outputs: Ints  # the rows that select_outputs keeps, in this order
     rope_positions: Ints | None = None  # [3, rows]; None means the position in the sequence
     # State is read from slot state_in[s] (-1: zeros), and saved after each row whose state_out is

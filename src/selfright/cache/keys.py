@@ -41,8 +41,14 @@ class PageKeys:
     def __getitem__(self, page: int) -> bytes:
         """The page must be full."""
         chain, size = self._chain, self._page_size
+        if page + 1 < len(chain):
+            return chain[page + 1]
         for index in range(len(chain) - 1, page + 1):
             tokens = array("i", self._tokens[index * size : (index + 1) * size]).tobytes()
             contents = chain[-1] + tokens + self._images.get(index, b"")
             chain.append(blake2b(contents, digest_size=32).digest())
         return chain[page + 1]
+
+    def of(self, page: int, table: int) -> bytes:
+        """The key of that page in one table. A state snapshot goes by the page's key alone."""
+        return self[page] + table.to_bytes(1, "little")

@@ -43,6 +43,9 @@ class Pool:
     def is_held(self, slot: int) -> bool:
         return slot in self._holders
 
+    def is_shared(self, slot: int) -> bool:
+        return self._holders[slot] > 1
+
     def hold(self, slot: int) -> None:
         """Shares a slot that `find` returned."""
         self._idle.pop(slot, None)
@@ -56,6 +59,12 @@ class Pool:
                 self._idle[slot] = None
             else:
                 self._free.append(slot)
+
+    def has(self, key: bytes) -> bool:
+        return key in self._slot_of
+
+    def slot_of(self, key: bytes) -> int:
+        return self._slot_of[key]
 
     def find(self, key: bytes) -> int | None:
         return self._slot_of.get(key)

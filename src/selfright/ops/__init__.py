@@ -251,6 +251,7 @@ class Ops:
         Each row sees `ahead` later rows of its sequence too, as far as the batch holds them.
         A `chunked` window does not slide: it starts at the last multiple of its size.
         `value_dim` is the width of a head of v and of the result, if it is not that of the keys.
+        A call with the very k, v and window of an earlier one shares that layer.
         """
         _holds(spec.heads, sinks)
         _check_distances(spec, distance_bias, ahead, sides=1)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, is_dataclass
 from functools import wraps
 from typing import Any, NamedTuple, TypeVar, cast
+from uuid import uuid4
 
 from selfright.ops.matrices import Matrix, Vector
 
@@ -20,6 +21,8 @@ class RowKind(NamedTuple):
 
 TOKENS = RowKind()
 OUTPUTS = RowKind(selected=True)
+
+Windows = tuple[int | None, ...]  # for each page table, the tokens that it keeps; None for all
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,12 +43,15 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Paged:
-    """A layer of cache that grows with each token. Equal layers can share a page table."""
+    """A layer of cache that grows with each token."""
 
     heads: int
     key_dim: int
     value_dim: int  # 0: the keys serve as values too
     window: int | None = None  # only the last this many tokens are ever read
+    # Calls that give one name use one layer, in all the programs of a back end.
+    name: str = field(default_factory=lambda: uuid4().hex)
+    table: int = 0  # see tables.py
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,7 @@ class Needs:
     input_widths: dict[str, int] = field(default_factory=dict)
     row_kinds: set[RowKind] = field(default_factory=set)
     paged: bool = False
+    windows: Windows = (None,)
     state: bool = False
     staged: bool = False  # it is one of a pipeline's stages
 
@@ -98,6 +105,7 @@ class Recording:
     calls: list[Call] = field(default_factory=list)
     outputs: dict[str, Tensor] = field(default_factory=dict)  # draws are made from the first
     adaptable: list[Matrix] = field(default_factory=list)  # the matrices that an adapter may change
+    _layers: dict[tuple[Any, ...], Paged] = field(default_factory=dict)  # by what is written there
 
     def output_index(self, name: str | None) -> int:
         if name is not None and name not in self.outputs:
@@ -118,6 +126,9 @@ class Recording:
                 raise ValueError("it cannot take these rows: some were selected or merged")
         except ValueError as error:
             raise ValueError(f"{call.name} {call.place}: {error}") from None
+        if isinstance(call.cache, Paged) and call.name == "paged_attention":
+            written = call.arguments["k"], call.arguments["v"], call.cache.heads, call.cache.window
+            call.cache = self._layers.setdefault(written, call.cache)
         self.needs.row_kinds.update(tensor.rows for tensor in call.results)
         self.needs.paged |= isinstance(call.cache, Paged)
         self.needs.state |= isinstance(call.cache, State)

@@ -5,6 +5,8 @@ import pytest
 from selfright.backends.interface import NOTHING_ALLOWED, Draw
 from tests.backends.cpu.support import assert_close, assert_same_bits, backend_for, ints
 from tests.backends.cuda.model import VOCABULARY, Everything, batch_of
+from tests.backends.page_tables import assert_tables_change_no_bit
+from tests.support.wide import WIDE
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -33,6 +35,12 @@ def test_padded_and_overlapped_steps_match_plain_ones(monkeypatch):
     monkeypatch.delattr("selfright.backends.cuda.graphs.Graphs.run")
     eager = MODEL.start(backend_for("cuda", graphs=False))
     assert_same_bits(decode(eager, overlapped=False)[0], padded)
+
+
+if WIDE:
+
+    def test_windows_in_tables_of_their_own_give_the_same_bits():
+        assert_tables_change_no_bit("cuda", 32, length=50, cache_dtype="int8")
 
 
 @pytest.mark.parametrize("name", ["torch", "cuda"])

@@ -50,7 +50,7 @@ class CpuBackend:
         self._weights.load(on_progress)
 
     def allocate_cache(self, pages: int, states: int) -> None:
-        self._device.allocate_cache(pages, states)
+        self._device.cache.allocate(pages, states, -1, 0)
 
     def set_adapter(self, slot: int, update_for: Callable[[Matrix], LowRank | None]) -> None:
         set_adapter(self._device, self._adaptable, slot, update_for)

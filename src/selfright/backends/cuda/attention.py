@@ -30,10 +30,11 @@ class Source(NamedTuple):
     rows: torch.Tensor | None = None
     stride: int = 0
     scales: torch.Tensor | None = None
+    table: int = 0
 
     @classmethod
     def cached(cls, layer: PagedRows) -> Source:
-        return cls(layer.values, math.prod(layer.values.shape[1:]), layer.scales)
+        return cls(layer.values, math.prod(layer.values.shape[1:]), layer.scales, layer.table)
 
 
 class _Tile(NamedTuple):
@@ -89,10 +90,11 @@ class Attender:
         out = device.empty(*q.shape, dtype=dtype)
         device.launch(
             attention.attend, (tasks, sharers),
-            q, q.stride(0), q_rope, 0 if q_rope is None else q_rope.stride(0), *keys, *values, out,
+            q, q.stride(0), q_rope, 0 if q_rope is None else q_rope.stride(0),
+            *keys[:3], *values[:3], out,
             device.empty(partials), device.empty(partials), device.empty(partials, dim),
             self.arrivals, staged.row_starts, staged.computed, staged.pages if page_size else None,
-            staged.page_starts, sequences, spec.scale * math.log2(math.e),
+            staged.page_starts[keys.table], sequences, spec.scale * math.log2(math.e),
             KV_HEADS=spec.kv_heads, GROUP=group, DIM=dim, ROPE=rope,
             WINDOW=min(spec.window or 0, 1 << 30), PAGE=page_size,
             PRECISION="ieee" if self.exact else "float16", SPAN=_SPAN // tile.tokens, LANES=_LANES,

@@ -11,7 +11,8 @@ from selfright.backends.cuda.program import CudaProgram
 from selfright.backends.cuda.store import Store
 from selfright.backends.device import require_cuda
 from selfright.backends.interface import BackendOptions, Footprint
-from selfright.backends.torch.backend import footprint_of, refuse_quantization
+from selfright.backends.torch.backend import refuse_quantization
+from selfright.backends.torch.cache import CacheLayers
 from selfright.backends.torch.replay import Replay
 from selfright.backends.torch.weights import Weights
 from selfright.ops import Forward, record
@@ -33,18 +34,21 @@ class CudaBackend:
         self._options = options
         self._host_weights = Weights(options.progress)  # of the calls that have no kernel
         self._store = Store(self._device)
-        self._programs: dict[CudaProgram, Replay] = {}
+        self._cache = CacheLayers(options.page_size, options.cache_dtype)
+        self._programs: list[CudaProgram] = []
 
     def record(self, forward: Forward, max_rows: int, max_outputs: int) -> CudaProgram:
-        replay = Replay(record(forward, max_rows, max_outputs), self._options)
+        replay = Replay(record(forward, max_rows, max_outputs), self._cache)
         recorded = Recorded(self._options, self._store)
         program = CudaProgram(replay, recorded, self._host_weights, self._device)
-        self._programs[program] = replay
+        self._programs.append(program)
         return program
 
     def footprint(self) -> Footprint:
         activation_bytes = sum(program.activation_bytes for program in self._programs)
-        return footprint_of(list(self._programs.values()), self._store.nbytes, activation_bytes)
+        return Footprint(
+            self._store.nbytes, activation_bytes, self._cache.page_bytes, self._cache.state_bytes
+        )
 
     def load(self, on_progress: Callable[[int, int], None] | None = None) -> None:
         self._host_weights.load(None)
@@ -52,7 +56,8 @@ class CudaBackend:
 
     def allocate_cache(self, pages: int, states: int) -> None:
         for program in self._programs:
-            program.allocate_cache(pages, states)
+            program.graphs.clear()
+        self._cache.allocate(pages, states, self._device.name)
 
     def set_adapter(self, slot: int, update_for: Callable[[Matrix], LowRank | None]) -> None:
         adapter = self._host_weights.read_adapter(update_for)

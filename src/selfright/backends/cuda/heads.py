@@ -69,7 +69,7 @@ class _Heads(NamedTuple):
 @dataclass(frozen=True)
 class HeadPlacer:
     device: Device
-    places: torch.Tensor  # of each row in the paged cache
+    places: list[torch.Tensor]  # for each table: of each row in the paged cache
 
     def turn(self, x: Value, rotation: Rotation, dtype: Any) -> torch.Tensor:
         out = self.device.empty(len(rotation.angles.data), x.width, dtype=dtype)
@@ -92,11 +92,11 @@ class HeadPlacer:
             and turned_q.rotation.head_dim == spec.head_dim
         ):
             q, k, rotation = turned_q.x, turned_k.x, turned_q.rotation
-        queries = self.device.empty(len(self.places), q.width, dtype=dtype)
+        queries = self.device.empty(len(self.places[0]), q.width, dtype=dtype)
         product = _sole_product(q, k, v)
         if product and rotation and _turns_halves(rotation) and keys.scales is None:
             angles = rotation.angles.data.contiguous()
-            product.into_heads(angles, self.places, queries, keys.values, values.values)
+            product.into_heads(angles, self.places[keys.table], queries, keys.values, values.values)
         else:
             q_heads, k_heads = (_Heads.of(x, spec.head_dim) for x in (q, k))
             self._launch(spec.head_dim, rotation, q_heads, queries, k_heads, keys, v, values)
@@ -117,11 +117,12 @@ class HeadPlacer:
         angles, block_d = rotation.angles.data if rotation else None, next_power_of_2(dim)
         most = max(heads, kv_heads)
         block_h = min(next_power_of_2(most), max(1, _FLOATS_A_PROGRAM // block_d))
-        rows = len(self.places if queries is None else queries)
+        places = self.places[keys.table if keys else 0]
+        rows = len(places if queries is None else queries)
         self.device.launch(
             kernels.place_heads, (rows, cdiv(most, block_h)),
             *q.arguments, *k.arguments, *_Heads(v).arguments[:2],
-            angles, 0 if angles is None else angles.stride(0), self.places, queries,
+            angles, 0 if angles is None else angles.stride(0), places, queries,
             *(part for layer in (keys, values)
               for part in ((layer.values, layer.scales) if layer else (None, None))),
             HEADS=heads, KV_HEADS=kv_heads, DIM=dim,

@@ -80,6 +80,7 @@ class CudaOps(Exchanges):
         self._exact, self._page_size = options.exact, options.page_size
         self._product = partial(Product, device, options.exact)
         self._placer = HeadPlacer(device, staged.places)
+        self._written: set[PagedRows] = set()  # in this pass
         counters = self._table("arrivals", [0] * attention.ENOUGH_PROGRAMS, torch.int32)
         self._attender = Attender(device, options.exact, staged, counters)
         self._by_adapter: dict[RowKind | None, Grouping] = {}
@@ -259,7 +260,11 @@ class CudaOps(Exchanges):
     def paged_attention(
         self, q: Value, k: Value, v: Value, spec: Attention, cache: Sequence[PagedRows]
     ) -> Value:
-        queries = self._placer.place(q, k, v, spec, self._attender.input_dtype, *cache)
+        if cache[0] in self._written:  # a second write might be fused, and so rounded, otherwise
+            queries = stored_as(q, self._attender.input_dtype)
+        else:
+            queries = self._placer.place(q, k, v, spec, self._attender.input_dtype, *cache)
+            self._written.add(cache[0])
         return self._attend(spec, self._page_size, queries, *map(Source.cached, cache))
 
     def latent_attention(

@@ -43,7 +43,7 @@ class CudaProgram:
         self._drawn = torch.zeros(0)  # the results of the draws that were last started
 
         # A pass over no rows launches nothing, and finds the weights.
-        host, empty = Device("cpu"), Step.empty()
+        host, empty = Device("cpu"), Step.empty(needs)
         ops = CudaOps(recorded, host, Stager(host, 1).stage(empty), empty.batch, adapted=False)
 
         def nothing(call: Call, arguments: dict[str, Any]) -> Any:
@@ -74,10 +74,6 @@ class CudaProgram:
         merges = any(rows.merged > 1 for rows in needs.row_kinds)
         unfit = uses_host or needs.staged or merges or len(self._outputs) > 1
         return self._recorded.options.graphs and not unfit
-
-    def allocate_cache(self, pages: int, states: int) -> None:
-        self.graphs.clear()
-        self._replay.allocate_cache(pages, states, self._device.name)
 
     def run(self, batch: Batch) -> None:
         if not self._recorded.store.loaded:

@@ -22,7 +22,6 @@ class Staged(NamedTuple):
     positions: torch.Tensor
     rope_positions: torch.Tensor  # [3 * rows]
     sequence_of: torch.Tensor
-    places: torch.Tensor  # of each row in the paged cache
     state_out: torch.Tensor
     token_adapters: torch.Tensor
     outputs: torch.Tensor
@@ -30,7 +29,8 @@ class Staged(NamedTuple):
     row_starts: torch.Tensor
     computed: torch.Tensor
     state_in: torch.Tensor
-    page_starts: torch.Tensor
+    places: list[torch.Tensor]  # for each table: of each row in the paged cache
+    page_starts: list[torch.Tensor]  # for each table: of each sequence in `pages`
     pages: torch.Tensor  # last, so that its length moves nothing else
 
 
@@ -54,9 +54,17 @@ class Stager:
         if len(packed) > len(self.buffer):
             self.buffer = self._device.empty(max(4 * len(packed), 1 << 18), dtype=torch.int32)
         self._device.upload(packed, self.buffer[: len(packed)])
-        return Staged(
-            *(self.buffer[at : at + len(a)] for at, a in zip(starts, arrays, strict=False))
+        *views, pages = (
+            self.buffer[at : at + len(a)] for at, a in zip(starts, arrays, strict=False)
         )
+        count = len(step.tables)
+        fields: list[Any] = [
+            *views[: -2 * count],
+            views[-2 * count : -count],
+            views[-count:],
+            pages,
+        ]
+        return Staged(*fields)
 
     def _arrays(self, step: Step, padding: Padding | None) -> list[NDArray[Any]]:
         batch, positions, size = step.batch, step.positions, self._page_size
@@ -66,17 +74,22 @@ class Stager:
             missing = length - len(array)
             return np.concatenate([array, np.full(missing, value)]) if missing > 0 else array
 
-        places = np.full(len(positions), -1)
-        if len(step.pages):
-            pages = step.pages[step.page_starts[step.sequence_of] + positions // size]
-            places = pages * size + positions % size
+        places, page_starts, listed = [], [], 0
+        for pages, starts in step.tables:
+            place = np.full(len(positions), -1)
+            if len(pages):
+                place = (
+                    pages[starts[step.sequence_of] + positions // size] * size + positions % size
+                )
+            places.append(pad(place, -1, rows))
+            page_starts.append(pad(starts + listed, 0, sequences + 1))
+            listed += len(pages)
         axes = [positions] * 3 if batch.rope_positions is None else batch.rope_positions
         return [
             pad(batch.tokens, 0, rows),
             pad(positions, 0, rows),
             np.concatenate([pad(axis, 0, rows) for axis in axes]),
             pad(step.sequence_of, -1, rows),
-            pad(places, -1, rows),
             pad(step.state_out, -1, rows),
             pad(step.adapters(TOKENS), -1, rows),
             pad(step.outputs, 0, sequences),
@@ -84,6 +97,7 @@ class Stager:
             pad(batch.row_starts, len(positions), sequences + 1),
             pad(batch.computed, 0, sequences),
             pad(step.state_in, -1, sequences),
-            pad(step.page_starts, 0, sequences + 1),
-            step.pages,
+            *places,
+            *page_starts,
+            np.concatenate([table.pages for table in step.tables]),
         ]

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from selfright.backends.interface import BackendOptions, Batch, Draw, Drawn, Footprint
+from selfright.backends.torch.cache import CacheLayers
 from selfright.backends.torch.operations import Reference
 from selfright.backends.torch.replay import Replay
 from selfright.backends.torch.sampler import sample
@@ -46,12 +47,6 @@ class Stopwatch:
         if self._progress is not None:
             self._progress.advance()
         return result
-
-
-def footprint_of(replays: Sequence[Replay], weight_bytes: int, activation_bytes: int) -> Footprint:
-    page_bytes = sum(replay.page_bytes for replay in replays)
-    state_bytes = sum(replay.state_bytes for replay in replays)
-    return Footprint(weight_bytes, activation_bytes, page_bytes, state_bytes)
 
 
 class TorchProgram:
@@ -101,24 +96,26 @@ class TorchBackend:
         torch.set_num_threads(options.threads)
         self._options = options
         self._weights = Weights(options.progress)
+        self._cache = CacheLayers(options.page_size, options.cache_dtype)
         self._replays: list[Replay] = []
 
     def record(self, forward: Forward, max_rows: int, max_outputs: int) -> TorchProgram:
         recording = record(forward, max_rows, max_outputs)
         self._weights.declare(recording.calls, recording.adaptable)
-        self._replays.append(Replay(recording, self._options))
+        self._replays.append(Replay(recording, self._cache))
         return TorchProgram(self._replays[-1], self._weights, self._options)
 
     def footprint(self) -> Footprint:
         floats = sum(replay.live_floats for replay in self._replays)
-        return footprint_of(self._replays, self._weights.nbytes, 8 * floats)
+        return Footprint(
+            self._weights.nbytes, 8 * floats, self._cache.page_bytes, self._cache.state_bytes
+        )
 
     def load(self, on_progress: Callable[[int, int], None] | None = None) -> None:
         self._weights.load(on_progress)
 
     def allocate_cache(self, pages: int, states: int) -> None:
-        for replay in self._replays:
-            replay.allocate_cache(pages, states)
+        self._cache.allocate(pages, states)
 
     def set_adapter(self, slot: int, update_for: Callable[[Matrix], LowRank | None]) -> None:
         self._weights.adapters[slot] = self._weights.read_adapter(update_for)

@@ -6,6 +6,8 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,25 +27,15 @@ def _zeros(shape: tuple[int, ...], dtype: str, device: str) -> torch.Tensor:
 class PagedRows:
     """One layer's keys, values or latents: [heads, width] a token, at cache precision.
 
-    A token's place is its page times the page size, plus its offset in the page.
+    A token's place is its page times its table's stride and the page size, plus its offset.
     """
 
-    paged = True
-
-    def __init__(self, heads: int, width: int, dtype: str) -> None:
-        self._shape = (heads, width)
+    def __init__(self, heads: int, width: int, dtype: str, table: int) -> None:
+        self.table = table
+        self.width = heads * width
         self._dtype = dtype
-        self.allocate(0)
-
-    @property
-    def entry_bytes(self) -> int:
-        heads, width = self._shape
-        return heads * (width * np.dtype(self._dtype).itemsize + 4 * (self._dtype == "int8"))
-
-    def allocate(self, tokens: int, device: str = "cpu") -> None:
-        self.values = _zeros((tokens, *self._shape), self._dtype, device)
-        scaled = self._dtype == "int8"
-        self.scales = _zeros((tokens, self._shape[0], 1), "float32", device) if scaled else None
+        self.values = _zeros((0, heads, width), dtype, "cpu")
+        self.scales = _zeros((0, heads, 1), "float32", "cpu") if dtype == "int8" else None
 
     def write(self, places: torch.Tensor, rows: torch.Tensor) -> None:
         rows = rows.float().to(self.values.device)
@@ -62,8 +54,6 @@ class PagedRows:
 
 class StateSlots:
     """One layer's recurrent state, in float32."""
-
-    paged = False
 
     def __init__(self, *shape: int) -> None:
         self._shape = shape
@@ -86,9 +76,74 @@ class StateSlots:
             self.values[slot].copy_(state)
 
 
-def layers_for(cache: Paged | State, dtype: str) -> list[PagedRows] | list[StateSlots]:
-    """Keys and then values, or the one array that a latent or a state is."""
-    if isinstance(cache, State):
-        return [StateSlots(*cache.shape)]
-    widths = filter(None, (cache.key_dim, cache.value_dim))
-    return [PagedRows(cache.heads, width, dtype) for width in widths]
+class _Part(NamedTuple):
+    """A layer's values or scales, and where they lie."""
+
+    layer: PagedRows
+    name: str
+    array: tuple[str, int, int]  # its type, its numbers a token, and which of its like it is
+    neighbours: int  # the parts that come before this one in each of the array's pages
+
+
+class CacheLayers:
+    """The layers of all of a back end's programs.
+
+    A page belongs to one table at a time, so layers of different tables lie in the same arrays.
+    Where one table's rows are a half or a third of another's, so many of its layers share each page
+    of an array, and that is its stride.
+    """
+
+    def __init__(self, page_size: int, dtype: str) -> None:
+        self.page_size = page_size
+        self.pages = self.states = 0
+        self.strides: dict[int, int] = {}  # by table
+        self._dtype = dtype
+        self._paged: dict[str, list[PagedRows]] = {}
+        self._states: list[StateSlots] = []
+
+    def declare(self, cache: Paged | State) -> list[PagedRows] | list[StateSlots]:
+        """Keys and then values, or the one array that a latent or a state is."""
+        if isinstance(cache, State):
+            self._states.append(StateSlots(*cache.shape))
+            return self._states[-1:]
+        widths = filter(None, (cache.key_dim, cache.value_dim))
+        layers = [PagedRows(cache.heads, width, self._dtype, cache.table) for width in widths]
+        return self._paged.setdefault(cache.name, layers)
+
+    @property
+    def page_bytes(self) -> int:
+        arrays = {part.array for part in self._parts()}
+        return self.page_size * sum(np.dtype(dtype).itemsize * width for dtype, width, _ in arrays)
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(layer.entry_bytes for layer in self._states)
+
+    def allocate(self, pages: int, states: int, device: str = "cpu") -> None:
+        self.pages, self.states, self.strides = pages, states, self._strides()
+        for slots in self._states:
+            slots.allocate(max(states, 1), device)
+        arrays = {}
+        for layer, name, array, neighbours in self._parts():
+            if array not in arrays:
+                arrays[array] = _zeros((pages * self.page_size * array[1],), array[0], device)
+            row = getattr(layer, name).shape[1:]
+            rows = arrays[array].view(pages * self.page_size * self.strides[layer.table], *row)
+            setattr(layer, name, rows[neighbours * self.page_size :])
+
+    def _strides(self) -> dict[int, int]:
+        widths: dict[int, int] = {}
+        for keys, *_ in self._paged.values():
+            widths[keys.table] = max(keys.width, widths.get(keys.table, 0))
+        return {table: max(widths.values()) // width for table, width in widths.items()}
+
+    def _parts(self) -> list[_Part]:
+        parts, strides, placed = [], self._strides(), Counter[tuple[int, str, int]]()
+        for layer in (layer for layers in self._paged.values() for layer in layers):
+            for name, dtype in (("values", self._dtype), ("scales", "float32")):
+                if (tensor := getattr(layer, name)) is not None:
+                    stride, width = strides[layer.table], math.prod(tensor.shape[1:])
+                    number, neighbours = divmod(placed[layer.table, dtype, width], stride)
+                    placed[layer.table, dtype, width] += 1
+                    parts.append(_Part(layer, name, (dtype, width * stride, number), neighbours))
+        return parts

@@ -169,11 +169,12 @@ class Reference(Exchanges):
         keys, values = cache
         sunk = None if sinks is None else self._weight(sinks)
         bias = None if distance_bias is None else self._weight(distance_bias)
-        for span in self._step.spans:
+        spans = self._step.spans_in(keys.table)
+        for span in spans:
             keys.write(span.new_places, new_keys[span.rows])
             values.write(span.new_places, new_values[span.rows])
         result = q.blank(spec.heads * (value_dim or spec.head_dim))
-        for span in self._step.spans:
+        for span in spans:
             context = keys.read(span.places), values.read(span.places)
             result[span.rows] = attend(
                 queries[span.rows],
@@ -204,10 +205,11 @@ class Reference(Exchanges):
         )
         new_rows = torch.cat([latent.data, k_rope.data], 1)[:, None]
         (rows,) = cache
-        for span in self._step.spans:
+        spans = self._step.spans_in(rows.table)
+        for span in spans:
             rows.write(span.new_places, new_rows[span.rows])
         result = q_latent.blank(q_latent.width)
-        for span in self._step.spans:
+        for span in spans:
             keys = rows.read(span.places)
             result[span.rows] = attend(queries[span.rows], keys, keys[..., : latent.width], scale)
         return Wide(result)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from selfright.backends.interface import BackendOptions, Batch
-from selfright.backends.torch.cache import PagedRows, StateSlots, layers_for
+from selfright.backends.interface import Batch
+from selfright.backends.torch.cache import CacheLayers
 from selfright.backends.torch.step import Step
 from selfright.ops.recording import Call, Recording, RowKind, Tensor
 
@@ -35,30 +35,19 @@ class Value:
 class Replay:
     """A recording, and the layers of cache that its calls declare."""
 
-    def __init__(self, recording: Recording, options: BackendOptions) -> None:
+    def __init__(self, recording: Recording, cache: CacheLayers) -> None:
         self.recording = recording
-        self._page_size = options.page_size
-        self._pages = self._states = 0
+        self._cache = cache
         self.arguments: dict[Call, dict[str, Any]] = {}  # without those that are None
-        self._layers: list[PagedRows | StateSlots] = []
         for call in recording.calls:
             given = {name: value for name, value in call.arguments.items() if value is not None}
             if call.cache:
-                given["cache"] = layers_for(call.cache, options.cache_dtype)
-                self._layers += given["cache"]
+                given["cache"] = cache.declare(call.cache)
             self.arguments[call] = given
         last_use = {t: call for call in recording.calls for t in (*call.results, *call.operands)}
         self._dead_after: dict[Call, list[Tensor]] = {call: [] for call in recording.calls}
         for tensor in last_use.keys() - recording.outputs.values():
             self._dead_after[last_use[tensor]].append(tensor)
-
-    @property
-    def page_bytes(self) -> int:
-        return self._page_size * sum(layer.entry_bytes for layer in self._layers if layer.paged)
-
-    @property
-    def state_bytes(self) -> int:
-        return sum(layer.entry_bytes for layer in self._layers if not layer.paged)
 
     @property
     def live_floats(self) -> int:
@@ -71,13 +60,8 @@ class Replay:
 
         return _LIVE_VALUES * max(sum(map(floats, call.results)) for call in self.recording.calls)
 
-    def allocate_cache(self, pages: int, states: int, device: str = "cpu") -> None:
-        self._pages, self._states = pages, states
-        for layer in self._layers:
-            layer.allocate(pages * self._page_size if layer.paged else max(states, 1), device)
-
     def step(self, batch: Batch, drawn: int) -> Step:
-        return Step(batch, self.recording.needs, self._page_size, self._pages, self._states, drawn)
+        return Step(batch, self.recording.needs, self._cache, drawn)
 
     def run(self, compute: Callable[[Call, dict[str, Any]], Any]) -> list[torch.Tensor]:
         """The outputs. `compute` gets each call, and its arguments with values for tensors."""

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from selfright.backends.interface import Batch
+from selfright.backends.torch.cache import CacheLayers
 from selfright.ops.recording import OUTPUTS, TOKENS, Needs, RowKind
 
 
@@ -27,6 +27,16 @@ class Span:
     @property
     def new_places(self) -> torch.Tensor:
         return self.places[self.rows.start - self.rows.stop :]
+
+
+class PageTable(NamedTuple):
+    """Sequence s uses pages[starts[s] : starts[s + 1]], which are counted in the table's stride.
+
+    Page 0 stands in for those that the window has passed, whose tokens no row sees.
+    """
+
+    pages: NDArray[Any]
+    starts: NDArray[Any]
 
 
 def indices(array: NDArray[Any]) -> torch.Tensor:
@@ -49,11 +59,10 @@ def check_range(name: str, array: NDArray[Any], low: int, stop: int) -> None:
 class Step:
     """`drawn` tokens are still on their way from the sampler: token -1 - i stands for the i'th."""
 
-    def __init__(
-        self, batch: Batch, needs: Needs, page_size: int, pages: int, states: int, drawn: int = 0
-    ) -> None:
+    def __init__(self, batch: Batch, needs: Needs, cache: CacheLayers, drawn: int = 0) -> None:
         self.batch = batch
-        self._page_size = page_size
+        self._page_size, states = cache.page_size, cache.states
+        self._spans: dict[int, list[Span]] = {}
         rows, starts = len(batch.tokens), batch.row_starts
         lengths = np.diff(starts)
         if rows > needs.max_rows:
@@ -78,22 +87,17 @@ class Step:
             check_range("state_in", self.state_in, -1, states)
             check_range("state_out", self.state_out, -1, states)
 
-        # Sequence s uses pages[page_starts[s] : page_starts[s + 1]].
-        self.pages: NDArray[Any] = np.arange(0)
-        self.page_starts = np.zeros(sequences + 1, int)
-        if needs.paged:
-            table, used = batch.pages, -(-(batch.computed + lengths) // page_size)
-            if table.ndim != 2 or len(table) != sequences or (used > table.shape[1]).any():
-                raise ValueError(f"pages is {table.shape}, but the sequences need {used} pages")
-            self.pages = table[np.arange(table.shape[1]) < used[:, None]]
-            self.page_starts[1:] = np.cumsum(used)
-            check_range("pages", self.pages, 0, pages)
+        unpaged = PageTable(np.arange(0), np.zeros(sequences + 1, int))
+        self.tables = (
+            self._page_tables(needs, cache) if needs.paged else [unpaged] * len(needs.windows)
+        )
 
     @classmethod
-    def empty(cls) -> Step:
+    def empty(cls, needs: Needs) -> Step:
         """No rows at all: a pass over it computes nothing."""
         none = np.zeros(0, np.int32)
-        return cls(Batch(none, np.zeros(1, np.int32), none, none, none), Needs(0, 0), 1, 0, 0)
+        batch = Batch(none, np.zeros(1, np.int32), none, none, none)
+        return cls(batch, Needs(0, 0, windows=needs.windows), CacheLayers(1, "float32"))
 
     def adapters(self, rows: RowKind | None) -> NDArray[Any]:
         """Each row's adapter slot, or -1. Empty for rows that take no adapter."""
@@ -101,16 +105,40 @@ class Step:
             return self._adapters[self.outputs]
         return self._adapters if rows == TOKENS else self._adapters[:0]
 
-    @cached_property
+    @property
     def spans(self) -> list[Span]:
-        spans, size = [], self._page_size
+        """For a model with one table, and for layers that are not paged."""
+        return self.spans_in(0)
+
+    def spans_in(self, table: int) -> list[Span]:
+        if table in self._spans:
+            return self._spans[table]
+        spans, size, (pages, starts) = [], self._page_size, self.tables[table]
         for s, (start, stop) in enumerate(pairwise(self.batch.row_starts.tolist())):
-            pages = self.pages[self.page_starts[s] : self.page_starts[s + 1]].astype(np.int64)
-            places = np.add.outer(pages * size, np.arange(size)).ravel()
+            own = pages[starts[s] : starts[s + 1]].astype(np.int64)
+            places = np.add.outer(own * size, np.arange(size)).ravel()
             places = indices(places[: self.positions[stop - 1] + 1])
             state_out = self.state_out[start:stop].tolist()
             spans.append(Span(slice(start, stop), places, int(self.state_in[s]), state_out))
-        return spans
+        return self._spans.setdefault(table, spans)
+
+    def _page_tables(self, needs: Needs, cache: CacheLayers) -> list[PageTable]:
+        batch, count, tables = self.batch, len(needs.windows), []
+        used = -(-(batch.computed + np.diff(batch.row_starts)) // cache.page_size)
+        shape = batch.pages.shape
+        if len(shape) != 2 or shape[0] != count * len(used) or (used > shape[1]).any():
+            raise ValueError(
+                f"pages is {shape}, but the sequences need {used} pages in {count} table(s)"
+            )
+        columns, starts = np.arange(shape[1]), np.concatenate([[0], np.cumsum(used)])
+        listed = columns < used[:, None]
+        for table, rows in enumerate(np.split(batch.pages, count)):
+            if window := needs.windows[table]:
+                firsts = (batch.computed.astype(np.int64) + 1 - window) // cache.page_size
+                rows = np.where(columns < firsts[:, None], 0, rows)
+            check_range("pages", pages := rows[listed], 0, cache.pages)
+            tables.append(PageTable(pages * cache.strides.get(table, 1), starts))
+        return tables
 
     def _check_rows(self, needs: Needs, rows: int, drawn: int) -> None:
         batch = self.batch

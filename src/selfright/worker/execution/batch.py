@@ -43,10 +43,12 @@ class BatchBuilder:
 
     def build(self) -> Batch:
         allocations = self._holdings
-        width = max([len(allocation.pages) for allocation in allocations])
-        pages = np.empty((len(allocations), width), np.int32)
-        for row, allocation in enumerate(allocations):
-            pages[row, : len(allocation.pages)] = allocation.pages
+        rows = [
+            row for table in zip(*(a.tables for a in allocations), strict=True) for row in table
+        ]
+        pages = np.empty((len(rows), max(map(len, rows))), np.int32)
+        for index, row in enumerate(rows):
+            pages[index, : len(row)] = row
         batch = Batch(
             np.array(self.tokens, np.int32),
             np.array(self._row_starts, np.int32),

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from selfright import ops
 from selfright.backends import create_backend
 from selfright.backends.interface import Backend, BackendOptions, Footprint, Program
 from selfright.models.blocks.shard import Shard
-from selfright.models.interface import Model
+from selfright.models.interface import Model, Outputs
 from selfright.models.registry import build_model
 from selfright.ops.matrices import Matrix
+from selfright.ops.recording import Windows
+from selfright.ops.tables import assign_tables, choose_tables
 from selfright.parallel.sharding import shard_model
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.progress import MAX_RUNNING
@@ -29,10 +32,16 @@ class Recording:
     vision_program: Program | None = None
     adapter_bytes: int = 0  # with every slot at the highest rank
     whole: Model | None = None  # of which `model` may be a shard
+    windows: Windows = (None,)
 
     def footprint(self) -> Footprint:
+        """With a page for each of its tables counted as one."""
         bare = self.backend.footprint()
-        return replace(bare, weight_bytes=bare.weight_bytes + self.adapter_bytes)
+        return replace(
+            bare,
+            weight_bytes=bare.weight_bytes + self.adapter_bytes,
+            page_bytes=bare.page_bytes * len(self.windows),
+        )
 
 
 def backend_options(config: EngineConfig, threads: int, isa: str | None) -> BackendOptions:
@@ -79,12 +88,24 @@ def record(
     options = replace(options, fingerprint=fingerprint, model_path=str(checkpoint.path))
     backend = create_backend(config.backend, options)
     limits = step_limits(config, model, context)
-    program = backend.record(model.forward, limits.rows, limits.outputs)
+    # Ranks share their page tables, so those are chosen for the whole model.
+    windows = () if shard.is_whole else choose_tables(ops.record(whole.forward), context)
+
+    def forward(operations: ops.Ops) -> Outputs:
+        nonlocal windows
+        outputs = model.forward(operations)
+        windows = windows or choose_tables(operations.recording, context)
+        assign_tables(operations.recording, windows)
+        return outputs
+
+    program = backend.record(forward, limits.rows, limits.outputs)
     adapter_bytes = _adapter_bytes(backend, config, model) if config.enable_lora else 0
     vision_program = None
     if tower := model.vision:
         vision_program = backend.record(tower.forward, tower.max_rows, tower.max_rows)
-    return Recording(model, context, limits, backend, program, vision_program, adapter_bytes, whole)
+    return Recording(
+        model, context, limits, backend, program, vision_program, adapter_bytes, whole, windows
+    )
 
 
 def _adapter_bytes(backend: Backend, config: EngineConfig, model: Model) -> int:

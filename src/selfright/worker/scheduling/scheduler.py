@@ -44,6 +44,8 @@ class Scheduler(Seating):
 
     def schedule(self) -> list[Chunk]:
         """The next step, with its cache reserved. Each chunk must be committed or removed."""
+        if self.cache.has_windows:
+            self.reserve_ahead()
         if self._by_priority:
             self.admit_urgent()
         self.rebalance()
@@ -194,6 +196,8 @@ class Scheduler(Seating):
         else:
             rows = min(length - start, lent) if lent else budget.rows_for(start, length - start)
         stop = min(start + rows, first_output + budget.outputs)
+        if self.cache.has_windows and stop > start + 1:
+            stop = self.cache.reach(sequence.allocation, stop)
         if stop <= start or not self.reserve(sequence, stop):
             return None
         chunk = Chunk(sequence, start, stop, min(first_output, stop), stop == length)

@@ -118,11 +118,22 @@ class Seating:
     def reserve(self, sequence: Sequence, stop: int) -> bool:
         """False if the sequence was itself preempted."""
         while not self.cache.reserve(sequence.allocation, stop):
-            victim = self._most_favoured()
-            self._preempt(victim)
-            if victim is sequence:
+            if not self._free_pages_for(sequence):
                 return False
         return True
+
+    def reserve_ahead(self) -> None:
+        """Between steps, so that reading a prompt never has to preempt within one."""
+        for sequence in [each for each in self.running if each.unread > 1 or each.pool]:
+            while sequence.arrival not in self.waiting:
+                if self.cache.reserve_ahead(sequence.allocation, len(sequence.tokens)):
+                    break
+                self._free_pages_for(sequence)
+
+    def _free_pages_for(self, sequence: Sequence) -> bool:
+        """False if it was the one to be preempted."""
+        self._preempt(victim := self._most_favoured())
+        return victim is not sequence
 
     def _ready(
         self, background: bool = False, between_steps: bool = False

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 from selfright.backends.interface import Footprint
+from selfright.cache.tables import Tables
+from selfright.ops.recording import Windows
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import ConfigError
 from selfright.system.host import Limit, format_bytes
@@ -23,7 +26,7 @@ SHORTEST_CONTEXT = 256  # a server that fits only less than this is of no use
 
 @dataclass(frozen=True)
 class Needs:
-    """Bytes, with a draft model's included."""
+    """Bytes, with a draft model's included. A page for each of the tables counts as one."""
 
     weight_bytes: int
     activation_bytes: int
@@ -32,13 +35,19 @@ class Needs:
     page_size: int  # tokens
     process_bytes: int = _FRONT_END_BYTES + _RANK_BYTES
     ranks: int = 1  # that these figures add up
+    windows: Windows = (None,)
 
     @property
     def scope(self) -> str:
         return f" in {self.ranks} ranks" if self.ranks > 1 else ""
 
     def pages(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+        """That one sequence of this length needs."""
+        return -(-Tables(self.page_size, self.windows).most_pages(tokens) // len(self.windows))
+
+    def longest(self, pages: int, context: int) -> int:
+        """The most of `context` that one sequence can have, in that many pages."""
+        return bisect_right(range(1, context + 1), pages, key=self.pages)
 
     def cache_bytes(self, tokens: int, states: int = 1) -> int:
         return self.pages(tokens) * self.page_bytes + states * self.state_bytes
@@ -53,7 +62,11 @@ class Needs:
 
 
 def needs_of(
-    config: EngineConfig, leader: list[Footprint], followers: list[Footprint], slots: int
+    config: EngineConfig,
+    leader: list[Footprint],
+    followers: list[Footprint],
+    slots: int,
+    windows: Windows = (None,),
 ) -> Needs:
     """Of the `slots` ranks that share this host; a GPU holds one. `leader` may have two parts."""
     both = tuple(sum(sizes) for sizes in zip(*map(astuple, leader), strict=True))
@@ -67,7 +80,7 @@ def needs_of(
     process = (
         _GPU_RANK_BYTES if config.backend == "cuda" else _FRONT_END_BYTES + ranks * _RANK_BYTES
     )
-    return Needs(weights, activations, page, state, config.block_size, process, ranks)
+    return Needs(weights, activations, page, state, config.block_size, process, ranks, windows)
 
 
 def check_room(needs: Needs, context: int, limit: Limit) -> None:
@@ -112,10 +125,10 @@ def fit(needs: Needs, config: EngineConfig, context: int, limit: Limit) -> Fit:
             raise ConfigError(_too_large(needs, config, limit, shortest, room))
         pages, states = _divide(needs, config, budget, context if budget >= generous else shortest)
         pages = min(pages, max(_DEFAULT_MOST_PAGES, needs.pages(context)))
-        return Fit(min(context, pages * needs.page_size), pages, states)
+        return Fit(needs.longest(pages, context), pages, states)
 
     # A size that the user names may use all of the limit, as in vLLM.
-    tokens = pages * needs.page_size
+    tokens = needs.longest(pages, context)
     too_large = needs.fixed_bytes + asked > limit.value
     too_small = tokens < (config.max_model_len or 1)
     if (too_large or too_small) and needs.total(shortest) > limit.value:  # no other size would do
@@ -130,7 +143,7 @@ def fit(needs: Needs, config: EngineConfig, context: int, limit: Limit) -> Fit:
             f"{format_bytes(needs.cache_bytes(shortest))} ({needs.pages(shortest):,} blocks). "
             f"To fit, {shorter}pass --kv-cache-memory-bytes {each} in its place."
         )
-    return Fit(min(context, tokens), pages, states)
+    return Fit(tokens, pages, states)
 
 
 def _states(needs: Needs, config: EngineConfig, budget: int) -> int:
@@ -170,7 +183,7 @@ def _too_large(
 ) -> str:
     share, cache = config.gpu_memory_utilization, needs.cache_bytes(tokens)
     remedies = []
-    fitting = max(room - needs.state_bytes, 0) // max(needs.page_bytes, 1) * needs.page_size
+    fitting = needs.longest(max(room - needs.state_bytes, 0) // max(needs.page_bytes, 1), tokens)
     if config.max_model_len and fitting:
         remedies.append(f"pass --max-model-len {fitting}")
     if needs.total(tokens) <= limit.value:

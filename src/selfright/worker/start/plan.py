@@ -32,7 +32,7 @@ class Replica:
 
     def needs(self, config: EngineConfig, slots: int) -> Needs:
         leader = [part.footprint() for part in (self.target, self.draft) if part]
-        return needs_of(config, leader, self.followers, slots)
+        return needs_of(config, leader, self.followers, slots, self.target.windows)
 
     @property
     def keeps_state(self) -> bool:
@@ -224,7 +224,7 @@ def _notes(plan: Plan) -> list[str]:
     states = f" and {settled.states:,} states" if settled.states else ""
     each = " a replica" if plan.config.data_parallel_size > 1 else ""
     cache = ""
-    if size := needs.cache_bytes(tokens, settled.states):
+    if size := settled.pages * needs.page_bytes + settled.states * needs.state_bytes:
         cache = f", and the cache up to {format_bytes(size)} for {tokens:,} tokens{states}{each}"
     context = f"The context is {settled.max_model_len:,} tokens"
     if settled.max_model_len < plan.context:

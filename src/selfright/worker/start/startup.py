@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from selfright.cache.manager import Cache
+from selfright.cache.tables import Tables
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import ConfigError
 from selfright.protocol.messages import Fault, Pooling, Sampling, SequenceSpec, Settled
@@ -83,10 +84,12 @@ def load(
 
 def _cache(config: EngineConfig, settled: Settled, of: Recording, keeps_state: bool) -> Cache:
     states = settled.states if keeps_state else 0
-    of.backend.allocate_cache(settled.pages, states)
+    tables, idle = Tables(config.block_size, of.windows), config.most_idle_pages
+    pages = settled.pages * len(of.windows)
+    of.backend.allocate_cache(pages, states)
     # In an encoder each token sees those after it, so equal prefixes have nothing in common.
     sharing = config.enable_prefix_caching and not of.limits.whole
-    return Cache(settled.pages, states, config.block_size, sharing, config.most_idle_pages)
+    return Cache(pages, states, tables, sharing, idle and idle * len(of.windows))
 
 
 def warm_up(loop: StepLoop) -> Fault | None:
