@@ -7,6 +7,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
@@ -18,6 +19,7 @@ from selfright.protocol.messages import (
     Repetition,
     SequenceSpec,
     Sibling,
+    SuppliedRows,
     ThinkingBudget,
 )
 from selfright.sampling_params import StructuredOutputsParams
@@ -46,6 +48,7 @@ if WIDE:
 # What only some checkpoints can show: pictures, grammars, and contexts of many attention spans.
 SETUPS += ["qwen3_5/default/images", *wide_only("qwen3_5/int8/images")]
 SETUPS += ["llama/default/grammar", "qwen3_5/default/grammar"]
+SETUPS += ["opt/default/embeddings"]
 SETUPS += ["llama/default/long", "llama/int8-cache/long"]
 SETUPS += [f"{family}/default/adapters" for family in ("gpt2", "deepseek_v3", "qwen3_5_moe")]
 SETUPS += [f"llama/{precision}/adapters" for precision in ("default", *wide_only("int8"), "int4")]
@@ -98,6 +101,15 @@ def requests(extra):
         for spec in (greedy, seeded):
             for image in spec.images:
                 spec.prompt[image.start : image.start + image.length] = [IMAGE_TOKEN] * image.length
+    if extra == "embeddings":
+        config = json.loads((random_checkpoint("opt") / "config.json").read_text())
+        rows = (
+            np.random.default_rng(0)
+            .normal(size=(30, config["word_embed_proj_dim"]))
+            .astype(np.float32)
+        )
+        greedy.supplied = SuppliedRows([*range(3, 23), *range(65, 75)], rows.tobytes())
+        greedy.cache_salt = "stands for the rows"
     if extra == "grammar":
         schema = {"type": "array", "items": {"enum": ["alpha beta", 12345]}, "minItems": 6}
         grammar = compile_grammar(StructuredOutputsParams(json=schema))

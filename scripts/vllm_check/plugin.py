@@ -6,11 +6,13 @@ modules are replaced here.
 
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from types import ModuleType
 
 import openai
 import pytest
+import transformers
 from huggingface_hub import HfApi
 from selfright.utils.network_utils import get_open_port
 
@@ -44,6 +46,26 @@ class RemoteOpenAIServer:
     def get_async_client(self, **options):
         defaults = {"base_url": self.url_for("v1"), "api_key": "unused", "max_retries": 0}
         return openai.AsyncOpenAI(**defaults | options)
+
+
+class _Reference(nullcontext):
+    """A model in transformers, as far as the tests of prompt embeddings use one."""
+
+    def __init__(self, name):
+        super().__init__(self)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(name).requires_grad_(False)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+
+    def wrap_device(self, inputs):
+        return inputs
+
+    def get_prompt_embeddings(self, prompts):
+        return [self.model.get_input_embeddings().weight[self.tokenizer.encode(p)] for p in prompts]
+
+
+@pytest.fixture(scope="session")
+def hf_runner():
+    return _Reference
 
 
 def _config_alone(model, **_):

@@ -27,4 +27,8 @@ class TokensPrompt(_TokensOptions):
     prompt_token_ids: list[int]
 
 
-PromptType = str | list[int] | TextPrompt | TokensPrompt
+class EmbedsPrompt(_TokensOptions):
+    prompt_embeds: Any  # a torch tensor or an array, of [tokens, width]
+
+
+PromptType = str | list[int] | TextPrompt | TokensPrompt | EmbedsPrompt

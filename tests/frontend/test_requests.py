@@ -62,7 +62,7 @@ def final(engine, prompt, params):
         (b"bytes", {}, "prompt", "integer token ids"),
         ({}, {}, "prompt", "prompt_token_ids"),
         ({"prompt": 5}, {}, "prompt", "a string"),
-        ({"prompt": "hi", "prompt_embeds": [1]}, {}, "prompt", "prompt_embeds"),
+        ({"prompt": "hi", "embeds": [1]}, {}, "prompt", "embeds"),
         ({"prompt": "hi", "cache_salt": 5}, {}, "cache_salt", "string"),
         ({"prompt": "hi", "multi_modal_data": {"audio": 1}}, {}, "multi_modal_data", "audio"),
         ({"prompt": "hi", "multi_modal_data": {"image": b"x"}}, {}, "image", "no images"),

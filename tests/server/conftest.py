@@ -72,7 +72,7 @@ def obliging(tiny_model):
     """The tiny model with a context of 512 tokens, and what vLLM's flags can add to a request."""
     flags = [
         *("--max-model-len", 512, "--kv-cache-memory-bytes", "64M", "--reasoning-parser", "qwen3"),
-        *("--trust-request-chat-template", "--enable-prompt-token-ids"),
+        *("--trust-request-chat-template", "--enable-prompt-token-ids", "--enable-prompt-embeds"),
         *("--enable-request-id-headers", "--reasoning-effort-map", '{"max": "low"}'),
     ]
     with Server(tiny_model, *flags, env={"VLLM_SERVER_DEV_MODE": "1"}) as running:

@@ -197,13 +197,14 @@ CHECKED = {
     "parallel_tool_calls": "both",
     "previous_response_id": "resp_absent",
     "priority": 2**70,
+    "prompt_embeds": "no tensor",
     "spaces_between_special_tokens": "both",
     "suffix": "the tokenizer has no tokens for it",
 }
 ASKING = {"n": 2, "best_of": 2, "padding": "max_length", "output_mode": "text"}
 HARMLESS = {"truncation": "auto", "length_penalty": 2}
 VARYING = re.compile(
-    r'[0-9a-f]{24,}|"(created|created_at|completed_at|cached_tokens)":\w+|"\w*input_tokens":\d+'
+    r'[0-9a-f]{24,}|"(created|created_at|completed_at)":\w+|"\w*(input|cached?)_tokens":\d+'
 )
 
 

@@ -4,7 +4,10 @@ import json
 
 import anthropic
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 
+from tests.support.checkpoints import edited_copy
 from tests.support.server import Server
 from tests.support.traffic import CHAT, COMPLETIONS, HELLO, capped, post, refusal, streamed
 
@@ -238,3 +241,41 @@ def test_flags_that_add_to_every_reply_and_vllms_metrics(tiny_model):
         > 0
     )
     assert whole["metrics"]["mean_itl_ms"] == whole["metrics"]["generation_time_ms"] / 2
+
+
+def test_an_echo_with_ids_gives_the_prompt_as_ids_alone(tiny):
+    request = {"prompt": "The sea is", "logprobs": 0, "max_tokens": 2, "seed": 1}
+    [plain] = post(tiny, COMPLETIONS, **request)["choices"]
+    [choice] = post(tiny, COMPLETIONS, **request, echo=True, return_token_ids=True)["choices"]
+    assert (choice["text"], choice["logprobs"]) == (plain["text"], plain["logprobs"])
+    assert len(choice["prompt_token_ids"]) == 3
+
+
+def test_usage_counts_the_tokens_that_a_prompt_adds_to_the_cache(tiny):
+    details = [
+        post(tiny, COMPLETIONS, prompt=[77] * length, max_tokens=1)["usage"][
+            "prompt_tokens_details"
+        ]
+        for length in (40, 50)
+    ]
+    assert [(d["cached_tokens"], d["created_cache_tokens"]) for d in details] == [(0, 32), (32, 16)]
+
+
+def test_a_start_token_outlasts_truncation_and_is_not_echoed(tiny_model, tmp_path):
+    folder = edited_copy(tiny_model, tmp_path / "model")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    start = ("<|endoftext|>", 0)
+    tokenizer.post_processor = TemplateProcessing("<|endoftext|> $A", special_tokens=[start])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    request = {"prompt": "The sea is calm", "echo": True, "logprobs": 0, "max_tokens": 0}
+    with Server(folder, "--kv-cache-memory-bytes", "64M") as server:
+        for keep, side, tokens in [
+            (None, None, ["", "The", " sea", " is", " calm"]),
+            (3, None, ["", " is", " calm"]),
+            (3, "left", [" sea", " is", " calm"]),
+            (3, "right", ["", "The", " sea"]),
+        ]:
+            cut = {"truncate_prompt_tokens": keep, "truncation_side": side}
+            [choice] = post(server, COMPLETIONS, **request, **cut)["choices"]
+            assert (choice["text"], choice["logprobs"]["tokens"]) == ("".join(tokens), tokens)
+            assert choice["logprobs"]["text_offset"][-1] == len("".join(tokens[:-1]))

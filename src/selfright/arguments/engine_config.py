@@ -54,6 +54,7 @@ def build_config(args: EngineOptions, ignored: list[str]) -> EngineConfig:
         raw_chat_text=args.raw_chat_text,
         language_model_only=args.language_model_only or images.get("max_images_per_prompt") == 0,
         seed=args.seed,
+        enable_prompt_embeds=args.enable_prompt_embeds,
         max_logprobs=args.max_logprobs,
         backend=backend,
         enforce_eager=args.enforce_eager and backend == "cuda",

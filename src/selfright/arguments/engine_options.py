@@ -75,6 +75,9 @@ class EngineOptions:
         "Model", values.json_object, "values that replace those sampling defaults"
     )
     language_model_only: bool = _option("Model", values.switch, "load no vision tower", False)
+    enable_prompt_embeds: bool = _option(
+        "Model", values.switch, "let a prompt bring its own embeddings", False
+    )
     seed: int | None = _option(
         "Model",
         values.integer.between(-(2**63), 2**63 - 1),

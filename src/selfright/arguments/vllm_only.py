@@ -105,7 +105,7 @@ _ENGINE_REFUSED = {
         logits_processors* masked_token_ids* watermark_config
     """,
     "Prompts are text, token ids and images.": """
-        enable_prompt_embeds? enable_mm_embeds? media_io_kwargs
+        enable_mm_embeds? media_io_kwargs
         interleave_mm_strings? video_pruning_rate video_pruning_method
     """,
     "Outputs hold text, token ids and logprobs.": """

@@ -1,7 +1,9 @@
-"""Reads the embeddings that a server sends as base64."""
+"""Embeddings as base64, to a server and from it."""
 
 from __future__ import annotations
 
+import base64
+from io import BytesIO
 from typing import Any
 
 import numpy as np
@@ -23,3 +25,10 @@ def binary2tensor(binary: bytes, shape: tuple[int, ...], embed_dtype: str, endia
     native = EMBED_DTYPES[embed_dtype]
     sent = np.frombuffer(binary, native.newbyteorder(_BYTE_ORDERS[endianness]))
     return torch.from_numpy(sent.astype(native).reshape(shape))
+
+
+def tensor2base64(x: Any) -> str:
+    import torch
+
+    torch.save(x, saved := BytesIO())
+    return base64.b64encode(saved.getvalue()).decode()

@@ -71,7 +71,9 @@ HONOURED = {
     "utils.argparse_utils": {"compat.argument_parser": "FlexibleArgumentParser"},
     "utils.network_utils": {"compat.utilities": "get_ip get_open_port"},
     "utils.print_utils": {"compat.utilities": "print_embeddings"},
-    "utils.serial_utils": {"compat.embeddings": "EMBED_DTYPES ENDIANNESS binary2tensor"},
+    "utils.serial_utils": {
+        "compat.embeddings": "EMBED_DTYPES ENDIANNESS binary2tensor tensor2base64"
+    },
     "v1.engine.exceptions": {
         "protocol.errors": "EngineDeadError EngineGenerateError=RequestFailedError"
     },
@@ -110,7 +112,6 @@ REFUSED = {
             encode_audio_base64 encode_audio_url encode_video_base64 encode_video_url fetch_audio
             fetch_video
         """,
-        "utils.serial_utils": "tensor2base64",
     },
     "Ask for embeddings as floats or base64": {
         "entrypoints.pooling.utils": "MetadataItem build_metadata_items decode_pooling_output"

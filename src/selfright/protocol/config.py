@@ -40,6 +40,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     raw_chat_text: bool = False  # control tokens typed in any message count as such
     language_model_only: bool = False
     seed: int | None = None  # seeds the seeds of requests that bring none
+    enable_prompt_embeds: bool = False
     max_logprobs: int = 20  # -1: no limit
     model_classes: dict[str, str] = {}  # architecture -> "module:Class", from ModelRegistry
     model_class_path: tuple[str, ...] = ()  # where the worker looks for those modules

@@ -87,6 +87,13 @@ class Image(msgspec.Struct, frozen=True):
     digest: bytes
 
 
+class SuppliedRows(msgspec.Struct, frozen=True):
+    """Embeddings that a prompt brings, in place of those of its tokens at `positions`."""
+
+    positions: list[int]  # ascending
+    rows: bytes  # [positions, width] float32
+
+
 class Adapter(msgspec.Struct, frozen=True):
     """A LoRA adapter. A worker reads it when a sequence first needs it, and again if evicted."""
 
@@ -126,6 +133,7 @@ class SequenceSpec(msgspec.Struct, kw_only=True, omit_defaults=True):
     output: list[int] = []
     images: list[Image] = []
     cache_salt: str | None = None
+    supplied: SuppliedRows | None = None  # `cache_salt` must then stand for them too
     priority: int = 0  # lower goes first, under the priority policy
     background: bool = False  # it gives way to all that are not, under any policy
     # Equals in priority share the worker by tenant, and then by submission. 0 is one of its own.
@@ -185,6 +193,7 @@ class Ready(msgspec.Struct, tag=True):
     pooling_tasks: tuple[str, ...] = ()  # a model that has any generates no tokens
     encoder: bool = False  # every token sees every other
     image_geometry: ImageGeometry | None = None  # None if the model takes no images
+    supplied_width: int = 0  # of the embeddings that a prompt may bring; 0 if it may not
     weight_files: dict[str, int] = {}  # each one's path, and its time when it was fingerprinted
 
 

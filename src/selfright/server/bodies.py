@@ -188,7 +188,7 @@ class GenerationBody(SamplingBody, kw_only=True):
         "logits_processors": "use logit_bias, allowed_token_ids, bad_words or structured_outputs",
         "structural_tag": "put it in structured_outputs",
         "suffix": "it is a field of /v1/completions",
-        "prompt_embeds": "send text or token ids",
+        "prompt_embeds": "it is a field of /v1/completions, and a type of a message's part",
         "mm_processor_kwargs": "this route takes no images",
         "media_io_kwargs": "images are read in one way, and audio and video not at all",
         **dict.fromkeys(("kv_transfer_params", "ec_transfer_params"), _COMPUTED_HERE),
@@ -224,7 +224,8 @@ class GenerationBody(SamplingBody, kw_only=True):
 
 
 class CompletionRequest(GenerationBody, kw_only=True):
-    prompt: Prompts
+    prompt: Prompts | None = None
+    prompt_embeds: str | list[str] | None = None
     suffix: str | None = None
     max_tokens: int | None = 16  # null runs to the end of the context
     logprobs: int | None = None

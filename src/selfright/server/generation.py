@@ -11,6 +11,8 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from selfright.outputs import CompletionOutput, PromptLogprobs, SampleLogprobs
 from selfright.protocol.errors import RequestError
 from selfright.sampling_params import (
@@ -22,6 +24,7 @@ from selfright.sampling_params import (
 from selfright.server.beams import BeamOutputs, beam_params
 from selfright.server.bodies import ChatCompletionRequest, GenerationBody
 from selfright.server.chat_data import ChatDataLimit
+from selfright.server.prompt_embeds import ChatEmbeddings
 from selfright.server.service import Service, check_count, prompt_field
 from selfright.text.chat.prompt import template_variables
 from selfright.text.chat.reply import PreparedChat
@@ -223,7 +226,10 @@ def prepare_chat(
     if body.logprobs and (limit := service.engine.config.max_logprobs) >= 0:
         check_count("top_logprobs", body.top_logprobs or 0, limit, "--max-logprobs", "logprobs")
     params = service.sampling_params(**body.sampling(), output_kind=RequestOutputKind.DELTA)
-    chat = format_chat(service, body, params.structured_outputs)
+    embeddings = ChatEmbeddings(body.messages)
+    chat = format_chat(
+        service, replace(body, messages=embeddings.messages), params.structured_outputs
+    )
     params.structured_outputs = chat.structured_outputs
     params.keep_special_tokens = chat.keep_special_tokens
     if (thoughts := chat.expected.reasoning_format) and (ends := chat.expected.thought_ends):
@@ -232,6 +238,9 @@ def prepare_chat(
     else:
         params.thinking_token_budget = None  # the reply has no reasoning
     prompt: dict[str, Any] = {"prompt": chat.prompt.text}
+    if embeddings.blocks:
+        spliced = embeddings.prompt(service, chat.prompt.text, bool(body.add_special_tokens))
+        prompt = {"prompt_embeds": spliced}
     if body.kv_transfer_params and (ids := body.kv_transfer_params.prompt_token_ids) is not None:
         if not service.options.enable_prompt_token_ids or chat.prompt.images:
             raise RequestError(

@@ -95,6 +95,7 @@ class Link:
 
 def _start(link: Link, progress: ProgressPage) -> tuple[StepLoop, list[ToWorker]]:
     progress.enter("importing its modules", _IMPORT_SECONDS)
+    from selfright.worker.execution.embeddings import supplied_width
     from selfright.worker.start import ranks, startup
     from selfright.worker.start.plan import make_plan
 
@@ -119,6 +120,8 @@ def _start(link: Link, progress: ProgressPage) -> tuple[StepLoop, list[ToWorker]
     progress.enter("checking the model and memory", _PLAN_SECONDS)
     plan = make_plan(start.config, start.settled, site)
     weight_files = plan.checkpoint.weight_files  # before they are read
+    whole = plan.target.whole or plan.target.model
+    width = supplied_width(whole) if start.config.enable_prompt_embeds else 0
     last_report = 0.0
 
     def report(done: int, total: int) -> None:
@@ -146,6 +149,7 @@ def _start(link: Link, progress: ProgressPage) -> tuple[StepLoop, list[ToWorker]
             loop.pooling_tasks,
             encoder=bool(model.pooler and model.pooler.spec.encoder),
             image_geometry=model.vision.geometry if model.vision else None,
+            supplied_width=width,
             weight_files=weight_files,
         )
     )

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from selfright.frontend.requests.generation import GenerationRequest
 from selfright.frontend.requests.generation_config import GenerationConfig
+from selfright.frontend.requests.prompt_embeds import FIELD, EmbeddedPrompt, as_rows, salt_with
 from selfright.frontend.requests.prompts import (
     as_sequence,
     checked_tokens,
@@ -74,6 +75,7 @@ class Preparer:
         self._tokenizer = tokenizer
         self._context = ready.settled.max_model_len
         self._vocab_size = ready.vocab_size
+        self._supplied_width = ready.supplied_width
         self._seeds = random.Random(config.seed)
 
     def check(self, params: object, output_kind: RequestOutputKind | None) -> CheckedParams:
@@ -131,22 +133,28 @@ class Preparer:
         self, prompt: PromptType, checked: CheckedParams, add_special_tokens: bool, **common: Any
     ) -> GenerationRequest:
         params = checked.params
-        parts = prompt_parts(prompt, "multi_modal_data", "mm_processor_kwargs")
+        parts = prompt_parts(prompt, "multi_modal_data", "mm_processor_kwargs", FIELD)
+        embedded = self._embedded(parts, params)
         text = parts.get("prompt")
         ceilings = [n for n in (params.max_tokens, self.generation.max_tokens) if n is not None]
         kept = self._kept(params.truncate_prompt_tokens, min(ceilings, default=self._context))
-        side = params.truncation_side or "left"
+        side = params.truncation_side
         given: Sequence[Any]
-        if parts.get("prompt_token_ids") is None:
+        if embedded is None and parts.get("prompt_token_ids") is None:
             given = self._encode(parts["prompt"], add_special_tokens, kept, side)
         else:
-            given = as_sequence(parts["prompt_token_ids"])
+            given = embedded.tokens if embedded else as_sequence(parts["prompt_token_ids"])
             if kept:
                 given = given[:kept] if side == "right" else given[-kept:]
         self._check_length(len(given))
-        tokens = checked_tokens(given, self._vocab_size)
+        tokens = list(given) if embedded else checked_tokens(given, self._vocab_size)
         tokens, images = self._attach_images(tokens, parts)
         self._check_length(len(tokens))
+        salt, supplied = salt_digest(parts.get("cache_salt")), None
+        if embedded:
+            tokens, supplied = embedded.take(tokens)
+            checked_tokens(tokens, self._vocab_size)
+            salt = salt_with(salt, supplied)
 
         stated = self.generation.default_ceiling(params, len(tokens)) or self._context
         max_tokens = min([*ceilings, stated, self._context - len(tokens)])
@@ -169,22 +177,40 @@ class Preparer:
             stops=checked.stops,
             end_tokens=frozenset() if params.ignore_eos else self.generation.end_tokens,
             images=images,
-            cache_salt=salt_digest(parts.get("cache_salt")),
+            cache_salt=salt,
+            supplied=supplied,
             choices=[Choice(index) for index in range(params.n)],
             max_tokens=max_tokens,
             **common,
         )
 
+    def _embedded(self, parts: Mapping[str, Any], params: SamplingParams) -> EmbeddedPrompt | None:
+        if (given := parts.get(FIELD)) is None:
+            return None
+        if not self._supplied_width:
+            raise RequestError(f"{FIELD} needs --enable-prompt-embeds.", FIELD)
+        if params.prompt_logprobs is not None or parts.get("prompt_token_ids") is not None:
+            raise RequestError(
+                f"{FIELD} is not compatible with prompt_logprobs or prompt_token_ids.", FIELD
+            )
+        embedded = given if isinstance(given, EmbeddedPrompt) else EmbeddedPrompt([as_rows(given)])
+        embedded.check(self._supplied_width)
+        return embedded
+
     def encode(self, text: str, add_special_tokens: bool, truncate: int | None) -> list[int]:
         return self._encode(text, add_special_tokens, self._kept(truncate, max_tokens=1))
 
     def _encode(
-        self, text: str, add_special_tokens: bool, kept: int | None, side: str = "left"
+        self, text: str, add_special_tokens: bool, kept: int | None, side: str | None = None
     ) -> list[int]:
         if not text:  # checked here, because a start token would hide it
             raise empty_prompt()
         tokenizer = need_tokenizer(self._tokenizer, "prompt")
-        return tokenizer.encode_prompt(text, self._context, add_special_tokens, kept, side=side)
+        if add_special_tokens and side is None and kept and kept < self._context:
+            return tokenizer.encode_within(text, kept, param="prompt", side="left")
+        return tokenizer.encode_prompt(
+            text, self._context, add_special_tokens, kept, side=side or "left"
+        )
 
     def _kept(self, truncate: int | None, max_tokens: int) -> int | None:
         """Truncating to the whole context leaves room for the reply.

@@ -27,7 +27,8 @@ def prompt_parts(prompt: Any, *extra: str) -> Mapping[str, Any]:
                 "prompt",
             )
     text = prompt.get("prompt")
-    if not isinstance(text, str) and (text is not None or prompt.get("prompt_token_ids") is None):
+    has_no_other = all(prompt.get(key) is None for key in ("prompt_token_ids", "prompt_embeds"))
+    if not isinstance(text, str) and (text is not None or has_no_other):
         raise RequestError(
             "A prompt needs a string as `prompt`, or token ids as `prompt_token_ids`.", "prompt"
         )

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from selfright.outputs import CompletionOutput, RequestMetrics, SampleLogprobs
 from selfright.protocol.errors import SelfrightError
-from selfright.protocol.messages import Adapter, Image, SequenceSpec, Update
+from selfright.protocol.messages import Adapter, Image, SequenceSpec, SuppliedRows, Update
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -57,6 +57,7 @@ class Request(ABC):
     prompt: str | None = None
     images: list[Image] = field(default_factory=list)
     max_tokens: int = 0
+    supplied: SuppliedRows | None = None
     end_tokens: frozenset[int] = frozenset()  # the model's own, unless they are ignored
     background: bool = False  # it gives way to other requests, and takes no place in their queue
     tenant: str = ""  # stands for its API key
@@ -123,6 +124,7 @@ class Request(ABC):
             images=self.images,
             cache_salt=self.cache_salt,
             priority=self.priority,
+            supplied=self.supplied,
             background=self.background,
             tenant=self.tenant,
             submission=self.submission,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
+from functools import cached_property
 from typing import Any
 
 from starlette.responses import Response
@@ -128,10 +129,17 @@ class ReplyWriter:
         if self._service.options.enable_prompt_tokens_details:
             counts["prompt_tokens_details"] = {
                 "cached_tokens": usage.cached_tokens,
-                "created_cache_tokens": None,
+                "created_cache_tokens": max(self._cacheable_tokens - usage.cached_tokens, 0),
                 "multimodal_tokens": None,
             }
         return counts
+
+    @cached_property
+    def _cacheable_tokens(self) -> int:
+        """Those in the prompts' full pages."""
+        config = self._service.engine.config
+        pages = (len(r.prompt_token_ids) // config.block_size for r in self._generation.requests)
+        return sum(pages) * config.block_size if config.enable_prefix_caching else 0
 
     def _timings(self, first_content_at: float) -> dict[str, float | None] | None:
         """Only a single sequence has one first and one last token."""

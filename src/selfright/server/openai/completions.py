@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ from selfright.server.http.replies import encoded
 from selfright.server.openai.chunks import ReplyWriter, reply_header, token_names
 from selfright.server.openai.logprobs import CompletionLogprobs, prompt_logprobs
 from selfright.server.openai.resuming import Resumption
+from selfright.server.prompt_embeds import decoded
 from selfright.server.prompts import read_prompts
 from selfright.server.routing import Call
 from selfright.server.service import Service, check_count, new_id
@@ -66,7 +68,7 @@ def prepare_completions(service: Service, body: CompletionRequest, reply_id: str
         sampling["prompt_logprobs"] = body.logprobs
     kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
     params = service.sampling_params(**sampling, output_kind=kind)
-    prompts = read_prompts(body.prompt, "prompt", options.max_prompts)
+    prompts = _prompts(body, options.max_prompts)
     check_count(
         "n", len(prompts) * params.n, options.max_choices, "--max-choices", "choices in all"
     )
@@ -80,6 +82,22 @@ def prepare_completions(service: Service, body: CompletionRequest, reply_id: str
         body,
         add_special_tokens=body.add_special_tokens is not False,
     )
+
+
+def _prompts(body: CompletionRequest, limit: int) -> list[dict[str, Any]]:
+    """Those that are embeddings come first."""
+    tensors = [body.prompt_embeds] if isinstance(body.prompt_embeds, str) else body.prompt_embeds
+    if not tensors:
+        if body.prompt is None:
+            raise RequestError(
+                "Either prompt or prompt_embeds must be provided and non-empty.", "prompt"
+            )
+        return read_prompts(body.prompt, "prompt", limit)
+    if body.echo:
+        raise RequestError("prompt_embeds is not compatible with echo.", "echo")
+    others = read_prompts(body.prompt, "prompt", limit) if body.prompt else []
+    check_count("prompt_embeds", len(tensors) + len(others), limit, "--max-prompts", "prompts")
+    return [*({"prompt_embeds": decoded(data, "prompt_embeds")} for data in tensors), *others]
 
 
 def _fill_in_the_middle(
@@ -175,10 +193,12 @@ class _Choices:
         body, request = self._body, self._generation.requests[index]
         scored = self._generation.prompt_logprobs.get(index)
         listing = CompletionLogprobs(self._names)
-        with_logprobs = body.echo and body.logprobs is not None
+        echoes = body.echo and not body.return_token_ids  # which gives the prompt as ids instead
+        with_logprobs = echoes and body.logprobs is not None
+        added = self._added_at_start(request) if echoes else 0
         return _Prompt(
-            echo=self._prompt_text(request) if body.echo else "",
-            echo_logprobs=listing.next(request.prompt_token_ids, scored or [])
+            echo=self._prompt_text(request, added) if echoes else "",
+            echo_logprobs=listing.next(request.prompt_token_ids, scored or [], added)
             if with_logprobs
             else {},
             after_echo=listing,
@@ -186,8 +206,15 @@ class _Choices:
             logprobs=encoded(None if body.prompt_logprobs is None else prompt_logprobs(scored)),
         )
 
-    def _prompt_text(self, request: Request) -> str:
+    def _added_at_start(self, request: Request) -> int:
+        """How many of its first tokens the tokenizer put before the text."""
+        if request.prompt is None or self._body.add_special_tokens is False:
+            return 0
+        pairs = zip(self._service.tokenizer.encode(""), request.prompt_token_ids, strict=False)
+        return sum(takewhile(bool, (added == token for added, token in pairs)))
+
+    def _prompt_text(self, request: Request, added: int) -> str:
         if request.prompt is not None and request.params.truncate_prompt_tokens is None:
             return request.prompt
         tokenizer = self._service.engine.tokenizer
-        return tokenizer.decode(request.prompt_token_ids) if tokenizer else ""
+        return tokenizer.decode(request.prompt_token_ids[added:]) if tokenizer else ""

@@ -26,13 +26,13 @@ class TokenNames:
             return b""
         return self._tokenizer.token_bytes(token)
 
-    def name(self, token: int) -> str:
+    def name(self, token: int, written: bool = True) -> str:
         """Names are keys, so a part of a character must not become the one replacement mark."""
         spelling = self.spelling(token)
         if self._as_ids or not spelling:
             return f"token_id:{token}"
         try:
-            return spelling.decode()
+            return spelling.decode() if written else ""
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
@@ -70,14 +70,17 @@ class CompletionLogprobs:
         other._offset = self._offset
         return other
 
-    def next(self, tokens: Sequence[int], rankings: Sequence[Ranking | None]) -> dict[str, Any]:
-        names, offsets = self._names, []
-        for token in tokens:
+    def next(
+        self, tokens: Sequence[int], rankings: Sequence[Ranking | None], unwritten: int = 0
+    ) -> dict[str, Any]:
+        """The first `unwritten` tokens stand for no text, as a start token does."""
+        names, offsets = self._names, [self._offset] * unwritten
+        for token in tokens[unwritten:]:
             offsets.append(self._offset)
             self._offset += len(self._characters.decode(names.spelling(token)))
         pairs = list(zip(tokens, rankings, strict=True))
         return {
-            "tokens": [names.name(token) for token in tokens],
+            "tokens": [names.name(token, at >= unwritten) for at, token in enumerate(tokens)],
             "text_offset": offsets,
             "token_logprobs": [ranking and _finite(ranking[token]) for token, ranking in pairs],
             "top_logprobs": [ranking and self._by_name(ranking) for ranking in rankings],

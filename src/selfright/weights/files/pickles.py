@@ -12,10 +12,14 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
+
+from selfright.ops.matrices import Floats, widen_bfloat16
 from selfright.protocol.errors import CheckpointError
 from selfright.weights.files import unpickler
 from selfright.weights.files.layout import damaged
 from selfright.weights.files.stored import (
+    DENSE,
     DTYPES,
     MAX_DIMENSIONS,
     StoredTensor,
@@ -67,7 +71,26 @@ def read_pickle(path: Path) -> list[StoredTensor]:
             raise damaged(path, str(error)[:300]) from None
 
 
-def _read_zip(file: BinaryIO, size: int) -> _Contents:
+def read_lone_tensor(data: bytes) -> Floats:
+    """From what torch.save writes for one tensor of floats. Anything else raises ValueError."""
+    try:
+        views, storages = _read_zip(BytesIO(data), len(data), lone="it")
+    except unpickler.ForbiddenNameError as name:
+        raise ValueError(f"it refers to {str(name)!r}, which is not part of a tensor") from None
+    view = views["it"]
+    if view.dtype not in (*DENSE, "F64"):
+        raise ValueError(f"it holds {view.dtype}, and not floats")
+    if any(span.stop > len(data) for span in storages.values()):
+        raise ValueError("it is truncated")
+    dtype, offset = DTYPES[view.dtype], _place("it", view, storages, Path()).offset
+    strides = [min(stride, len(data)) * dtype.itemsize for stride in view.strides]
+    values = np.ndarray(view.shape, dtype, data, offset, strides).copy()
+    with np.errstate(over="ignore"):
+        return widen_bfloat16(values) if view.dtype == "BF16" else values.astype(np.float32)
+
+
+def _read_zip(file: BinaryIO, size: int, lone: str | None = None) -> _Contents:
+    """With `lone`, it holds one tensor, which gets that name."""
     try:
         with zipfile.ZipFile(file) as archive:
             entries = archive.infolist()
@@ -94,7 +117,8 @@ def _read_zip(file: BinaryIO, size: int) -> _Contents:
 
     if "byteorder" in spans and content("byteorder") != b"little":
         raise ValueError("it is not little-endian")
-    views = _views(unpickle(BytesIO(content("data.pkl"))))
+    state = unpickle(BytesIO(content("data.pkl")))
+    views = _views({lone: state} if lone else state)
     return views, {name.removeprefix("data/"): span for name, span in spans.items()}
 
 

@@ -1,7 +1,8 @@
-"""Embeddings under an adapter that changes them. A batch supplies these rows, as for an image."""
+"""Embeddings that a batch supplies, as for an image: a prompt's own, and those under an adapter."""
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -10,9 +11,11 @@ import numpy as np
 from selfright.backends.interface import Batch
 from selfright.models.interface import Model
 from selfright.ops import record
-from selfright.ops.matrices import Floats, LowRank, Matrix
-from selfright.protocol.errors import CheckpointError
+from selfright.ops.matrices import Floats, Ints, LowRank, Matrix
+from selfright.ops.recording import Call
+from selfright.protocol.errors import CheckpointError, ConfigError
 from selfright.weights.checkpoint import Checkpoint
+from selfright.worker.scheduling.sequence import Chunk
 
 
 class EmbeddingTable:
@@ -43,7 +46,7 @@ class EmbeddingTable:
 
     @cached_property
     def _lookup(self) -> tuple[Matrix, float]:
-        calls = [call for call in record(self._model.forward).calls if call.name == "embed"]
+        calls = _lookups(self._model)
         if len(calls) != 1:
             raise CheckpointError("This model has no one embedding table for an adapter to change.")
         return calls[0].arguments["table"], calls[0].arguments["scale"]
@@ -53,10 +56,38 @@ class EmbeddingTable:
         return [file.stat().st_mtime_ns if file.exists() else None for file in files]
 
 
-def supply(batch: Batch, by_sequence: dict[int, Floats]) -> None:
-    """All the rows of these sequences, but for those that an image has already."""
+def supplied_width(model: Model) -> int:
+    """Families differ on whether a scale applies to a caller's embeddings, so none may have one."""
+    calls = _lookups(model)
+    if len(calls) != 1 or calls[0].arguments["scale"] != 1 or model.pooler:
+        raise ConfigError(
+            "--enable-prompt-embeds needs a model that generates text from one embedding table, "
+            "with no scale."
+        )
+    return int(calls[0].arguments["table"].inputs)
+
+
+def _lookups(model: Model) -> list[Call]:
+    return [call for call in record(model.forward).calls if call.name == "embed"]
+
+
+def supply_prompt_rows(batch: Batch, chunks: Sequence[Chunk]) -> None:
+    for chunk, first_row in zip(chunks, batch.row_starts.tolist(), strict=False):
+        if supplied := chunk.sequence.spec.supplied:
+            positions = supplied.positions
+            inside = slice(bisect_left(positions, chunk.start), bisect_left(positions, chunk.stop))
+            if positions[inside]:
+                values = np.frombuffer(supplied.rows, np.float32).reshape(len(positions), -1)
+                _supply(batch, np.add(positions[inside], first_row - chunk.start), values[inside])
+
+
+def supply_adapted_rows(batch: Batch, by_sequence: dict[int, Floats]) -> None:
+    """All the rows of these sequences, but for those that are supplied already."""
     rows = np.concatenate([np.arange(*batch.row_starts[at : at + 2]) for at in by_sequence])
-    values = np.concatenate(list(by_sequence.values()))
+    _supply(batch, rows, np.concatenate(list(by_sequence.values())))
+
+
+def _supply(batch: Batch, rows: Ints, values: Floats) -> None:
     if batch.embedded_rows is not None and batch.embeddings is not None:
         free = ~np.isin(rows, batch.embedded_rows)
         rows = np.concatenate([batch.embedded_rows, rows[free]])

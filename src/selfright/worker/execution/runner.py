@@ -10,7 +10,7 @@ from selfright.ops.matrices import Floats
 from selfright.protocol.errors import RankLostError
 from selfright.protocol.messages import Update
 from selfright.worker.execution.batch import BatchBuilder
-from selfright.worker.execution.embeddings import supply
+from selfright.worker.execution.embeddings import supply_adapted_rows, supply_prompt_rows
 from selfright.worker.execution.images import ImageEncoder, Span
 from selfright.worker.execution.pooled_results import PoolReader
 from selfright.worker.execution.recording import Recording
@@ -82,8 +82,9 @@ class Runner:
                 batch.adapters = np.array([c.sequence.adapter_slot for c in launched], np.int32)
             if spans and self.images:
                 self.images.place(batch, launched, spans)
+            supply_prompt_rows(batch, launched)
             if embedded:
-                supply(batch, embedded)
+                supply_adapted_rows(batch, embedded)
             self._program.run(batch)
         return launched, failures
 
