@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import is_dataclass
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -35,24 +34,28 @@ class CpuProgram:
             else:
                 cache = [call.cache] if call.cache else []
                 name, arguments = call.name, [*call.arguments.values(), *cache, call.result]
-            self._program.append(name, call.place, self._flatten(arguments))
+            self._program.append(name, call.place, self._flatten([arguments], []))
 
-    def _flatten(self, value: Any) -> Iterator[Any]:
-        """See Argument in csrc/operation.h."""
-        if isinstance(value, Tensor):
-            yield self._places[value]
-        elif isinstance(value, Matrix):
-            yield self._weights.matrix(value)
-        elif isinstance(value, Vector):
-            yield self._weights.vector(value)
-        elif is_dataclass(value):
-            yield from self._flatten(list(vars(value).values()))
-        elif isinstance(value, list | tuple | np.ndarray):
-            yield len(value)
-            for item in value:
-                yield from self._flatten(item)
-        else:
-            yield value
+    def _flatten(self, values: Iterable[Any], flat: list[Any]) -> list[Any]:
+        """Appends to `flat`: see Argument in csrc/operation.h. Experts pass here by the 100,000."""
+        for value in values:
+            if value is None:
+                flat.append(None)
+            elif isinstance(value, Matrix):
+                flat.append(self._weights.matrix(value))
+            elif isinstance(value, Tensor):
+                flat.append(self._places[value])
+            elif isinstance(value, Vector):
+                flat.append(self._weights.vector(value))
+            elif hasattr(value, "__dataclass_fields__"):
+                flat.append(len(fields := vars(value)))
+                self._flatten(fields.values(), flat)
+            elif isinstance(value, list | tuple | np.ndarray):
+                flat.append(len(value))
+                self._flatten(value, flat)
+            else:
+                flat.append(value)
+        return flat
 
     def run(self, batch: Batch) -> None:
         self._program.run(batch)

@@ -127,12 +127,12 @@ def load_experts(
     transposed: bool = False,
 ) -> list[Expert]:
     if not (scope / "gate_up_proj").exists():
-        gate, up, down = names
+        (gate, up, down), linear = names, scope.checkpoint.linear
         return [
             Expert(
-                (scope / index / gate).linear(inner, hidden),
-                (scope / index / up).linear(inner, hidden),
-                (scope / index / down).linear(hidden, inner),
+                linear(f"{scope.name}.{index}.{gate}", inner, hidden),
+                linear(f"{scope.name}.{index}.{up}", inner, hidden),
+                linear(f"{scope.name}.{index}.{down}", hidden, inner),
             )
             for index in range(count)
         ]

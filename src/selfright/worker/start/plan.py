@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -20,6 +22,7 @@ from selfright.worker.start.memory import SHORTEST_CONTEXT, Fit, Needs, check_ro
 from selfright.worker.start.site import Site, memory_limit, world_size
 
 _VOCABULARY_PADDING = 1024
+_MOST_SHRINKING = 8  # from float32 to four bits
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,19 @@ class Plan:
         return self.replica.needs(self.config, self.site.slots)
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A large model is a million objects, none of them garbage, which each collection would walk."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collections()
 def make_plan(
     config: EngineConfig, settled: Settled | None = None, site: Site | None = None
 ) -> Plan:
@@ -198,6 +214,8 @@ def _advice(plan: Plan) -> str:
         "--quantization int8": {"quantization": "int8"},
         "--quantization int4": {"quantization": "int4"},
     }
+    if plan.needs.weight_bytes > _MOST_SHRINKING * plan.memory.value:
+        return ""  # and each measurement of so large a model takes seconds
     if not plan.target.vision_program:
         del choices["--language-model-only"]
     for flag, change in choices.items():
