@@ -67,6 +67,12 @@ void select_outputs(Step& step, View x, View out) {
 }
 OPERATION(select_outputs);
 
+void spread_outputs(Step& step, View x, View out) {
+  for (int row = 0; row < out.rows; ++row) std::fill_n(out.row(row), out.width, 0.0f);
+  for (int i = 0; i < x.rows; ++i) std::copy_n(x.row(i), x.width, out.row(step.batch.outputs[i]));
+}
+OPERATION(spread_outputs);
+
 void merge_rows(Step&, View x, int factor, View out) {
   for (int row = 0; row < x.rows; ++row) {
     std::copy_n(x.row(row), x.width, out.row(row / factor) + row % factor * x.width);

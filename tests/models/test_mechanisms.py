@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from selfright.models.blocks import Handover
+from selfright.ops import record
 from selfright.protocol.errors import CheckpointError
 from selfright.weights.checkpoint import Checkpoint
 from tests.models.support import build, logprobs
@@ -67,6 +68,14 @@ def test_a_wrong_form_of_attention_is_noticed(recipe, change):
     model = build(random_checkpoint(recipe), dtype="float32")
     model.layers[0] = replace(model.layers[0], mixer=replace(model.layers[0].mixer, **change))
     assert errors(recipe, model).mean() > 10 * EXACT
+
+
+def test_layers_that_only_read_keys_multiply_only_the_rows_that_are_wanted():
+    calls = record(build(random_checkpoint("gemma4")).forward).calls
+    products = [call for call in calls if "linear" in call.name and ".layers." in call.place]
+    assert {
+        call.place.split(".")[3] for call in products if not call.operands[0].rows.selected
+    } == {*"012"}
 
 
 def test_weighing_llama_4s_experts_after_they_run_is_noticed():

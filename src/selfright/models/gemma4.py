@@ -89,6 +89,7 @@ class Gemma4(Llama):
             )
         parts = vars(self.sandwich_layer(scope, index))
         parts |= {"per_layer_input": per_layer_input, "scalar": (scope / "layer_scalar").vector(1)}
+        parts["only_reads"] = index >= self.first_reader
         if not self.settings.flag("enable_moe_block", False):
             return blocks.ScaledLayer(**parts)
         return blocks.SparseLayer(

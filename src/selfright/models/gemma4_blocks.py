@@ -31,7 +31,8 @@ class SharingAttention(SelfAttention):
 
     def project(self, ops: Ops, x: Tensor, angles: Angles) -> list[Tensor]:
         q, *own = ops.linears(x, self.qkv)
-        q = self.turn(ops, self.norms[0](ops, q), angles)
+        q = self.norms[0](ops, q)
+        q = self.turn(ops, ops.spread_outputs(q) if q.rows.selected else q, angles)
         if not own:
             assert self.latest
             return [q, *self.latest.get()]
@@ -102,12 +103,24 @@ class PerLayerInput:
 
 @dataclass(frozen=True)
 class ScaledLayer(SandwichLayer):
-    """The whole stream is multiplied by a learned number at the end."""
+    """The whole stream is multiplied by a learned number at the end.
+
+    A layer that only reads keys leaves nothing for later tokens, and nor do those after it. So it
+    computes only the rows that the batch wants results for, which spares most of a prompt's work.
+    """
 
     per_layer_input: PerLayerInput | None
     scalar: Vector
+    only_reads: bool
+
+    def mix(self, ops: Ops, x: Tensor, angles: Angles) -> Tensor:
+        if not self.only_reads:
+            return super().mix(ops, x, angles)
+        return ops.spread_outputs(super().mix(ops, ops.select_outputs(x), angles))
 
     def feed_forward(self, ops: Ops, x: Tensor) -> Tensor:
+        if self.only_reads and not x.rows.selected:  # a pipeline hands on a row for each token
+            return ops.spread_outputs(self.feed_forward(ops, ops.select_outputs(x)))
         x = super().feed_forward(ops, x)
         if self.per_layer_input:
             x = self.per_layer_input(ops, x)

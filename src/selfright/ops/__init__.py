@@ -120,9 +120,15 @@ class Ops:
 
     @operation
     def select_outputs(self, x: Tensor) -> Tensor:
-        """Only the rows that the batch wants results for. No attention may follow."""
+        """Only the rows that the batch wants results for. Attention cannot take them."""
         _per_token(x)
         return Tensor(x.width, OUTPUTS)
+
+    @operation
+    def spread_outputs(self, x: Tensor) -> Tensor:
+        """Puts selected rows back in their tokens' places, with zeros in the others."""
+        _expect(x.rows == OUTPUTS, "it needs the rows that select_outputs keeps")
+        return Tensor(x.width)
 
     @operation
     def merge_rows(self, x: Tensor, factor: int) -> Tensor:

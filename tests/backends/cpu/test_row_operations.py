@@ -123,6 +123,7 @@ CASES = {
     "scale": Case(lambda ops, x: ops.scale(x, vector(1)), (37,)),
     "scale_by_position": Case(lambda ops, x: ops.scale_by_position(x, 0.3, 4, 1), (37,)),
     "soft_cap": Case(lambda ops, x: ops.soft_cap(x, 1.5), (37,)),
+    "spread_outputs": Case(lambda ops, x: ops.spread_outputs(ops.select_outputs(x)), (37,)),
     "look_up": Case(lambda ops: ops.look_up(matrix(9, 37), 1.5, 5), ()),
     "experts-factors": mixture(6, Router(3), weighing=[vector(6)]),
     "experts-weigh-inputs": mixture(6, Router(2, "sigmoid", False), weighing=[None, True]),
@@ -257,6 +258,18 @@ def test_supplied_embeddings_replace_their_rows_unscaled(isa):
     actual, expected = results(isa, lambda ops: ops.embed(matrix(23, 37), 3.0), batch)
     assert_close(actual, expected)
     assert_same_bits(actual[[4, 1]], batch.embeddings)
+
+
+@pytest.mark.parametrize("outputs", [(5, 0, 5, 2), ()])
+def test_spread_outputs_leaves_zeros_in_the_other_rows(isa, outputs):
+    batch = one_sequence(x := normal(6, 20))
+    batch.outputs = ints(*outputs)
+
+    def forward(ops):
+        return ops.spread_outputs(ops.select_outputs(ops.input("x", 20)))
+
+    for actual in results(isa, forward, batch):
+        np.testing.assert_array_equal(actual, np.where(np.isin(range(6), outputs)[:, None], x, 0))
 
 
 @pytest.mark.parametrize("outputs", [(5, 0, 5, 2), ()])

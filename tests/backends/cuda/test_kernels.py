@@ -38,6 +38,7 @@ CHOSEN = """
     gated_linear-silu-97 head_linear experts-softmax-bias experts-tied-groups experts-below-zero
     odd-head-float32 odd-head-int8 many-to-one-float16 window-5-float32 latent-int8 dense-odd
     experts-biases experts-clamped conv-37-4 delta-extreme-gates affine
+    look_up scale scale_by_position soft_cap spread_outputs experts-factors
 """.split()  # noqa: SIM905
 FORMATS = [
     Dense("float16"),

@@ -148,11 +148,13 @@ class CudaOps(Exchanges):
                 parts.append(self._on.empty(len(x), matrix.outputs).zero_())
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
+    def look_up(self, table: Matrix, scale: float, first: int) -> Value:
+        tokens = self._staged.tokens
+        return Value(products.look_up(self._on, self._stack(table), tokens, -first, scale))
+
     def embed(self, table: Matrix, scale: float, first: int | None = None) -> Value:
         batch, upload = self._batch, self._on.upload
-        out = products.look_up(
-            self._on, self._stack(table), self._staged.tokens, -(first or 0), scale
-        )
+        out = self.look_up(table, scale, first or 0).data
         if batch.embedded_rows is not None and batch.embeddings is not None:
             supplied = np.zeros_like(batch.embeddings) if first else batch.embeddings
             out.index_copy_(0, upload(batch.embedded_rows).long(), upload(supplied).float())
@@ -169,6 +171,10 @@ class CudaOps(Exchanges):
 
     def select_outputs(self, x: Value) -> Value:
         return Value(x.data.index_select(0, self._staged.outputs))
+
+    def spread_outputs(self, x: Value) -> Value:
+        rows = self._on.empty(len(self._staged.tokens), x.width).zero_()
+        return Value(rows.index_copy_(0, self._staged.outputs.long(), x.data))
 
     def merge_rows(self, x: Value, factor: int) -> Value:
         return Value(x.data.contiguous().view(len(x.data) // factor, x.width * factor))
@@ -240,6 +246,16 @@ class CudaOps(Exchanges):
             return out
 
         return Deferred(x.width, compute)
+
+    def scale(self, x: Value, factor: Vector) -> Value:
+        return Value(x.data * self._vector(factor))
+
+    def scale_by_position(self, x: Value, growth: float, period: int, offset: int) -> Value:
+        periods = (self._staged.positions + offset) // period
+        return Value(x.data * (1 + growth * periods.float().log1p())[:, None])
+
+    def soft_cap(self, x: Value, limit: float) -> Value:
+        return Value((x.data / limit).tanh_().mul_(limit))
 
     def rope_angles(self, rope: Rope) -> Value:
         count = len(rope.frequencies)
@@ -339,6 +355,7 @@ class CudaOps(Exchanges):
         experts: Sequence[Expert | None],
         activation: Activation,
         clamp: Clamp | None = None,
+        factors: Vector | None = None,
     ) -> Value:
         here = {index: expert for index, expert in enumerate(experts) if expert}
         out = self._on.empty(len(logits.data), x.width)
@@ -351,6 +368,8 @@ class CudaOps(Exchanges):
         self._recorded.expert_floats = max(self._recorded.expert_floats, floats)
 
         chosen, weights = self._route(logits, router)
+        if (each := self._vector(factors)) is not None:
+            weights = weights * each[chosen.long()]
         ids = self._table(tuple(here), [*here], torch.int32)
         reordered = any(layer.matrix.input_order for layer in layers)
         grouping = products.group(self._on, chosen, ids, reordered)

@@ -86,6 +86,10 @@ class Reference(Exchanges):
     def select_outputs(self, x: Wide) -> Wide:
         return Wide(x.data[indices(self._step.batch.outputs)])
 
+    def spread_outputs(self, x: Wide) -> Wide:
+        rows = x.data.new_zeros((len(self._step.positions), x.width))
+        return Wide(rows.index_copy_(0, indices(self._step.batch.outputs), x.data))
+
     def merge_rows(self, x: Wide, factor: int) -> Wide:
         return Wide(x.data.reshape(len(x.data) // factor, x.width * factor))
 

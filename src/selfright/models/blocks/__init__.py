@@ -174,6 +174,8 @@ class SelfAttention:
             )
         else:
             mixed = ops.dense_attention(q, k, v, self.spec, self.distance_bias, reach)
+        if x.rows.selected:  # and `project` has spread its queries out again
+            mixed = ops.select_outputs(mixed)
         if gate:
             mixed = ops.gate(mixed, gate[0], "sigmoid")
         return ops.linear(mixed, self.output, residual=residual)

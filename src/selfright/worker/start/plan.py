@@ -71,7 +71,7 @@ class Plan:
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """A large model is a million objects, none of them garbage, which each collection would walk."""
+    """A large model is a million live objects, which each collection would walk for nothing."""
     enabled = gc.isenabled()
     gc.disable()
     try:
