@@ -37,8 +37,9 @@ struct View {
   int width = 0;
 };
 
-enum class Activation { none, silu, gelu, gelu_tanh, relu, sigmoid };
-constexpr std::string_view kActivations[] = {"", "silu", "gelu", "gelu_tanh", "relu", "sigmoid"};
+enum class Activation { none, silu, gelu, gelu_tanh, relu, relu2, sigmoid };
+constexpr std::string_view kActivations[] = {"",     "silu",  "gelu",   "gelu_tanh",
+                                             "relu", "relu2", "sigmoid"};
 
 // Row rows[i] of a product gains narrow.row(i) times `up`. The rows ascend.
 struct Update {

@@ -13,6 +13,14 @@ INLINE F32 load_cached(const Cached* from) {
   return load_bytes(from);
 }
 
+// Calls body with a value of the type that the layer's elements have.
+template <class Body>
+void with_cached(const PagedLayer& layer, Body body) {
+  if (layer.type == CacheType::float32) return body(float());
+  if (layer.type == CacheType::float16) return body(uint16_t());
+  body(int8_t());
+}
+
 // Fills `out` to a whole number of vectors, with zeros. Returns the scale that int8 values need.
 template <class Cached>
 float narrow(const float* x, int size, Cached* out) {

@@ -25,6 +25,8 @@ struct Attention {
   // For each row, how many tokens it sees on that side of itself.
   View behind = {};
   View ahead = {};
+  // The positions that each row sees, in a latent layer. Spans then divide this list.
+  View selected = {};
 };
 
 template <class Cached>
@@ -39,7 +41,7 @@ class AttentionPass {
         out_(out),
         group_(spec.heads / spec.kv_heads),
         stride_(Partial::floats(layer)) {
-    const int block_tokens = std::max(1, kBlockRows / group_);
+    const int block_tokens = spec.selected.data ? 1 : std::max(1, kBlockRows / group_);
     for (int sequence = 0; sequence < batch.sequences(); ++sequence) {
       const int end = batch.row_starts[sequence + 1];
       for (int head = 0; head < spec.kv_heads; ++head) {
@@ -110,6 +112,7 @@ class AttentionPass {
 
   Range seen_by(int row) const {
     const int position = batch_.positions[row];
+    if (spec_.selected.data) return {0, std::min(position + 1, spec_.selected.width)};
     const int later = batch_.row_starts[batch_.sequence_of[row] + 1] - 1 - row;
     const auto count = [row](View counts, int most, int otherwise) {
       if (!counts.data) return otherwise;
@@ -162,9 +165,34 @@ class AttentionPass {
     return queries;
   }
 
+  // Copies one span of the selected tokens to a shelf of its own, where they are consecutive.
+  Span<Cached> gather_span(const Block& block, const int32_t* pages, int index) const {
+    static constexpr int32_t kPages[kShelf] = {0, 1, 2, 3, 4, 5, 6, 7};
+    static thread_local Scratch scratch;
+    PagedLayer copy = layer_;
+    copy.page_size = kSpan / kShelf;
+    copy.base = scratch.get<std::byte>(kShelf * copy.bytes());
+    const Range tokens = block.context.within_span(index);
+    const float* listed = spec_.selected.row(block.first_token) + index * kSpan;
+    const int own = batch_.positions[block.first_token];
+    const size_t bytes = sizeof(Cached) * layer_.row_width();
+    for (int t = 0; t < tokens.end; ++t) {
+      // The list is data, which nothing has checked.
+      const int position = listed[t] >= 0 && listed[t] < float(own) ? int(listed[t]) : own;
+      const StripPlace from = layer_.strip(pages, 0, position), to = copy.strip(kPages, 0, t);
+      std::memcpy(to.values + t % kStrip * bytes, from.values + position % kStrip * bytes, bytes);
+      if constexpr (sizeof(Cached) == 1) {
+        to.scales[t % kStrip] = to.scales[kStrip + t % kStrip] = from.scales[position % kStrip];
+      }
+    }
+    return {copy, kPages, 0, 0, tokens};
+  }
+
   void attend_span(const Block& block, int index, const float* queries, float* partials) const {
     const int32_t* pages = layer_.pages_of(batch_.sequence_of[block.first_token]);
-    const Span<Cached> span(layer_, pages, block.kv_head, index, block.context);
+    const auto span = spec_.selected.data
+                          ? gather_span(block, pages, index)
+                          : Span<Cached>(layer_, pages, block.kv_head, index, block.context);
     for_tiles<kTileRows>(block.rows, [&](int first, auto count) INLINED {
       Range ranges[count()];
       DistanceBias biases[count()];
@@ -198,13 +226,10 @@ class AttentionPass {
 // Writes k and v to the cache, then attends. A latent layer's k is its whole row; v is unused.
 void attend(ThreadPool& pool, const Batch& batch, const PagedLayer& layer, const Attention& spec,
             View q, View k, View v, View out) {
-  const auto with = [&]<class Cached>(Cached) {
+  with_cached(layer, [&]<class Cached>(Cached) {
     write_cache<Cached>(pool, batch, layer, k, v);
     AttentionPass<Cached>(batch, layer, spec, q, out).run(pool);
-  };
-  if (layer.type == CacheType::float32) return with(float());
-  if (layer.type == CacheType::float16) return with(uint16_t());
-  with(int8_t());
+  });
 }
 
 void paged_attention(Step& step, View q, View k, View v, Attention spec, const float* sinks,
@@ -234,13 +259,15 @@ View join_heads(ThreadPool& pool, View a, View b, int heads, Scratch& scratch) {
 }
 
 void latent_attention(Step& step, View q_latent, View q_rope, View latent, View k_rope, float scale,
-                      PagedLayer layer, View out) {
+                      View selected, PagedLayer layer, View out) {
   const int heads = q_latent.width / latent.width;
   static thread_local Scratch q_scratch, k_scratch;
   const View q = join_heads(step.pool, q_latent, q_rope, heads, q_scratch);
   const View k = join_heads(step.pool, latent, k_rope, 1, k_scratch);
   layer.value_dim = latent.width;
-  attend(step.pool, step.batch, layer, {heads, 1, k.width, scale}, q, k, {}, out);
+  Attention spec{heads, 1, k.width, scale};
+  spec.selected = selected;
+  attend(step.pool, step.batch, layer, spec, q, k, {}, out);
 }
 OPERATION(latent_attention);
 

@@ -21,7 +21,7 @@ struct Router {
   bool weigh_inputs = false;
 };
 
-// It has no matrices if it lives on another rank.
+// It may have no gate, and has no matrices at all if it lives on another rank.
 struct Expert {
   auto fields() { return std::tie(gate, up, down); }
 
@@ -130,12 +130,12 @@ void run_experts(Step& step, View x, View logits, const Router& router, std::spa
            [&](int row) { route(router, logits.row(row), count, choices_of(row).data()); });
 
   std::vector<int> starts(count + 1);
-  const auto here = [&](const Choice& choice) { return all[choice.expert].gate.matrix != nullptr; };
+  const auto here = [&](const Choice& choice) { return all[choice.expert].up.matrix != nullptr; };
   int hidden_width = 1;
   for (Choice& choice : choices) {
     if (!here(choice)) continue;
     choice.place = starts[choice.expert + 1]++;
-    hidden_width = all[choice.expert].gate.matrix->outputs;
+    hidden_width = all[choice.expert].up.matrix->outputs;
   }
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
   for (Choice& choice : choices) choice.place += starts[choice.expert];
@@ -165,8 +165,10 @@ void run_experts(Step& step, View x, View logits, const Router& router, std::spa
     if (clamp) {
       first.push_back({outer, inner, gate});
       first.push_back({outer, ups.slice(starts[expert], rows), up});
-    } else {
+    } else if (gate.matrix) {
       first.push_back({outer, inner, gate, up, activation});
+    } else {
+      first.push_back({outer, inner, up, {}, activation});
     }
     second.push_back({inner, outer, down});
   }

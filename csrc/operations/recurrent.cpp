@@ -7,8 +7,9 @@
 
 namespace selfright::SELFRIGHT_ISA {
 
-// A slot holds the last taps - 1 rows.
-void causal_conv(Step& step, View x, Vector* filters, const StateLayer& state, View out) {
+// A slot holds the last taps - 1 rows. The sums are multiplied by `gates`, or else go through silu.
+void convolve(Step& step, View x, Vector* filters, const float* bias, View gates,
+              const StateLayer& state, View out) {
   const Batch& batch = step.batch;
   const float* weight = filters->transposed(x.width);  // [taps][width]
   const int taps = int(filters->values().size()) / x.width;
@@ -37,11 +38,12 @@ void causal_conv(Step& step, View x, Vector* filters, const StateLayer& state, V
         return source >= first ? x.row(source) + column : before + (row - first + tap) * kColumns;
       };
       for_lanes(width, [&](Lanes lanes) INLINED {
-        F32 sum = {};
+        F32 sum = bias ? lanes.load(bias + column) : F32{};
         for (int tap = 0; tap < taps; ++tap) {
           sum = fma(lanes.load(input(tap)), lanes.load(weight + tap * x.width + column), sum);
         }
-        lanes.store(out.row(row) + column, activate(sum, Activation::silu));
+        const F32 gate = gates.data ? lanes.load(gates.row(row) + column) : sigmoid(sum);
+        lanes.store(out.row(row) + column, sum * gate);
       });
       for (int tap = 1; tap < taps && batch.state_out[row] >= 0; ++tap) {
         std::copy_n(input(tap), width, kept(batch.state_out[row], tap - 1));
@@ -49,7 +51,27 @@ void causal_conv(Step& step, View x, Vector* filters, const StateLayer& state, V
     }
   });
 }
+
+void causal_conv(Step& step, View x, Vector* filters, const float* bias, const StateLayer& state,
+                 View out) {
+  convolve(step, x, filters, bias, {}, state, out);
+}
 OPERATION(causal_conv);
+
+void gated_conv(Step& step, View x, View before, View after, Vector* filters, const float* bias,
+                const StateLayer& state, View out) {
+  static thread_local Scratch scratch;
+  const View gated = View::in(scratch, x.rows, x.width);
+  for_rows(step.pool, x.rows, x.width, [&](int row) {
+    for_lanes(x.width, [&](Lanes lanes) INLINED {
+      lanes.store(gated.row(row), lanes.load(x.row(row)) * lanes.load(before.row(row)));
+    });
+  });
+  convolve(step, gated, filters, bias, after, state, out);
+}
+OPERATION(gated_conv);
+
+inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
 // One token's update of 32 columns of a head's state, [key_dim][32], from `from` to `to`.
 INLINE void delta_step(const float* from, float* to, const float* q, const float* k, int key_dim,
@@ -115,9 +137,8 @@ void gated_delta(Step& step, View q, View k, View v, View a, View b, const Delta
       float* token = tokens + r * stride;
       normalize(q.row(first + r) + key_column, 1 / std::sqrt(float(key_dim)), token);
       normalize(k.row(first + r) + key_column, 1, token + key_dim);
-      const float rate = a.row(first + r)[head] + rule.dt_bias[head];
-      const float softplus = rate > 20 ? rate : std::log1p(std::exp(rate));
-      token[2 * key_dim] = std::exp(-std::exp(rule.a_log[head]) * softplus);
+      const float rate = softplus(a.row(first + r)[head] + rule.dt_bias[head]);
+      token[2 * key_dim] = std::exp(-std::exp(rule.a_log[head]) * rate);
       token[2 * key_dim + 1] = 1 / (1 + std::exp(-b.row(first + r)[head]));
     }
 
@@ -144,5 +165,128 @@ void gated_delta(Step& step, View q, View k, View v, View a, View b, const Delta
   });
 }
 OPERATION(gated_delta);
+
+// Tokens and vectors that one pass over a state takes: each pair needs two registers.
+constexpr int kScanTokens = kAccumulators >= 16 ? 4 : 2;
+constexpr int kScanVectors = 2;
+
+// One token's part in a pass over 32 columns of a head's state.
+struct ScanToken {
+  alignas(kCacheLine) float input[kPanel];  // x * step
+  alignas(kCacheLine) float result[kPanel];
+  const float* b;
+  const float* c;
+  float decay;
+};
+
+// Takes [state_dim][32] from `from` to `to`. Each element goes through the tokens in turn while it
+// is in a register, with the arithmetic that it would get from one pass for each.
+template <int kTokens>
+INLINE void scan(const float* from, float* to, int state_dim, ScanToken* tokens) {
+  Prefetcher next(reinterpret_cast<const std::byte*>(from + state_dim * kPanel), kCacheLine, 1);
+  for (int column = 0; column < kPanel; column += kScanVectors * kLanes) {
+    F32 inputs[kTokens][kScanVectors], decays[kTokens], results[kTokens][kScanVectors] = {};
+    const float *b[kTokens], *c[kTokens];
+    UNROLL for (int t = 0; t < kTokens; ++t) {
+      decays[t] = splat(tokens[t].decay);
+      b[t] = tokens[t].b;
+      c[t] = tokens[t].c;
+      UNROLL for (int v = 0; v < kScanVectors; ++v) {
+        inputs[t][v] = load(tokens[t].input + column + v * kLanes);
+      }
+    }
+    for (int i = 0; i < state_dim; ++i) {
+      const int at = i * kPanel + column;
+      if (column == 0) next.fetch<kPanelLine / kCacheLine>();
+      F32 held[kScanVectors];
+      UNROLL for (int v = 0; v < kScanVectors; ++v) held[v] = load(from + at + v * kLanes);
+      UNROLL for (int t = 0; t < kTokens; ++t) {
+        UNROLL for (int v = 0; v < kScanVectors; ++v) {
+          held[v] = fma(held[v], decays[t], inputs[t][v] * b[t][i]);
+          results[t][v] = fma(held[v], splat(c[t][i]), results[t][v]);
+        }
+      }
+      UNROLL for (int v = 0; v < kScanVectors; ++v) store(to + at + v * kLanes, held[v]);
+    }
+    UNROLL for (int t = 0; t < kTokens; ++t) {
+      UNROLL for (int v = 0; v < kScanVectors; ++v) {
+        store(tokens[t].result + column + v * kLanes, results[t][v]);
+      }
+    }
+  }
+}
+
+struct StateSpace {
+  auto fields() { return std::tie(heads, groups, head_dim, state_dim, a_log, dt_bias, skip); }
+
+  int heads;
+  int groups;
+  int head_dim;
+  int state_dim;
+  const float* a_log;
+  const float* dt_bias;
+  const float* skip;
+};
+
+// A slot holds [heads][panels of head_dim][state_dim][32].
+void state_space(Step& step, View x, View b, View c, View dt, const StateSpace& spec,
+                 const StateLayer& state, View out) {
+  const Batch& batch = step.batch;
+  const int panels = divide_up(spec.head_dim, kPanel);
+  const size_t panel_floats = size_t(spec.state_dim) * kPanel;
+  step.pool.run(size_t(batch.sequences()) * spec.heads, [&](size_t task) {
+    const int sequence = int(task / spec.heads);
+    const int head = int(task % spec.heads);
+    const int group_column = head / (spec.heads / spec.groups) * spec.state_dim;
+    const int first = batch.row_starts[sequence], end = batch.row_starts[sequence + 1];
+    const float rate = -std::exp(spec.a_log[head]);
+
+    static thread_local Scratch scratch;
+    float* running = scratch.get<float>(panels * panel_floats);
+    const auto place = [&](int slot) {
+      return slot < 0 ? running : state.slot(slot) + head * panels * panel_floats;
+    };
+    const float* from = place(batch.state_in[sequence]);
+    if (from == running) std::fill_n(running, panels * panel_floats, 0.0f);
+
+    for (int row = first, count; row < end; row += count) {
+      // A pass ends at a row whose state is to be kept.
+      const int most = std::min(kScanTokens, end - row);
+      for (count = 1; count < most && batch.state_out[row + count - 1] < 0;) ++count;
+      float* to = place(batch.state_out[row + count - 1]);
+      ScanToken tokens[kScanTokens];
+      float steps[kScanTokens];
+      for (int t = 0; t < count; ++t) {
+        steps[t] = softplus(dt.row(row + t)[head] + spec.dt_bias[head]);
+        tokens[t].b = b.row(row + t) + group_column;
+        tokens[t].c = c.row(row + t) + group_column;
+        // This exp gives no subnormal number, which would slow every product with it.
+        tokens[t].decay = exp(splat(rate * steps[t]))[0];
+      }
+      for (int panel = 0; panel < panels; ++panel) {
+        const int column = head * spec.head_dim + panel * kPanel;
+        const int width = std::min(kPanel, spec.head_dim - panel * kPanel);
+        for (int t = 0; t < count; ++t) {
+          std::fill_n(tokens[t].input, kPanel, 0.0f);
+          for_lanes(width, [&](Lanes lanes) INLINED {
+            lanes.store(tokens[t].input, lanes.load(x.row(row + t) + column) * steps[t]);
+          });
+        }
+        const size_t offset = panel * panel_floats;
+        with_constant<kScanTokens>(count, [&](auto constant) INLINED {
+          scan<constant()>(from + offset, to + offset, spec.state_dim, tokens);
+        });
+        for (int t = 0; t < count; ++t) {
+          for_lanes(width, [&](Lanes lanes) INLINED {
+            const F32 skipped = lanes.load(x.row(row + t) + column) * spec.skip[head];
+            lanes.store(out.row(row + t) + column, lanes.load(tokens[t].result) + skipped);
+          });
+        }
+      }
+      from = to;
+    }
+  });
+}
+OPERATION(state_space);
 
 }  // namespace selfright::SELFRIGHT_ISA

@@ -7,29 +7,34 @@
 
 namespace selfright::SELFRIGHT_ISA {
 
-// Without a bias, it leaves the mean in.
-void layer_norm(Step& step, View x, std::span<const float> weight, const float* bias, float eps,
-                View out) {
-  const int size = int(weight.size());
+// Each `size` columns alone. Without a bias, it leaves the mean in.
+void normalize_runs(Step& step, View x, int size, std::span<const float> weight, const float* bias,
+                    float eps, View out) {
   for_rows(step.pool, x.rows, x.width, [&](int row) {
     for (int first = 0; first < x.width; first += size) {
       const float* from = x.row(row) + first;
       float* to = out.row(row) + first;
+      const float* gains = weight.data() + first % int(weight.size());
       F32 sum = {};
       if (bias) for_lanes(size, [&](Lanes lanes) INLINED { sum += lanes.load(from); });
       const float mean = sum_of_lanes(sum) / float(size);
       const float scale = 1 / std::sqrt(sum_of_squares(from, size, mean) / float(size) + eps);
       for_lanes(size, [&](Lanes lanes) INLINED {
-        const F32 value = (lanes.load(from) - mean) * scale * lanes.load(weight.data());
+        const F32 value = (lanes.load(from) - mean) * scale * lanes.load(gains);
         lanes.store(to, bias ? value + lanes.load(bias) : value);
       });
     }
   });
 }
+
+void layer_norm(Step& step, View x, std::span<const float> weight, const float* bias, float eps,
+                View out) {
+  normalize_runs(step, x, x.width, weight, bias, eps, out);
+}
 OPERATION(layer_norm);
 
-void rms_norm(Step& step, View x, std::span<const float> weight, float eps, View out) {
-  layer_norm(step, x, weight, nullptr, eps, out);
+void rms_norm(Step& step, View x, std::span<const float> weight, float eps, int run, View out) {
+  normalize_runs(step, x, run ? run : int(weight.size()), weight, nullptr, eps, out);
 }
 OPERATION(rms_norm);
 

@@ -97,6 +97,8 @@ INLINE F32 activate(F32 x, Activation activation) {
       return x * sigmoid(1.595769122f * fma(0.044715f * x, x * x, x));
     case Activation::relu:
       return max(F32{}, x);
+    case Activation::relu2:
+      return max(F32{}, x) * max(F32{}, x);
     case Activation::sigmoid:
       return sigmoid(x);
     default:

@@ -16,7 +16,7 @@ from selfright.ops.matrices import Floats, Ints, Linear, Matrix, Vector
 from selfright.ops.recording import OUTPUTS, TOKENS, Needs, Paged, Recording, State, operation
 from selfright.ops.recording import Tensor as Tensor
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +50,19 @@ class DeltaRule:
 
 
 @dataclass(frozen=True, eq=False)
+class StateSpace:
+    """Head h reads the b and c of group h // (heads // groups)."""
+
+    heads: int
+    groups: int
+    head_dim: int
+    state_dim: int
+    a_log: Vector  # [heads], as are the next two
+    dt_bias: Vector
+    skip: Vector
+
+
+@dataclass(frozen=True, eq=False)
 class Router:
     """Experts are chosen by score + bias, lowest index first on a tie, and weighted by score.
 
@@ -67,7 +80,9 @@ class Router:
 
 @dataclass(frozen=True, eq=False)
 class Expert:
-    gate: Linear
+    """down(activation(gate(x)) * up(x)), or with no gate, down(activation(up(x)))."""
+
+    gate: Linear | None
     up: Linear
     down: Linear
 
@@ -177,9 +192,13 @@ class Ops:
         return out
 
     @operation
-    def rms_norm(self, x: Tensor, weight: Vector, eps: float) -> Tensor:
-        """Each run of weight.size columns is normalised alone, so heads can be."""
+    def rms_norm(self, x: Tensor, weight: Vector, eps: float, run: int | None = None) -> Tensor:
+        """Each run of weight.size columns is normalised alone, so heads can be.
+
+        With `run`, the runs are that long instead, and the weight spans several.
+        """
         _divide("x", x.width, weight.size)
+        _divide(weight.name, weight.size, weight.size if run is None else run)
         return x.like()
 
     @operation
@@ -268,16 +287,34 @@ class Ops:
 
     @operation
     def latent_attention(
-        self, q_latent: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, scale: float
+        self,
+        q_latent: Tensor,
+        q_rope: Tensor,
+        latent: Tensor,
+        k_rope: Tensor,
+        scale: float,
+        selected: Tensor | None = None,
     ) -> Tensor:
         """Causal attention of all heads over one cached row [latent, k_rope] per token.
 
-        Head h's query is its parts of q_latent and q_rope; its values are the latents.
+        Head h's query is its parts of q_latent and q_rope; its values are the latents. A row
+        sees only the tokens that `selected` lists, if that is given: see `select_for_attention`.
         """
         heads, row = _divide("q_latent", q_latent.width, latent.width), latent.width + k_rope.width
         _same_size("q_rope", q_rope.width, heads * k_rope.width)
         self._uses(Paged(1, row, 0), scratch=(heads + 1) * row)
         return q_latent.like()
+
+    @operation
+    def select_for_attention(self, q: Tensor, k: Tensor, weights: Tensor, count: int) -> Tensor:
+        """The positions of the `count` best tokens up to each row's own, which first caches k.
+
+        A token scores the sum over the heads h of weights[h] * relu(q[h] @ its k), and the earlier
+        wins a tie. The positions ascend. A row that has fewer to choose from ends in -1s.
+        """
+        _same_size("q", q.width, weights.width * k.width)
+        self._uses(Paged(1, k.width, 0))
+        return q.like(count)
 
     @operation
     def dense_attention(
@@ -301,11 +338,18 @@ class Ops:
         return _attended(q, k, v, spec)
 
     @operation
-    def causal_conv(self, x: Tensor, weight: Vector) -> Tensor:
+    def causal_conv(self, x: Tensor, weight: Vector, bias: Vector | None = None) -> Tensor:
         """silu of a depthwise convolution over time; weight is [width, taps], oldest tap first."""
-        taps = _divide(weight.name, weight.size, x.width)
-        self._uses(State((taps - 1, x.width)))
-        return x.like()
+        return self._convolve(x, weight, bias)
+
+    @operation
+    def gated_conv(
+        self, x: Tensor, before: Tensor, after: Tensor, weight: Vector, bias: Vector | None = None
+    ) -> Tensor:
+        """after * the convolution of before * x, which is causal_conv's without the silu."""
+        _same_size("before", before.width, x.width)
+        _same_size("after", after.width, x.width)
+        return self._convolve(x, weight, bias, scratch=x.width)
 
     @operation
     def gated_delta(
@@ -328,6 +372,23 @@ class Ops:
         return v.like()
 
     @operation
+    def state_space(self, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, spec: StateSpace) -> Tensor:
+        """Mamba-2, token by token, over a state S [state_dim, head_dim] for each head.
+
+        With step = softplus(dt + dt_bias),
+            S = S * exp(-exp(a_log) * step) + outer(b, x * step)
+        and the result is c @ S + x * skip.
+        """
+        heads, grouped = spec.heads, spec.groups * spec.state_dim
+        _divide("heads", heads, spec.groups)
+        widths = (heads * spec.head_dim, grouped, grouped, heads)
+        for name, tensor, width in zip(("x", "b", "c", "dt"), (x, b, c, dt), widths, strict=True):
+            _same_size(name, tensor.width, width)
+        _holds(heads, spec.a_log, spec.dt_bias, spec.skip)
+        self._uses(State((heads, spec.state_dim, spec.head_dim)))
+        return x.like()
+
+    @operation
     def experts(
         self,
         x: Tensor,
@@ -339,7 +400,7 @@ class Ops:
         factors: Vector | None = None,
         weigh_inputs: Literal[True] | None = None,
     ) -> Tensor:
-        """Routes each row by its logits, and adds up its experts' gated MLPs, best first.
+        """Routes each row by its logits, and adds up its experts' MLPs, best first.
 
         An expert that is None lives on another rank, and adds nothing here. A chosen expert's
         weight is multiplied by its entry in `factors`. It scales the expert's result, or with
@@ -351,9 +412,11 @@ class Ops:
         choice = f"{router.top_k} from {router.top_groups} of {router.groups} groups"
         _expect(0 < router.top_k <= eligible <= len(experts), f"it cannot choose {choice}")
         _expect(clamp is None or activation == "silu", f"{activation} has no clamped form")
-        hidden = next((expert.gate.matrix.outputs for expert in experts if expert), 0)
+        gated = {expert.gate is not None for expert in experts if expert}
+        _expect(len(gated | ({True} if clamp else set())) < 2, "an expert lacks its gate")
+        hidden = next((expert.up.matrix.outputs for expert in experts if expert), 0)
         for expert in filter(None, experts):
-            _maps(expert.gate, x.width, hidden)
+            _maps(expert.gate or expert.up, x.width, hidden)
             _maps(expert.up, x.width, hidden)
             _maps(expert.down, hidden, x.width)
         self._uses(scratch=2 * router.top_k * (x.width + hidden))
@@ -386,6 +449,12 @@ class Ops:
     def _uses(self, cache: Paged | State | None = None, scratch: int = 0) -> None:
         call = self.recording.calls[-1]
         call.cache, call.scratch = cache, scratch
+
+    def _convolve(self, x: Tensor, weight: Vector, bias: Vector | None, scratch: int = 0) -> Tensor:
+        taps = _divide(weight.name, weight.size, x.width)
+        _holds(x.width, bias)
+        self._uses(State((taps - 1, x.width)), scratch)
+        return x.like()
 
     def _project(self, x: Tensor, layer: Linear) -> Tensor:
         _maps(layer, x.width, layer.matrix.outputs)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from selfright.backends.interface import Batch, Draw
-from selfright.ops import Attention, Clamp, DeltaRule, Expert, Rope, Router, record
+from selfright.ops import Attention, Clamp, DeltaRule, Expert, Rope, Router, StateSpace, record
 from selfright.ops.matrices import Affine, Dense, Fp8, Linear, Matrix, Rows, Vector
 from selfright.protocol.errors import ConfigError
 from tests.backends.cpu.support import (
@@ -70,6 +70,16 @@ MISSHAPEN = {
     "window": lambda ops, x, y: ops.paged_attention(x, x, x, replace(heads(), window=0)),
     "latent": lambda ops, x, y: ops.latent_attention(x, y, y, y, 1.0),
     "causal_conv": lambda ops, x, y: ops.causal_conv(x, vector(33)),
+    "conv's bias": lambda ops, x, y: ops.causal_conv(x, vector(32), vector(15)),
+    "conv's gate": lambda ops, x, y: ops.gated_conv(x, x, y, vector(32)),
+    "norm's run": lambda ops, x, y: ops.rms_norm(x, vector(8), 1e-6, 16),
+    "indexer": lambda ops, x, y: ops.select_for_attention(x, y, y, 4),
+    "mamba": lambda ops, x, y: ops.state_space(
+        x, x, y, y, StateSpace(2, 1, 8, 16, *[vector(2)] * 3)
+    ),
+    "one gate of two": lambda ops, x, y: ops.experts(
+        x, y, Router(1), [experts()[0], replace(experts()[0], gate=None)], "silu"
+    ),
     "delta's keys": lambda ops, x, y: ops.gated_delta(x, x, x, y, y, rule(key_dim=7)),
     "delta's gates": lambda ops, x, y: ops.gated_delta(x, x, x, x, y, rule()),
     "delta's decays": lambda ops, x, y: ops.gated_delta(x, x, x, y, y, rule(decays=3)),

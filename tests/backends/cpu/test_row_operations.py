@@ -29,7 +29,7 @@ from tests.backends.cpu.support import (
 
 pytestmark = pytest.mark.parametrize("isa", ISAS)
 
-ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
+ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"]
 
 
 def rope(turned, scale=1.0, axes=None):
@@ -44,7 +44,9 @@ def turning(heads, head_dim, turned, interleaved):
     )
 
 
-def mixture(count, router, width=19, hidden=13, bias=False, clamp=None, weighing=(), **more):
+def mixture(
+    count, router, width=19, hidden=13, bias=False, clamp=None, weighing=(), gated=True, **more
+):
     experts = [
         Expert(
             *(linear(hidden, width, seed=2 * i + j, bias=bias) for j in (0, 1)),
@@ -52,6 +54,7 @@ def mixture(count, router, width=19, hidden=13, bias=False, clamp=None, weighing
         )
         for i in range(count)
     ]
+    experts = experts if gated else [replace(expert, gate=None) for expert in experts]
     return Case(
         lambda ops, x, logits: ops.experts(x, logits, router, experts, "silu", clamp, *weighing),
         (width, count),
@@ -169,7 +172,7 @@ CASES = {
             ),
             (21,),
         )
-        for name, n in zip(ACTIVATIONS, (97, 33, 5, 64, 16), strict=True)
+        for name, n in zip(ACTIVATIONS, (97, 33, 5, 64, 40, 16), strict=True)
     },
     **{
         f"linears-{i}": Case(
@@ -187,6 +190,8 @@ CASES = {
     "experts-many-rows": mixture(2, Router(1), 3, 2, lengths=(530,)),
     "experts-biases": mixture(5, Router(2), bias=True),
     "experts-clamped": mixture(5, Router(2), hidden=37, bias=True, clamp=Clamp(1.5, 1.702)),
+    "experts-ungated": mixture(5, Router(2), bias=True, gated=False),
+    "rms_norm-runs": Case(lambda ops, x: ops.rms_norm(x, vector(57), 1e-5, 19), (114,)),
     "experts-one": mixture(1, Router(1)),
     "experts-all": mixture(3, Router(3, normalize=False), width=33, hidden=70),
     "experts-sigmoid": mixture(5, Router(2, "sigmoid", normalize=False, scale=0.5)),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from selfright.backends.interface import Batch
-from selfright.ops import Attention, DeltaRule
+from selfright.ops import Attention, DeltaRule, StateSpace
 from tests.backends.cpu.support import (
     ISAS,
     Case,
@@ -66,17 +66,49 @@ def with_distances(kind, window=None, radius=None, reach=None, lengths=(1, 17, 5
 def latent(heads, width, rope, lengths=LENGTHS):
     widths = [1, heads * width, heads * rope, width, rope]
 
-    def operate(ops, fused):
-        return ops.latent_attention(*ops.split(fused, widths)[1:], 2 * (width + rope) ** -0.5)
+    def operate(ops, fused, selected=None):
+        scale = 2 * (width + rope) ** -0.5
+        return ops.latent_attention(*ops.split(fused, widths)[1:], scale, selected)
 
     return Case(operate, (sum(widths),), lengths)
 
 
-def convolution(width, taps):
+def selection(heads, dim, count, lengths=LENGTHS, **more):
+    widths = [1, heads * dim, dim, heads]
+
+    def operate(ops, fused):
+        return ops.select_for_attention(*ops.split(fused, widths)[1:], count)
+
+    return Case(operate, (sum(widths),), lengths, **more)
+
+
+def sparse(heads, width, rope, count, lengths=LENGTHS):
+    dense, indexer = latent(heads, width, rope), selection(20, 8, count)
+
+    def operate(ops, fused, indexed):
+        return dense.operate(ops, fused, indexer.operate(ops, indexed))
+
+    return Case(operate, dense.widths + indexer.widths, lengths)
+
+
+def convolution(width, taps, bias=None):
     def operate(ops, x):
-        return ops.causal_conv(ops.split(x, [1, width])[1], vector(width * taps))
+        return ops.causal_conv(ops.split(x, [1, width])[1], vector(width * taps), bias)
 
     return Case(operate, (1 + width,), (1, 2, 3, 21))
+
+
+def gated_convolution(width, taps, bias=None):
+    def operate(ops, x):
+        return ops.gated_conv(*ops.split(x, [width] * 3), vector(width * taps), bias)
+
+    return Case(operate, (3 * width,), (1, 2, 3, 21))
+
+
+def mamba(heads, groups, dim, state_dim, **more):
+    spec = StateSpace(heads, groups, dim, state_dim, *(vector(heads, seed) for seed in range(3)))
+    widths = [heads * dim, groups * state_dim, groups * state_dim, heads]
+    return Case(lambda ops, x: ops.state_space(*ops.split(x, widths), spec), (sum(widths),), **more)
 
 
 def delta(key_heads, heads, key_dim, dim, **more):
@@ -114,9 +146,16 @@ PAGED = {
     "latent": latent(5, 24, 6),
     "latent-wide": latent(2, 512, 64, (18,)),
     "latent-long": latent(2, 13, 4, (600,)),
+    "sparse": sparse(5, 24, 6, 9),
 }
 STATEFUL = {
     **{f"conv-{n}-{taps}": convolution(n, taps) for n, taps in [(1, 2), (37, 4), (530, 7)]},
+    "conv-bias": convolution(530, 4, vector(530)),
+    "gated-conv": gated_convolution(37, 3),
+    "gated-conv-bias": gated_convolution(530, 2, vector(530)),
+    "mamba": mamba(4, 2, 64, 16),
+    "mamba-odd": mamba(3, 1, 37, 7),
+    "mamba-extreme-steps": mamba(4, 4, 8, 8, edit=stretch_the_gates),
     "delta": delta(2, 4, 16, 16),
     "delta-odd": delta(1, 3, 7, 37),
     "delta-128": delta(1, 1, 128, 128, lengths=(5,)),
@@ -136,7 +175,13 @@ CASES = {
     "dense-reach": with_distances("dense", reach=9),
     "dense-long-reach-and-bias": with_distances("dense", radius=280, reach=400, lengths=(600,)),
     "ahead": with_distances("paged", window=20, reach=30),
+    "sparse-long": sparse(2, 13, 4, 270, (330,)),  # the selected tokens fill more than a span
     **STATEFUL,
+}
+SELECTIONS = {
+    **{dtype: selection(37, 21, 7, options={"cache_dtype": dtype}) for dtype in CACHE_DTYPES},
+    "ties": selection(2, 8, 5, edit=zero_some_tokens),
+    "long": selection(3, 4, 6, (1500,)),  # more tokens than a task takes, and scores than are held
 }
 
 
@@ -148,6 +193,28 @@ def test_matches_the_reference(isa, name):
 @pytest.mark.parametrize("name", CASES)
 def test_batching_changes_no_bit(isa, name):
     assert_batching_changes_no_bit(CASES[name], isa, (1, 2, 1, 5, 1, 16, 3, 33, 1, 200))
+
+
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_the_same_tokens_are_selected_as_by_the_reference_in_any_batch(isa, name):
+    assert_same_bits(SELECTIONS[name].run(isa), SELECTIONS[name].expected)
+    assert_batching_changes_no_bit(SELECTIONS[name], isa, (1, 2, 5, 16, 33, 200))
+
+
+def test_selecting_every_token_gives_the_bits_of_dense_attention(isa):
+    assert_same_bits(sparse(5, 24, 6, 50).run(isa), PAGED["latent"].run(isa))
+
+
+def test_a_listed_position_that_a_row_cannot_see_reads_its_own_token(isa):
+    def run(position):
+        def list_it(x, selected):
+            selected[:] = position
+
+        return Case(PAGED["latent"].operate, (*PAGED["latent"].widths, 1), edit=list_it).run(isa)
+
+    own = normal(27, *PAGED["latent"].widths)[:, -30:-6]
+    for position in (-1, 1e9, np.nan):
+        assert_close(run(position), np.tile(own, 5))
 
 
 def test_a_sink_takes_its_share_of_the_softmax(isa):
@@ -230,7 +297,7 @@ def test_two_sequences_may_share_their_first_pages(isa):
     assert_same_bits(program.result(), np.concatenate([tail, tail]))
 
 
-@pytest.mark.parametrize("name", ["conv-37-4", "delta-odd"])
+@pytest.mark.parametrize("name", ["conv-37-4", "gated-conv", "delta-odd", "mamba-odd"])
 def test_a_sequence_goes_on_from_the_state_saved_after_any_row(isa, name):
     case = STATEFUL[name]
     x = normal(9, *case.widths)

@@ -361,7 +361,7 @@ class CudaOps(Exchanges):
         out = self._on.empty(len(logits.data), x.width)
         if not here:
             return Value(out.zero_())
-        layers = [layer for e in here.values() for layer in (e.gate, e.up, e.down)]
+        layers = [layer for e in here.values() for layer in (e.gate, e.up, e.down) if layer]
         floats = router.top_k * (3 * layers[0].matrix.outputs + x.width)
         if clamp or any(layer.bias for layer in layers):  # their temporaries
             floats *= 3
@@ -386,7 +386,11 @@ class CudaOps(Exchanges):
             return self._product(self._input_to(stack, x), stack, grouping, added=added)
 
         hidden: Value
-        if clamp is None and all(can_join(e.gate.matrix, e.up.matrix) for e in here.values()):
+        pairs = [(e.gate.matrix, e.up.matrix) for e in here.values() if e.gate]
+        if not pairs:
+            up = product(x, "up")
+            hidden = Deferred(up.stack.outputs, partial(up.compute, activation=activation))
+        elif clamp is None and all(can_join(*pair) for pair in pairs):
             both = product(x, "gate", "up")
             compute = partial(both.compute, activation=activation, gated=True)
             hidden = Deferred(both.stack.outputs // 2, compute)

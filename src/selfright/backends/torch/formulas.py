@@ -14,6 +14,7 @@ ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
     "sigmoid": torch.sigmoid,
 }
 
@@ -71,6 +72,14 @@ def attend(
             scores = torch.cat([scores, last], -1)
         results.append(torch.einsum("hgrt,thd->rhgd", scores.softmax(-1)[..., : len(v)], v))
     return torch.cat(results).flatten(1)
+
+
+def best_tokens(
+    q: torch.Tensor, k: torch.Tensor, weights: torch.Tensor, count: int
+) -> torch.Tensor:
+    """One row's positions, ascending: q is [heads, dim], k [tokens, dim] and weights [heads]."""
+    scores = weights @ F.relu(q @ k.T)
+    return scores.argsort(descending=True, stable=True)[:count].sort().values
 
 
 def turn(heads: torch.Tensor, angles: torch.Tensor, interleaved: bool) -> torch.Tensor:

@@ -19,6 +19,7 @@ from selfright.backends.torch.exchange import Exchanges
 from selfright.backends.torch.formulas import (
     ACTIVATIONS,
     attend,
+    best_tokens,
     clamped_swiglu,
     route,
     turn,
@@ -27,7 +28,7 @@ from selfright.backends.torch.formulas import (
 from selfright.backends.torch.replay import Value
 from selfright.backends.torch.step import Step, indices
 from selfright.backends.torch.weights import Weights
-from selfright.ops import Activation, Attention, Clamp, DeltaRule, Expert, Rope, Router
+from selfright.ops import Activation, Attention, Clamp, DeltaRule, Expert, Rope, Router, StateSpace
 from selfright.ops.matrices import Linear, Matrix, Vector
 
 
@@ -120,10 +121,10 @@ class Reference(Exchanges):
         gates, ups = self.linears(x, [gate, up])
         return self.gate(ups, gates, activation)
 
-    def rms_norm(self, x: Wide, weight: Vector, eps: float) -> Wide:
-        runs = x.heads(-1, weight.size)
+    def rms_norm(self, x: Wide, weight: Vector, eps: float, run: int | None = None) -> Wide:
+        runs = x.heads(-1, run or weight.size)
         scale = torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps)
-        return Wide(runs * scale * self._weight(weight))
+        return Wide((runs * scale).flatten(1) * self._weight(weight).repeat(x.width // weight.size))
 
     def layer_norm(self, x: Wide, weight: Vector, bias: Vector, eps: float) -> Wide:
         return Wide(F.layer_norm(x.data, [x.width], self._weight(weight), self._weight(bias), eps))
@@ -202,6 +203,7 @@ class Reference(Exchanges):
         k_rope: Wide,
         scale: float,
         cache: Sequence[PagedRows],
+        selected: Wide | None = None,
     ) -> Wide:
         heads = q_latent.width // latent.width
         queries = torch.cat(
@@ -215,7 +217,28 @@ class Reference(Exchanges):
         result = q_latent.blank(q_latent.width)
         for span in spans:
             keys = rows.read(span.places)
-            result[span.rows] = attend(queries[span.rows], keys, keys[..., : latent.width], scale)
+            values = keys[..., : latent.width]
+            if selected is None:
+                result[span.rows] = attend(queries[span.rows], keys, values, scale)
+                continue
+            for row in range(span.rows.start, span.rows.stop):
+                seen = selected.data[row, : self._step.positions[row] + 1].long()
+                result[row] = attend(queries[row, None], keys[seen], values[seen], scale)[0]
+        return Wide(result)
+
+    def select_for_attention(
+        self, q: Wide, k: Wide, weights: Wide, count: int, cache: Sequence[PagedRows]
+    ) -> Wide:
+        (rows,) = cache
+        for span in self._step.spans:
+            rows.write(span.new_places, k.data[span.rows, None])
+        queries, result = q.heads(weights.width, k.width), q.blank(count) - 1
+        for span in self._step.spans:
+            keys = rows.read(span.places)[:, 0]
+            for row in range(span.rows.start, span.rows.stop):
+                seen = keys[: self._step.positions[row] + 1]
+                best = best_tokens(queries[row], seen, weights.data[row], count)
+                result[row, : len(best)] = best
         return Wide(result)
 
     def dense_attention(
@@ -242,7 +265,25 @@ class Reference(Exchanges):
             )
         return Wide(result)
 
-    def causal_conv(self, x: Wide, weight: Vector, cache: Sequence[StateSlots]) -> Wide:
+    def causal_conv(
+        self, x: Wide, weight: Vector, cache: Sequence[StateSlots], bias: Vector | None = None
+    ) -> Wide:
+        return Wide(F.silu(self._convolve(x, weight, bias, cache)))
+
+    def gated_conv(
+        self,
+        x: Wide,
+        before: Wide,
+        after: Wide,
+        weight: Vector,
+        cache: Sequence[StateSlots],
+        bias: Vector | None = None,
+    ) -> Wide:
+        return Wide(after.data * self._convolve(Wide(before.data * x.data), weight, bias, cache))
+
+    def _convolve(
+        self, x: Wide, weight: Vector, bias: Vector | None, cache: Sequence[StateSlots]
+    ) -> torch.Tensor:
         filters = self._weight(weight).unflatten(0, (x.width, -1))
         taps = filters.shape[1]
         (tails,) = cache
@@ -252,7 +293,7 @@ class Reference(Exchanges):
             result[span.rows] = (padded.unfold(0, taps, 1) * filters).sum(-1)
             for row, slot in enumerate(span.state_out):
                 tails.write(slot, padded[row + 1 : row + taps])
-        return Wide(F.silu(result))
+        return result if bias is None else result + self._weight(bias)
 
     def gated_delta(
         self,
@@ -285,6 +326,27 @@ class Reference(Exchanges):
                 states.write(slot, state)
         return Wide(result * spec.key_dim**-0.5)
 
+    def state_space(
+        self, x: Wide, b: Wide, c: Wide, dt: Wide, spec: StateSpace, cache: Sequence[StateSlots]
+    ) -> Wide:
+        group = torch.arange(spec.heads) // (spec.heads // spec.groups)
+        writes, reads = (each.heads(spec.groups, spec.state_dim, 1) for each in (b, c))
+        values = x.heads(spec.heads, spec.head_dim)
+        steps = F.softplus(dt.data + self._weight(spec.dt_bias))
+        decays = torch.exp(-self._weight(spec.a_log).exp() * steps)[..., None, None]
+        inputs = (values * steps[..., None])[:, :, None]
+
+        (states,) = cache
+        result = values * self._weight(spec.skip)[:, None]
+        for span in self._step.spans:
+            state = states.read(span.state_in)
+            for row, slot in enumerate(span.state_out, span.rows.start):
+                # Rounded as in gated_delta.
+                state = (state * decays[row] + writes[row, group] * inputs[row]).float().double()
+                result[row] += (reads[row, group] * state).sum(1)
+                states.write(slot, state)
+        return Wide(result)
+
     def experts(
         self,
         x: Wide,
@@ -307,12 +369,13 @@ class Reference(Exchanges):
             rows, ranks = torch.where(chosen == index)
             if expert is None or not len(rows):
                 continue
-            gate, up = self.linears(
-                Wide(x.data[rows] * before[rows, ranks, None]), [expert.gate, expert.up]
-            )
-            if clamp is None:
-                hidden = self.gate(up, gate, activation)
+            inputs = Wide(x.data[rows] * before[rows, ranks, None])
+            if expert.gate is None:
+                hidden = self.linear(inputs, expert.up, activation)
+            elif clamp is None:
+                hidden = self.gated_linear(inputs, expert.gate, expert.up, activation)
             else:
+                gate, up = self.linears(inputs, [expert.gate, expert.up])
                 hidden = Wide(clamped_swiglu(gate.data, up.data, clamp))
             result[rows] += self.linear(hidden, expert.down).data * weights[rows, ranks, None]
         return Wide(result)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
-from selfright.models.blocks import FeedForward, GatedMLP
+from selfright.models.blocks import FeedForward
 from selfright.models.blocks.shard import Shard
 from selfright.models.settings import Settings
-from selfright.models.source import Scope, split_outputs
+from selfright.models.source import Scope, outputs_of, split_outputs
 from selfright.ops import Activation, Clamp, Expert, Ops, Router, Tensor
 from selfright.ops.matrices import Linear
 
@@ -73,8 +73,9 @@ class MixtureOfExperts:
         return replace(self, experts=experts, shared=self.shared and self.shared.share(shard))
 
     def _share_of(self, expert: Expert, shard: Shard) -> Expert:
-        part = GatedMLP(expert.gate, expert.up, expert.down, self.activation).share(shard)
-        return Expert(part.gate, part.up, part.down)
+        part = shard.part(expert.up.matrix.outputs, "columns in an MLP")
+        gate = expert.gate and outputs_of(expert.gate, part)
+        return Expert(gate, outputs_of(expert.up, part), shard.inputs_of(expert.down, part))
 
 
 def grouped_router(scope: Scope, settings: Settings, scale: float) -> Router:

@@ -91,6 +91,8 @@ def activate(x, ACTIVATION: tl.constexpr):
         x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)  # unlike a maximum, it passes a NaN on
+    elif ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
     elif ACTIVATION == "sigmoid":
         x = tl.sigmoid(x)
     return x
