@@ -214,6 +214,7 @@ def test_in_the_background_and_displaced_by_a_live_request(setup):
     assert client.totals["preemptions"] and client.finish_order[0] == 0
 
 
+@pytest.mark.parametrize("setup", SETUPS + BRIEF_SETUPS, indirect=True)
 def test_resumed_by_a_new_worker(setup):
     greedy, seeded = setup.specs
     cuts = [
@@ -246,6 +247,7 @@ class Oracle:
         pass
 
 
+@pytest.mark.parametrize("setup", SETUPS + BRIEF_SETUPS, indirect=True)
 def test_with_drafts_right_and_wrong(setup):
     client = setup.client()
     client.loop.proposer = Oracle(setup.alone)

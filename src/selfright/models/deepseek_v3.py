@@ -1,26 +1,29 @@
-"""DeepSeek V3: latent attention, and experts that are routed by group."""
+"""DeepSeek V3 and Kimi K2: latent attention, and experts that are routed by group."""
 
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import ClassVar, TypeVar
 
 import numpy as np
 
-from selfright.models.blocks import Angles, FeedForward, GatedMLP, Mixer, RMSNorm
-from selfright.models.blocks.experts import MixtureOfExperts
+from selfright.models.blocks import Angles, FeedForward, Layer, Mixer, RMSNorm
+from selfright.models.blocks.experts import grouped_mixture
 from selfright.models.blocks.rope import RopeSettings, yarn_gain
 from selfright.models.blocks.shard import Shard
 from selfright.models.llama import Llama
 from selfright.models.source import Scope, Source, outputs_of, split_heads, split_outputs
-from selfright.ops import Ops, Rope, Router, Tensor
+from selfright.ops import Ops, Rope, Tensor
 from selfright.ops.matrices import Dense, Matrix, Rows
 
 _LATENT_EPS = 1e-6  # whatever rms_norm_eps says, as in the authors' code
+_Attention = TypeVar("_Attention", bound="LatentAttention")
 
 
-class _LatentAttention:
+class LatentAttention:
     """Only the latent row is cached, and it is never expanded into keys and values.
 
     Each head's key projection is applied to its query instead, and its value projection to its
@@ -63,20 +66,24 @@ class _LatentAttention:
 
     def __call__(self, ops: Ops, x: Tensor, angles: Angles, residual: Tensor | None) -> Tensor:
         latent, k_rope, *compressed_query = ops.linears(x, self.inputs)
-        if self.query_norm is not None:
-            x = self.query_norm(ops, compressed_query[0])
-        q_plain, q_rope = ops.linears(x, self.queries)
+        query = x if self.query_norm is None else self.query_norm(ops, compressed_query[0])
+        q_plain, q_rope = ops.linears(query, self.queries)
         mixed = ops.latent_attention(
             ops.head_linear(q_plain, self.into_latent),
             ops.rope(q_rope, angles[self.rope], self.rotary, self.interleaved),
             self.latent_norm(ops, latent),
             ops.rope(k_rope, angles[self.rope], self.rotary, self.interleaved),
             self.scale,
+            self.select(ops, x, query, angles[self.rope]),
         )
         values = ops.head_linear(mixed, self.out_of_latent)
         return ops.linear(values, self.output, residual=residual)
 
-    def share(self, shard: Shard) -> _LatentAttention:
+    def select(self, ops: Ops, x: Tensor, query: Tensor, angles: Tensor) -> Tensor | None:
+        """The tokens that each row sees, if not all. `query` is what its heads are made from."""
+        return None
+
+    def share(self: _Attention, shard: Shard) -> _Attention:
         """Every head reads the latent row, so every rank computes and caches all of it."""
         count = len(self.into_latent)
         heads = shard.part(count, "attention heads")
@@ -109,18 +116,13 @@ def _transposed(matrix: Matrix) -> Matrix:
 
 
 class DeepseekV3(Llama):
-    architectures = ("DeepseekV3ForCausalLM",)
-    model_types = ("deepseek_v3",)
+    architectures: ClassVar[Sequence[str]] = ("DeepseekV3ForCausalLM",)
+    model_types: ClassVar[Sequence[str]] = ("deepseek_v3",)
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self.settings.only("scoring_func", "sigmoid")
-        self.settings.only("topk_method", "noaux_tc")
         self.settings.only("moe_layer_freq", 1)
-        self.settings.only("index_topk")
-        # The layers after the last predict further tokens, for drafting.
-        extra = self.settings.count("num_nextn_predict_layers", 1, least=0)
-        source.ignored.extend(f"model.layers.{self.depth + index}.*" for index in range(extra))
+        self.skip_drafting_layers()
 
     @cached_property
     def rope(self) -> Rope:
@@ -136,28 +138,30 @@ class DeepseekV3(Llama):
         return yarn_gain(rope.factor, rope.parameters.number("mscale_all_dim")) ** 2
 
     def mixer(self, layer: Scope, index: int) -> Mixer:
-        return _LatentAttention(layer / "self_attn", self)
+        return LatentAttention(layer / "self_attn", self)
 
     def mlp(self, scope: Scope, index: int) -> FeedForward:
         settings = self.settings
-        if index < settings.count("first_k_dense_replace", least=0):
+        if not self.is_sparse(index, index >= settings.count("first_k_dense_replace", 3, least=0)):
             return super().mlp(scope, index)
-        count, groups = settings.count("n_routed_experts"), settings.count("n_group", 1)
-        if count % groups or (groups > 1 and count < 2 * groups):
-            raise settings.error("n_group", f"{count} experts must make equal groups of 2 or more")
-        router = Router(
-            settings.count("num_experts_per_tok"),
-            scoring="sigmoid",
-            normalize=settings.flag("norm_topk_prob", True),
-            scale=settings.number("routed_scaling_factor"),
-            bias=(scope / "gate.e_score_correction_bias").vector(count),
-            groups=groups,
-            top_groups=settings.count("topk_group", 1),
-        )
-        if router.top_groups > groups:
-            raise settings.error("topk_group", f"there are only {groups} groups")
-        shared = None
-        if sharing := settings.count("n_shared_experts", 0, least=0):
-            inner = sharing * settings.size("moe_intermediate_size")
-            shared = GatedMLP.load(scope / "shared_experts", self.hidden, inner, self.activation)
-        return MixtureOfExperts.load(scope, settings, count, router, self.activation, shared)
+        scale = settings.number("routed_scaling_factor")
+        return grouped_mixture(scope, settings, scale, self.activation)
+
+
+class KimiK25(DeepseekV3):
+    """Kimi K2.5's language model."""
+
+    # As it is published, and as transformers saves it.
+    architectures = ("KimiK25ForConditionalGeneration", "Kimi_K25ForConditionalGeneration")
+    model_types = ("kimi_k25",)
+    body_names = ("language_model.model", "model.language_model", "language_model")
+    head_names = ("language_model.lm_head", "lm_head")
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        source.ignored.extend(["*vision_tower.*", "*mm_projector.*"])
+
+    def layer(self, scope: Scope, index: int) -> Layer:
+        """transformers saves the layers under the name that the vision tower's have."""
+        layers = self.body.find("layers", "blocks", holding="0.input_layernorm.weight")
+        return super().layer(layers / index, index)

@@ -50,7 +50,9 @@ class Llama(Transformer):
     # Where the layers and the head may lie, the published name first.
     body_names: tuple[str, ...] = ("model", "")
     head_names: tuple[str, ...] = ("lm_head",)
+    final_norm_name = "norm"
     activation_key = "hidden_act"
+    eps_key = "rms_norm_eps"
     has_qk_norms = False
     qk_norms_span_heads = False  # one norm covers all heads, not each alone
 
@@ -64,14 +66,14 @@ class Llama(Transformer):
             raise settings.error("num_key_value_heads", f"it must divide the {self.heads} heads")
         self.head_dim = settings.size("head_dim", self.hidden // self.heads or None)
         self.depth = settings.count("num_hidden_layers")
-        self.eps = settings.number("rms_norm_eps", 1e-6)
+        self.eps = settings.number(self.eps_key, 1e-6)
         self.activation = settings.activation(self.activation_key, "silu")
         settings.only("dual_chunk_attention_config")
 
         self.body = body = source.root.find(*self.body_names, holding="embed_tokens.weight")
         self.embedding = self.load_embedding(body / "embed_tokens", self.hidden)
         self.layers = [self.layer(body / "layers" / index, index) for index in range(self.depth)]
-        self.final_norm = self.norm(body / "norm", self.hidden)
+        self.final_norm = self.norm(body / self.final_norm_name, self.hidden)
         head = source.root.find(*self.head_names, holding="weight")
         self.head = self.load_head(head, self.embedding)
 

@@ -41,24 +41,25 @@ class FeedForward(Protocol):
 class RMSNorm:
     weight: Vector
     eps: float
+    run: int | None = None  # this many columns are normalised together, if not the weight's size
 
     @classmethod
     def unweighted(cls, scope: Scope, size: int, eps: float) -> RMSNorm:
         return cls(constant(scope.name, 1.0, size), eps)
 
     def times(self, factor: float) -> RMSNorm:
-        return RMSNorm(self.weight.map(lambda weight: weight * factor), self.eps)
+        return replace(self, weight=self.weight.map(lambda weight: weight * factor))
 
     def zero_centred(self) -> RMSNorm:
         """For checkpoints that store each weight less one."""
-        return RMSNorm(self.weight.map(lambda weight: weight + 1), self.eps)
+        return replace(self, weight=self.weight.map(lambda weight: weight + 1))
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        return ops.rms_norm(x, self.weight, self.eps)
+        return ops.rms_norm(x, self.weight, self.eps, self.run)
 
 
 @dataclass(frozen=True)
-class _GatheredNorm:
+class GatheredNorm:
     """One rank's columns of a norm that covers those of all ranks."""
 
     whole: RMSNorm
@@ -77,7 +78,7 @@ def _share_of_norm(norm: Norm, shard: Shard, head_dim: int, width: int) -> Norm:
     size = width * shard.tensor_size
     copies = size // norm.weight.size
     weight = norm.weight.map(lambda w: np.repeat(w.reshape(-1, width), copies, 0).ravel(), size)
-    return _GatheredNorm(RMSNorm(weight, norm.eps), shard)
+    return GatheredNorm(RMSNorm(weight, norm.eps), shard)
 
 
 class LayerNorm:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
-from selfright.models.blocks import FeedForward
+from selfright.models.blocks import FeedForward, GatedMLP
 from selfright.models.blocks.shard import Shard
 from selfright.models.settings import Settings
 from selfright.models.source import Scope, outputs_of, split_outputs
@@ -138,8 +138,14 @@ def load_experts(
             for index in range(count)
         ]
     # Stacked, as [experts, 2 * inner, hidden] and [experts, hidden, inner], or each transposed.
-    stacked = scope.checkpoint.matrix
-    gate_up = Linear(stacked(f"{scope.name}.gate_up_proj", count * 2 * inner, hidden, transposed))
-    downs = Linear(stacked(f"{scope.name}.down_proj", count * hidden, inner, transposed))
-    halves = split_outputs(gate_up, *[inner] * (2 * count))
-    return list(map(Expert, halves[::2], halves[1::2], split_outputs(downs, *[hidden] * count)))
+    halves = unstacked(scope / "gate_up_proj", 2 * count, inner, hidden, transposed)
+    downs = unstacked(scope / "down_proj", count, hidden, inner, transposed)
+    return list(map(Expert, halves[::2], halves[1::2], downs))
+
+
+def unstacked(
+    tensor: Scope, count: int, outputs: int, inputs: int, transposed: bool = False
+) -> list[Linear]:
+    """The projections that one tensor holds, one after another."""
+    stack = tensor.checkpoint.matrix(tensor.name, count * outputs, inputs, transposed)
+    return split_outputs(Linear(stack), *[outputs] * count)

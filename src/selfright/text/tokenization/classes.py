@@ -19,7 +19,7 @@ _ALIASES: dict[str | None, str] = {
 }
 # For these model types, transformers goes by the type and not by the class that the files name.
 _FIXED_CLASSES = {
-    **dict.fromkeys(("granite", "mistral", "mixtral", "phi3"), GENERIC),
+    **dict.fromkeys(("granite", "granitemoehybrid", "mistral", "mixtral", "phi3"), GENERIC),
     **dict.fromkeys(
         ("ministral", "ministral3", "mistral3", "minimax_m2", "mimo_v2_flash"), GENERIC
     ),
@@ -29,7 +29,7 @@ _FIXED_CLASSES = {
 }
 _USUAL_CLASSES = {
     **dict.fromkeys(("gpt2", "opt"), "GPT2"),
-    **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2"),
+    **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2"),
     "qwen3_5_text": "Qwen3_5",
     **dict.fromkeys(("gemma3", "gemma3_text"), "Gemma"),
     "bert": "Bert",
