@@ -230,10 +230,11 @@ class Reference(Exchanges):
         self, q: Wide, k: Wide, weights: Wide, count: int, cache: Sequence[PagedRows]
     ) -> Wide:
         (rows,) = cache
-        for span in self._step.spans:
+        spans = self._step.spans_in(rows.table)
+        for span in spans:
             rows.write(span.new_places, k.data[span.rows, None])
         queries, result = q.heads(weights.width, k.width), q.blank(count) - 1
-        for span in self._step.spans:
+        for span in spans:
             keys = rows.read(span.places)[:, 0]
             for row in range(span.rows.start, span.rows.stop):
                 seen = keys[: self._step.positions[row] + 1]
