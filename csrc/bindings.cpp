@@ -126,23 +126,31 @@ nb::list sample(Program& program, nb::iterable sources, nb::callable make_drawn)
   return out;
 }
 
-void append_rows(Matrix& matrix, const Device& device, Arena& arena,
-                 Array<nb::ro, nb::ndim<2>> values, std::optional<Table> scales,
-                 std::optional<Table> offsets) {
+using AnyTable = Array<nb::ro, nb::ndim<2>>;
+
+void append_rows(Matrix& matrix, const Device& device, Arena& arena, AnyTable values,
+                 std::optional<AnyTable> scales, std::optional<AnyTable> offsets,
+                 std::optional<Table> factors) {
   const Layout& source = matrix.source;
   const size_t rows = values.shape(0);
   check(values.shape(1) == size_t(matrix.inputs) && rows <= size_t(matrix.outputs) &&
             values.itemsize() == size_t(divide_up(source.bits(), 8)),
         matrix.name, ": the values do not have its shape and type");
-  const auto per_group = [&](const std::optional<Table>& table, bool needed) -> const float* {
-    if (!needed) return nullptr;
-    check(table && table->shape(0) == rows && table->shape(1) == size_t(source.groups()),
-          matrix.name, ": its scales and offsets must be [", rows, ", ", source.groups(), "]");
-    return table->data();
+  const auto per_group = [&](const std::optional<AnyTable>& table, bool needed) {
+    const size_t groups = matrix.source_groups(), bytes = source.scale_bytes();
+    check(!needed || (table && table->shape(0) == rows && table->shape(1) == groups &&
+                      table->itemsize() == bytes),
+          matrix.name, ": its scales and offsets must be [", rows, ", ", groups, "], of ", bytes,
+          " bytes each");
+    return needed ? static_cast<const std::byte*>(table->data()) : nullptr;
   };
+  check(!source.is_coded() || (factors && factors->shape(0) == rows &&
+                               factors->shape(1) == size_t(source.factors())),
+        matrix.name, ": its factors must be [", rows, ", ", source.factors(), "]");
   const SourceRows part{static_cast<const std::byte*>(values.data()),
                         per_group(scales, source.group_header_bytes() > 0),
-                        per_group(offsets, source.is_affine()), int(rows)};
+                        per_group(offsets, source.is_affine() || source.coding.shape.offsets),
+                        source.is_coded() ? factors->data() : nullptr, int(rows)};
   const nb::gil_scoped_release release;
   matrix.append(device.kernels, arena, part);
 }
@@ -213,16 +221,30 @@ void bind_weights(nb::module_& m) {
       .value("affine4", Format::affine4)
       .value("affine8", Format::affine8)
       .value("rotated4", Format::rotated4)
-      .value("rotated8", Format::rotated8);
+      .value("rotated8", Format::rotated8)
+      .value("coded", Format::coded);
+  nb::enum_<ScaleType>(m, "ScaleType")
+      .value("float16", ScaleType::float16)
+      .value("int8", ScaleType::int8)
+      .value("e8m0", ScaleType::e8m0)
+      .value("e4m3", ScaleType::e4m3);
   m.attr("PANEL") = kPanel;
   nb::class_<Arena>(m, "Arena").def(nb::init<>());
-  nb::class_<Layout>(m, "Layout").def(nb::init<Format, int, int, bool>());
+  nb::class_<Layout>(m, "Layout")
+      .def(nb::init<Format, int, int, bool>())
+      .def(nb::init<int, const std::vector<int>&, int, ScaleType, std::optional<int>, bool>(),
+           "inputs"_a, "levels"_a, "group"_a, "scale"_a, "span"_a.none(), "offsets"_a);
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<std::string, int, int, Layout, Format>())
       .def_prop_ro("expected_bytes", &Matrix::expected_bytes)
       .def("set_order", &Matrix::set_order)
       .def("append", append_rows, "device"_a, "arena"_a, "values"_a, "scales"_a.none(),
-           "offsets"_a.none())
+           "offsets"_a.none(), "factors"_a = nb::none())
+      .def("map",
+           [](Matrix& matrix, Array<const uint8_t, nb::ndim<1>> bytes) {
+             auto* data = reinterpret_cast<std::byte*>(const_cast<uint8_t*>(bytes.data()));
+             matrix.map({data, [bytes](std::byte*) {}}, bytes.size());
+           })
       .def(
           "data", [](Matrix& matrix) { return byte_array(matrix.data(), matrix.bytes()); },
           nb::rv_policy::reference_internal)

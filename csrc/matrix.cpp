@@ -1,6 +1,7 @@
 #include "matrix.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "check.h"
@@ -25,8 +26,42 @@ Layout::Layout(Format format_, int inputs, int group_, bool compact_)
   group = grouped ? group_ : format == Format::rotated4 ? kRotation : depth;
 }
 
+Layout::Layout(int inputs, const std::vector<int>& levels, int group_, ScaleType scale,
+               std::optional<int> span, bool offsets)
+    : Layout(Format::coded, inputs, inputs, false) {
+  const int count = int(levels.size());
+  coding.shape = {int(std::bit_width(levels.size() - 1)), group_, offsets};
+  check(coding.shape_index() < std::ssize(kCodeShapes) && scale != ScaleType::float32 &&
+            (!offsets || scale == ScaleType::int8),
+        "no kernel reads ", count, " levels with such scales for each ", group_, " weights");
+  block = group = group_;
+  depth = round_up(inputs, kChunk);
+  coding.scale = scale;
+  coding.span = std::min(span.value_or(depth), depth);
+  check(coding.span > 0 && coding.span % kChunk == 0, "a span of ", coding.span,
+        " weights is not a multiple of ", kChunk);
+  const auto [lowest, highest] = std::ranges::minmax(levels);
+  check(lowest >= -128 && highest <= 127, "a level does not fit a byte");
+  coding.zero = -lowest;
+  for (int code = 0; code < count; ++code) {
+    const int level = levels[code] + coding.zero;
+    if (coding.shape.has_table()) coding.table[code] = uint8_t(level);
+    check(coding.shape.has_table() || level == code, "these levels must be consecutive");
+  }
+}
+
+int Layout::scale_bytes() const {
+  return coding.scale == ScaleType::float32 ? 4 : coding.scale == ScaleType::float16 ? 2 : 1;
+}
+
+int Layout::factors() const {
+  return is_coded() ? divide_up(depth, coding.span) * (coding.shape.offsets ? 2 : 1) : 0;
+}
+
 int Layout::bits() const {
   switch (format) {
+    case Format::coded:
+      return coding.shape.bits;
     case Format::float32:
       return 32;
     case Format::fp8:
@@ -42,6 +77,7 @@ int Layout::bits() const {
 }
 
 size_t Layout::group_header_bytes() const {
+  if (is_coded()) return kPanel * (scale_bytes() + coding.shape.offsets);
   if (is_affine()) return compact ? kPanelLine : 2 * kPanelLine;
   if (format == Format::rotated4) return kPanelLine / 2;
   return format == Format::fp8 || format == Format::rotated8 ? kPanelLine : 0;
@@ -53,8 +89,9 @@ size_t Layout::packed_header_bytes() const {
 }
 
 size_t Layout::max_panel_bytes() const {
-  return packed_header_bytes() + groups() * group_header_bytes() +
-         size_t(depth) * kPanel * bits() / 8;
+  const size_t headers =
+      packed_header_bytes() + groups() * group_header_bytes() + size_t(factors()) * kPanelLine;
+  return round_up(headers + size_t(depth) * kPanel * bits() / 8, kCacheLine);
 }
 
 Matrix::Matrix(std::string name_, int outputs_, int inputs_, Layout source_, Format format)
@@ -62,9 +99,10 @@ Matrix::Matrix(std::string name_, int outputs_, int inputs_, Layout source_, For
       outputs(outputs_),
       inputs(inputs_),
       source(source_),
-      layout(format, inputs, source.group, source.compact) {
+      layout(format == source.format ? source
+                                     : Layout(format, inputs, source.group, source.compact)) {
   check(outputs >= 1 && outputs <= 1 << 28, name, " cannot have ", outputs, " outputs");
-  check(!source.is_rotated() && source.format != Format::packed_bfloat16 &&
+  check(source.bits() > 0 && !source.is_rotated() && source.format != Format::packed_bfloat16 &&
             (format == source.format || layout.is_rotated() ||
              (format == Format::packed_bfloat16 && source.format == Format::bfloat16)),
         name, " cannot be converted to that format");
@@ -82,10 +120,11 @@ void Matrix::append(const Kernels& kernels, Arena& arena, const SourceRows& rows
   const int end = loaded_outputs_ + rows.count;
   check(rows.count > 0 && (end == outputs || (end < outputs && end % kPanel == 0)), name,
         ": outputs must be loaded once each, in whole panels");
-  const size_t groups = source.groups();
+  const size_t groups = source_groups();
   if (source.format == Format::fp8) {
     // The decoder multiplies each scale by 2^120.
-    check(std::none_of(rows.scales, rows.scales + rows.count * groups,
+    const float* scales = reinterpret_cast<const float*>(rows.scales);
+    check(std::none_of(scales, scales + rows.count * groups,
                        [](float scale) { return std::abs(scale) >= 256; }),
           name, " has an FP8 scale of 256 or more, which no trained weight needs");
   }
@@ -95,9 +134,14 @@ void Matrix::append(const Kernels& kernels, Arena& arena, const SourceRows& rows
   }
   const size_t row_bytes = size_t(inputs) * divide_up(source.bits(), 8);
   for (int row = 0; row < rows.count; row += kPanel) {
-    const SourceRows part{
-        rows.values + row * row_bytes, rows.scales ? rows.scales + row * groups : nullptr,
-        rows.offsets ? rows.offsets + row * groups : nullptr, std::min(kPanel, rows.count - row)};
+    const auto from_row = [&](auto* table, size_t width) {
+      return table ? table + row * width : nullptr;
+    };
+    const size_t scale_bytes = groups * source.scale_bytes();
+    const SourceRows part{from_row(rows.values, row_bytes), from_row(rows.scales, scale_bytes),
+                          from_row(rows.offsets, scale_bytes),
+                          from_row(rows.factors, source.factors()),
+                          std::min(kPanel, rows.count - row)};
     uint64_t* offset = offsets() + (loaded_outputs_ + row) / kPanel;
     offset[1] = offset[0] + kernels.pack_panel(*this, part, data() + offset[0]);
   }
@@ -122,6 +166,15 @@ void Matrix::adopt() {
   }
   check(whole, name, ": the stored panels are damaged");
   loaded_outputs_ = outputs;
+}
+
+void Matrix::map(std::shared_ptr<std::byte> data, size_t bytes) {
+  check(bytes >= table_bytes() && uintptr_t(data.get()) % kCacheLine == 0, name, " cannot use ",
+        bytes, " bytes at that address");
+  data_ = std::move(data);
+  reserved_ = bytes;
+  loaded_outputs_ = 0;
+  adopt();
 }
 
 void Matrix::set_order(std::vector<int32_t> order) {

@@ -5,9 +5,12 @@
 // consecutive inputs. That is also the layout that VNNI and AMX instructions want.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,6 +21,7 @@ namespace selfright {
 constexpr int kPanel = 32;
 constexpr int kPanelLine = 4 * kPanel;  // bytes: one word for each output
 constexpr int kRotation = 64;           // inputs that are mixed before they are quantised
+constexpr int kChunk = 32;              // inputs whose codes are stored together
 
 enum class Format {
   float32,
@@ -29,14 +33,52 @@ enum class Format {
   affine8,
   rotated4,  // each 64 inputs: float16 scales, then values + 8
   rotated8,  // float32 scales, then all values + 128
+  coded,     // 2 to 6 bits, under two levels of scales: see kernels/codes.h
+};
+
+enum class ScaleType { float32, float16, int8, e8m0, e4m3 };
+
+// What a kernel for coded weights is compiled for.
+struct CodeShape {
+  bool operator==(const CodeShape&) const = default;
+  // Without a table, a code is its own level, before the zero is taken off.
+  constexpr bool has_table() const { return bits <= 4 && !offsets; }
+  constexpr int factor_bytes() const { return (offsets ? 2 : 1) * kPanelLine; }
+
+  int bits;
+  int group;
+  bool offsets;
+};
+
+inline constexpr CodeShape kCodeShapes[] = {
+    {2, 16, true}, {3, 16, false}, {3, 32, false}, {4, 16, false}, {4, 32, false},
+    {4, 32, true}, {5, 32, false}, {5, 32, true},  {6, 16, false},
+};
+
+// See Coded in matrices.py.
+struct Coding {
+  int shape_index() const { return int(std::ranges::find(kCodeShapes, shape) - kCodeShapes); }
+
+  CodeShape shape = {};
+  ScaleType scale = ScaleType::float32;
+  int span = 0;                        // inputs that share a factor
+  int zero = 0;                        // what makes the lowest level unsigned
+  std::array<uint8_t, 16> table = {};  // each code's level + zero
 };
 
 struct Layout {
   Layout(Format format, int inputs, int group, bool compact);
+  Layout(int inputs, const std::vector<int>& levels, int group, ScaleType scale,
+         std::optional<int> span, bool offsets);
 
   bool is_affine() const { return format == Format::affine4 || format == Format::affine8; }
   bool is_rotated() const { return format == Format::rotated4 || format == Format::rotated8; }
+  bool is_coded() const { return format == Format::coded; }
+  // Whether it is a checkpoint's integers, which exact arithmetic reads as floats.
+  bool is_integer() const { return is_affine() || is_coded(); }
   int bits() const;
+  int scale_bytes() const;  // of one, as a checkpoint's rows have it
+  int factors() const;      // for each output
   int groups() const { return divide_up(depth, group); }
   size_t group_header_bytes() const;
   size_t packed_header_bytes() const;
@@ -47,13 +89,15 @@ struct Layout {
   int block;  // inputs that share one activation scale; for floats, the 4 that are read at once
   int depth;  // inputs, padded with zeros to whole blocks
   int group;  // inputs that share a weight scale
+  Coding coding;
 };
 
 // Consecutive outputs as a checkpoint has them: see Rows in matrices.py.
 struct SourceRows {
   const std::byte* values;
-  const float* scales;
-  const float* offsets;
+  const std::byte* scales;
+  const std::byte* offsets;
+  const float* factors;
   int count;
 };
 
@@ -72,6 +116,7 @@ class Matrix {
   int panels() const { return divide_up(outputs, kPanel); }
   const std::byte* panel(int index) const { return data_.get() + offsets()[index]; }
   size_t panel_bytes(int index) const { return offsets()[index + 1] - offsets()[index]; }
+  int source_groups() const { return divide_up(inputs, source.group); }
   size_t max_bytes() const;
   // What it will probably take: the size of packed values depends on them.
   size_t expected_bytes() const;
@@ -84,6 +129,8 @@ class Matrix {
   // To load what data() once held: fill the room that this returns, then call adopt.
   std::byte* reserve(Arena& arena, size_t bytes);
   void adopt();
+  // Or use such bytes where they lie. They are aligned to a cache line, and never written.
+  void map(std::shared_ptr<std::byte> data, size_t bytes);
   void set_order(std::vector<int32_t> order);
   const std::vector<int32_t>& order() const { return order_; }
   // Null matrices empty the slot.

@@ -4,7 +4,7 @@
 // in order. A word is one input, except in the bfloat16 pair decoders, where it is two.
 #pragma once
 
-#include "kernels/tiles.h"
+#include "kernels/codes.h"
 
 namespace selfright::SELFRIGHT_ISA {
 
@@ -58,12 +58,9 @@ struct PackedPairDecoder {
   static constexpr int kTableBytes = 16;
 
   PackedPairDecoder(const std::byte* panel, const Layout& layout)
-      : at(panel + layout.packed_header_bytes()), plain_steps(panel + kTableBytes) {
-    std::byte repeated[kVectorBytes];
-    for (int i = 0; i < kVectorBytes; i += kTableBytes)
-      std::memcpy(repeated + i, panel, kTableBytes);
-    table = load<U8>(repeated);
-  }
+      : at(panel + layout.packed_header_bytes()),
+        plain_steps(panel + kTableBytes),
+        table(repeat_table(panel)) {}
 
   template <class Emit>
   INLINE void step(Emit emit) {
@@ -189,6 +186,54 @@ struct IntegerDecoder {
   const std::byte* header = nullptr;
 };
 
+// As IntegerDecoder, for Format::coded.
+struct CodedDecoder {
+  static constexpr int kWords = 4;
+  static constexpr int kStepBytes = kPanelLine;
+
+  CodedDecoder(const std::byte* panel, const Layout& layout)
+      : at(panel),
+        coding(layout.coding),
+        header_bytes(layout.group_header_bytes()),
+        table(repeat_table(coding.table.data())) {}
+
+  template <class Emit>
+  INLINE void step(Emit emit) {
+    const CodeShape shape = coding.shape;
+    const int word = input % kChunk / 4;
+    if (word == 0) {
+      if (input % coding.span == 0) {
+        factors = at;
+        at += shape.factor_bytes();
+      }
+      header = at;
+      lines = at + kChunk / shape.group * header_bytes;
+      at = lines + shape.bits * kPanelLine;
+    } else if (4 * word == shape.group) {
+      header += header_bytes;
+    }
+    UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      const F32 scale = read_scales(coding.scale, header, factors, v);
+      const F32 offset = shape.offsets ? read_offsets(header, factors, v) : F32{};
+      const U8 codes = read_codes(shape.bits, lines + v * kVectorBytes, word);
+      const U32 levels = U32(shape.has_table() ? look_up_levels(table, codes) : codes);
+      UNROLL for (int i = 0; i < kWords; ++i) {
+        emit(i, v, to_float(I32(levels >> 8 * i & 0xFF) - coding.zero) * scale + offset);
+      }
+    }
+    input += 4;
+  }
+
+  const std::byte* at;
+  Coding coding;
+  size_t header_bytes;
+  U8 table;
+  int input = 0;
+  const std::byte* factors = nullptr;
+  const std::byte* header = nullptr;
+  const std::byte* lines = nullptr;
+};
+
 // Calls body with a function that makes a panel's decoder.
 template <class Body>
 INLINE void with_decoder(const Layout& layout, Body body) {
@@ -204,6 +249,8 @@ INLINE void with_decoder(const Layout& layout, Body body) {
       return body([&](Panel panel) { return Bfloat16Decoder<PackedPairDecoder>{{panel, layout}}; });
     case Format::fp8:
       return body([&](Panel panel) { return Fp8Decoder{panel, layout.group / 4}; });
+    case Format::coded:
+      return body([&](Panel panel) { return CodedDecoder(panel, layout); });
     default:
       return body([&](Panel panel) { return IntegerDecoder{panel, layout}; });
   }

@@ -139,7 +139,9 @@ template <class Arithmetic, class DecoderOf>
 void float_product(DecoderOf decoder_of, int panels, Run all, int rows) {
   using Decoder = decltype(decoder_of(0));
   // Integer weights come this way only for exact arithmetic, which need not be quick.
-  constexpr int kStreamed = std::is_same_v<Decoder, IntegerDecoder> ? 0 : kStreamedRows;
+  constexpr bool kInteger =
+      std::is_same_v<Decoder, IntegerDecoder> || std::is_same_v<Decoder, CodedDecoder>;
+  constexpr int kStreamed = kInteger ? 0 : kStreamedRows;
   if constexpr (kStreamed > 0) {
     if (rows <= kStreamed) {
       return with_constant<kStreamed>(rows, [&](auto count) {

@@ -2,8 +2,8 @@
 // among the threads, and finishes each with its bias, activation and residual.
 #pragma once
 
+#include "kernels/coded_product.h"
 #include "kernels/float_product.h"
-#include "kernels/integer_product.h"
 #include "kernels/panel_groups.h"
 #include "simd/math.h"
 
@@ -12,7 +12,7 @@ namespace selfright::SELFRIGHT_ISA {
 enum class Form { floats, bfloat16_pairs, blocks };
 
 inline Form form_for(const Layout& layout, bool exact) {
-  if (layout.is_rotated() || (layout.is_affine() && !exact)) return Form::blocks;
+  if (layout.is_rotated() || (layout.is_integer() && !exact)) return Form::blocks;
 #ifdef SELFRIGHT_BFLOAT16_DOTS
   if (!exact && (layout.format == Format::bfloat16 || layout.format == Format::packed_bfloat16)) {
     return Form::bfloat16_pairs;
@@ -33,9 +33,10 @@ struct Operand {
   bool reshaped() const { return !matrix->order().empty() || matrix->layout.depth != x.width; }
   bool staged() const { return form != Form::floats || reshaped(); }
   bool serves(const Operand& other) const {
+    const Layout &own = matrix->layout, &others = other.matrix->layout;
     return x.data == other.x.data && x.rows == other.x.rows && x.width == other.x.width &&
-           form == other.form && matrix->layout.block == other.matrix->layout.block &&
-           matrix->order() == other.matrix->order();
+           form == other.form && own.block == others.block && own.depth == others.depth &&
+           own.coding.zero == others.coding.zero && matrix->order() == other.matrix->order();
   }
   size_t staged_row_bytes() const {
     if (form == Form::blocks) return quantized_row_bytes(matrix->layout);
@@ -62,18 +63,18 @@ struct Operand {
       });
 #endif
     } else if (layout.block == 16) {
-      quantize_row<16>(values, layout.depth, out);
+      quantize_row<16>(values, layout.depth, layout.coding.zero, out);
     } else if (layout.block == 32) {
-      quantize_row<32>(values, layout.depth, out);
+      quantize_row<32>(values, layout.depth, layout.coding.zero, out);
     } else {
-      quantize_row<kRotation>(values, layout.depth, out);
+      quantize_row<kRotation>(values, layout.depth, 128, out);
     }
   }
 
   // Whether several panels can be read side by side.
   bool streams() const {
     static_assert(kStreams == 1 || kSideBySideRows <= std::min(kOnePassRows, kStreamedRows));
-    return x.rows <= kSideBySideRows && (form == Form::blocks || !matrix->layout.is_affine());
+    return x.rows <= kSideBySideRows && (form == Form::blocks || !matrix->layout.is_integer());
   }
 
   // Writes [panels][rows][32] sums.
@@ -83,6 +84,7 @@ struct Operand {
     if (form == Form::blocks) {
       const size_t stride = panels.stride * matrix->panel_bytes(0);
       const IntegerOperands in{layout, matrix->panel(panels.first), stride, first, row_bytes};
+      if (layout.is_coded()) return coded_product(in, panels.count, rows, sums);
       return integer_product(in, panels.count, rows, sums);
     }
     const auto with = [&]<class Arithmetic>(Arithmetic, auto make) {

@@ -9,8 +9,8 @@ namespace selfright::SELFRIGHT_ISA {
 // [32][words] to [words][32].
 inline void transpose_words(const std::byte* rows, size_t stride, size_t words, std::byte* out) {
   using Four = uint32_t __attribute__((vector_size(16)));
-  size_t word = 0;
-  for (; word + 4 <= words; word += 4) {
+  const size_t fours = words / 4 * 4;
+  for (size_t word = 0; word < fours; word += 4) {
     UNROLL for (int row = 0; row < kPanel; row += 4) {
       const auto four = [&](int r) { return load<Four>(rows + (row + r) * stride + 4 * word); };
       const auto low = [](Four a, Four b) { return SHUFFLE(Four, a, b, 0, 4, 1, 5); };
@@ -24,7 +24,7 @@ inline void transpose_words(const std::byte* rows, size_t stride, size_t words, 
       store(to + 3 * kPanelLine, high(c, d));
     }
   }
-  for (; word < words; ++word) {
+  for (size_t word = fours; word < words; ++word) {
     for (int row = 0; row < kPanel; ++row) {
       std::memcpy(out + word * kPanelLine + 4 * row, rows + row * stride + 4 * word, 4);
     }
@@ -36,9 +36,9 @@ inline void write_group_header(const Layout& layout, const SourceRows& rows, int
   float scales[kPanel] = {};
   float offsets[kPanel] = {};
   for (int row = 0; row < rows.count; ++row) {
-    const size_t index = size_t(row) * layout.groups() + group;
-    scales[row] = rows.scales[index];
-    if (layout.is_affine()) offsets[row] = rows.offsets[index];
+    const size_t at = (size_t(row) * layout.groups() + group) * sizeof(float);
+    scales[row] = load<float>(rows.scales + at);
+    if (layout.is_affine()) offsets[row] = load<float>(rows.offsets + at);
   }
   for (int v = 0; v < kPanelVectors; ++v) {
     const F32 scale = load(scales + v * kLanes);
@@ -56,6 +56,49 @@ inline void write_group_header(const Layout& layout, const SourceRows& rows, int
   }
 }
 
+// `padded` has a byte for each code, in 32 rows of layout.depth. See codes.h for the result.
+inline void lay_out_codes(const Layout& layout, int inputs, const SourceRows& rows,
+                          const std::byte* padded, size_t stride, std::byte* out) {
+  const CodeShape shape = layout.coding.shape;
+  const int groups = divide_up(inputs, shape.group), factors = layout.factors();
+  const int low = low_bits(shape.bits), high = shape.bits - low;
+  const bool halves = layout.scale_bytes() == 2;
+  std::memset(out, 0, layout.max_panel_bytes());
+  const auto put_column = [&]<class Item>(Item, const void* table, int width, int column) INLINED {
+    const std::byte* from = static_cast<const std::byte*>(table);
+    for (int row = 0; column < width && row < rows.count; ++row) {
+      const size_t index = size_t(row) * width + column;
+      store(out + row * sizeof(Item), load<Item>(from + index * sizeof(Item)));
+    }
+    out += kPanel * sizeof(Item);
+  };
+  for (int k = 0, factor = 0; k < layout.depth; k += kChunk) {
+    for (int i = 0; k % layout.coding.span == 0 && i <= int(shape.offsets); ++i) {
+      put_column(float(), rows.factors, factors, factor++);
+    }
+    for (int group = k / shape.group; group < (k + kChunk) / shape.group; ++group) {
+      halves ? put_column(uint16_t(), rows.scales, groups, group)
+             : put_column(uint8_t(), rows.scales, groups, group);
+      if (shape.offsets) put_column(uint8_t(), rows.offsets, groups, group);
+    }
+    std::byte words[kChunkWords * kPanelLine];
+    transpose_words(padded + k, stride, kChunkWords, words);
+    const auto put_field = [&](int from, int width) INLINED {
+      const uint32_t mask = 0x01010101 * ((1 << width) - 1);
+      for (int word = 0; width > 0 && word < kChunkWords; ++word) {
+        UNROLL for (int at = 0; at < kPanelLine; at += kVectorBytes) {
+          const U32 field = load<U32>(words + word * kPanelLine + at) >> from & mask;
+          std::byte* to = out + word * width / 8 * kPanelLine + at;
+          store(to, load<U32>(to) | field << word * width % 8);
+        }
+      }
+      out += width * kPanelLine;
+    };
+    put_field(0, low);
+    put_field(low, high);
+  }
+}
+
 // Writes a panel in the checkpoint's own format: layout.max_panel_bytes() bytes.
 inline void lay_out(const Layout& layout, int inputs, const SourceRows& rows, std::byte* out) {
   const size_t value_bytes = divide_up(layout.bits(), 8);
@@ -68,11 +111,12 @@ inline void lay_out(const Layout& layout, int inputs, const SourceRows& rows, st
     const size_t bytes = row < rows.count ? row_bytes : 0;
     if (bytes) std::memcpy(to, rows.values + row * row_bytes, bytes);
     std::memset(to + bytes, 0, stride - bytes);
-    for (int k = 0; layout.bits() == 4 && k < layout.depth; k += 8) {
+    for (int k = 0; layout.format == Format::affine4 && k < layout.depth; k += 8) {
       const uint64_t eight = load<uint64_t>(to + k) & 0x0F0F0F0F0F0F0F0F;
       store(to + k / 2, uint32_t(eight | eight >> 28));
     }
   }
+  if (layout.is_coded()) return lay_out_codes(layout, inputs, rows, padded, stride, out);
   if (layout.format == Format::float16) {
     for (size_t k = 0; k < size_t(layout.depth); ++k) {
       for (int row = 0; row < kPanel; ++row) {

@@ -24,7 +24,7 @@ inline size_t quantized_row_bytes(const Layout& layout) {
 // two products with unsigned bytes then total at most 255 * 128, which fits the 16 bits that AVX2
 // adds them in. That spares the usual sign-moving instruction, a third of the multiplier's work.
 template <int kBlock>
-void quantize_row(const float* x, int depth, std::byte* out) {
+void quantize_row(const float* x, int depth, int zero, std::byte* out) {
   constexpr int kVectors = kBlock / kLanes;
   constexpr bool kRotated = kBlock == kRotation;
   for (int k = 0; k < depth; k += kBlock, out += sizeof(BlockHeader) + kBlock) {
@@ -45,9 +45,8 @@ void quantize_row(const float* x, int depth, std::byte* out) {
     }
     const uint32_t sum = sum_of_lanes(sums);
     const float scale = bound[0] / 127;
-    BlockHeader header{scale, scale * float(int32_t(sum)), sum * kByteShift, 0};
+    BlockHeader header{scale, scale * float(int32_t(sum)), sum * (kByteShift - zero), 0};
     if constexpr (kRotated) {
-      header.start_for_bytes -= 128 * sum;
 #ifdef SELFRIGHT_PAIRED_BYTES
       // One start for each 16-bit half of a lane. They may wrap: the final sums are in range.
       const uint32_t upper = sum_of_lanes(sums & U32((lane_numbers() & 2) != 0));

@@ -16,8 +16,8 @@ INLINE F32 load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(
 INLINE void store_halves(void* to, F32 x) {
   store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
-INLINE F32 load_bytes(const void* from) {
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+INLINE I32 widen_bytes(const void* from) {
+  return I32(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
 }
 INLINE void store_bytes(void* to, I32 x) {
   const U32 packed = U32(_mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0C080400)));

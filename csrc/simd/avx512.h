@@ -17,9 +17,7 @@ INLINE F32 load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(
 INLINE void store_halves(void* to, F32 x) {
   store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
-INLINE F32 load_bytes(const void* from) {
-  return __builtin_convertvector(I32(_mm512_cvtepi8_epi32(load<__m128i>(from))), F32);
-}
+INLINE I32 widen_bytes(const void* from) { return I32(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
 INLINE void store_bytes(void* to, I32 x) {
   store(to, _mm512_cvtepi32_epi8(__m512i(x)));  // GCC 12 converts a vector one lane at a time
 }

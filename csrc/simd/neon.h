@@ -17,9 +17,9 @@ INLINE F32 fma(F32 a, F32 b, F32 c) {
 }
 INLINE F32 load_halves(const void* from) { return F32(vcvt_f32_f16(load<float16x4_t>(from))); }
 INLINE void store_halves(void* to, F32 x) { store(to, vcvt_f16_f32(float32x4_t(x))); }
-INLINE F32 load_bytes(const void* from) {
+INLINE I32 widen_bytes(const void* from) {
   const int8x8_t bytes = vreinterpret_s8_s32(vdup_n_s32(load<int32_t>(from)));
-  return F32(vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes)))));
+  return I32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));
 }
 INLINE void store_bytes(void* to, I32 x) {
   using Bytes = int8_t __attribute__((vector_size(kLanes)));

@@ -35,8 +35,8 @@ INLINE void store_halves(void* to, F32 x) {
   store(to, __builtin_convertvector(bits | (U32(x) >> 16 & 0x8000), FourHalves));
 }
 
-INLINE F32 load_bytes(const void* from) {
-  return __builtin_convertvector(__builtin_convertvector(load<FourBytes>(from), I32), F32);
+INLINE I32 widen_bytes(const void* from) {
+  return __builtin_convertvector(load<FourBytes>(from), I32);
 }
 
 INLINE void store_bytes(void* to, I32 x) { store(to, __builtin_convertvector(x, FourBytes)); }
@@ -44,6 +44,7 @@ INLINE I32 repeat_word(const void* from) { return I32{} + load<int32_t>(from); }
 INLINE bool any(I32 mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
 
 // Only for the packed format's table, which is eight consecutive bytes and then their negatives.
+#define SELFRIGHT_NO_SHUFFLES
 INLINE U8 look_up(U8 table, U8 index) { return ((index & 7) + table[0]) | U8(U16(index & 8) << 4); }
 
 // Any order serves, as long as unzip_low undoes it. This one needs no shuffle.

@@ -37,6 +37,7 @@ INLINE T* pinned_address(T* address) {
 
 INLINE F32 splat(float x) { return x - F32{}; }
 INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
+INLINE F32 load_bytes(const void* from) { return to_float(widen_bytes(from)); }
 INLINE F32 abs(F32 x) { return F32(U32(x) & 0x7FFFFFFF); }
 
 // Both return b if either is NaN.

@@ -4,7 +4,8 @@
 // only what those cannot say well:
 //   kTileRows, kTileVectors  the tile of accumulators that fits its registers
 //   fma                      a * b + c, fused if the hardware can
-//   load_halves, store_halves, load_bytes    kLanes float16 or int8 values, as floats
+//   load_halves, store_halves    kLanes float16 values, as floats
+//   widen_bytes              kLanes int8 values from memory
 //   store_bytes              the low byte of each lane
 //   repeat_word              four bytes from memory, in every lane
 //   any                      whether a comparison held in some lane
@@ -13,7 +14,7 @@
 // If it multiplies bytes only in pairs, it defines SELFRIGHT_PAIRED_BYTES with multiply_pairs and
 // add_pairs. If it has a bfloat16 dot product, it defines SELFRIGHT_BFLOAT16_DOTS with
 // dot_bfloat16 and store_bfloat16. If its dot_bytes takes signed weights, kByteShift is the 128 to
-// take off them.
+// take off them. If its look_up serves only packed bfloat16, it defines SELFRIGHT_NO_SHUFFLES.
 #pragma once
 
 #include <cstddef>

@@ -5,6 +5,8 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
+from selfright.ops.matrices import Coded
+
 
 def write_folder(folder, tensors, **config):
     folder.mkdir(exist_ok=True)
@@ -25,9 +27,11 @@ def decode_in_pieces(matrix, step=13):
         stop = min(start + step, matrix.outputs)
         rows = matrix.read(start, stop)
         assert rows.values.shape == (stop - start, matrix.inputs)
+        if isinstance(matrix.format, Coded):
+            assert int(rows.values.max()) < len(matrix.format.levels)
         for part in (rows.scales, rows.offsets):
             if part is not None:
-                assert part.dtype == np.float32
+                assert part.dtype == np.float32 or isinstance(matrix.format, Coded)
                 assert part.shape == (stop - start, -(-matrix.inputs // matrix.format.group))
         if getattr(matrix.format, "compact", False):
             assert np.array_equal(rows.scales, rows.scales.astype(np.float16))

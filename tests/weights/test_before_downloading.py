@@ -85,7 +85,7 @@ def test_a_config_that_overstates_its_precision_is_not_refused_for_it(hub, monke
     ("options", "cause"),
     [
         ({"architecture": "mamba"}, "team/mine/a.gguf has the architecture 'mamba'"),
-        ({"tensors": {"x": (np.zeros((1, 84), np.uint8), "Q2_K")}}, "type Q2_K"),
+        ({"tensors": {"x": (np.zeros((1, 66), np.uint8), "TQ2_0")}}, "type TQ2_0"),
     ],
 )
 def test_a_gguf_file_is_judged_by_its_header(hub, options, cause, tmp_path):

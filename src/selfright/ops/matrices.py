@@ -46,16 +46,48 @@ class Affine:
     compact: bool = False
 
 
-Format = Dense | Fp8 | Affine
+@dataclass(frozen=True)
+class Coded:
+    """weight = levels[value] * (scale * factor) + offset * (another factor).
+
+    Each `group` inputs of an output have a narrow scale, and an int8 offset if `has_offsets`.
+    Each `span` inputs, a multiple of 32 or None for all of them, have float32 factors. The
+    kernels take the combinations in kCodeShapes, in csrc/matrix.h.
+    """
+
+    levels: tuple[int, ...]  # consecutive, if there are offsets or over 16
+    group: Literal[16, 32]
+    scale: Literal["int8", "float16", "e8m0", "e4m3"]  # the last two travel as uint8
+    span: int | None = None
+    has_offsets: bool = False
+
+    @property
+    def bits(self) -> int:
+        return (len(self.levels) - 1).bit_length()
+
+
+Format = Dense | Fp8 | Affine | Coded
+
+_CHUNK = 32  # inputs whose codes are stored together
+# Twice the values of a four-bit float, which makes them whole.
+E2M1_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+MXFP4, NVFP4 = Coded(E2M1_LEVELS, 32, "e8m0"), Coded(E2M1_LEVELS, 16, "e4m3")
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Consecutive outputs of a matrix. Fp8 and Affine values take one uint8 each."""
+    """Consecutive outputs of a matrix. All but Dense values take one uint8 each."""
 
     values: NDArray[Any]  # [outputs, inputs]
-    scales: Floats | None = None  # [outputs, ceil(inputs / group)]
-    offsets: Floats | None = None  # as scales; Affine only
+    scales: NDArray[Any] | None = None  # [outputs, ceil(inputs / group)]; float32 unless Coded
+    offsets: NDArray[Any] | None = None  # as scales
+    factors: Floats | None = None  # [outputs, ceil(inputs / span), 1 + has_offsets]; Coded only
+
+    def take(self, outputs: NDArray[Any]) -> Rows:
+        per_group = (self.scales, self.offsets, self.factors)
+        return Rows(
+            self.values[outputs], *(part if part is None else part[outputs] for part in per_group)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,9 +135,12 @@ class Matrix:
 
         Two cuts have no form at that width, and give float32: of an act-order matrix, whose groups
         are scattered over the inputs, and one that leaves groups that are not multiples of 16.
+        Codes that are cut within a chunk become affine.
         """
         if (start, stop) == (0, self.inputs):
             return self
+        if isinstance(self.format, Coded) and start % _CHUNK:
+            return self.uncoded().columns(start, stop)
         format = _cut_format(self.format, start, stop) if self.input_order is None else None
 
         def read(first: int, last: int) -> Rows:
@@ -115,12 +150,15 @@ class Matrix:
             values = rows.values[:, start:stop].copy()
             if isinstance(format, Dense) or isinstance(self.format, Dense):
                 return Rows(values)
-            groups = np.arange(start, stop, format.group) // self.format.group
-            return Rows(
-                values,
-                None if rows.scales is None else rows.scales.take(groups, axis=1),
-                None if rows.offsets is None else rows.offsets.take(groups, axis=1),
-            )
+
+            def cut(table: NDArray[Any] | None, old: int | None, new: int | None) -> Any:
+                kept = np.arange(start, stop, new or stop) // (old or stop)
+                return None if table is None else table.take(kept, axis=1)
+
+            groups, factors = (self.format.group, format.group), None
+            if isinstance(format, Coded) and isinstance(self.format, Coded):
+                factors = cut(rows.factors, self.format.span, format.span)
+            return Rows(values, cut(rows.scales, *groups), cut(rows.offsets, *groups), factors)
 
         return replace(
             self,
@@ -138,17 +176,27 @@ class Matrix:
         def read(start: int, stop: int) -> Rows:
             wanted = outputs[start:stop]
             first = int(wanted.min())
-            rows = self.read(first, int(wanted.max()) + 1)
-            index = wanted - first
-            return Rows(
-                rows.values[index],
-                None if rows.scales is None else rows.scales[index],
-                None if rows.offsets is None else rows.offsets[index],
-            )
+            return self.read(first, int(wanted.max()) + 1).take(wanted - first)
 
         part = replace(self.origin, outputs=np.asarray(self.origin.outputs, np.int32)[outputs])
         name = f"{self.name}[{label}]"
         return replace(self, name=name, outputs=len(outputs), read=read, part=part)
+
+    def uncoded(self) -> Matrix:
+        """The same weights with no Coded format: as Affine, which takes more room."""
+        format = self.format
+        if not isinstance(format, Coded):
+            return self
+        lowest = min(format.levels)
+        unsigned = (np.array(format.levels) - lowest).astype(np.uint8)
+
+        def read(start: int, stop: int) -> Rows:
+            rows = self.read(start, stop)
+            scales, offsets = _group_floats(rows, format)
+            return Rows(unsigned.take(rows.values), scales, offsets + scales * np.float32(lowest))
+
+        affine = Affine(4 if unsigned.max() < 16 else 8, format.group)
+        return replace(self, format=affine, read=read)
 
     def decode(self, start: int = 0, stop: int | None = None) -> Floats:
         """Outputs [start, stop) as float32, with the inputs in their natural order."""
@@ -185,6 +233,8 @@ def _cut_format(format: Format, start: int, stop: int) -> Format | None:
     """The format of inputs [start, stop): its groups each lie within one of the whole's."""
     if isinstance(format, Dense):
         return format
+    if isinstance(format, Coded):
+        return replace(format, span=format.span and math.gcd(format.span, start))
     if start // format.group == (stop - 1) // format.group:
         return replace(format, group=stop - start)
     group = math.gcd(format.group, start)
@@ -202,11 +252,35 @@ def _decode(rows: Rows, format: Format) -> Floats:
         return np.repeat(per_group, format.group, axis=1)[:, : rows.values.shape[1]]
 
     if isinstance(format, Fp8):
-        # An e4m3 byte, moved into a float16's place, reads as 1/256 of its value.
-        bits = rows.values.astype(np.uint16)
-        halves = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).astype(np.uint16).view(np.float16)
-        return halves.astype(np.float32) * np.float32(256) * spread(rows.scales)
+        return _widen_e4m3(rows.values) * spread(rows.scales)
+    if isinstance(format, Coded):
+        scales, offsets = _group_floats(rows, format)
+        levels = np.array(format.levels, np.float32).take(rows.values)
+        return levels * spread(scales) + spread(offsets)
     return rows.values.astype(np.float32) * spread(rows.scales) + spread(rows.offsets)
+
+
+def _widen_e4m3(values: NDArray[Any]) -> Floats:
+    # An e4m3 byte, moved into a float16's place, reads as 1/256 of its value.
+    bits = values.astype(np.uint16)
+    halves = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).astype(np.uint16).view(np.float16)
+    return halves.astype(np.float32) * np.float32(256)
+
+
+def _group_floats(rows: Rows, format: Coded) -> tuple[Floats, Floats]:
+    """Each group's scale and offset, with their factors in them."""
+    assert rows.scales is not None
+    assert rows.factors is not None
+    if format.scale == "e8m0":
+        scales = np.ldexp(np.float32(1), rows.scales.astype(np.int32) - 127)
+    elif format.scale == "e4m3":
+        scales = _widen_e4m3(rows.scales)
+    else:
+        scales = rows.scales.astype(np.float32)
+    starts = format.group * np.arange(scales.shape[1])
+    factors = rows.factors[:, starts // (format.span or rows.values.shape[1])]
+    offsets = np.zeros_like(scales) if rows.offsets is None else rows.offsets * factors[..., 1]
+    return np.ascontiguousarray(scales * factors[..., 0]), np.ascontiguousarray(offsets)
 
 
 class LowRank(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 
 from selfright.backends import create_backend
 from selfright.backends.interface import BackendOptions, Batch
-from selfright.ops.matrices import Affine, Dense, Fp8, Linear, Matrix, Rows, Vector
+from selfright.ops.matrices import Affine, Coded, Dense, Fp8, Linear, Matrix, Rows, Vector
 
 ISAS = os.environ.get("KERNEL_TEST_ISAS", "").split()
 if not ISAS:  # a machine that tests only "cuda" need not build the native module
@@ -38,11 +38,11 @@ def vector_of(values):
     return Vector("vector", len(values), lambda: values)
 
 
-def matrix_of(format, values, scales=None, offsets=None, order=None):
+def matrix_of(format, values, scales=None, offsets=None, order=None, factors=None):
     def read(start, stop):
         return Rows(*(part if part is None else part[start:stop] for part in parts))
 
-    parts = values, scales, offsets
+    parts = values, scales, offsets, factors
     return Matrix("matrix", *values.shape, format, read, None if order is None else lambda: order)
 
 
@@ -69,6 +69,9 @@ def matrix(outputs, inputs, format=FLOAT32, seed=0, reorder=False):
         scales = (scales / 128).astype(np.float32)
         return matrix_of(format, values.astype(np.uint8), scales, order=order)
 
+    if isinstance(format, Coded):
+        return _coded(format, rng, shape, groups, order)
+
     assert isinstance(format, Affine)
     levels = 1 << format.bits
     values = rng.integers(0, levels, shape).astype(np.uint8)
@@ -78,6 +81,20 @@ def matrix(outputs, inputs, format=FLOAT32, seed=0, reorder=False):
         scales, zeros = scales.astype(np.float16), zeros.astype(int)
     scales = scales.astype(np.float32)
     return matrix_of(format, values, scales, -zeros.astype(np.float32) * scales, order)
+
+
+def _coded(format, rng, shape, groups, order):
+    values = rng.integers(0, len(format.levels), shape).astype(np.uint8)
+    scales, size = {
+        "int8": (rng.integers(-128, 128, groups).astype(np.int8), 64),
+        "float16": (rng.standard_normal(groups).astype(np.float16), 1),
+        "e8m0": (rng.integers(125, 130, groups).astype(np.uint8), 2),
+        "e4m3": ((rng.integers(0, 127, groups) | rng.integers(0, 2, groups) << 7).astype("u1"), 64),
+    }[format.scale]
+    offsets = rng.integers(-128, 128, groups).astype(np.int8) if format.has_offsets else None
+    spans = (shape[0], -(-shape[1] // (format.span or shape[1])), 1 + format.has_offsets)
+    factors = rng.uniform(-2, 2, spans) / (size * max(format.levels) * shape[1] ** 0.5)
+    return matrix_of(format, values, scales, offsets, order, factors.astype(np.float32))
 
 
 def linear(outputs, inputs, format=FLOAT32, seed=0, bias=False):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from selfright.ops import Expert, Router
-from selfright.ops.matrices import Affine, Dense, Fp8, Linear, widen_bfloat16
+from selfright.ops.matrices import MXFP4, NVFP4, Affine, Coded, Dense, Fp8, Linear, widen_bfloat16
+from selfright.weights.gguf.blocks import TYPES
 from tests.backends.cpu import rounding
 from tests.backends.cpu.support import (
     ISAS,
@@ -28,6 +29,8 @@ pytestmark = pytest.mark.parametrize("isa", ISAS)
 
 BFLOAT16 = Dense("bfloat16")
 WHOLE = 1 << 20  # a group that takes in all the inputs
+GGUF = {kind.name: kind.format for kind in TYPES.values()}
+CODED = list(dict.fromkeys(format for format in GGUF.values() if isinstance(format, Coded)))
 FORMATS = [
     *map(Dense, ("float32", "float16", "bfloat16")),
     *map(Fp8, (4, 128, WHOLE)),
@@ -37,6 +40,7 @@ FORMATS = [
         for group in (16, 32, 48, 128, WHOLE)
         for compact in (False, True)
     ),
+    *CODED,
 ]
 # (rows, outputs, inputs): around a panel, a tile, a group, a widened run and a task's rows.
 SHAPES = [
@@ -50,12 +54,18 @@ SHAPES = [
 ]
 
 
+def named(value):
+    names = (name for name, format in GGUF.items() if format == value)
+    return next(names) if isinstance(value, Coded) else str(value)
+
+
 def expected_product(isa, weights, x, exact):
     """In float64, from activations that are rounded as this path rounds them."""
     format = weights.format
-    if not exact and isinstance(format, Affine):
+    if not exact and isinstance(format, Affine | Coded):
         order = weights.input_order() if weights.input_order else np.arange(weights.inputs)
         block = 16 if format.group % 32 and format.group < weights.inputs else 32
+        block = format.group if isinstance(format, Coded) else block
         x = rounding.to_bytes(x[:, order], block)[:, np.argsort(order)]
     if not exact and format == BFLOAT16 and isa == "avx512bf16":
         x = rounding.to_bfloat16(x)
@@ -73,7 +83,7 @@ def check_product(isa, weights, x, exact):
 
 
 @pytest.mark.parametrize("exact", [True, False], ids=["exact", "fast"])
-@pytest.mark.parametrize("format", FORMATS, ids=str)
+@pytest.mark.parametrize("format", FORMATS, ids=named)
 def test_products(isa, format, exact):
     for index, (rows, outputs, inputs) in enumerate(SHAPES):
         x = normal(rows, inputs)
@@ -81,7 +91,7 @@ def test_products(isa, format, exact):
         check_product(isa, matrix(outputs, inputs, format, reorder=index % 3 == 2), x, exact)
 
 
-@pytest.mark.parametrize("format", FORMATS, ids=str)
+@pytest.mark.parametrize("format", FORMATS, ids=named)
 def test_embeddings_are_the_decoded_rows(isa, format):
     for weights in (matrix(35, 7, format), matrix(33, 150, format, reorder=True)):
         np.testing.assert_array_equal(stored(isa, weights), weights.decode())
@@ -89,7 +99,13 @@ def test_embeddings_are_the_decoded_rows(isa, format):
 
 @pytest.mark.parametrize("exact", [True, False], ids=["exact", "fast"])
 @pytest.mark.parametrize(
-    "format", [*FORMATS[:3], Fp8(128), Affine(4, 32, True), Affine(4, 16), Affine(8, 128)], ids=str
+    "format",
+    [
+        *FORMATS[:3],
+        *(Fp8(128), Affine(4, 32, True), Affine(4, 16), Affine(8, 128)),
+        *(NVFP4, GGUF["Q4_K"]),
+    ],
+    ids=named,
 )
 def test_row_counts_and_threads_change_no_bit(isa, format, exact):
     assert_row_counts_change_no_bit(isa, matrix(40, 300, format), exact=exact)
@@ -107,6 +123,16 @@ def test_the_largest_integers_overflow_no_sum(isa, bits, group):
     values = np.tile(np.array([[top, top], [top, 0], [0, top], [0, 0]], np.uint8), 64)
     scales = np.ones((4, 128 // group), np.float32)
     weights = matrix_of(Affine(bits, group), values, scales, 0.5 * scales)
+    pairs = np.array([[1, 1], [1, -1], [1, 0], [0, 1], [63.5, 63.5], [1, 1e-3]], np.float32)
+    check_product(isa, weights, np.tile(np.concatenate([pairs, -pairs]), 64), exact=False)
+
+
+@pytest.mark.parametrize("format", CODED, ids=named)
+def test_the_furthest_levels_overflow_no_sum(isa, format):
+    low, high = np.argmin(format.levels), np.argmax(format.levels)
+    values = np.tile(np.array([[high, high], [high, low], [low, high], [low, low]], np.uint8), 64)
+    rows = matrix(4, 128, format).read(0, 4)
+    weights = matrix_of(format, values, rows.scales, rows.offsets, factors=rows.factors)
     pairs = np.array([[1, 1], [1, -1], [1, 0], [0, 1], [63.5, 63.5], [1, 1e-3]], np.float32)
     check_product(isa, weights, np.tile(np.concatenate([pairs, -pairs]), 64), exact=False)
 
@@ -176,6 +202,12 @@ def test_packing_changes_no_bit(isa, name):
         (Affine(8, 32, True), True, 9),
         (Affine(4, 128, True), True, 4.25),
         (Affine(4, 128), True, 4.5),
+        (MXFP4, True, 4.25),
+        (NVFP4, True, 4.5),
+        (GGUF["Q2_K"], True, 3.25),
+        (GGUF["Q4_K"], True, 4.75),
+        (GGUF["Q6_K"], True, 6.625),
+        (GGUF["IQ2_XXS"], True, 3.375),
     ],
 )
 def test_formats_keep_their_own_width_in_memory(isa, format, pack, bits):
@@ -188,6 +220,7 @@ def test_formats_keep_their_own_width_in_memory(isa, format, pack, bits):
 def test_one_pass_may_mix_formats_and_input_orders(isa):
     """Neighbours share their staged activations only when they need the very same ones."""
     formats = [Affine(4, 32), Affine(8, 32), Affine(4, 16), BFLOAT16, Fp8(32), Affine(4, 32)]
+    formats += [GGUF["Q4_K"], MXFP4, GGUF["IQ4_XS"], Affine(4, 16), GGUF["Q2_K"], NVFP4]
     matrices = [matrix(9, 70, format, reorder=order) for order in (0, 1) for format in formats]
     matrices += [matrix(9, 70, Affine(4, 32), seed=1, reorder=True)]
     for index, weights in enumerate(matrices):
@@ -198,7 +231,7 @@ def test_one_pass_may_mix_formats_and_input_orders(isa):
         assert_same_bits(case.run(isa, exact=False), alone)
 
 
-@pytest.mark.parametrize("format", [BFLOAT16, Fp8(16), Affine(4, 16)], ids=str)
+@pytest.mark.parametrize("format", [BFLOAT16, Fp8(16), Affine(4, 16), MXFP4], ids=named)
 def test_experts_in_narrow_formats(isa, format):
     def expert(seed):
         gate, up = (matrix(40, 24, format, seed + i, reorder=seed == 2) for i in (0, 1))
@@ -211,7 +244,7 @@ def test_experts_in_narrow_formats(isa, format):
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-@pytest.mark.parametrize("format", [BFLOAT16, Affine(4, 32), Affine(8, 16)], ids=str)
+@pytest.mark.parametrize("format", [BFLOAT16, Affine(4, 32), Affine(8, 16), NVFP4], ids=named)
 def test_rounding_hides_no_non_finite_activation(isa, format, bad):
     x = normal(34, 33)
     np.fill_diagonal(x, bad)

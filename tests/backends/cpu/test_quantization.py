@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from selfright.ops.matrices import Affine, Dense, Fp8
+from selfright.ops.matrices import NVFP4, Affine, Coded, Dense, Fp8
 from tests.backends.cpu import rounding
 from tests.backends.cpu.support import (
     FLOAT32,
@@ -73,6 +73,14 @@ def test_an_awkward_width_acts_as_if_padded_with_zeros(isa, quantization, inputs
     )
 
 
+def test_six_bit_codes_are_narrowed_from_their_exact_weights(isa, quantization):
+    weights = matrix(33, 288, Coded(tuple(range(-32, 32)), 16, "int8", 256))
+    floats = weights.decode()
+    if quantization == "int4":
+        floats = stored(isa, matrix_of(FLOAT32, floats), quantization="int4")
+    np.testing.assert_array_equal(stored(isa, weights, quantization=quantization), floats)
+
+
 def test_row_counts_and_threads_change_no_bit(isa, quantization):
     assert_row_counts_change_no_bit(isa, matrix(40, 300), quantization=quantization, exact=False)
     assert_panels_side_by_side_change_no_bit(isa, FLOAT32, quantization=quantization, exact=False)
@@ -114,5 +122,9 @@ def test_min_bits_is_kept_and_narrow_integers_are_left_alone(isa, quantization):
         stored(isa, replace(weights, min_bits=8), quantization=quantization),
         stored(isa, weights, quantization="int8"),
     )
-    for kept in (replace(weights, min_bits=None), matrix(9, 64, Affine(4, 32))):
+    for kept in (
+        replace(weights, min_bits=None),
+        matrix(9, 64, Affine(4, 32)),
+        matrix(9, 64, NVFP4),
+    ):
         np.testing.assert_array_equal(stored(isa, kept, quantization=quantization), kept.decode())

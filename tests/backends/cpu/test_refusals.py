@@ -7,7 +7,7 @@ import pytest
 
 from selfright.backends.interface import Batch, Draw
 from selfright.ops import Attention, Clamp, DeltaRule, Expert, Rope, Router, StateSpace, record
-from selfright.ops.matrices import Affine, Dense, Fp8, Linear, Matrix, Rows, Vector
+from selfright.ops.matrices import NVFP4, Affine, Dense, Fp8, Linear, Matrix, Rows, Vector
 from selfright.protocol.errors import ConfigError
 from tests.backends.cpu.support import (
     ISAS,
@@ -280,6 +280,25 @@ def test_a_matrix_that_is_not_what_it_declares_is_named(name):
     }.get(name, {"read": lambda *outputs: BAD_WEIGHTS[name](good.read(*outputs))})
     with pytest.raises(ValueError, match="the culprit"):
         stored(ISAS[0], replace(good, name="the culprit", **changes))
+
+
+@pytest.mark.parametrize(
+    ("format", "rows", "message"),
+    [
+        ({"levels": tuple(range(64)), "group": 32}, {}, "no kernel reads 64 levels"),
+        ({"levels": tuple(range(0, 128, 2))}, {}, "must be consecutive"),
+        ({"levels": (300, *range(15))}, {}, "does not fit a byte"),
+        ({"span": 48}, {}, "span of 48"),
+        ({"span": 32}, {}, r"factors must be \[9, 2\]"),
+        ({}, {"factors": None}, "factors must be"),
+        ({}, {"scales": np.ones((9, 4), np.float32)}, "of 1 bytes each"),
+    ],
+)
+def test_codes_that_are_not_what_they_declare_are_named(format, rows, message):
+    good = matrix(9, 64, NVFP4)
+    bad = replace(good, name="the culprit", format=replace(NVFP4, **format))
+    with pytest.raises(ValueError, match=f"the culprit.*{message}"):
+        stored(ISAS[0], replace(bad, read=lambda *outputs: replace(good.read(*outputs), **rows)))
 
 
 def test_a_run_before_loading_is_refused():

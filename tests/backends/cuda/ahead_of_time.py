@@ -19,7 +19,7 @@ from selfright.backends.cuda.device import Device
 from selfright.backends.interface import BackendOptions, Draw
 from selfright.models.blocks import GatedMLP, SelfAttention
 from selfright.ops import Attention, Expert, Rope, Router
-from selfright.ops.matrices import Affine, Dense, Fp8, Linear
+from selfright.ops.matrices import MXFP4, NVFP4, Affine, Dense, Fp8, Linear
 from tests.backends.cpu.support import matrix, normal, one_sequence, vector
 from tests.backends.cuda.model import VOCABULARY, Everything, batch_of
 from tests.support.wide import WIDE
@@ -32,6 +32,8 @@ FORMATS = {
     "float16": Dense("float16"),
     "float32": Dense("float32"),
     "fp8": Fp8(128),
+    "mxfp4": MXFP4,
+    "nvfp4": NVFP4,
     **{f"{bits}-bit/{group}": Affine(bits, group) for bits in (4, 8) for group in (16, 32, 128)},
 }
 

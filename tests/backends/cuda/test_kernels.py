@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from selfright.ops.matrices import Affine, Dense, Fp8
+from selfright.ops.matrices import NVFP4, Affine, Coded, Dense, Fp8
 from tests.backends.cpu import (
     rounding,
     test_adapters,
@@ -48,6 +48,8 @@ FORMATS = [
     Affine(4, 16),
     Affine(4, 64),
     Affine(8, 48),
+    NVFP4,
+    Coded((8, -8, 25, -25, 43, -43), 32, "int8", 64),
 ]
 
 
@@ -62,7 +64,7 @@ def test_matches_the_reference(name):
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_weight_formats(format):
     weights, x = matrix(33, 151, format, reorder=format == Affine(4, 16)), normal(3, 151)
-    decoded = weights.decode()
+    decoded = (weights if format == NVFP4 else weights.uncoded()).decode()
     np.testing.assert_array_equal(stored("cuda", weights), decoded)
     assert_close(product("cuda", weights, x), x @ decoded.T)
     narrow = np.float16 if format == Dense("float16") else rounding.to_bfloat16

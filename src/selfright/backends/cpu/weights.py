@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import queue
 import time
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 from selfright.backends.cpu import native
 from selfright.backends.cpu.disk_cache import DiskCache
 from selfright.backends.interface import BackendOptions
-from selfright.ops.matrices import Affine, Dense, Fp8, Matrix, Vector
+from selfright.ops.matrices import Affine, Coded, Dense, Format, Fp8, Matrix, Vector
 from selfright.protocol.errors import CheckpointError
 
 _Format = native.module.Format
@@ -33,15 +34,11 @@ class WeightStore:
 
     def matrix(self, matrix: Matrix) -> Any:
         if matrix not in self._matrices:
-            source, group, compact = _source_layout(matrix)
-            in_memory = self._format_in_memory(matrix, source)
             try:
+                source, layout = _source_layout(matrix.format, matrix.inputs)
+                in_memory = self._format_in_memory(matrix, source)
                 self._matrices[matrix] = native.module.Matrix(
-                    matrix.name,
-                    matrix.outputs,
-                    matrix.inputs,
-                    native.module.Layout(source, matrix.inputs, group, compact),
-                    in_memory,
+                    matrix.name, matrix.outputs, matrix.inputs, layout, in_memory
                 )
             except ValueError as error:
                 raise CheckpointError(f"{matrix.name} cannot be used: {error}") from None
@@ -127,8 +124,9 @@ class WeightStore:
         chunk = panel * max(1, _CHUNK_WEIGHTS // (panel * matrix.inputs))
         for start in range(0, matrix.outputs, chunk):
             rows = matrix.read(start, min(start + chunk, matrix.outputs))
+            factors = () if rows.factors is None else (rows.factors.reshape(len(rows.values), -1),)
             try:
-                stored.append(self._device, arena, rows.values, rows.scales, rows.offsets)
+                stored.append(self._device, arena, rows.values, rows.scales, rows.offsets, *factors)
             except ValueError as error:
                 raise CheckpointError(str(error)) from None
             self._advance()
@@ -141,18 +139,25 @@ class WeightStore:
         if self._options.quantization and matrix.min_bits:
             bits = max(matrix.min_bits, 4 if self._options.quantization == "int4" else 8)
             # Integers that are already this narrow could only lose by being quantised again.
-            if not (isinstance(matrix.format, Affine) and matrix.format.bits <= bits):
+            if not (isinstance(matrix.format, Affine | Coded) and matrix.format.bits <= bits):
                 return _Format.rotated4 if bits == 4 else _Format.rotated8
         if source == _Format.bfloat16 and self._options.pack_weights:
             return _Format.packed_bfloat16
         return source
 
 
-def _source_layout(matrix: Matrix) -> tuple[Any, int, bool]:
-    """The checkpoint's format, the inputs that share a scale, and whether scales are compact."""
-    format = matrix.format
+@functools.lru_cache(maxsize=256)  # a model's thousands of experts share a few
+def _source_layout(format: Format, inputs: int) -> tuple[Any, Any]:
+    """The checkpoint's format, and its layout."""
+    layout = native.module.Layout
+    if isinstance(format, Coded):
+        scale = native.module.ScaleType[format.scale]
+        coding = (format.levels, format.group, scale, format.span, format.has_offsets)
+        return _Format.coded, layout(inputs, *coding)
     if isinstance(format, Dense):
-        return _Format[format.dtype], matrix.inputs, False
-    if isinstance(format, Fp8):
-        return _Format.fp8, format.group, False
-    return _Format[f"affine{format.bits}"], format.group, format.compact
+        source, group, compact = _Format[format.dtype], inputs, False
+    elif isinstance(format, Fp8):
+        source, group, compact = _Format.fp8, format.group, False
+    else:
+        source, group, compact = _Format[f"affine{format.bits}"], format.group, format.compact
+    return source, layout(source, inputs, group, compact)

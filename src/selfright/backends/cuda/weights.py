@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import cycle
 from typing import Any
 
@@ -11,10 +12,11 @@ import torch
 from numpy.typing import NDArray
 
 from selfright.backends.cuda.device import Device
-from selfright.ops.matrices import Dense, Fp8, LowRank, Matrix, Rows
+from selfright.ops.matrices import E2M1_LEVELS, Coded, Dense, Fp8, LowRank, Matrix, Rows
 from selfright.protocol.errors import CheckpointError
 
 _VALUES_PER_READ = 1 << 24
+_NIBBLES = ("affine4", "e2m1")
 _RANK_STEP = 16  # keeps an adapter's rows aligned
 
 
@@ -33,10 +35,22 @@ class Constant:
 def layout(matrix: Matrix) -> tuple[int, str, str, int]:
     """Inputs, the kernels' name for the format, the stored type, and the group."""
     format = matrix.format
+    if isinstance(format, Coded):
+        if format.levels != E2M1_LEVELS:
+            return layout(matrix.uncoded())
+        return matrix.inputs, "e2m1", "uint8", min(format.group, matrix.inputs)
     if isinstance(format, Dense):
         return matrix.inputs, "dense", format.dtype, matrix.inputs
     kind = "fp8" if isinstance(format, Fp8) else f"affine{format.bits}"
     return matrix.inputs, kind, "uint8", min(format.group, matrix.inputs)
+
+
+def _with_float_scales(matrix: Matrix) -> Matrix:
+    """Four-bit floats keep their codes, which the kernels decode."""
+    format = matrix.format
+    if isinstance(format, Coded) and format.levels == E2M1_LEVELS:
+        matrix = replace(matrix, format=replace(format, levels=tuple(range(16))))
+    return matrix.uncoded()
 
 
 def can_join(a: Matrix, b: Matrix) -> bool:
@@ -75,7 +89,7 @@ class Stack:
                 return None
             return torch.empty(self.count, *shape, dtype=getattr(torch, dtype), device=device)
 
-        stored = -(-self.inputs // 2) if self.kind == "affine4" else self.inputs
+        stored = -(-self.inputs // 2) if self.kind in _NIBBLES else self.inputs
         groups = -(-self.inputs // self.group)
         return [
             part(True, self.dtype, self.outputs, stored),
@@ -87,7 +101,7 @@ class Stack:
     def load(self, device: Device) -> None:
         *per_row, order = parts = self._allocate(device.name)
         step, first = max(1, _VALUES_PER_READ // self.inputs), 0
-        for index, matrix in enumerate(self._matrices):
+        for index, matrix in enumerate(map(_with_float_scales, self._matrices)):
             if order is not None:
                 _fill(order[index // self._joined], _input_order(matrix), matrix)
             for start in range(0, matrix.outputs, step):
@@ -102,7 +116,7 @@ class Stack:
         self.parts = parts
 
     def _stored(self, values: NDArray[Any]) -> NDArray[Any]:
-        if self.kind != "affine4":
+        if self.kind not in _NIBBLES:
             return values
         even = np.pad(values, [(0, 0), (0, values.shape[1] % 2)])
         return np.asarray(even[:, ::2] | even[:, 1::2] << 4)

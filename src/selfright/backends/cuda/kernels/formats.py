@@ -41,7 +41,7 @@ def read_weights(
 ):  # fmt: skip
     """Stored columns [start, start + BLOCK_K) of the stack's rows `n`. Past INPUTS, any number."""
     every = tl.full(n.shape, True, tl.int1)
-    if KIND == "affine4":
+    if KIND == "affine4" or KIND == "e2m1":
         BYTES: tl.constexpr = (INPUTS + 1) // 2
         pairs = read_block(values + n * BYTES, every, start // 2, BYTES, BLOCK_K // 2)
         tile = tl.interleave(pairs & 15, pairs >> 4)
@@ -52,6 +52,11 @@ def read_weights(
         bits = tile.to(tl.uint16)
         halves = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16)
         tile = halves.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+    elif KIND == "e2m1":
+        # Likewise, as 2^-14 of its value. Its scale is that of twice the value.
+        bits = tile.to(tl.uint16)
+        halves = (((bits & 8) << 12) | ((bits & 7) << 9)).to(tl.uint16)
+        tile = halves.to(tl.float16, bitcast=True).to(tl.float32) * 32768.0
     elif KIND != "dense":
         # A small integer in the last bits of 2^23 needs no conversion, which is a slow instruction.
         tile = (tile.to(tl.uint32) | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
@@ -66,7 +71,7 @@ def read_weights(
 def prefetch_weights(values, n, INPUTS: tl.constexpr, KIND: tl.constexpr, LINES: tl.constexpr):
     """Asks the L2 cache for the first LINES * 128 bytes of the stack's rows `n`."""
     if LINES > 0 and not INTERPRETED:
-        STORED: tl.constexpr = (INPUTS + 1) // 2 if KIND == "affine4" else INPUTS
+        STORED: tl.constexpr = (INPUTS + 1) // 2 if KIND == "affine4" or KIND == "e2m1" else INPUTS
         A_LINE: tl.constexpr = 1024 // values.dtype.element_ty.primitive_bitwidth
         columns = tl.minimum(tl.arange(0, LINES) * A_LINE, STORED - 1)
         lines = values + n[:, None] * STORED + columns[None, :]
