@@ -9,7 +9,6 @@ import pytest
 from selfright import LLM, SamplingParams
 from selfright.models.registry import build_model
 from selfright.protocol.config import EngineConfig
-from selfright.protocol.errors import CheckpointError
 from selfright.weights.checkpoint import Checkpoint
 from tests.models.support import (
     build,
@@ -235,8 +234,3 @@ def test_every_published_config_builds_with_as_many_weights_as_transformers_has(
         with torch.device("meta"):
             theirs = kind(kind.config_class(**config))
         assert checkpoint.weights == theirs.num_parameters(), file.name
-
-
-def test_mxfp4_is_refused_by_name(shared_data):
-    with pytest.raises(CheckpointError, match="quant_method 'mxfp4'"):
-        build(shared_data / "configs" / "current" / f"{GPT_OSS}.json", load_format="dummy")

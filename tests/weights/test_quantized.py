@@ -21,7 +21,7 @@ COMPRESSED = {
     "w4a16_zeros": {"num_bits": 4, "strategy": "group", "group_size": 16, "symmetric": False},
     "w8a16": {"num_bits": 8, "strategy": "channel"},
 }
-SCHEMES = [*packed_layers.SCHEMES, "gptq_v2", "deepseek_fp8", *COMPRESSED]
+SCHEMES = [*packed_layers.SCHEMES, "gptq_v2", "deepseek_fp8", *COMPRESSED, "mxfp4", "nvfp4"]
 
 
 def quantize(scheme, outputs, inputs):
@@ -30,6 +30,8 @@ def quantize(scheme, outputs, inputs):
 
     if scheme in COMPRESSED:
         return _by_compressed_tensors(scheme, outputs, inputs)
+    if scheme.endswith("fp4"):
+        return _four_bit_floats(scheme, outputs, inputs)
     if scheme == "deepseek_fp8":
         return _by_transformers_fp8(outputs, inputs)
     name = "gptq4_act_order" if scheme == "gptq_v2" else scheme
@@ -75,6 +77,32 @@ def _by_compressed_tensors(name, outputs, inputs):
         "ignore": ["lm_head"],
     }
     return config, tensors, compressor.decompress(tensors, scheme)["weight"].numpy()
+
+
+def _four_bit_floats(name, outputs, inputs):
+    import torch
+    from compressed_tensors.compressors.base import BaseCompressor
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+
+    scheme = preset_name_to_scheme(f"{name.upper()}A16", ["Linear"])
+    shape = (outputs, inputs // scheme.weights.group_size)
+    state = {"weight": _random_weights(outputs, inputs)}
+    if name == "nvfp4":
+        state["weight_scale"] = (20 + 60 * torch.rand(shape)).to(torch.float8_e4m3fn).float()
+        state["weight_global_scale"] = torch.tensor([700.0])
+    else:
+        state["weight_scale"] = 2.0 ** torch.randint(-5, -2, shape)
+    format = f"{name}-pack-quantized"
+    tensors = BaseCompressor.get_value_from_registry(format).compress(state, scheme)
+    config = {"quant_method": "compressed-tensors", "format": format}
+    config["config_groups"] = {"group_0": scheme.model_dump(mode="json")}
+    # Its compressor decompresses only to bfloat16.
+    values = unpack_fp4_from_uint8(tensors["weight_packed"], outputs, inputs, torch.float32)
+    whole = state.get("weight_global_scale")
+    weights = dequantize(values, state["weight_scale"], args=scheme.weights, global_scale=whole)
+    return config, tensors, weights.numpy()
 
 
 def _by_transformers_fp8(outputs, inputs):

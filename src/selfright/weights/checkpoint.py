@@ -21,6 +21,13 @@ if TYPE_CHECKING:
     from selfright.weights.gguf.layout import GgufLayout
     from selfright.weights.gguf.model import GgufWeights
 
+# ModelOpt keeps its settings in a file of their own, as the first GPTQ and AWQ checkpoints did.
+_QUANTIZATION_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
+
 
 class Weights(Protocol):
     """One way of storing tensors. Making one checks its files, and reads no tensor."""
@@ -164,10 +171,8 @@ class Checkpoint:
         config = read_json(self.path / "config.json")
         if (self.path / "generation_config.json").exists():
             self.generation_config = read_json(self.path / "generation_config.json")
-        # The first GPTQ and AWQ checkpoints kept their settings in a file of their own.
-        for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        for name, method in _QUANTIZATION_FILES.items():
             if "quantization_config" not in config and (self.path / name).exists():
-                config["quantization_config"] = {"quant_method": method} | read_json(
-                    self.path / name
-                )
+                options = read_json(self.path / name)
+                config["quantization_config"] = {"quant_method": method} | options
         return config

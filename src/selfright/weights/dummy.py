@@ -15,21 +15,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from selfright.ops.matrices import Affine, Dense, Floats, Format, Fp8, Matrix, Rows, Vector
+from selfright.ops.matrices import Affine, Coded, Dense, Floats, Format, Fp8, Matrix, Rows, Vector
 from selfright.weights.quantized.config import parse_quantization
 
 _POOL = 524_287  # a prime above any vocabulary, so no two rows of a matrix are the same
 _DEVIATION = 0.02
 _FP8_STEPS = 64  # units of an FP8 value to one standard deviation
+_FP4_STEPS = 4  # likewise
 # Published checkpoints quantise the layers' projections, but not routers or a vision tower.
-_QUANTIZED = re.compile(r"(?!.*vis(ual|ion))(?!.*[._]gate\.weight$).*\.(layers|h)\.\d+\.")
+_QUANTIZED = re.compile(r"(?!.*vis(ual|ion))(?!.*([._]gate\.weight|_bias)$).*\.(layers|h)\.\d+\.")
 
 
 class DummyWeights:
     files: tuple[Path, ...] = ()
 
     def __init__(self, config: dict[str, Any]) -> None:
-        self._quantization = parse_quantization(config)
+        self._schemes = parse_quantization(config)
         parts = (config, config.get("text_config") or {})
         named = [part.get(key) for part in parts for key in ("dtype", "torch_dtype")]
         dtype = next(filter(None, named), None)
@@ -54,6 +55,10 @@ class DummyWeights:
             shape = (count, -(-inputs // format.group))
             if isinstance(format, Fp8):
                 return Rows(values, np.full(shape, _DEVIATION / _FP8_STEPS, np.float32))
+            if isinstance(format, Coded):
+                ones = np.full(shape, 127 if format.scale == "e8m0" else 0x38, np.uint8)
+                factors = np.full((count, 1, 1), _DEVIATION / _FP4_STEPS, np.float32)
+                return Rows(values, ones, None, factors)
             scales = np.full(shape, np.float16(_DEVIATION / _steps(format)), np.float32)
             return Rows(values, scales, scales * np.float32(-(1 << format.bits - 1)))
 
@@ -69,8 +74,10 @@ class DummyWeights:
         return Vector(name, size, read)
 
     def _format(self, name: str, inputs: int) -> Format:
-        scheme = self._quantization
-        if scheme and _QUANTIZED.match(name) and not scheme.skips(name.removesuffix(".weight")):
+        schemes, module = self._schemes, name.removesuffix(".weight")
+        if schemes is None or module in schemes.skipped:
+            return self._dense
+        if scheme := schemes.named(module) or (schemes.usual if _QUANTIZED.match(name) else None):
             return scheme.format(inputs, compact=self._dense.dtype == "float16")
         return self._dense
 
@@ -102,6 +109,9 @@ def _pool(format: Format) -> NDArray[Any]:
         levels = 1 << format.bits
         values = np.clip(np.rint(normal * _steps(format)) + levels // 2, 0, levels - 1)
         return np.asarray(values, np.uint8)
+    if isinstance(format, Coded):
+        distances = np.abs(normal[:, None] * _FP4_STEPS - np.array(format.levels, np.float32))
+        return np.asarray(distances.argmin(axis=1), np.uint8)
     if isinstance(format, Fp8):
         # A float16 of 1/256 the value holds the e4m3 bits.
         halves = (np.clip(normal * _FP8_STEPS, -448, 448) / 256).astype(np.float16).view(np.uint16)

@@ -16,14 +16,14 @@ from selfright.weights.files.safetensors import read_safetensors
 from selfright.weights.files.stored import DENSE, StoredTensor, TensorTable, Transposer
 from selfright.weights.files.wrappers import check_gathered, model_name
 from selfright.weights.quantized.config import parse_quantization, quantization_options
-from selfright.weights.quantized.layers import quantized_matrix
+from selfright.weights.quantized.layers import quantized_matrix, stacked_mxfp4
 
 _NO_WEIGHTS_ADVICE = "Download them, or try random ones with --load-format dummy."
 
 
 class FolderWeights:
     def __init__(self, folder: Path, load_format: str, config: dict[str, Any]) -> None:
-        self._quantization = parse_quantization(config)
+        self._schemes = parse_quantization(config)
         self._may_hold_scales = bool(quantization_options(config))
         self.files = tuple(weight_files(folder, load_format))
         if not self.files:
@@ -46,7 +46,7 @@ class FolderWeights:
 
     def has(self, name: str) -> bool:
         module = name.removesuffix(".weight")
-        spellings = (name, f"{module}.qweight", f"{module}.weight_packed")
+        spellings = (name, f"{module}.qweight", f"{module}.weight_packed", f"{name}_blocks")
         return any(spelling in self._tensors for spelling in spellings)
 
     def unused(self) -> list[str]:
@@ -55,15 +55,26 @@ class FolderWeights:
             return unused
         # Fixed scales for activations and the cache: ours are measured as the model runs.
         spare = [".input_scale", ".input_zero_point", ".output_scale", ".output_zero_point"]
-        spare += [".k_scale", ".v_scale", ".kv_scale"]
-        if self._quantization and self._quantization.layout == "gptq":
+        spare += [".input_global_scale", ".activation_scale"]
+        spare += [".q_scale", ".k_scale", ".v_scale", ".kv_scale"]
+        if self._schemes and self._schemes.usual and self._schemes.usual.layout == "gptq":
             spare.append("_proj.bias")  # AutoGPTQ gave zeros to each layer that had no bias
         return [name for name in unused if not name.endswith(tuple(spare))]
 
     def matrix(self, name: str, outputs: int, inputs: int, transposed: bool) -> Matrix:
         plain = self._tensors.get(name)
-        if self._quantization and self.has(name) and not (plain and plain.dtype in DENSE):
-            return quantized_matrix(self._tensors, self._quantization, name, outputs, inputs)
+        if self._schemes and self.has(name) and not (plain and plain.dtype in DENSE):
+            scheme = self._schemes.named(name.removesuffix(".weight")) or self._schemes.usual
+            if scheme and scheme.layout == "mxfp4" and f"{name}_blocks" in self._tensors:
+                return stacked_mxfp4(self._tensors, name, outputs, inputs)
+            if scheme and name.endswith("weight"):
+                return quantized_matrix(self._tensors, scheme, name, outputs, inputs)
+            if scheme:
+                raise CheckpointError(
+                    f"The tensor {name} holds several experts in one {scheme.layout} tensor. "
+                    "Selfright reads quantised experts that are stored apart, and gpt-oss's. "
+                    "Use another checkpoint of this model."
+                )
         tensor = self._tensors.use(name)
         tensor.check_dtype(*DENSE)
         format = DENSE[tensor.dtype]

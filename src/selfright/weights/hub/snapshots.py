@@ -34,6 +34,7 @@ _SMALL_FILES = (
     *TRANSFORMER_CONFIGS,
     "config_sentence_transformers.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "quantize_config.json",
     "quant_config.json",
     "config.json",

@@ -1,1 +1,1 @@
-"""Checkpoints that are stored quantised: FP8, AWQ, GPTQ and compressed-tensors."""
+"""Checkpoints that are stored quantised: FP8, FP4, AWQ, GPTQ and compressed-tensors."""

@@ -1,7 +1,8 @@
-"""The tensors of an FP8, AWQ, GPTQ or compressed-tensors layer, as one matrix of the same width."""
+"""The tensors of a quantised layer, as one matrix of the same width."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from selfright.ops.matrices import Floats, Ints, Matrix, Rows
+from selfright.ops.matrices import MXFP4, Floats, Ints, Matrix, Rows
 from selfright.protocol.errors import CheckpointError
+from selfright.weights.files.layout import damaged
 from selfright.weights.files.stored import DENSE, StoredTensor, TensorTable, Transposer
-from selfright.weights.quantized.config import Quantization
+from selfright.weights.quantized.schemes import Quantization
 
 Bytes = NDArray[np.uint8]
 
@@ -24,7 +26,20 @@ def quantized_matrix(
 ) -> Matrix:
     layer = _Layer(tensors, scheme, name, outputs, inputs)
     readers = {"fp8": _fp8, "awq": _awq, "gptq": _gptq, "int8": _int8, "packed": _packed}
-    return readers[scheme.layout](layer)
+    return (readers | {"mxfp4": _mxfp4, "nvfp4": _nvfp4})[scheme.layout](layer)
+
+
+def stacked_mxfp4(
+    tensors: TensorTable[StoredTensor], name: str, outputs: int, inputs: int
+) -> Matrix:
+    """gpt-oss's experts: blocks of [experts, outputs of each, groups, 16], and a scale for each."""
+    values, scales = tensors.use(f"{name}_blocks"), tensors.use(f"{name}_scales")
+    groups = -(-inputs // MXFP4.group)
+    for tensor, row in ((values, (groups, MXFP4.group // 2)), (scales, (groups,))):
+        tensor.check_dtype("U8")
+        if tensor.shape[-len(row) :] != row or tensor.size != outputs * math.prod(row):
+            raise tensor.misshapen(outputs, *row)
+    return Matrix(name, outputs, inputs, MXFP4, _four_bit_floats(values, scales, inputs, lambda: 1))
 
 
 class _Layer:
@@ -121,6 +136,43 @@ def _fp8(layer: _Layer) -> Matrix:
         return Rows(values.rows(start, stop, layer.inputs), layer.per_group(scales, start, stop))
 
     return layer.matrix(read, scales)
+
+
+def _mxfp4(layer: _Layer) -> Matrix:
+    values = layer.part("weight_packed", "U8", (layer.outputs, -(-layer.inputs // 2)))
+    scales = layer.part("weight_scale", "U8 F8_E8M0", (layer.outputs, layer.groups))
+    return layer.matrix(_four_bit_floats(values, scales, layer.inputs, lambda: 1), scales)
+
+
+def _nvfp4(layer: _Layer) -> Matrix:
+    """compressed-tensors divides by the scale of the whole tensor, and ModelOpt multiplies."""
+    divides = layer.has("weight_packed")
+    shape = (layer.outputs, -(-layer.inputs // 2))
+    values = layer.part("weight_packed" if divides else "weight", "U8", shape)
+    scales = layer.part("weight_scale", "F8_E4M3", (layer.outputs, layer.groups))
+    whole = layer.scales("weight_global_scale" if divides else "weight_scale_2", (), (1,))
+
+    def factor() -> float:
+        stored = float(whole.floats()[0])
+        if not math.isfinite(stored) or (divides and not stored):
+            raise damaged(whole.path, f"its {whole.name} is {stored}")
+        return 1 / stored if divides else stored
+
+    return layer.matrix(_four_bit_floats(values, scales, layer.inputs, factor), scales)
+
+
+def _four_bit_floats(
+    values: StoredTensor, scales: StoredTensor, inputs: int, factor: Callable[[], float]
+) -> Callable[[int, int], Rows]:
+    groups = scales.shape[-1]
+    width = values.size * groups // scales.size
+
+    def read(start: int, stop: int) -> Rows:
+        codes = np.ascontiguousarray(_unpack(values.rows(start, stop, width), 4)[:, :inputs])
+        factors = np.full((stop - start, 1, 1), factor() / 2, np.float32)  # levels are doubled
+        return Rows(codes, scales.rows(start, stop, groups), None, factors)
+
+    return read
 
 
 def _int8(layer: _Layer) -> Matrix:
