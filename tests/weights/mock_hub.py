@@ -8,6 +8,7 @@ SMALL = {"config.json", "tokenizer.json", "generation_config.json", "1_Pooling/c
 SHARDS = {"one.safetensors", "two.safetensors"}
 INDEX = "model.safetensors.index.json"
 GGUFS = {"m-Q4_K_M.gguf", "m-F16.gguf", "m-BF16.gguf", "mmproj-F16.gguf"}
+GGUFS |= {"m-UD-Q4_K_XL.gguf", "a/m-UD-Q4_K_M.gguf"}
 SPLIT = {"big/m-Q8_0-00001-of-00002.gguf", "big/m-Q8_0-00002-of-00002.gguf"}
 UNWANTED = {"pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", "modeling.py"}
 REPOS = {"team/model": SMALL | SHARDS | UNWANTED | {INDEX}, "team/gguf": GGUFS | SPLIT}

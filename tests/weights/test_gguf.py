@@ -13,6 +13,7 @@ from benchmarks import llama_cpp
 from selfright.models.registry import read_checkpoint
 from selfright.protocol.errors import CheckpointError
 from selfright.weights.hub.resolution import resolve
+from tests.backends.cpu.support import ISAS, backend_for, stored, times
 from tests.models.support import build, logprobs
 from tests.support.checkpoints import random_checkpoint, reference
 from tests.weights import llama_cpp_logprobs
@@ -32,25 +33,45 @@ CONVERTED = {
 }
 
 
-@pytest.mark.parametrize(
-    "kind", ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
-)
+# The bits that a weight takes in memory, with its scales.
+WIDTHS = {"F32": 32, "F16": 16, "BF16": 16, "Q8_0": 9, "Q4_0": 4.5, "Q4_1": 6, "Q5_0": 5.5}
+WIDTHS |= {"Q5_1": 10, "Q2_K": 3.25, "Q3_K": 3.625, "Q4_K": 4.75, "Q5_K": 5.75, "Q6_K": 6.625}
+WIDTHS |= {"IQ1_S": 3.375, "IQ1_M": 3.625, "IQ2_XXS": 3.375, "IQ2_XS": 3.625, "IQ2_S": 3.625}
+WIDTHS |= {"IQ3_XXS": 4.375, "IQ3_S": 4.375, "IQ4_NL": 4.5, "IQ4_XS": 4.375}
+WIDTHS |= {"MXFP4": 4.25, "NVFP4": 4.5}
+# The bytes of a block that hold the top of a float's exponent, where they are not 1 and 3.
+EXPONENTS = {"Q2_K": [81, 83], "Q3_K": [109], "Q6_K": [209], "IQ1_M": [55], "MXFP4": [0]}
+EXPONENTS |= {kind: [1] for kind in WIDTHS if kind[0] == "I" and kind != "IQ1_M"}
+EXPONENTS |= {"F16": [1], "BF16": [1], "NVFP4": []}
+
+
+@pytest.mark.parametrize("kind", WIDTHS)
 def test_each_type_decodes_as_the_gguf_package_does(kind, tmp_path):
-    number = gguf.GGMLQuantizationType[kind]
+    number, shape = gguf.GGMLQuantizationType[kind], (32, 2048)
     block, size = gguf.GGML_QUANT_SIZES[number]
-    data = np.random.default_rng(0).integers(0, 256, (30 * 512 // block, size), np.uint8)
+    data = np.random.default_rng(0).integers(0, 256, (32 * 2048 // block, size), np.uint8)
     # Random bytes, but for one bit in each float's exponent, which keeps it finite.
-    data[:, {"Q6_K": [209]}.get(kind, [1, 3][: size // 2])] &= 0xBF
-    data = data.reshape(30, -1)
+    data[:, EXPONENTS.get(kind, [1, 3])] &= 0xBF
+    data = data.reshape(32, -1)
     path = write_gguf(tmp_path / "a.gguf", {"output.weight": (data, kind)})
-    matrix = read_checkpoint(path).matrix("lm_head.weight", 30, 512)
+    matrix = read_checkpoint(path).matrix("lm_head.weight", *shape)
     expected = gguf.dequantize(data, number)
-    # Q6_K's 24-bit products are rounded twice here, and once there.
-    tolerance = 4e-7 * np.abs(expected).max() if kind == "Q6_K" else 0
-    np.testing.assert_allclose(decode_in_pieces(matrix), expected, rtol=0, atol=tolerance)
-    if kind[0] == "Q":
-        assert matrix.format.bits == (4 if kind[1] == "4" else 8)
-        assert matrix.format.compact == kind.endswith("_0")
+    np.testing.assert_array_equal(decode_in_pieces(matrix), expected)
+
+    # The kernels read MXFP4's least scale, 2^-127, as zero.
+    held = stored(ISAS[0], matrix)
+    np.testing.assert_allclose(held, expected, rtol=0, atol=4e-38 * (kind == "MXFP4"))
+    backend = backend_for(ISAS[0], pack_weights=False)
+    backend.record(times(matrix), 1, 1)
+    bits = 8 * backend.footprint().weight_bytes / expected.size
+    assert bits == pytest.approx(WIDTHS[kind], abs=0.03)
+
+    for start, stop in ((256, 768), (96, 400), (48, 112)):
+        cut = matrix.columns(start, stop)
+        whole_chunks = start % 32 == 0
+        assert type(cut.format) is type(matrix.format) or not whole_chunks
+        tolerance = 0 if whole_chunks else 4e-7 * np.abs(expected).max()
+        np.testing.assert_allclose(cut.decode(), expected[:, start:stop], rtol=0, atol=tolerance)
 
 
 def test_a_split_quantised_file_matches_transformers_reading_of_it(tmp_path):
@@ -129,13 +150,19 @@ def test_generation_defaults_and_every_end_of_a_turn(tmp_path):
     sampling = {"top_p": 0.95, "top_k": 20, "temperature": 0}
     assert checkpoint.generation_config == sampling | {"eos_token_id": [1, 0]}
 
+    metadata["tokenizer.ggml.tokens"] = ["<|end|>", "<|return|>", "a", "<|call|>"]
+    assert read_checkpoint(write_gguf(tmp_path / "b.gguf", {}, metadata=metadata)).end_tokens == [
+        1,
+        3,
+    ]
+
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"architecture": "mamba"}, "architecture 'mamba'.*gemma3, llama, .*qwen3moe"),
         ({"metadata": {"{}.expert_count": 8}}, "'llama' with experts"),
-        ({"tensors": {"x": (np.zeros((1, 84), np.uint8), "Q2_K")}}, "'x'.*type Q2_K.*Q4_K_M"),
+        ({"tensors": {"x": (np.zeros((1, 66), np.uint8), "TQ2_0")}}, "'x'.*type TQ2_0.*Q4_K_M"),
         ({"endianess": gguf.GGUFEndian.BIG}, "not little-endian"),
     ],
 )

@@ -9,6 +9,8 @@ import pytest
 from benchmarks import llama_cpp
 from selfright.protocol.errors import CheckpointError
 from selfright.text.tokenization.tokenizer import Tokenizer
+from tests.support.wide import wide_only
+from tests.weights import llama_cpp_tokens
 from tests.weights.gguf_files import byte_level_metadata, write_gguf
 
 
@@ -22,12 +24,15 @@ from tests.weights.gguf_files import byte_level_metadata, write_gguf
         ("qwen35", []),
         ("gpt-2", []),
         ("deepseek-coder", [32013]),
+        ("gemma-4", [2]),
+        *wide_only(("refact", []), ("starcoder", [])),
     ],
 )
 def test_real_vocabularies_give_the_expected_ids(name, start):
     path = llama_cpp.source() / "models" / f"ggml-vocab-{name}.gguf"
     tokenizer = Tokenizer.load(path)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    between = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(between).split(between)
     lines = Path(f"{path}.out").read_text().splitlines()
     assert len(texts) > 40
     for text, line in zip(texts, lines, strict=True):
@@ -36,6 +41,14 @@ def test_real_vocabularies_give_the_expected_ids(name, start):
         if "qwen" not in name or unicodedata.is_normalized("NFC", text):
             assert tokenizer.encode(text) == start + ids
         assert tokenizer.decode(ids) == text
+
+
+@pytest.mark.parametrize("name", llama_cpp_tokens.NAMES)
+def test_each_pre_tokenizer_cuts_text_where_llama_cpp_did(name, tmp_path):
+    recorded = json.loads(llama_cpp_tokens.RECORDED.read_text())
+    tokenizer = Tokenizer.load(llama_cpp_tokens.write_vocabulary(tmp_path / "a.gguf", name))
+    ids = tokenizer.encode(llama_cpp_tokens.text_for(name))
+    assert ids == [int(token) for token in recorded[name].split()]
 
 
 def test_smollm_is_rebuilt_with_its_template(smollm, shared_data, tmp_path):

@@ -174,6 +174,8 @@ def test_minilm_after_transformers_filled_the_cache(monkeypatch, tmp_path):
     ("name", "files"),
     [
         ("team/gguf:q4_k_m", {"m-Q4_K_M.gguf"}),
+        ("team/gguf:UD-Q4_K_XL", {"m-UD-Q4_K_XL.gguf"}),
+        ("team/gguf:Q4_K_XL", {"m-UD-Q4_K_XL.gguf"}),
         ("team/gguf:F16", {"m-F16.gguf"}),
         ("team/gguf/m-BF16.gguf", {"m-BF16.gguf"}),
         ("team/gguf:Q8_0", SPLIT),

@@ -45,7 +45,8 @@ _SAMPLING = {
 # A file names one end token, where a generation config lists several. These end a turn too.
 _TURN_ENDS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
-    *("<|end|>", "<end_of_turn>", "<|end_of_turn|>", "<|EOT|>"),
+    *("<|end|>", "<end_of_turn>", "<|end_of_turn|>", "<|EOT|>", "<|eot|>", "<|eom|>"),
+    *("<eos>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>", "[EOS]", "[e~["),
 }
 CONTROL_TOKEN, USER_DEFINED_TOKEN = 3, 4  # in tokenizer.ggml.token_type
 
@@ -98,9 +99,10 @@ def generation_config(file: GgufFile) -> dict[str, Any]:
     kinds = file.get("tokenizer.ggml.token_type", np.ndarray)
     if tokens is not None and kinds is not None:
         is_whole = np.isin(kinds[: len(tokens)], (CONTROL_TOKEN, USER_DEFINED_TOKEN))
-        ends += [
-            token for token in np.flatnonzero(is_whole).tolist() if tokens[token] in _TURN_ENDS
-        ]
+        whole = {tokens[token]: token for token in np.flatnonzero(is_whole).tolist()}
+        if "<|return|>" in whole:  # in Harmony, a turn has several messages, and this ends each
+            whole.pop("<|end|>", None)
+        ends += [token for text, token in whole.items() if text in _TURN_ENDS]
     if ends := [token for token in dict.fromkeys(ends) if token is not None]:
         config["eos_token_id"] = ends
     return config

@@ -28,6 +28,7 @@ _NORMAL, _UNKNOWN = 1, 2  # in tokenizer.ggml.token_type
 _SPECIAL_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SPACE = "\u2581"  # SentencePiece's
 _LONGEST_PIECE = 256  # characters; it bounds the work of finding a piece's merges
+_Merges = list[tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -43,30 +44,51 @@ class _Splitting:
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER, _LOWER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}", r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 
 
 def gpt4_style(letters: str, digits: int) -> tuple[str]:
-    words = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}[{letters}]+"
+    words = rf"{_CONTRACTION}|{_LEAD}[{letters}]+"
     return (rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}",)
 
 
-_LLAMA3 = _Splitting(gpt4_style(r"\p{L}", 3), whole_words=True, adds_start=True)
-_QWEN2 = _Splitting(gpt4_style(r"\p{L}", 1), composes=True)
-TEKKEN = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-    rf"|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-)
+def _by_case(ending: str, digits: int, after_signs: str = r"\r\n/", letters: str = "") -> str:
+    """A capital starts a new word. `letters` narrows the classes of letters."""
+    upper, lower = (f"[{kind}{letters}]" for kind in (_UPPER, _LOWER))
+    words = rf"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    return rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[{after_signs}]*|{_SPACES}"
+
+
+TEKKEN = _by_case("", 1)
+_GPT4 = gpt4_style(r"\p{L}", 3)
+_GPT4O = (_by_case(f"{_CONTRACTION}?", 3),)
+_KIMI = (r"\p{Han}+|" + _by_case(f"{_CONTRACTION}?", 3, r"\r\n", r"&&[^\p{Han}]"),)
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_DEEPSEEK3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+    rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
+)
 _SPLITTINGS = {
-    "gpt-2": _Splitting((_GPT2,)),
-    "smollm": _Splitting((r"\p{N}", _GPT2)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
-    "dbrx": _Splitting(_LLAMA3.patterns),  # Phi-4 uses it
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
-    "qwen35": _Splitting(gpt4_style(r"\p{L}\p{M}", 1), composes=True),
-    "tekken": _Splitting((TEKKEN,), whole_words=True, adds_start=True),
-    "deepseek-coder": _Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
+    name: splitting
+    for names, splitting in {
+        "gpt-2": _Splitting((_GPT2,)),
+        "smollm refact starcoder": _Splitting((r"\p{N}", _GPT2)),
+        "llama-bpe llama3 llama-v3 lfm2": _Splitting(_GPT4, whole_words=True, adds_start=True),
+        "dbrx smaug-bpe": _Splitting(_GPT4),  # of Phi-4, Granite 4, Olmo 3 and SmolLM3
+        "glm4 glm5": _Splitting(_GPT4, whole_words=True),
+        "qwen2 deepseek-r1-qwen": _Splitting(gpt4_style(r"\p{L}", 1), composes=True),
+        "qwen35": _Splitting(gpt4_style(r"\p{L}\p{M}", 1), composes=True),
+        "tekken pixtral": _Splitting((TEKKEN,), whole_words=True, adds_start=True),
+        "gpt-4o llama4": _Splitting(_GPT4O, whole_words=True),
+        "minimax-m2": _Splitting(_GPT4O, composes=True),
+        "kimi-k2": _Splitting(_KIMI, whole_words=True),
+        "deepseek-coder": _Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
+        "deepseek-v3": _Splitting(_DEEPSEEK3),
+    }.items()
+    for name in names.split()
 }
 
 
@@ -103,22 +125,28 @@ def _build(file: GgufFile, tokens: list[str], kinds: list[int]) -> tuple[Tokeniz
     """The tokenizer, and whether its kind starts every text with a token."""
     model = file.need("tokenizer.ggml.model", str)
     if model == "llama":
-        return _sentencepiece(file, tokens, kinds), True
+        return _sentencepiece(file, tokens, kinds, _scored_merges(file, tokens, kinds)), True
+    if model == "gemma4":
+        return _sentencepiece(file, tokens, kinds, _listed_merges(file)), True
     name = file.get("tokenizer.ggml.pre", str)
     if model != "gpt2" or name not in _SPLITTINGS:
         raise CheckpointError(
             f"{file.path} has a tokenizer of model {model!r} and pre-tokenizer {name!r}. Selfright "
-            f"rebuilds llama, and gpt2 with {', '.join(_SPLITTINGS)}. Name the original model "
-            "with --tokenizer."
+            f"rebuilds llama, gemma4, and gpt2 with {', '.join(_SPLITTINGS)}. Name the original "
+            "model with --tokenizer."
         )
     return _byte_level(file, tokens, _SPLITTINGS[name]), _SPLITTINGS[name].adds_start
 
 
+def _listed_merges(file: GgufFile) -> _Merges:
+    return [tuple(pair.split(" ")) for pair in file.need("tokenizer.ggml.merges", Strings).all()]
+
+
 def _byte_level(file: GgufFile, tokens: list[str], splitting: _Splitting) -> Tokenizer:
-    merges = [tuple(pair.split(" ")) for pair in file.need("tokenizer.ggml.merges", Strings).all()]
+    merges = _listed_merges(file)
     vocabulary = {token: index for index, token in enumerate(tokens)}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
-    if splitting.composes:
+    if _flag(file, "normalizer.nfc", splitting.composes):
         tokenizer.normalizer = normalizers.NFC()
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -127,10 +155,10 @@ def _byte_level(file: GgufFile, tokens: list[str], splitting: _Splitting) -> Tok
     return tokenizer
 
 
-def _sentencepiece(file: GgufFile, tokens: list[str], kinds: list[int]) -> Tokenizer:
+def _scored_merges(file: GgufFile, tokens: list[str], kinds: list[int]) -> _Merges:
     """SentencePiece joins whichever two neighbours make the best-scoring piece."""
     scores = _per_token(file, "scores", len(tokens))
-    vocabulary = {token: index for index, token in enumerate(tokens)}
+    vocabulary = set(tokens)
     ranked = [
         (-score, -len(piece), -cut, piece[:cut], piece[cut:])
         for piece, score, kind in zip(tokens, scores, kinds, strict=False)
@@ -138,7 +166,13 @@ def _sentencepiece(file: GgufFile, tokens: list[str], kinds: list[int]) -> Token
         for cut in range(1, len(piece))
         if piece[:cut] in vocabulary and piece[cut:] in vocabulary
     ]
-    merges = [merge[3:] for merge in sorted(ranked)]
+    return [merge[3:] for merge in sorted(ranked)]
+
+
+def _sentencepiece(
+    file: GgufFile, tokens: list[str], kinds: list[int], merges: _Merges
+) -> Tokenizer:
+    vocabulary = {token: index for index, token in enumerate(tokens)}
     unknown = tokens[kinds.index(_UNKNOWN)] if _UNKNOWN in kinds[: len(tokens)] else None
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
     encoding = [normalizers.Replace(" ", _SPACE)]
@@ -156,10 +190,12 @@ def _add_whole_tokens(
 ) -> None:
     # Phi-3's role markers swallow the whitespace after them, which its file does not record.
     is_phi3 = file.get("general.architecture", str) == "phi3" and "<s>" in tokens[:3]
+    # The converter makes Gemma 4's markers plain, so that llama.cpp prints them.
+    is_gemma4 = file.get("tokenizer.ggml.model", str) == "gemma4"
     whole = [
         AddedToken(
             token,
-            special=kind != USER_DEFINED_TOKEN,
+            special=kind != USER_DEFINED_TOKEN or (is_gemma4 and "|" in token),
             normalized=False,
             rstrip=is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
         )

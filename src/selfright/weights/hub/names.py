@@ -12,7 +12,7 @@ from selfright.protocol.errors import CheckpointError
 # owner/name, owner/name:Q4_K_M or owner/name/file.gguf
 _NAME = re.compile(
     r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)"
-    r"(?::(?P<quant>\w+)|/(?P<file>(?:\w[\w.-]*/)*\w[\w.-]*\.gguf))?",
+    r"(?::(?P<quant>\w[\w.-]*)|/(?P<file>(?:\w[\w.-]*/)*\w[\w.-]*\.gguf))?",
     re.ASCII,
 )
 _HUGGING_FACE = r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/|hf://"

@@ -264,9 +264,15 @@ class _GgufFile:
     def _choose(self, names: Collection[str]) -> str | None:
         if self.file:
             return self.file if self.file in names else None
-        ending = re.compile(rf"(?i)(^|[-./]){self.quant}(-00001-of-\d{{5}})?\.gguf$")
+        quant = re.escape(str(self.quant))
+        ending = re.compile(rf"(?i)(^|[-./]){quant}(-00001-of-\d{{5}})?\.gguf$")
         matches = [name for name in names if ending.search(name) and "mmproj" not in name]
-        return min(matches, default=None)
+        # Q4_K_M means model-Q4_K_M before model-UD-Q4_K_M, or the model's mtp-model-Q4_K_M.
+        return min(matches, key=lambda name: (len(_stem(name)), name), default=None)
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"-00001-of-\d{5}", "", Path(name).stem)
 
 
 def _check_gguf(remote: Remote, shards: list[str], check: Check) -> None:
