@@ -20,7 +20,12 @@ from tests.support.checkpoint_recipes import ALL_RECIPES, RECIPES
 from tests.support.public_data import DATA, public_data
 from tests.support.wide import wide_only
 
-_MARKED = [name for name, recipe in ALL_RECIPES.items() if recipe.family]
+_PACKED = os.environ.get("TEST_CHECKPOINTS")  # for a host without transformers: it has only these
+_MARKED = [
+    name
+    for name, recipe in ALL_RECIPES.items()
+    if recipe.family and (not _PACKED or Path(_PACKED, name).exists())
+]
 # One recipe for each family. RECIPES also holds their other layouts and options.
 FAMILIES = (
     "llama",
@@ -78,8 +83,8 @@ def edited_copy(source, folder, edit=None):
 
 @cache
 def _folder_of(name):
-    if built := os.environ.get("TEST_CHECKPOINTS"):  # for a host without transformers
-        return Path(built) / name
+    if _PACKED:
+        return Path(_PACKED, name)
     digest = hashlib.sha256(f"{version('transformers')} {_recipe_of(name)!r}".encode())
     digest.update((_HERE / "checkpoint_builder.py").read_bytes())
     return _REPOSITORY / "build" / "test-checkpoints" / digest.hexdigest()[:12] / name

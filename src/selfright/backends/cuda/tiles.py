@@ -23,11 +23,12 @@ _ANY = float("inf")
 
 # An H100 gives a program 227 KiB of shared memory.
 _HOPPER: Tiers = (
-    (16, Tile(16, 64, 256, 4, 5)),
+    (16, Tile(16, 64, 128, 4, 5)),
     (64, Tile(64, 64, 128, 4, 6)),
     (512, Tile(128, 128, 64, 8, 5)),
     (_ANY, Tile(256, 128, 64, 8, 4)),
 )
+_FEW_PROGRAMS = 66  # half an H100's multiprocessors: each must then keep more loads in flight
 # Within the 99 KiB that every GPU from sm_80 on gives a program.
 _PORTABLE: Tiers = (
     (16, Tile(16, 32, 128, 2, 5)),
@@ -65,7 +66,10 @@ def _tiers_of(device: Device, stack: Stack, exact: bool) -> Tiers:
 
 
 def tile_for(device: Device, stack: Stack, exact: bool, rows: int) -> Tile:
-    return next(tile for most, tile in _tiers_of(device, stack, exact) if rows <= most)
+    tile = next(tile for most, tile in _tiers_of(device, stack, exact) if rows <= most)
+    if tile is _HOPPER[0][1] and stack.outputs <= _FEW_PROGRAMS * tile.outputs:
+        return tile._replace(stages=8)
+    return tile
 
 
 def grouped_rows(rows: float) -> int:
