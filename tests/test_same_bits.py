@@ -1,6 +1,5 @@
 """Same request, same bits: tokens and logprobs never depend on what else the engine is doing."""
 
-import hashlib
 import json
 import random
 import tempfile
@@ -14,7 +13,6 @@ from msgspec.structs import replace
 from benchmarks.lora import write_adapter
 from selfright.protocol.config import PoolerConfig, SpeculativeConfig
 from selfright.protocol.messages import (
-    Image,
     Pooling,
     Repetition,
     SequenceSpec,
@@ -29,6 +27,7 @@ from selfright.worker.overlap import OverlappedLoop
 from selfright.worker.speculation.draft_model import DraftModelProposer
 from tests.support.checkpoint_recipes import IMAGE_TOKEN
 from tests.support.checkpoints import BRIEF_FAMILIES, FAMILIES, random_checkpoint
+from tests.support.pictures import tile
 from tests.support.step_loop import Client, adapter_in, sequence, start_loop
 from tests.support.wide import WIDE, wide_only
 
@@ -47,6 +46,18 @@ if WIDE:
     SETUPS = [f"{family}/{precision}" for family in FAMILIES for precision in PRECISIONS]
 # What only some checkpoints can show: pictures, grammars, and contexts of many attention spans.
 SETUPS += ["qwen3_5/default/images", *wide_only("qwen3_5/int8/images")]
+# Each tower's pixels a side of a token, and whether an image's tokens see each other.
+TILES = {
+    "gemma3_vision": (8, True),
+    "qwen3_vl": (32, False),
+    "qwen2_5_vl": (28, False),
+    "idefics3": (16, False),
+    "mistral3_vision": (8, False),
+    "gemma4_vision": (12, False),
+    "gemma4_moe_vision": (12, True),
+}
+SETUPS += wide_only(*(f"{family}/int8/images" for family in TILES))
+SETUPS += ["gemma3_vision/default/images"]
 SETUPS += ["llama/default/grammar", "qwen3_5/default/grammar"]
 SETUPS += ["opt/default/embeddings"]
 SETUPS += ["llama/default/long", "llama/int8-cache/long"]
@@ -61,13 +72,7 @@ def tokens(seed, length):
     return random.Random(seed).choices(range(7, 512), k=length)
 
 
-def picture(seed, start, rows, columns):
-    pixels = random.Random(seed).randbytes(rows * 32 * columns * 32 * 3)
-    digest = hashlib.sha256(pixels).digest()
-    return Image(start, rows * columns, rows * 32, columns * 32, pixels, digest)
-
-
-def requests(extra):
+def requests(extra, family):
     """Greedy and seeded, with all that makes a draw depend on the tokens before it."""
     length = 1104 if extra == "long" else 75
     greedy = sequence(1, tokens(1, length), 22, temperature=0.0, logprobs=3)
@@ -96,8 +101,10 @@ def requests(extra):
         ),
     )
     if extra == "images":
-        greedy.images = [picture(1, 5, 4, 6), picture(2, 60, 3, 4)]
-        seeded.images = [picture(3, 5, 4, 6)]  # the same tokens and place, but another picture
+        form = TILES.get(family, (32, False))
+        sizes = [(2, 2)] * 2 if family == "idefics3" else [(4, 6), (3, 4)]
+        greedy.images = [tile(1, 5, *sizes[0], *form), tile(2, 60, *sizes[1], *form)]
+        seeded.images = [tile(3, 5, *sizes[0], *form)]  # the same tokens, but another picture
         for spec in (greedy, seeded):
             for image in spec.images:
                 spec.prompt[image.start : image.start + image.length] = [IMAGE_TOKEN] * image.length
@@ -129,7 +136,7 @@ class Setup:
         family, precision, self.extra = [*name.split("/"), None][:3]
         self.folder = random_checkpoint(family, tokenizer=self.extra in ("grammar", "long"))
         self.options = PRECISIONS[precision]
-        self.specs = requests(self.extra)
+        self.specs = requests(self.extra, family)
         self.adapters = [None]
         if self.extra == "adapters":
             self.options = self.options | {"enable_lora": True, "max_loras": 2}
@@ -366,6 +373,6 @@ def test_pooled_results(family, method, quantization, tmp_path):
 def test_the_comparison_can_fail():
     assert _setup("llama/default").alone != _setup("llama/float32").alone
     pictured = _setup("qwen3_5/default/images")
-    other = replace(pictured.specs[0], id=9, images=[picture(9, 5, 4, 6), picture(2, 60, 3, 4)])
+    other = replace(pictured.specs[0], id=9, images=[tile(9, 5, 4, 6), tile(2, 60, 3, 4)])
     first, second = pictured.client().run(pictured.specs[0], other)
     assert first == pictured.alone[0] != second

@@ -30,6 +30,18 @@ void scale_by_position(Step& step, View x, float growth, int period, int offset,
 }
 OPERATION(scale_by_position);
 
+void clip(Step& step, View x, const float* low, const float* high, View out) {
+  const F32 least = splat(*low), most = splat(*high);
+  for_rows(step.pool, x.rows, x.width, [&](int row) {
+    for_lanes(x.width, [&](Lanes lanes) INLINED {
+      const F32 value = lanes.load(x.row(row));
+      const F32 raised = value < least ? least : value;
+      lanes.store(out.row(row), raised > most ? most : raised);
+    });
+  });
+}
+OPERATION(clip);
+
 void soft_cap(Step& step, View x, float limit, View out) {
   for_rows(step.pool, x.rows, x.width, [&](int row) {
     for_lanes(x.width, [&](Lanes lanes) INLINED {

@@ -125,6 +125,17 @@ class LateChunkingMetadata:
 
 
 @dataclass
+class Entity:
+    """A run of words with one label. It is text[start:end], counted in Unicode code points."""
+
+    label: str  # without its B- or I-
+    score: float  # the mean of its words'
+    start: int
+    end: int
+    text: str
+
+
+@dataclass
 class PoolingRequestOutput(Generic[_Output]):
     """The engine gives a PoolingOutput. LLM's embed, classify and score each give their own."""
 
@@ -134,6 +145,9 @@ class PoolingRequestOutput(Generic[_Output]):
     num_cached_tokens: int = 0
     finished: bool = True
     late_chunking: LateChunkingMetadata | None = None
+    # Of a text whose tokens were classified. A token that the tokenizer added covers None.
+    offsets: list[tuple[int, int] | None] | None = None
+    entities: list[Entity] | None = None
 
     def with_outputs(self, outputs: _Other) -> PoolingRequestOutput[_Other]:
         return PoolingRequestOutput(

@@ -28,6 +28,7 @@ from tests.faults.support import (
     worker_of,
 )
 from tests.support.checkpoints import FAMILIES, edited_copy, random_checkpoint
+from tests.support.pictures import picture
 from tests.support.server import wait_until
 from tests.support.wide import WIDE, wide_only
 
@@ -82,6 +83,13 @@ def test_a_draft_model_resumes_to_the_same_bits(faults):
         method="draft_model", model=str(random_checkpoint("llama")), num_speculative_tokens=3
     )
     assert_recovers(tiny_config(speculative=draft), faults, varied_jobs())
+
+
+def test_an_image_resumes_to_the_same_bits(faults):
+    prompt = {"prompt": "<start_of_image>Go:", "multi_modal_data": {"image": picture(50, 70)}}
+    config = replace(tiny_config("gemma3_vision", quantization="int8"), skip_tokenizer_init=False)
+    params = SamplingParams(seed=3, max_tokens=20, logprobs=1, ignore_eos=True)
+    assert_recovers(config, faults, [(prompt, params)], position=50)
 
 
 def test_a_grammar_resumes_where_it_was(faults):

@@ -20,7 +20,7 @@ from selfright.media import image_sources
 from selfright.media.images import ImageInputs
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import RequestError
-from selfright.protocol.image_geometry import ImageGeometry
+from selfright.protocol.image_geometry import AreaGeometry
 from selfright.text.chat.conversation import read_messages
 from tests.models.support import build
 from tests.support.checkpoint_recipes import IMAGE_TOKEN
@@ -105,7 +105,9 @@ def test_sizes_match_transformers_and_fit_the_tower(height, ratio, most_bits, ga
     from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
     least, most = 2 ** (most_bits - gap), 2**most_bits
-    geometry = ImageGeometry(0, 16, 2, least, most, 3)
+    geometry = AreaGeometry(
+        placeholder=0, token=0, patch=16, merge=2, min_pixels=least, max_pixels=most, resample=3
+    )
     size = geometry.fit(height, int(height * ratio))
     assert size == smart_resize(height, int(height * ratio), 32, least, most)
     assert 1 <= np.prod(geometry.grid(*size)) <= geometry.max_tokens
@@ -211,7 +213,7 @@ def test_a_damaged_file_loads_or_is_refused(kind, data):
     ("options", "prompt", "count", "message"),
     [
         ({"family": "llama"}, [IMAGE_TOKEN], 1, "takes no images"),
-        ({"family": "gemma3_multimodal"}, [IMAGE_TOKEN], 1, "takes no images"),
+        ({"family": "gemma3_vision", "backend": "cuda"}, [3], 1, "takes no images"),
         ({"language_model_only": True}, [IMAGE_TOKEN], 1, "--language-model-only"),
         ({}, [IMAGE_TOKEN] * 17, 17, r"limit is 16 \(--limit-mm-per-prompt"),
         ({}, [IMAGE_TOKEN], 2, r"2 image\(s\), but its prompt has 1"),

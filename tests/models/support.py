@@ -9,6 +9,7 @@ import numpy as np
 from selfright.backends import create_backend
 from selfright.backends.interface import BackendOptions, Batch
 from selfright.models.blocks.shard import Shard
+from selfright.models.interface import StepTokens
 from selfright.models.registry import build_model, read_checkpoint
 from selfright.parallel.sharding import shard_model
 from selfright.protocol.config import EngineConfig
@@ -31,6 +32,10 @@ def logprobs(model, tokens, prefill=None, exact=True, group=None):
     logits = []
     for start, stop in zip([0, *stops], stops, strict=False):
         batch = _batch(tokens, start, stop)
+        step = StepTokens(
+            batch.tokens, _ints(range(start, stop)), 0 * batch.tokens, batch.row_starts
+        )
+        batch.inputs = {name: make(step) for name, make in model.token_inputs.items()}
         if stateful:
             batch.state_in = _ints([0 if start else -1])
             batch.state_out = _ints([-1] * (stop - start - 1) + [0])

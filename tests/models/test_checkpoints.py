@@ -183,7 +183,7 @@ def test_a_wrong_tensor_is_named(edit, named, tmp_path):
         ("llama", {"hidden_act": "xielu"}, "hidden_act is 'xielu'.*silu"),
         ("phi3_longrope", {"rope_scaling": {"type": "su", "long_factor": [1]}}, "hold 12 positive"),
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping is 30.0"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention is True"),
+        ("gemma3", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention is 'all'"),
         ("gemma3", {"layer_types": ["chunked_attention"] * 3}, "layer_types is"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention"),
         ("qwen3_moe", {"num_experts_per_tok": 9}, "only 8 experts"),

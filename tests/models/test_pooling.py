@@ -16,6 +16,7 @@ from selfright.weights.checkpoint import Checkpoint
 from selfright.weights.hub.resolution import resolve
 from tests.models.support import build
 from tests.support.checkpoints import edited_copy, random_checkpoint
+from tests.support.wide import wide_only
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 EXACT = 0.001
@@ -63,7 +64,9 @@ def run_each(model, prompts=PROMPTS):
         return [model(torch.tensor([prompt]))[0][0] for prompt in prompts]
 
 
-@pytest.mark.parametrize("name", [MINILM, "intfloat/e5-small-v2"])
+@pytest.mark.parametrize(
+    "name", [MINILM, "intfloat/e5-small-v2", *wide_only("sentence-transformers/all-mpnet-base-v2")]
+)
 def test_real_embedders(name, texts):
     from sentence_transformers import SentenceTransformer
 

@@ -1,7 +1,7 @@
 """A family from another package reaches the worker, which is a process of its own."""
 
 import os
-import re
+import pkgutil
 import subprocess
 import sys
 
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from selfright import LLM, ModelRegistry, SamplingParams
 from selfright.models.registry import check_architecture, read_checkpoint
+from selfright.models.settings import split_architecture
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import CheckpointError, ConfigError
 from selfright.worker.start.plan import make_plan
@@ -153,8 +154,10 @@ def test_the_front_end_imports_no_family_and_no_worker_code():
 def test_every_built_in_architecture_finds_its_own_family(tmp_path):
     names = ModelRegistry.get_supported_archs()
     assert {"GptOssForCausalLM", "Qwen3ForSequenceClassification", "XLMRobertaModel"} <= set(names)
+    owners = {}
     for name in names:
         (tmp_path / "config.json").write_text(f'{{"architectures": ["{name}"]}}')
         found = check_architecture(read_checkpoint(tmp_path), EngineConfig(model=""))
-        family = found.partition(":")[2]
-        assert re.fullmatch(f"(XLM)?{family}(For.*|Model|LMHeadModel)", name)
+        stems = [split_architecture(own)[0] for own in pkgutil.resolve_name(found).architectures]
+        assert split_architecture(name)[0] in stems
+        assert owners.setdefault(stems[0], found) == found, "two families have one name"

@@ -2,14 +2,18 @@
 
 import numpy as np
 import openai
+import PIL.Image
+import PIL.ImageDraw
 import pytest
 
 from selfright import LLM, SamplingParams
-from tests.models.support import of_next_tokens, reported, transformers_logprobs
+from selfright.weights.hub.resolution import resolve
+from tests.models.support import of_next_tokens, reported, transformers_logprobs, transformers_model
 from tests.support.checkpoint_recipes import IMAGE_TOKEN
 from tests.support.checkpoints import edited_copy, random_checkpoint
 from tests.support.pictures import data_url, encoded, picture
 from tests.support.server import Server
+from tests.support.wide import WIDE
 
 # One is enlarged, and one reduced to more patches a side than the tower has learned places for.
 PICTURES = [picture(30, 70), picture(400, 230)]
@@ -38,7 +42,9 @@ def chat_model(shared_data, tmp_path_factory):
         text = text.replace("<repo_name>", "<|vision_start|>").replace(
             "<file_sep>", "<|image_pad|>"
         )
-        (folder / name).write_text(text.replace("<reponame>", "<|vision_end|>"))
+        (folder / name).write_text(
+            text.replace("<reponame>", "<|vision_end|>").replace("<filename>", "<|video_pad|>")
+        )
     template = shared_data / "templates" / "Qwen3.5-4B.jinja"
     (folder / "chat_template.jinja").symlink_to(template)
     return folder
@@ -98,6 +104,17 @@ def test_chat_through_the_server(chat_model):
         # The same tokens over other pixels must not come from the prefix cache.
         turned = ask(urls[0], data_url(encoded(PICTURES[1].rotate(180))))
         again = ask(*urls)
+        frames = ",".join(url.partition(",")[2] for url in urls[:1] * 3)
+        video = {"type": "video_url", "video_url": {"url": f"data:video/jpeg;base64,{frames}"}}
+        clips = [
+            server.openai().chat.completions.create(
+                model=server.model,
+                messages=[{"role": "user", "content": [part]}],
+                max_tokens=1,
+                extra_body={"return_token_ids": True},
+            )
+            for part in (video, {"type": "video", "video": urls[:1] * 3, "fps": 0.5})
+        ]
 
     tokenizer = AutoTokenizer.from_pretrained(chat_model)
     text = tokenizer.apply_chat_template(
@@ -107,6 +124,11 @@ def test_chat_through_the_server(chat_model):
     text = before + "<|image_pad|>" * 8 + between + "<|image_pad|>" * 60 + after
     assert reply.prompt_token_ids == tokenizer(text).input_ids
 
+    for clip, seconds in zip(clips, ("1.0", "4.0"), strict=True):
+        assert f"<{seconds} seconds><|vision_start|><|video_pad|>" in tokenizer.decode(
+            clip.prompt_token_ids
+        )
+
     def logprobs(reply):
         return [entry.logprob for entry in reply.choices[0].logprobs.content]
 
@@ -114,3 +136,36 @@ def test_chat_through_the_server(chat_model):
     expected = expected_logprobs(chat_model, tokens, PICTURES)[-8:]
     assert np.abs(logprobs(reply) - expected).max() < EXACT
     assert logprobs(again) == logprobs(reply) != logprobs(turned)
+
+
+if WIDE:
+
+    def test_smolvlm_reads_a_word():
+        import transformers
+
+        folder = resolve("HuggingFaceTB/SmolVLM-256M-Instruct")
+        sign = PIL.Image.new("RGB", (480, 240), "white")
+        PIL.ImageDraw.Draw(sign).text((240, 120), "HARBOUR", "black", anchor="mm", font_size=80)
+        question = {"type": "text", "text": "What word is written in the image?"}
+        chat = [{"role": "user", "content": [{"image_pil": sign, "detail": "low"}, question]}]
+        params = SamplingParams(max_tokens=12, temperature=0, prompt_logprobs=0, logprobs=0)
+        with LLM(folder, max_model_len=256) as llm:
+            [output] = llm.chat(chat, params, use_tqdm=False)
+        assert "HARBOUR" in output.outputs[0].text.upper()
+
+        processor = transformers.AutoProcessor.from_pretrained(folder)
+        chat[0]["content"][0] = {"type": "image"}
+        text = processor.apply_chat_template(chat, add_generation_prompt=True)
+        inputs = processor(
+            text=text, images=[sign], size={"longest_edge": 512}, return_tensors="pt"
+        )
+        assert output.prompt_token_ids == inputs["input_ids"][0].tolist()
+        tokens, actual = reported(output)
+        theirs = transformers_logprobs(
+            transformers_model(folder), tokens, pixel_values=inputs["pixel_values"]
+        )
+        errors = np.abs(actual - of_next_tokens(theirs, tokens))
+        print(
+            f"{output.outputs[0].text!r}: mean error {errors.mean():.5f}, most {errors.max():.5f}"
+        )
+        assert errors.mean() < 0.02

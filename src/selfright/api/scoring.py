@@ -72,6 +72,12 @@ class Scoring:
                 for index, document in enumerate(documents)
             ]
 
+    def place(self, index: int) -> str:
+        """Where prompts[index] came from."""
+        if self.task != "score":
+            index -= self._queries
+        return f"document {index}" if index >= 0 else f"query {index + self._queries}"
+
     def scores(
         self, outputs: Sequence[PoolingRequestOutput[PoolingOutput]]
     ) -> list[PoolingRequestOutput[ScoringOutput]]:

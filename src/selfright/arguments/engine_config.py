@@ -36,6 +36,8 @@ def build_config(args: EngineOptions, ignored: list[str]) -> EngineConfig:
     elif str(args.hf_token).lower() == "false":
         logger.info("--hf-token false has no effect: set HF_HUB_DISABLE_IMPLICIT_TOKEN=1.")
     images, backend = _image_limit(args), _backend(args.device)
+    takes_none = "max_images_per_prompt" in images and not any(images.values())
+    text_only = args.language_model_only or takes_none
     if args.enforce_eager and backend != "cuda":
         logger.info("--enforce-eager has no effect: only a GPU uses graphs.")
     policy: Any = args.scheduling_policy
@@ -52,7 +54,7 @@ def build_config(args: EngineOptions, ignored: list[str]) -> EngineConfig:
         override_generation_config=args.override_generation_config or {},
         chat_template=args.chat_template or None,
         raw_chat_text=args.raw_chat_text,
-        language_model_only=args.language_model_only or images.get("max_images_per_prompt") == 0,
+        language_model_only=text_only,
         seed=args.seed,
         enable_prompt_embeds=args.enable_prompt_embeds,
         max_logprobs=args.max_logprobs,
@@ -226,8 +228,8 @@ def _image_limit(args: EngineOptions) -> dict[str, Any]:
             raise ConfigError(f"{flag} takes image, video and audio; got {modality!r}.")
         count = limit.get("count") if isinstance(limit, dict) else limit
         count = read_value(f"{flag}'s {modality}", values.integer.between(0, 2**31 - 1), count)
-        if modality == "image":
-            found["max_images_per_prompt"] = count
+        if modality != "audio":
+            found[f"max_{modality}s_per_prompt"] = count
         elif count:
-            logger.info("%s's %s has no effect: only images are taken.", flag, modality)
+            logger.info("%s's %s has no effect: a chat takes no sound.", flag, modality)
     return found

@@ -214,7 +214,8 @@ class EngineOptions:
     limit_mm_per_prompt: dict[str, Any] | None = _option(
         "Chat",
         Kind(values.json_object.read, 'a JSON object such as {"image": 4}', "JSON"),
-        f'the most images in a prompt (default: {{"image": {_DEFAULTS.max_images_per_prompt}}})',
+        f'the most images and videos in a prompt (default: {{"image": '
+        f'{_DEFAULTS.max_images_per_prompt}, "video": {_DEFAULTS.max_videos_per_prompt}}})',
     )
     mm_processor_kwargs: dict[str, Any] | None = _option(
         "Chat", values.json_object, "min_pixels and max_pixels: the area that images are resized to"

@@ -15,7 +15,7 @@ _KINDS = {
     "use_activation": values.switch,
     "dimensions": values.integer.between(1, 2**31 - 1),
 }
-_TASKS = values.choice("embed", "classify", "token_embed")
+_TASKS = values.choice("embed", "classify", "token_embed", "token_classify")
 _OTHER_NAMES = {"seq_pooling_type": "pooling_type", "normalize": "use_activation"}
 
 

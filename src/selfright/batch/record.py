@@ -25,6 +25,7 @@ _FLAGS = {
     "backend": "--device",
     "isa": "SELFRIGHT_ISA",
     "max_images_per_prompt": "--limit-mm-per-prompt",
+    "max_videos_per_prompt": "--limit-mm-per-prompt",
     "pooler": "--pooler-config",
     "served_model_names": "--served-model-name",
 }

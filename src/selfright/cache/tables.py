@@ -15,6 +15,7 @@ _MOST_AHEAD = 512  # tokens of a prompt that a step is sure to have a window's p
 class Tables:
     page_size: int
     windows: Windows = (None,)
+    whole_rows: int = 0  # the most tokens that cannot be split between steps
 
     def pages(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -29,7 +30,8 @@ class Tables:
         """The pages of one table that a sequence of `length` tokens holds at `position`."""
         first, stop = self.first_page(window, position), self.pages(length)
         if window is not None:
-            stop = min(stop, first + self.pages(window) + 1 + self.pages(min(window, _MOST_AHEAD)))
+            ahead = max(min(window, _MOST_AHEAD), self.whole_rows)
+            stop = min(stop, first + self.pages(window) + 1 + self.pages(ahead))
         return range(first, stop)
 
     def most_pages(self, length: int) -> int:

@@ -12,7 +12,7 @@ import PIL.Image
 
 from selfright.api.refused import refuse
 from selfright.compat import variables
-from selfright.media.images import as_rgb
+from selfright.media.pictures import as_rgb
 from selfright.protocol.errors import RequestError
 
 ASSETS_URL = "https://vllm-public-assets.s3.us-west-2.amazonaws.com/vision_model_images"

@@ -1,21 +1,86 @@
-"""What a request may say about the size of its images."""
+"""What a request may say about its images and videos."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from numbers import Real
 from typing import Any
 
 from selfright.protocol import checks
 from selfright.protocol.errors import RequestError
 
 LOW_DETAIL_PIXELS = 512 * 512  # what OpenAI's detail "low" stands for
+MAX_FRAMES = 768
+_USUAL_FPS = 2.0  # the rate that the models were trained on
+_LONGEST_VIDEO = 2**20  # seconds
+_FRAMES_URL = "data:video/jpeg;base64,"
 
 
 @dataclass(frozen=True)
 class ImageRequest:
     source: Any
     max_pixels: int  # it shrinks the image; the server's own area stays the ceiling
+
+
+@dataclass(frozen=True)
+class Video:
+    frames: Sequence[Any]  # each as an image may be given
+    times: Sequence[float]  # in seconds
+    max_pixels: int | None = None  # of a frame
+
+
+def read_videos(given: Any) -> list[Video]:
+    """From multi_modal_data: one or several, each frames or (frames, metadata)."""
+    is_list = isinstance(given, list | tuple) and not _has_metadata(given)
+    several = is_list and all(
+        isinstance(each, list | tuple | Video) or getattr(each, "ndim", 0) == 4 for each in given
+    )
+    return [
+        each
+        if isinstance(each, Video)
+        else read_video(*(each if _has_metadata(each) else (each, {})))
+        for each in (given if several else [given])
+    ]
+
+
+def read_video(
+    frames: Any, metadata: Mapping[str, Any], max_pixels: int | None = None, param: str = "video"
+) -> Video:
+    """`metadata` may give `fps`, and these frames' `frames_indices` in a video of that rate."""
+    if isinstance(frames, str) and frames.startswith(_FRAMES_URL):
+        pieces = frames.removeprefix(_FRAMES_URL).split(",", MAX_FRAMES)
+        frames = [f"data:image/jpeg;base64,{piece}" for piece in pieces]
+    if not (isinstance(frames, list | tuple) or getattr(frames, "ndim", 0) == 4):
+        raise RequestError(
+            f"{param} must be a video's frames: a list of images, an array of [frames, height, "
+            f"width, 3], or {_FRAMES_URL}FRAME,FRAME. Video files are not decoded.",
+            param,
+        )
+    if not 0 < len(frames) <= MAX_FRAMES:
+        raise RequestError(f"{param} must have from 1 to {MAX_FRAMES} frames.", param)
+    fps, indices = metadata.get("fps"), metadata.get("frames_indices")
+    if fps is None:
+        fps = _USUAL_FPS
+    if isinstance(fps, bool) or not isinstance(fps, Real) or not 0.001 <= float(fps) <= 1000:
+        raise checks.invalid(f"{param}.fps", "a number from 0.001 to 1000", fps)
+    if indices is None:
+        indices = range(len(frames))
+    elif hasattr(indices, "tolist"):
+        indices = indices.tolist()
+    if not (
+        isinstance(indices, list | tuple | range)
+        and len(indices) == len(frames)
+        and all(checks.is_integer(at) and 0 <= at <= _LONGEST_VIDEO * float(fps) for at in indices)
+        and all(a < b for a, b in pairwise(indices))
+    ):
+        raise checks.invalid(f"{param}.frames_indices", "a rising index for each frame", indices)
+    return Video(list(frames), [at / float(fps) for at in indices], max_pixels)
+
+
+def _has_metadata(given: Any) -> bool:
+    return isinstance(given, list | tuple) and len(given) == 2 and isinstance(given[1], Mapping)
 
 
 def pixel_count(value: Any, param: str) -> int | None:

@@ -7,11 +7,14 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
-from selfright.models.blocks import Layer, RMSNorm
+from selfright.models.blocks import Layer, RMSNorm, SelfAttention
 from selfright.models.blocks.rope import RopeSettings
+from selfright.models.interface import constant_input
 from selfright.models.llama import GGUF_MODULES, Llama
 from selfright.models.settings import Settings
 from selfright.models.source import Scope, Source
+from selfright.models.vision.siglip import Gemma3Tower
+from selfright.models.vision.tower import see_whole_images
 from selfright.ops import Attention, Ops, Rope, Tensor
 from selfright.weights.gguf.layout import GgufLayout
 
@@ -65,8 +68,17 @@ class Gemma3(Llama):
         super().__init__(source)
         self.settings.only("attn_logit_softcapping")
         self.settings.only("final_logit_softcapping")
-        self.settings.only("use_bidirectional_attention", False)
-        source.ignored.extend(["*vision_tower.*", "*multi_modal_projector.*"])
+        if self.is_encoder(self.settings):
+            radius = self.settings.size("sliding_window") // 2
+            self.token_inputs = {"window": constant_input(radius, radius)}
+        self.vision = Gemma3Tower.load(source, self.hidden)
+        if self.vision:
+            see_whole_images(self, lambda index: True)
+
+    @classmethod
+    def is_encoder(cls, settings: Settings) -> bool:
+        """EmbeddingGemma is."""
+        return settings.flag("use_bidirectional_attention", False)
 
     @classmethod
     def context_limit(cls, settings: Settings) -> int:
@@ -81,6 +93,15 @@ class Gemma3(Llama):
 
     def norm(self, scope: Scope, size: int) -> RMSNorm:
         return super().norm(scope, size).zero_centred()
+
+    def attention(
+        self, scope: Scope, index: int, qkv_bias: bool, output_bias: bool
+    ) -> SelfAttention:
+        block = super().attention(scope, index, qkv_bias, output_bias)
+        if not self.is_encoder(self.settings):
+            return block
+        reach = "window" if block.spec.window else None
+        return replace(block, spec=replace(block.spec, window=None), causal=False, reach=reach)
 
     def attention_spec(self, index: int) -> Attention:
         scale = self.settings.number("query_pre_attn_scalar") ** -0.5

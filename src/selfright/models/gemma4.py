@@ -11,10 +11,10 @@ from selfright.models.blocks.experts import check_router, load_experts
 from selfright.models.blocks.rope import RopeSettings
 from selfright.models.llama import Llama
 from selfright.models.source import Scope, Source
+from selfright.models.vision.gemma4 import Gemma4Tower
+from selfright.models.vision.tower import see_whole_images
 from selfright.ops import Attention, Ops, Rope, Router, Tensor
 from selfright.weights.precision import mlp_output_role
-
-_TOWERS = ("vision_tower", "audio_tower", "embed_vision", "embed_audio", "vision_embedder")
 
 
 class Gemma4(Llama):
@@ -47,7 +47,7 @@ class Gemma4(Llama):
         super().__init__(source)
         self.cap_logits()
         self.settings.only("use_bidirectional_attention", "vision")
-        source.ignored.extend(f"*{tower}.*" for tower in _TOWERS)
+        self.load_tower()
         self.per_layer_embedding = None
         if width := self.per_layer_width:
             self.settings.only("vocab_size_per_layer_input", self.vocab_size)
@@ -60,6 +60,12 @@ class Gemma4(Llama):
                 self.norm(body / "per_layer_projection_norm", width),
                 self._vectors,
             )
+
+    def load_tower(self) -> None:
+        self.source.ignored.extend(["*audio_tower.*", "*embed_audio.*"])
+        self.vision = Gemma4Tower.load(self.source, self.hidden)
+        if self.vision and self.vision.geometry.whole:
+            see_whole_images(self, lambda index: self.window(index) is not None)
 
     @cached_property
     def per_layer_width(self) -> int:
@@ -190,3 +196,6 @@ class Gemma4Unified(Gemma4):
         "hidden_size_per_layer_input": 0,
         "sliding_window": 1024,
     }
+
+    def load_tower(self) -> None:
+        self.source.ignored.extend(["*embed_vision.*", "*embed_audio.*", "*vision_embedder.*"])

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from selfright.models.pooling.pooler import Pooler
 from selfright.ops import Ops, Tensor
 from selfright.ops.matrices import Floats, Ints
-from selfright.protocol.image_geometry import ImageGeometry
+from selfright.protocol.image_geometry import AnyGeometry
 from selfright.protocol.messages import Image
 
 
@@ -26,6 +28,11 @@ TokenInput = Callable[[StepTokens], Floats]
 Outputs = Tensor | Mapping[str, Tensor]
 
 
+def constant_input(*values: float) -> TokenInput:
+    row = np.array(values, np.float32)
+    return lambda tokens: np.tile(row, (len(tokens.ids), 1))
+
+
 class Patches(NamedTuple):
     """One image, as the rows of one sequence of a batch."""
 
@@ -33,9 +40,21 @@ class Patches(NamedTuple):
     rope_positions: Ints  # [3, rows]
 
 
+class Encoded(NamedTuple):
+    """One image, with a row for each token that it stands for."""
+
+    embeddings: Floats
+    inputs: dict[str, Floats]  # these replace its rows of the model's token inputs
+    token: int | None = None  # stands in for its own, for a model that looks up a second table
+
+    @property
+    def nbytes(self) -> int:
+        return sum(rows.nbytes for rows in (self.embeddings, *self.inputs.values()))
+
+
 class VisionTower(Protocol):
     @property
-    def geometry(self) -> ImageGeometry:
+    def geometry(self) -> AnyGeometry:
         """It is sent to the front end, which knows nothing else about the tower."""
 
     @property
@@ -47,8 +66,11 @@ class VisionTower(Protocol):
 
     def prepare(self, image: Image) -> Patches: ...
 
-    def forward(self, ops: Ops) -> Tensor:
-        """The embeddings of the image's `length` prompt tokens. Nothing is cached."""
+    def forward(self, ops: Ops) -> Outputs:
+        """Nothing is cached."""
+
+    def finish(self, image: Image, result: Callable[[str | None], Floats]) -> Encoded:
+        """`result` gives a copy of an output of `forward`: with None, the first."""
 
     def rope_positions(self, images: Sequence[Image], start: int, stop: int) -> Ints:
         """[3, stop - start]: where tokens [start, stop) of a sequence with these images lie."""

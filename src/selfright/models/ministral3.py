@@ -12,6 +12,7 @@ from selfright.models.blocks.rope import RopeSettings
 from selfright.models.mistral import Mistral
 from selfright.models.settings import Settings, text_settings
 from selfright.models.source import Scope, Source
+from selfright.models.vision.pixtral import PixtralTower
 from selfright.ops import Rope
 
 _GROWTH = "llama_4_scaling_beta"
@@ -26,7 +27,7 @@ class Ministral3(Mistral):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        source.ignored.extend(["*vision_tower.*", "*multi_modal_projector.*"])
+        self.vision = PixtralTower.load(source, self.hidden)
 
     @classmethod
     def settings_of(cls, config: Mapping[str, Any]) -> Settings:

@@ -11,9 +11,10 @@ from selfright.protocol.errors import ConfigError
 # Read outside the families, or by them only when some other setting asks for it.
 _READ_ELSEWHERE = (
     *("architectures", "model_type", "quantization_config", "compression_config"),
-    *("eos_token_id", "pad_token_id", "image_token_id", "min_pixels", "max_pixels"),
+    *("eos_token_id", "pad_token_id", "image_token_id", "min_pixels", "max_pixels", "mmproj"),
     *("id2label", "num_labels", "problem_type", "is_matryoshka", "matryoshka_dimensions"),
     *("sentence_transformers", "sbert_ce_default_activation_function", "tie_word_embeddings"),
+    *("classifier_from_token", "is_original_qwen3_reranker", "method"),
     *("dtype", "torch_dtype", "max_position_embeddings", "original_max_position_embeddings"),
 )
 # transformers has these for every model, and they change nothing that it computes in inference.

@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
-import numpy as np
-
 from selfright.models.blocks import (
     FeedForward,
     GatedMLP,
@@ -18,14 +16,13 @@ from selfright.models.blocks import (
 )
 from selfright.models.blocks.delta_net import GatedDeltaNet
 from selfright.models.blocks.experts import MixtureOfExperts
-from selfright.models.blocks.rope import RopeSettings
 from selfright.models.blocks.shard import Shard
 from selfright.models.llama import Llama
-from selfright.models.qwen3_5_vision import Qwen3_5Vision
 from selfright.models.source import Scope, Source, split_heads
+from selfright.models.vision.qwen import three_axis_rope
+from selfright.models.vision.qwen3 import Qwen3_5Tower
 from selfright.ops import Ops, Rope, Router, Tensor
 from selfright.ops.matrices import Linear
-from selfright.protocol.errors import CheckpointError
 
 
 class Qwen3_5(Llama):
@@ -40,32 +37,15 @@ class Qwen3_5(Llama):
         super().__init__(source)
         self.settings.only("attn_output_gate", True)
         source.ignored.append("mtp.*")  # predicts further tokens, for drafting
-        text_only = source.config.language_model_only or source.pooling
-        if text_only or not source.checkpoint.config.get("vision_config"):
-            source.ignored.extend(["model.visual.*", "visual.*"])
-            return
-        try:
-            self.vision = Qwen3_5Vision(source, self.hidden)
-        except CheckpointError as error:
-            advice = "To serve text without the vision tower, add --language-model-only."
-            raise CheckpointError(f"{error} {advice}") from None
+        self.vision = Qwen3_5Tower.load(source, self.hidden)
 
     def norm(self, scope: Scope, size: int) -> RMSNorm:
         return super().norm(scope, size).zero_centred()
 
     @cached_property
     def rope(self) -> Rope:
-        """Frequencies take turns among an image token's three positions: time, row and column."""
-        settings = RopeSettings(self.settings)
-        settings.parameters.only("mrope_interleaved", True)
-        shares = settings.parameters.items("mrope_section", int, [11, 11, 10])
-        if len(shares) != 3 or min(shares) < 0:
-            raise settings.parameters.error("mrope_section", "it must hold three counts")
-        rope = settings.build(self.head_dim, self.source.max_model_len)
-        axes = np.zeros(len(rope.frequencies), np.int32)
-        for axis in (1, 2):
-            axes[axis : 3 * shares[axis] : 3] = axis
-        return replace(rope, axes=axes)
+        context = self.source.max_model_len
+        return three_axis_rope(self.settings, self.head_dim, context, [11, 11, 10], True)
 
     def mixer(self, layer: Scope, index: int) -> Mixer:
         period = self.settings.count("full_attention_interval", 4)

@@ -30,14 +30,16 @@ if TYPE_CHECKING:
     Family = Callable[[Source], Model]
 
 ENTRY_POINT_GROUP = "selfright.models"
+_POOLING_HEADS = ("Model", "ForSequenceClassification", "ForTokenClassification")
 
 _BUILT_IN = (
     "bert:Bert",
     "bert:Roberta",
     "deepseek_v3:DeepseekV3",
-    "deepseek_v3:KimiK25",
     "deepseek_v32:DeepseekV32",
     "deepseek_v32:GlmMoeDsa",
+    "deepseek_v3:KimiK25",
+    "distilbert:DistilBert",
     "gemma3:Gemma3",
     "gemma4:Gemma4",
     "gemma4:Gemma4Unified",
@@ -48,6 +50,7 @@ _BUILT_IN = (
     "gpt_oss:GptOss",
     "granite:Granite",
     "granite_hybrid:GraniteMoeHybrid",
+    "idefics3:Idefics3",
     "lfm2:Lfm2",
     "lfm2:Lfm2Moe",
     "llama:Llama",
@@ -57,6 +60,8 @@ _BUILT_IN = (
     "ministral3:Ministral3",
     "mistral:Mistral",
     "mixtral:Mixtral",
+    "modernbert:ModernBert",
+    "mpnet:MPNet",
     "nemotron_h:NemotronH",
     "muse_glimmer:MuseGlimmer",
     "olmo:Olmo2",
@@ -69,6 +74,11 @@ _BUILT_IN = (
     "qwen3_5:Qwen3_5",
     "qwen3_5:Qwen3_5Moe",
     "qwen3_next:Qwen3Next",
+    "qwen_vl:Qwen2_5VL",
+    "qwen_vl:Qwen3VL",
+    "qwen_vl:Qwen3VLMoe",
+    "rotary_bert:Gte",
+    "rotary_bert:NomicBert",
     "smollm3:SmolLM3",
 )
 
@@ -165,8 +175,8 @@ def check_architecture(checkpoint: Checkpoint, config: EngineConfig) -> str:
 
 def pooling_of(checkpoint: Checkpoint, config: EngineConfig) -> PoolingSpec | None:
     """None if the model is to generate."""
-    family, _ = _family_and_settings(checkpoint, config)
-    return pooling_spec(checkpoint.path, checkpoint.config, config, encoder=not family.causal)
+    family, settings = _family_and_settings(checkpoint, config)
+    return pooling_spec(checkpoint.path, checkpoint.config, config, family.is_encoder(settings))
 
 
 def context_limit(checkpoint: Checkpoint, config: EngineConfig | None = None) -> int:
@@ -189,7 +199,7 @@ def default_context(checkpoint: Checkpoint, config: EngineConfig | None = None) 
     pooling = pooling_of(checkpoint, config)
     if pooling and None in pooling.inputs.lengths:
         limit = min(limit, max(pooling.inputs.lengths.values()))
-    rope = RopeSettings(settings)
+    rope = RopeSettings(family.rope_settings(settings))
     return min(limit, rope.original_length) if rope.kind == "longrope" else limit
 
 
@@ -225,7 +235,7 @@ def _built_in(architecture: str) -> type[Transformer] | None:
 
 def _forms(family: type[Transformer]) -> Iterator[tuple[str, str]]:
     for stem, head in map(split_architecture, family.architectures):
-        yield from ((stem, each) for each in (head, "Model", "ForSequenceClassification"))
+        yield from ((stem, each) for each in (head, *_POOLING_HEADS))
 
 
 def _families(first: str = "") -> Iterator[type[Transformer]]:

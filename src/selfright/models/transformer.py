@@ -50,12 +50,21 @@ class Transformer(ABC):
     def __init__(self, source: Source) -> None:
         self.source = source
         self.settings = self.settings_of(source.checkpoint.config)
-        self.settings.only("is_causal", self.causal)
+        self.settings.only("is_causal", not self.is_encoder(self.settings))
         self.vocab_size = self.settings.size("vocab_size")
 
     @classmethod
     def settings_of(cls, config: Mapping[str, Any]) -> Settings:
         return text_settings(config, cls.defaults)
+
+    @classmethod
+    def is_encoder(cls, settings: Settings) -> bool:
+        return not cls.causal
+
+    @classmethod
+    def rope_settings(cls, settings: Settings) -> Settings:
+        """With its rope in one of the usual spellings."""
+        return settings
 
     @classmethod
     def context_limit(cls, settings: Settings) -> int:
@@ -102,11 +111,16 @@ class Transformer(ABC):
         if self._scoring_head is not None:
             head = [logit_difference(self._scoring_head, spec.score_tokens)]
         elif spec.labels and not head:
-            head = [*self.classifier(len(spec.labels), spec.hidden)]
+            classifier = self.token_classifier if spec.labels_tokens else self.classifier
+            head = [*classifier(len(spec.labels), spec.hidden)]
         return Pooler(spec, head)
 
-    def classifier(self, labels: int, width: int) -> list[Projection]:
+    def classifier(self, labels: int, width: int) -> Sequence[Step]:
         scope = self.source.root / "score"
+        return [Projection(scope.linear(labels, width, bias=(scope / "bias").exists()))]
+
+    def token_classifier(self, labels: int, width: int) -> Sequence[Step]:
+        scope = self.source.root.find("classifier", "score", holding="weight")
         return [Projection(scope.linear(labels, width, bias=(scope / "bias").exists()))]
 
     def load_embedding(self, scope: Scope, width: int) -> Matrix:

@@ -232,6 +232,12 @@ class Ops:
         return x.like()
 
     @operation
+    def clip(self, x: Tensor, low: Vector, high: Vector) -> Tensor:
+        """x, kept between two numbers. A NaN stays one."""
+        _holds(1, low, high)
+        return x.like()
+
+    @operation
     def soft_cap(self, x: Tensor, limit: float) -> Tensor:
         """limit * tanh(x / limit)."""
         _expect(limit > 0, f"a limit cannot be {limit}")

@@ -82,6 +82,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_loras: int = 8  # distinct adapters in one step
     max_lora_rank: int = 16
 
+    max_videos_per_prompt: int = 4
     max_images_per_prompt: int = 16
     max_image_bytes: int = 20 * 2**20
     max_image_pixels: int = 64_000_000

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from selfright.protocol.config import EngineConfig
-from selfright.protocol.image_geometry import ImageGeometry
+from selfright.protocol.image_geometry import AnyGeometry
 
 
 class Settled(msgspec.Struct, frozen=True, kw_only=True):
@@ -77,14 +77,19 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, we
 
 
 class Image(msgspec.Struct, frozen=True):
-    """A resized picture, which stands for prompt tokens [start, start + length)."""
+    """What a vision tower takes at once: a resized picture, a tile of one, or a video's frames.
+
+    It spans prompt tokens [start, start + length), and stands for those that equal the first.
+    """
 
     start: int
     length: int
     height: int
     width: int
-    pixels: bytes  # [height, width, 3] uint8
+    pixels: bytes  # [frames, height, width, 3] uint8
     digest: bytes
+    whole: bool = False  # its tokens see each other, so no chunk may end among them
+    seconds: float = 0.0  # how far it is into a video whose tokens run on with no text between
 
 
 class SuppliedRows(msgspec.Struct, frozen=True):
@@ -192,7 +197,7 @@ class Ready(msgspec.Struct, tag=True):
     generation_config: dict[str, Any] = {}
     pooling_tasks: tuple[str, ...] = ()  # a model that has any generates no tokens
     encoder: bool = False  # every token sees every other
-    image_geometry: ImageGeometry | None = None  # None if the model takes no images
+    image_geometry: AnyGeometry | None = None  # None if the model takes no images
     supplied_width: int = 0  # of the embeddings that a prompt may bring; 0 if it may not
     weight_files: dict[str, int] = {}  # each one's path, and its time when it was fingerprinted
 

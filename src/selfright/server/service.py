@@ -67,6 +67,19 @@ def prompt_field(name: str) -> Iterator[None]:
         raise
 
 
+def _index(index: int) -> str:
+    return f"index {index}"
+
+
+def at_index(
+    error: Exception, index: int, count: int, place: Callable[[int], str] = _index
+) -> Exception:
+    """The error, which now says which of several inputs it is about."""
+    if count > 1:
+        error.args = (f"At {place(index)}: {error}",)
+    return error
+
+
 class Scheduling(Protocol):
     """The fields of any request that say where and when it runs."""
 
@@ -232,6 +245,7 @@ class Service:
         request_id: str,
         body: Scheduling,
         add_special_tokens: bool = True,
+        place: Callable[[int], str] = _index,
     ) -> list[Request]:
         """Checks and tokenizes every prompt, and compiles any grammar once. It blocks."""
         prepare = partial(
@@ -241,7 +255,13 @@ class Service:
             lora_request=self.adapter(body.model),
         )
         checked, salt = self.engine.preparer().check(params, None), {"cache_salt": body.cache_salt}
-        return [prepare(prompt | salt, checked, request_id) for prompt in prompts]
+        requests: list[Request] = []
+        try:
+            for prompt in prompts:
+                requests.append(prepare(prompt | salt, checked, request_id))
+        except RequestError as error:
+            raise at_index(error, len(requests), len(prompts), place) from None
+        return requests
 
     def submit(self, requests: Sequence[Request]) -> OutputStream:
         """Starts all of the prepared requests, or none. They share no cache with another key's."""

@@ -104,6 +104,7 @@ class StepLoop:
         scheduler, stats = self.scheduler, self.scheduler.stats
         updates, self._refusals = self._refusals, []
         masks_made = self.grammars.masks_made
+        encoded = self._encode(updates)
         if outcomes := self._advance():
             updates += [update for chunk, update in outcomes if self._report(chunk, update)]
             for chunk, update in outcomes:
@@ -112,7 +113,7 @@ class StepLoop:
             if self._progress:
                 self._progress.running = []
                 self._progress.advance()
-        elif self.grammars.masks_are_pending:
+        elif self.grammars.masks_are_pending and not encoded:
             self._stalled_at = masks_made
         stats.running = len(scheduler.running)
         stats.waiting = len(self._live) - stats.running
@@ -169,6 +170,21 @@ class StepLoop:
         if (types := spec.pooling.token_types) and len(types) != len(spec.prompt):
             return f"There are {len(types)} token types for {len(spec.prompt)} tokens."
         return None
+
+    def _encode(self, updates: list[Update]) -> bool:
+        """Gives the encoder a slice, if it has work. A failure is added to `updates`."""
+        images = self.runner.images
+        sequence = images and images.choose(self.scheduler.running)
+        if not (images and sequence):
+            return False
+        if self._progress:
+            self._progress.running = [sequence.id]
+        if failure := self.runner.encode(images, sequence):
+            self._retire(sequence)
+            updates.append(failure)
+        if self._progress:
+            self._progress.running = []
+        return True
 
     def _advance(self) -> list[Outcome]:
         if not (chunks := self._next_chunks()):

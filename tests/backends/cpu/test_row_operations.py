@@ -125,6 +125,7 @@ CASES = {
     },
     "scale": Case(lambda ops, x: ops.scale(x, vector(1)), (37,)),
     "scale_by_position": Case(lambda ops, x: ops.scale_by_position(x, 0.3, 4, 1), (37,)),
+    "clip": Case(lambda ops, x: ops.clip(x, vector_of([-0.5]), vector_of([1.25])), (37,)),
     "soft_cap": Case(lambda ops, x: ops.soft_cap(x, 1.5), (37,)),
     "spread_outputs": Case(lambda ops, x: ops.spread_outputs(ops.select_outputs(x)), (37,)),
     "look_up": Case(lambda ops: ops.look_up(matrix(9, 37), 1.5, 5), ()),

@@ -142,6 +142,9 @@ class Reference(Exchanges):
         periods = (indices(self._step.positions) + offset) // period
         return Wide(x.data * (1 + growth * periods.double().log1p())[:, None])
 
+    def clip(self, x: Wide, low: Vector, high: Vector) -> Wide:
+        return Wide(x.data.clamp(self._weight(low), self._weight(high)))
+
     def soft_cap(self, x: Wide, limit: float) -> Wide:
         return Wide(limit * torch.tanh(x.data / limit))
 

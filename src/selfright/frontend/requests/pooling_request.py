@@ -29,6 +29,7 @@ from selfright.frontend.requests.prompts import (
     salt_digest,
 )
 from selfright.frontend.requests.request import Choice, Request
+from selfright.frontend.requests.token_labels import TokenPlaces, find_places
 from selfright.inputs import PromptType
 from selfright.outputs import PoolingOutput, PoolingRequestOutput
 from selfright.pooling_params import PoolingParams
@@ -50,6 +51,7 @@ _COUNTED_CONTEXTS = 8
 class PoolingRequest(Request):
     pooling: Pooling
     late_chunking: LateChunking | None = None
+    places: TokenPlaces | None = None
     _pooled: Pooled | None = None
 
     @property
@@ -86,6 +88,8 @@ class PoolingRequest(Request):
             self.prompt_token_ids,
             self._cached_tokens or 0,
             late_chunking=chunking.metadata if chunking else None,
+            offsets=self.places.offsets if self.places else None,
+            entities=self.places.entities(data) if self.places else None,
         )
 
 
@@ -197,8 +201,13 @@ class PoolingPreparer:
             chunking = LateChunking(
                 chunks, self.spec.use_ending if given_ending is None else given_ending
             )
+        places = None
+        is_text = parts.get("prompt_token_ids") is None and parts.get("text_pair") is None
+        if task == "token_classify" and is_text and not own.get("rendered"):
+            tokenizer = need_tokenizer(self._tokenizer, "prompt")
+            places = find_places(tokenizer, parts["prompt"], ids, self.spec.labels)
         whole = params.dimensions == self.spec.width and not self.spec.dimensions
-        skips = not self.spec.pools_prompt and task != "token_embed"
+        skips = not self.spec.pools_prompt and not task.startswith("token_")
         pooling = Pooling(
             task=task,
             dimensions=None if whole else params.dimensions,
@@ -212,6 +221,7 @@ class PoolingPreparer:
             params=params,
             pooling=pooling,
             late_chunking=chunking,
+            places=places,
             cache_salt=salt_digest(parts.get("cache_salt")),
             choices=[Choice(0)],
             **common,

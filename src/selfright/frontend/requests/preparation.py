@@ -24,7 +24,7 @@ from selfright.frontend.requests.prompts import (
 )
 from selfright.frontend.requests.request import Choice
 from selfright.inputs import PromptType
-from selfright.media.image_request import read_processor_options
+from selfright.media.image_request import read_processor_options, read_videos
 from selfright.pooling_params import PoolingParams
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import RequestError
@@ -41,6 +41,8 @@ from selfright.text.tokenization.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from selfright.frontend.requests.thinking import ThinkingBudgets
     from selfright.text.grammar.compiler import ConstraintCompiler
+
+_MEDIA = {"image", "video"}
 
 
 @dataclass(frozen=True)
@@ -237,19 +239,21 @@ class Preparer:
     ) -> tuple[list[int], list[Image]]:
         data = parts.get("multi_modal_data")
         max_pixels = read_processor_options(parts.get("mm_processor_kwargs"))
-        if data is not None and (not isinstance(data, Mapping) or data.keys() - {"image"}):
+        if data is not None and (not isinstance(data, Mapping) or data.keys() - _MEDIA):
             raise RequestError(
-                'multi_modal_data must be {"image": an image, or a list of images}; '
+                'multi_modal_data takes "image" and "video", each with one or a list of them; '
                 f"got {reprlib.repr(data)}.",
                 "multi_modal_data",
             )
         given = data.get("image") if data else None
         sources = list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
+        if data and data.get("video") is not None:
+            sources += read_videos(data["video"])
         if not sources:
             return tokens, []
         from selfright.media.images import ImageInputs
 
-        inputs = ImageInputs(self._config, self._image_geometry)
+        inputs = ImageInputs(self._config, self._image_geometry, self._tokenizer)
         return inputs.attach(tokens, sources, self._context, max_pixels)
 
     def _listed(self, count: int | None) -> int | None:

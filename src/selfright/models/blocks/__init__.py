@@ -82,10 +82,11 @@ def _share_of_norm(norm: Norm, shard: Shard, head_dim: int, width: int) -> Norm:
 
 
 class LayerNorm:
-    def __init__(self, scope: Scope, size: int, eps: float) -> None:
+    def __init__(self, scope: Scope, size: int, eps: float, bias: bool = True) -> None:
         older = (scope / "gamma").exists()  # as the first BERT checkpoints name them
         self.weight = (scope / ("gamma" if older else "weight")).vector(size)
-        self.bias = (scope / ("beta" if older else "bias")).vector(size)
+        name = scope / ("beta" if older else "bias")
+        self.bias = name.vector(size) if bias else constant(name.name, 0.0, size)
         self.eps = eps
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:

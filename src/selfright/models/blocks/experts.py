@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, Protocol
 
 from selfright.models.blocks import FeedForward, GatedMLP
@@ -12,6 +14,7 @@ from selfright.models.settings import Settings
 from selfright.models.source import Scope, outputs_of, split_outputs
 from selfright.ops import Activation, Clamp, Expert, Ops, Router, Tensor
 from selfright.ops.matrices import Linear
+from selfright.protocol.errors import CheckpointError
 
 _NAMES = ("gate_proj", "up_proj", "down_proj")
 
@@ -45,8 +48,13 @@ class MixtureOfExperts:
         check_router(router, count, settings)
         hidden, inner = settings.size("hidden_size"), settings.size(width_key)
         scores = (scope / "gate").linear(count, hidden, role="router")
-        experts = load_experts(scope / "experts", count, hidden, inner, names)
-        return cls(scores, router, experts, activation, shared)
+        experts = partial(load_experts, scope / "experts", count, hidden, inner, names)
+        try:
+            return cls(scores, router, experts(), activation, shared)
+        except CheckpointError:  # Qwen3-VL's first checkpoints differ in their shapes alone
+            with suppress(CheckpointError):
+                return cls(scores, router, experts(transposed=True), activation, shared)
+            raise
 
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None) -> Tensor:
         scores = ops.linear(x, self.scores)

@@ -181,6 +181,7 @@ class _Kind(NamedTuple):
 
 _KINDS = {
     "default": _Kind(_default),
+    "mrope": _Kind(_default),  # Qwen2.5-VL's name for it
     "linear": _Kind(_linear),
     "llama3": _Kind(_llama3, ("low_freq_factor", "high_freq_factor")),
     "yarn": _Kind(

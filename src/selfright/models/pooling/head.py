@@ -1,4 +1,4 @@
-"""The small layers after pooling. They see one row a sequence, so they need no kernel."""
+"""The small layers after pooling. They see one row at a time, so they need no kernel."""
 
 from __future__ import annotations
 
@@ -17,8 +17,6 @@ from selfright.weights.checkpoint import Checkpoint
 
 Doubles = NDArray[np.float64]
 Step = Callable[[Doubles], Doubles]
-
-_LAYER_NORM_EPS = 1e-5
 
 
 def _sigmoid(x: Doubles) -> Doubles:
@@ -63,13 +61,20 @@ class _Residual:
 
 
 @dataclass(frozen=True)
-class _LayerNorm:
+class Normalising:
+    """A layer norm."""
+
     weight: Vector
     bias: Vector
+    eps: float = 1e-5
+
+    @cached_property
+    def _weights(self) -> tuple[Floats, Floats]:
+        return self.weight.read(), self.bias.read()
 
     def __call__(self, x: Doubles) -> Doubles:
-        centred = (x - x.mean()) / np.sqrt(x.var() + _LAYER_NORM_EPS)
-        return np.asarray(centred * self.weight.read() + self.bias.read())
+        weight, bias = self._weights
+        return np.asarray((x - x.mean()) / np.sqrt(x.var() + self.eps) * weight + bias)
 
 
 def load_steps(modules: Sequence[HeadModule], width: int) -> list[Step]:
@@ -85,7 +90,7 @@ def _load_step(module: HeadModule, width: int) -> Step:
         return FUNCTIONS[module.kind]
     stored = Checkpoint(module.folder)
     if module.outputs is None:
-        return _LayerNorm(stored.vector("norm.weight", width), stored.vector("norm.bias", width))
+        return Normalising(stored.vector("norm.weight", width), stored.vector("norm.bias", width))
     main = Projection(
         stored.linear("linear", module.outputs, width, module.bias), module.activation
     )

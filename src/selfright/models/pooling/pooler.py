@@ -30,7 +30,7 @@ class Pooler:
             raise RequestError(f"This model does {' and '.join(spec.tasks)}, not {task}.", "task")
         if dimensions is not None and dimensions not in spec.dimensions:
             raise RequestError(f"This model cannot give {dimensions} dimensions.", "dimensions")
-        each = task == "token_embed"
+        each = task in ("token_embed", "token_classify")
         size, kept = dimensions or spec.default_dimensions, None
         if size is None and not each:
             # sentence-transformers cuts last, so what it keeps is not normalised again.

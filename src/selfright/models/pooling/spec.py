@@ -17,6 +17,7 @@ from selfright.models.pooling.sentence_transformers import (
     read_older_cross_encoder,
     read_sentence_files,
 )
+from selfright.models.pooling.token_reranker import read_token_reranker
 from selfright.models.settings import Settings, split_architecture, text_settings
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import CheckpointError, ConfigError
@@ -38,6 +39,7 @@ class PoolingSpec:
     ending: str  # "Normalize", or an activation
     use_ending: bool  # unless a request says otherwise
     labels: tuple[str, ...]  # a classifier's
+    labels_tokens: bool  # and not the text as a whole
     dimensions: Sequence[int]  # the sizes that an embedding may be cut to, before its ending
     default_dimensions: int | None
     kept_dimensions: int | None  # after the ending, if it was not cut before
@@ -46,6 +48,8 @@ class PoolingSpec:
 
     @property
     def tasks(self) -> tuple[str, ...]:
+        if self.labels_tokens:
+            return ("token_classify",)
         if self.labels:
             return ("classify", "score") if len(self.labels) == 1 else ("classify",)
         return ("embed",) if self.head and len(self.methods) > 1 else ("embed", "token_embed")
@@ -58,7 +62,7 @@ def pooling_spec(
     settings = Settings(model_config)
     name = next(iter(settings.items("architectures", str, [])), "this model")
     _, suffix = split_architecture(name)
-    classifier = suffix == "ForSequenceClassification"
+    classifier = suffix in ("ForSequenceClassification", "ForTokenClassification")
     must_pool = encoder or classifier or suffix == "Model"
     if config.runner == "generate":
         if encoder or classifier:
@@ -70,6 +74,8 @@ def pooling_spec(
         return None
     if classifier and files == SentenceFiles() and "sentence_transformers" in model_config:
         files = read_older_cross_encoder(path)
+    if classifier and settings.has("classifier_from_token"):
+        files = read_token_reranker(path, settings, config.chat_template is not None)
     if config.convert == "classify" and not (classifier or files.gives_scores):
         raise ConfigError(f"--convert classify needs a classification head, and {name} has none.")
     if config.convert == "embed" and files.gives_scores:
@@ -77,8 +83,11 @@ def pooling_spec(
 
     text = text_settings(model_config, {})
     chosen = _METHODS.get(config.pooler.pooling_type)
-    methods = (chosen,) if chosen else files.methods or ("cls" if encoder else "lasttoken",)
-    key = next(filter(text.has, ("word_embed_proj_dim", "n_embd")), "hidden_size")
+    usual: Method = "cls" if encoder else "lasttoken"
+    if classifier and text.has("classifier_pooling"):
+        usual = _METHODS[text.choice("classifier_pooling", {"cls": 0, "mean": 0}, "").upper()]
+    methods = (chosen,) if chosen else files.methods or (usual,)
+    key = next(filter(text.has, ("word_embed_proj_dim", "n_embd", "dim")), "hidden_size")
     hidden = text.size(key) * len(methods)
     width = next((module.outputs for module in files.head[::-1] if module.outputs), hidden)
     own_head = classifier and config.convert != "embed" and not files.gives_scores
@@ -90,7 +99,10 @@ def pooling_spec(
     if config.pooler.use_activation is not None:
         use_ending = config.pooler.use_activation
     dimensions = () if labels else _dimensions(settings, width, bool(files.kept_dimensions))
-    padding = text.values.get("pad_token_id") if own_head and not encoder else None
+    labels_tokens = own_head and suffix == "ForTokenClassification"
+    padding = (
+        text.values.get("pad_token_id") if own_head and not (encoder or labels_tokens) else None
+    )
     if config.pooler.dimensions and config.pooler.dimensions not in dimensions:
         raise ConfigError(
             f"--pooler-config asks for {config.pooler.dimensions} dimensions, but this model does "
@@ -110,6 +122,7 @@ def pooling_spec(
         ending=ending,
         use_ending=use_ending,
         labels=labels,
+        labels_tokens=labels_tokens,
         dimensions=dimensions,
         default_dimensions=config.pooler.dimensions,
         kept_dimensions=None if labels else files.kept_dimensions,

@@ -15,7 +15,7 @@ from selfright.frontend.requests.pooling_inputs import purpose_of
 from selfright.models.pooling.sentence_inputs import InputFormat
 from selfright.outputs import PoolingOutput, PoolingRequestOutput
 from selfright.pooling_params import LateChunkingParams, PoolingParams, PoolingTask
-from selfright.protocol.errors import RequestError
+from selfright.protocol.errors import RequestError, RequestFailedError
 from selfright.server.bodies import (
     CacheSalt,
     ChatCompletionRequest,
@@ -31,13 +31,14 @@ from selfright.server.openai.chunks import reply_header
 from selfright.server.pooling.packing import Endianness, NumberType, pack
 from selfright.server.prompts import read_prompts
 from selfright.server.routing import Call, Endpoint
-from selfright.server.service import Service, check_count, new_id, prompt_field
+from selfright.server.service import Service, at_index, check_count, new_id, prompt_field
 
 if TYPE_CHECKING:
     from selfright.frontend.requests.request import Request
     from selfright.ops.matrices import Floats
 
 _SAMPLED = 16  # of a request's lists of ids
+_EXTRAS = ("late_chunking", "offsets", "entities")
 _FOREIGN_IDS = (
     "LangChain's OpenAIEmbeddings sends another tokenizer's ids unless it is given "
     "check_embedding_ctx_length=False."
@@ -179,8 +180,8 @@ async def _vectors(
     key: str,
 ) -> Response:
     def entry(output: Pooled) -> Object:
-        chunks = {"late_chunking": output.late_chunking} if output.late_chunking else {}
-        return {"object": kind, key: body.spell(output.outputs.data), **chunks}
+        extras = {name: value for name in _EXTRAS if (value := getattr(output, name)) is not None}
+        return {"object": kind, key: body.spell(output.outputs.data), **extras}
 
     run = await PoolingRun.start(service, body, params, id_prefix)
     if body.encoding_format not in ("bytes", "bytes_only"):
@@ -240,6 +241,9 @@ class PoolingRun:
         try:
             async for output in stream:
                 yield output
+        except RequestFailedError as error:
+            failed = next((i for i, r in enumerate(self.requests) if r.error is error), None)
+            raise error if failed is None else at_index(error, failed, len(self.requests)) from None
         finally:
             stream.abort()
 
@@ -288,9 +292,11 @@ def _check_own_ids(service: Service, prompts: Sequence[Any]) -> None:
     lists = [prompt["prompt_token_ids"] for prompt in prompts]
     if encoder and encoder.boundary:
         token, at = encoder.boundary
-        if any(ids[at] != token for ids in lists):
-            spelled = f"{token} ({service.tokenizer.token_text(token).strip()})"
-            raise _not_own(f"do not {'end' if at else 'start'} with {spelled}, as this model's do")
+        for index, ids in enumerate(lists):
+            if ids[at] != token:
+                spelled = f"{token} ({service.tokenizer.token_text(token).strip()})"
+                how = f"do not {'end' if at else 'start'} with {spelled}, as this model's do"
+                raise at_index(_not_own(how), index, len(lists))
     elif encoder and not all(map(encoder.could_have_made, nlargest(_SAMPLED, lists, key=len))):
         raise _not_own("this model's tokenizer would not make of any text")
     else:

@@ -112,7 +112,7 @@ async def _scores(
         prompts, params = scoring.prompts, body.params(scoring.task)
         special = body.add_special_tokens is not False
         requests = await service.in_thread(
-            service.prepare, prompts, params, reply_id, body, special
+            service.prepare, prompts, params, reply_id, body, special, scoring.place
         )
     stream = service.submit(requests)
     try:

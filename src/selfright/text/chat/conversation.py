@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any, NoReturn
 
-from selfright.media.image_request import LOW_DETAIL_PIXELS, ImageRequest, pixel_count
+from selfright.media.image_request import LOW_DETAIL_PIXELS, ImageRequest, pixel_count, read_video
 from selfright.protocol.errors import RequestError
 from selfright.text.parsers.json_values import recover_object
 from selfright.text.templates.template import Message
@@ -22,6 +22,7 @@ _TEXT_FIELDS = {
     "refusal": "refusal",
 }
 _IMAGE_FIELDS = ("image_url", "image_pil", "image")
+_VIDEO_FIELDS = ("video_url", "video")
 _PASSED_ON = ("name", "tool_call_id", "prefix")
 _REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 # Where other APIs put what a message says or shows.
@@ -36,10 +37,10 @@ _LONGEST_RECOVERY = 2**18  # characters of faulty arguments: Python reads them, 
 
 
 def read_messages(messages: Any) -> tuple[list[Message], list[Any]]:
-    """The messages, and their images in order.
+    """The messages, and their images and videos in order.
 
-    Every content comes back as a list of {"type": "text", "text": ...} and {"type": "image"} parts,
-    and every tool call with its arguments as a dict.
+    Every content comes back as a list of {"type": "text", "text": ...}, {"type": "image"} and
+    {"type": "video"} parts, and every tool call with its arguments as a dict.
     """
     if not isinstance(messages, list | tuple) or not messages:
         _refuse("messages", "must be a list of one or more messages")
@@ -167,22 +168,23 @@ def _message(given: Any, where: str, images: list[Any]) -> Message:
 
 
 def _part(part: dict[str, Any], where: str, images: list[Any]) -> dict[str, str]:
-    image_field = next((name for name in _IMAGE_FIELDS if name in part), None)
+    image_field = next((name for name in (*_IMAGE_FIELDS, *_VIDEO_FIELDS) if name in part), None)
     kind = _string(part.get("type", image_field or "text"), f"{where}.type")
     if image_field is not None and (kind in _TEXT_FIELDS or part.get("text")):
         _refuse(where, "holds both text and an image: make two parts of it")
     if kind in _TEXT_FIELDS:
         field = _TEXT_FIELDS[kind]
         return text_part(_string(part.get(field), f"{where}.{field}"))
-    if kind not in (*_IMAGE_FIELDS, "input_image"):
-        _refuse(f"{where}.type", f"is {kind[:40]!r}, but only text and images are supported")
-    images.append(_image(part, image_field or "url", where))
-    return {"type": "image"}
+    if kind not in (*_IMAGE_FIELDS, *_VIDEO_FIELDS, "input_image"):
+        _refuse(f"{where}.type", f"is {kind[:40]!r}, but only text, images and video are supported")
+    kind = "video" if kind in _VIDEO_FIELDS else "image"
+    images.append(_visual(part, kind, image_field or "url", where))
+    return {"type": kind}
 
 
-def _image(part: dict[str, Any], field: str, where: str) -> Any:
+def _visual(part: dict[str, Any], kind: str, field: str, where: str) -> Any:
     if field not in part:
-        _refuse(where, "holds no image")
+        _refuse(where, f"holds no {kind}")
     source = part[field]
     if isinstance(source, Mapping):
         where = f"{where}.{field}"
@@ -191,6 +193,8 @@ def _image(part: dict[str, Any], field: str, where: str) -> Any:
     most = pixel_count(part.get("max_pixels"), f"{where}.max_pixels")
     if part.get("detail") == "low":
         most = min(most or LOW_DETAIL_PIXELS, LOW_DETAIL_PIXELS)
+    if kind == "video":
+        return read_video(source, part, most, where)
     return source if most is None else ImageRequest(source, most)
 
 

@@ -32,7 +32,8 @@ _USUAL_CLASSES = {
     **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2"),
     "qwen3_5_text": "Qwen3_5",
     **dict.fromkeys(("gemma3", "gemma3_text"), "Gemma"),
-    "bert": "Bert",
+    **dict.fromkeys(("bert", "distilbert", "nomic_bert"), "Bert"),
+    **dict.fromkeys(("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), "Qwen2"),
     "roberta": "Roberta",
     "xlm-roberta": "XLMRoberta",
 }

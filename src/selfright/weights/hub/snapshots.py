@@ -29,6 +29,7 @@ _SMALL_FILES = (
     *_TOKENIZERS,
     *_BESIDE_TOKENIZERS,
     "preprocessor_config.json",
+    "video_preprocessor_config.json",
     "processor_config.json",
     "modules.json",
     *TRANSFORMER_CONFIGS,

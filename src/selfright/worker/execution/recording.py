@@ -62,12 +62,20 @@ def backend_options(config: EngineConfig, threads: int, isa: str | None) -> Back
     )
 
 
+def whole_rows(model: Model) -> int:
+    """The most tokens of an image, if they see each other and so must share a step."""
+    return model.vision.geometry.max_tokens if model.vision and model.vision.geometry.whole else 0
+
+
 def step_limits(config: EngineConfig, model: Model, context: int) -> StepLimits:
     whole = bool(model.pooler and model.pooler.spec.encoder)
     rows = max(config.max_num_batched_tokens, context) if whole else config.max_num_batched_tokens
     sequences = min(config.max_num_seqs, rows, MAX_RUNNING)
     # Logits are wide, and hidden states are not.
     outputs = rows if model.pooler else min(max(sequences, _LEAST_OUTPUTS), rows)
+    if whole_rows(model):  # they must fit beside every stream
+        least = sequences + whole_rows(model)
+        rows, outputs = max(rows, least), max(outputs, least)
     return StepLimits(sequences, outputs, rows, config.max_loras, whole)
 
 

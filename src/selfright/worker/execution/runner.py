@@ -11,12 +11,12 @@ from selfright.protocol.errors import RankLostError
 from selfright.protocol.messages import Update
 from selfright.worker.execution.batch import BatchBuilder
 from selfright.worker.execution.embeddings import supply_adapted_rows, supply_prompt_rows
-from selfright.worker.execution.images import ImageEncoder, Span
+from selfright.worker.execution.images import ImageEncoder
 from selfright.worker.execution.pooled_results import PoolReader
 from selfright.worker.execution.recording import Recording
 from selfright.worker.execution.sampler import Sampler, fail
 from selfright.worker.scheduling.adapters import AdapterLoader
-from selfright.worker.scheduling.sequence import Chunk
+from selfright.worker.scheduling.sequence import Chunk, Sequence
 
 Outcome = tuple[Chunk, Update]
 
@@ -52,7 +52,6 @@ class Runner:
         """The chunks that went into the model, and those that failed before it."""
         launched: list[Chunk] = []
         failures: list[Outcome] = []
-        spans: dict[Chunk, list[Span]] = {}
         embedded: dict[int, Floats] = {}  # by place in `launched`
         builder, adapted = BatchBuilder(self._token_inputs), False
         for chunk in chunks:
@@ -62,8 +61,6 @@ class Runner:
                 if spec.adapter and self.adapters:
                     self.adapters.ensure(sequence.adapter_slot, spec.adapter)
                     adapted = True
-                if spec.images and self.images:
-                    spans[chunk] = self.images.spans(chunk)
                 if self.adapters and self.embeds_on_host(chunk):
                     embedded[len(launched)] = self.adapters.embed(sequence.adapter_slot, tokens)
             except self._fatal:
@@ -80,13 +77,23 @@ class Runner:
             batch = builder.build()
             if adapted:
                 batch.adapters = np.array([c.sequence.adapter_slot for c in launched], np.int32)
-            if spans and self.images:
-                self.images.place(batch, launched, spans)
+            if self.images and any(chunk.sequence.spec.images for chunk in launched):
+                self.images.place(batch, launched)
             supply_prompt_rows(batch, launched)
             if embedded:
                 supply_adapted_rows(batch, embedded)
             self._program.run(batch)
         return launched, failures
+
+    def encode(self, images: ImageEncoder, sequence: Sequence) -> Update | None:
+        """A slice of the sequence's next image. The update says that it has failed."""
+        try:
+            images.advance(sequence)
+        except self._fatal:
+            raise
+        except Exception as error:
+            return fail(Update(sequence.id, sequence.output_length), error)
+        return None
 
     def embeds_on_host(self, chunk: Chunk) -> bool:
         sequence = chunk.sequence

@@ -81,6 +81,8 @@ class Scheduler(Seating):
         for sequence in self.running:
             if sequence.spec.background != background or sequence.alone or sequence.awaits_mask:
                 continue
+            if sequence.awaits_encoder:
+                continue
             if sequence.unread > 1 or sequence.pool:
                 behind.append(sequence)
             # An overlapped loop leaves one with nothing to run while its last token is drawn.
@@ -164,10 +166,9 @@ class Scheduler(Seating):
         chunks: list[Chunk] = []
         rows = budget.rows_to_lend()
         while admitting and (sequence := self.admit(most_rows=rows)) and not sequence.alone:
-            chunk = self._catch_up(sequence, budget, lent=rows)
-            assert chunk is not None
-            chunks.append(chunk)
-            rows -= chunk.rows
+            if chunk := self._catch_up(sequence, budget, lent=rows):
+                chunks.append(chunk)
+                rows -= chunk.rows
         most = behind[0].unread // 2
         shorter = next((sequence for sequence in behind[1:] if sequence.unread <= most), None)
         if shorter is None and admitting and rows:
@@ -195,9 +196,11 @@ class Scheduler(Seating):
             rows = length if budget.has_room_for(0, length) else 0
         else:
             rows = min(length - start, lent) if lent else budget.rows_for(start, length - start)
-        stop = min(start + rows, first_output + budget.outputs)
+        most = min(start + budget.rows, first_output + budget.outputs, sequence.readable())
+        stop = min(start + rows, most)
         if self.cache.has_windows and stop > start + 1:
             stop = self.cache.reach(sequence.allocation, stop)
+        stop = sequence.whole_images_stop(start, stop, most)
         if stop <= start or not self.reserve(sequence, stop):
             return None
         chunk = Chunk(sequence, start, stop, min(first_output, stop), stop == length)

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from selfright.cache.allocation import Allocation
 from selfright.cache.keys import PageKeys
-from selfright.protocol.messages import SequenceSpec, Sibling, TokenLogprobs
+from selfright.protocol.messages import Image, SequenceSpec, Sibling, TokenLogprobs
 from selfright.system.fair_queue import Share
 
 if TYPE_CHECKING:
+    from selfright.models.interface import Encoded
     from selfright.models.pooling.pooler import Pooling
     from selfright.worker.sampling.grammar import Grammar
     from selfright.worker.sampling.rules import Rules
@@ -42,6 +43,7 @@ class Sequence:
         self.last_step = 0  # in which it was given a token
         self.pool: Pooling | None = None  # in place of sampling
         self.pooled_until = 0  # the first position that the pool has yet to get
+        self.encoded: dict[int, Encoded] = {}  # the images that it is about to read, by their start
         self.grammar: Grammar | None = None
         self.rules: Rules | None = None
         # Entry i scores prompt token i + 1. None if they are not wanted, or already sent.
@@ -68,6 +70,31 @@ class Sequence:
         if self.grammar is None or self.grammar.asked is None:
             return False
         return self.tokens[-1] < 0 or not self.grammar.asked.done()
+
+    @property
+    def awaits_encoder(self) -> bool:
+        """Only while it is running."""
+        return bool(self.spec.images) and self.readable() <= self.allocation.computed
+
+    def readable(self) -> int:
+        """Its known tokens end here, or else the input that an encoder has yet to give begins."""
+        image = self.next_to_encode()
+        return image.start if image else len(self.tokens)
+
+    def next_to_encode(self) -> Image | None:
+        computed = self.allocation.computed
+        if computed >= self.prompt_length:
+            return None
+        unread = (image for image in self.spec.images if image.start + image.length > computed)
+        return next((image for image in unread if image.start not in self.encoded), None)
+
+    def whole_images_stop(self, start: int, stop: int, most: int) -> int:
+        """Moves `stop` out of an image whose tokens see each other, and to no more than `most`."""
+        for image in self.spec.images:
+            end = image.start + image.length
+            if image.whole and max(image.start, start) < stop < end:
+                return image.start if image.start > start or end > most else end
+        return stop
 
     @property
     def first_output_row(self) -> int:

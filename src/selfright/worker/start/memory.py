@@ -36,6 +36,7 @@ class Needs:
     process_bytes: int = _FRONT_END_BYTES + _RANK_BYTES
     ranks: int = 1  # that these figures add up
     windows: Windows = (None,)
+    whole_rows: int = 0
 
     @property
     def scope(self) -> str:
@@ -43,7 +44,8 @@ class Needs:
 
     def pages(self, tokens: int) -> int:
         """That one sequence of this length needs."""
-        return -(-Tables(self.page_size, self.windows).most_pages(tokens) // len(self.windows))
+        tables = Tables(self.page_size, self.windows, self.whole_rows)
+        return -(-tables.most_pages(tokens) // len(self.windows))
 
     def longest(self, pages: int, context: int) -> int:
         """The most of `context` that one sequence can have, in that many pages."""

@@ -17,7 +17,7 @@ from selfright.protocol.messages import Settled
 from selfright.system.host import Limit, format_bytes
 from selfright.weights.checkpoint import Checkpoint
 from selfright.weights.files.contents import content_digest
-from selfright.worker.execution.recording import Recording, backend_options, record
+from selfright.worker.execution.recording import Recording, backend_options, record, whole_rows
 from selfright.worker.start.memory import SHORTEST_CONTEXT, Fit, Needs, check_room, fit, needs_of
 from selfright.worker.start.site import Site, memory_limit, world_size
 
@@ -35,7 +35,8 @@ class Replica:
 
     def needs(self, config: EngineConfig, slots: int) -> Needs:
         leader = [part.footprint() for part in (self.target, self.draft) if part]
-        return needs_of(config, leader, self.followers, slots, self.target.windows)
+        needs = needs_of(config, leader, self.followers, slots, self.target.windows)
+        return replace(needs, whole_rows=whole_rows(self.target.model))
 
     @property
     def keeps_state(self) -> bool:

@@ -12,7 +12,7 @@ from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import ConfigError
 from selfright.protocol.messages import Fault, Pooling, Sampling, SequenceSpec, Settled
 from selfright.worker.execution.embeddings import EmbeddingTable
-from selfright.worker.execution.recording import Recording
+from selfright.worker.execution.recording import Recording, whole_rows
 from selfright.worker.execution.runner import Runner
 from selfright.worker.loop import StepLoop
 from selfright.worker.overlap import OverlappedLoop
@@ -84,7 +84,10 @@ def load(
 
 def _cache(config: EngineConfig, settled: Settled, of: Recording, keeps_state: bool) -> Cache:
     states = settled.states if keeps_state else 0
-    tables, idle = Tables(config.block_size, of.windows), config.most_idle_pages
+    tables, idle = (
+        Tables(config.block_size, of.windows, whole_rows(of.model)),
+        config.most_idle_pages,
+    )
     pages = settled.pages * len(of.windows)
     of.backend.allocate_cache(pages, states)
     # In an encoder each token sees those after it, so equal prefixes have nothing in common.
