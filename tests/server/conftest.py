@@ -1,4 +1,5 @@
 import contextlib
+import json
 import shutil
 
 import pytest
@@ -76,6 +77,24 @@ def obliging(tiny_model):
         *("--enable-request-id-headers", "--reasoning-effort-map", '{"max": "low"}'),
     ]
     with Server(tiny_model, *flags, env={"VLLM_SERVER_DEV_MODE": "1"}) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def pool(tiny_model, tmp_path_factory):
+    """Three tiny models with room for two, and one that cannot run."""
+    bare = {"skip-tokenizer-init": True, "enable-lora": True, "max-model-len": 128}
+    models = [
+        {"model": tiny_model, "served-model-name": "chat", "reasoning-parser": "qwen3"},
+        {"model": tiny_model, "served-model-name": ["embed", "rerank"], "runner": "pooling"},
+        {"model": random_checkpoint("qwen3"), "served-model-name": "other", **bare},
+        {"model": tmp_path_factory.mktemp("empty"), "served-model-name": "broken"},
+    ]
+    flags = [
+        *("--models", *(json.dumps(model, default=str) for model in models), "--models-max", 2),
+        *("--max-model-len", "8k", "--batch-dir", tmp_path_factory.mktemp("batches")),
+    ]
+    with Server(None, *flags, env=PATIENT | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}) as running:
         yield running
 
 

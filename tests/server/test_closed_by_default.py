@@ -37,8 +37,8 @@ def no_inherited_settings(monkeypatch):
 
 
 def options_of(*words):
-    args, given = parse_command_line(["m", "--device", "cpu", *map(str, words)], "serve", "", FLAGS)
-    return server_options(given, args.create_engine_config())
+    _, given = parse_command_line(["m", "--device", "cpu", *map(str, words)], "serve", "", FLAGS)
+    return server_options(given)
 
 
 @pytest.fixture(scope="module")

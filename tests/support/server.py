@@ -39,6 +39,7 @@ class Server:
         self._final_log = None
         self.url = self.http = None
         address = [*(("--host", host) if host else ()), "--port", "0"]  # a later --port wins
+        flags = ("--model", model, *flags) if model else flags
         inherited = {
             name: value
             for name, value in os.environ.items()
@@ -46,7 +47,7 @@ class Server:
         }
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, *command, "--model", str(model), *address, *map(str, flags)],
+                [sys.executable, *command, *address, *map(str, flags)],
                 env=inherited | (env or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -11,8 +11,7 @@ from typing import Any
 
 import yaml
 
-from selfright.arguments import values
-from selfright.arguments.flags import Flag, unknown_option
+from selfright.arguments.flags import Flag, flag_named
 from selfright.protocol.errors import ConfigError
 
 _MAX_BYTES = 2**20
@@ -74,7 +73,7 @@ def _options(loader: _Loader, name: str, flags: Mapping[str, Flag]) -> dict[str,
             size += _expanded_size(key, sizes) + _expanded_size(node, sizes)
             if size > _MAX_SIZE:
                 raise ConfigError("With its aliases written out, the file is over 2 MiB of values.")
-            flag, negated = _flag(str(key.value), flags)
+            flag, negated = flag_named(str(key.value), flags)
             if flag.name in lines:
                 raise ConfigError(f"{key.value} was already set on line {lines[flag.name]}.")
             lines[flag.name] = line
@@ -110,20 +109,6 @@ def _check_filled_in(key: str, value: Any) -> None:
                 f"{key} names a variable, and none is filled in here. Write the value itself, or "
                 "give it on the command line or in the environment."
             )
-
-
-def _flag(key: str, flags: Mapping[str, Flag]) -> tuple[Flag, bool]:
-    """The flag that a key names, and whether the key is its no- form."""
-    name = key.lstrip("-").replace("-", "_").lower()
-    if name in flags:
-        return flags[name], False
-    positive = flags.get(name.removeprefix("no_"))
-    if positive and positive.kind is values.switch:
-        return positive, True
-    for flag in flags.values():
-        if flag.short and flag.short.lstrip("-").replace("-", "_") == name:
-            return flag, False
-    raise unknown_option(name, flags)
 
 
 def _value(loader: _Loader, node: yaml.Node) -> Any:

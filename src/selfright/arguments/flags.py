@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from selfright.arguments import llama_cpp, removed
-from selfright.arguments.values import Kind
+from selfright.arguments.values import Kind, switch
 from selfright.protocol.errors import ConfigError
 
 
@@ -68,6 +68,20 @@ def read_variable(
 
 def spelled(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def flag_named(key: str, flags: Mapping[str, Flag]) -> tuple[Flag, bool]:
+    """The flag that a key names, and whether the key is its no- form."""
+    name = key.lstrip("-").replace("-", "_").lower()
+    if name in flags:
+        return flags[name], False
+    positive = flags.get(name.removeprefix("no_"))
+    if positive and positive.kind is switch:
+        return positive, True
+    for flag in flags.values():
+        if flag.short and flag.short.lstrip("-").replace("-", "_") == name:
+            return flag, False
+    raise unknown_option(name, flags)
 
 
 def unknown_option(name: str, known: Iterable[str], typed: str | None = None) -> ConfigError:

@@ -64,8 +64,23 @@ def parse_command_line(
     model_help: str = "the same as --model",
 ) -> tuple[EngineArgs, dict[str, Any]]:
     """The engine's options, and the values of a command's own `flags` by their names."""
-    parser = ArgumentParser(prog=prog, description=description, usage="%(prog)s [MODEL] [options]")
-    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help=model_help)
+    given, own_values = read_command_line(argv, prog, description, flags, model_help)
+    return args_class(**given), own_values
+
+
+def read_command_line(
+    argv: Sequence[str],
+    prog: str,
+    description: str,
+    flags: Sequence[Flag],
+    model_help: str,
+    several_models: bool = False,
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """With the engine's options as they were given. `several_models` go to the flag `models`."""
+    usage = f"%(prog)s [MODEL{' ...' if several_models else ''}] [options]"
+    parser = ArgumentParser(prog=prog, description=description, usage=usage)
+    count = "*" if several_models else "?"
+    parser.add_argument("model_tag", nargs=count, metavar="MODEL", help=model_help)
     parser.add_argument(
         "--config", metavar="FILE", action="append", help="YAML options; the command line wins"
     )
@@ -77,7 +92,10 @@ def parse_command_line(
 
     words, nested = take_dotted(argv, known)
     given = parser.parse(words)
-    model = given.pop("model_tag", None)
+    tag = given.pop("model_tag", None)
+    model, *others = tag if tag and several_models else [tag]
+    if others:
+        given["models"] = [*others, *given.get("models", [])]
     if model and given.setdefault("model", model) != model:
         parser.error(f"two models were named: {model!r} and {given['model']!r}")
     for file in reversed(given.pop("config", [])):  # a later file wins over an earlier one
@@ -90,7 +108,7 @@ def parse_command_line(
         )
 
     own_values = {name: flag.read(given.pop(name, None)) for name, flag in own.items()}
-    return args_class(**given), own_values
+    return given, own_values
 
 
 def with_dashes(word: str) -> str:

@@ -39,6 +39,9 @@ HTTP_ONLY = (
     "uvicorn",
     "disable_uvicorn",
     "batch_",
+    "models",
+    "pinned_",
+    "sleep_",
 )
 _MEMORY_OPTIONS = ("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override")
 _HARMLESS = {

@@ -25,6 +25,7 @@ from selfright.backends import create_backend
 from selfright.backends.device import why_not_cuda
 from selfright.backends.interface import BackendOptions
 from selfright.cli.serve import server_options
+from selfright.cli.served_models import check_adapters
 from selfright.frontend.requests.generation_config import check_options
 from selfright.models.registry import check_architecture, read_checkpoint
 from selfright.protocol.config import EngineConfig
@@ -98,7 +99,10 @@ def main(argv: list[str]) -> int:
         finding.detail = f"{__version__} on Python {python}, {system}"
         finding.facts = {"version": __version__, "python": python, "platform": system}
         config = args.create_engine_config()
-        options = server_options(given, config)
+        options = server_options(given)
+        check_adapters(config, options)
+        if options.models or options.models_dir:
+            raise ConfigError("doctor checks one model: name it, without --models or --models-dir.")
         check_options(config)
     if report.ok:
         _check_host(report, config, options)

@@ -6,6 +6,7 @@ import subprocess
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import msgspec
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from selfright.models.registry import ModelRegistry
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import CheckpointError, ConfigError
 from selfright.protocol.messages import Fault
+from selfright.protocol.sizing import Sizing
 from selfright.system.children import module_command
 
 _PLAN_SECONDS = 120
@@ -61,18 +63,43 @@ def _check(config: EngineConfig, path: Path, weight_bytes: int) -> None:
         Tokenizer.load(config.tokenizer or config.model, config.chat_template)
 
 
+def measure(config: EngineConfig, longest_context: int | None) -> Sizing:
+    """What a model with local paths will take. Raises if it cannot run."""
+    try:
+        answer = _ask_child("sizing", config, *filter(None, [longest_context]))
+    except subprocess.TimeoutExpired:
+        raise CheckpointError(f"Its files were not read in {_PLAN_SECONDS} s.") from None
+    if not answer.stdout:
+        last_words = answer.stderr.decode(errors="replace")[-2000:]
+        raise CheckpointError(f"Reading its files ended with {answer.returncode}.\n{last_words}")
+    if answer.returncode:
+        _refuse(answer.stdout)
+    return msgspec.json.decode(answer.stdout, type=Sizing)
+
+
 def _preflight(config: EngineConfig, *weight_bytes: int) -> None:
-    """In a child, as all model code is. If that fails in any other way, the start will say why."""
+    """If the child fails in any other way, the start will say why."""
     with suppress(subprocess.TimeoutExpired):
-        answer = subprocess.run(
-            module_command("selfright.worker.start.preflight", *weight_bytes),
-            input=msgspec.json.encode(ModelRegistry.attach(config)),
-            capture_output=True,
-            env=worker_environment(),
-            timeout=_PLAN_SECONDS,
-        )
+        answer = _ask_child("preflight", config, *weight_bytes)
         if answer.returncode == 0 and answer.stdout.startswith(b"{"):
-            fault = msgspec.json.decode(answer.stdout, type=Fault)
-            raise (CheckpointError if fault.type == "CheckpointError" else ConfigError)(
-                fault.message
-            )
+            _refuse(answer.stdout)
+
+
+def _ask_child(
+    module: str, config: EngineConfig, *arguments: int
+) -> subprocess.CompletedProcess[bytes]:
+    """All model code runs in a child."""
+    return subprocess.run(
+        module_command(f"selfright.worker.start.{module}", *arguments),
+        input=msgspec.json.encode(ModelRegistry.attach(config)),
+        capture_output=True,
+        env=worker_environment(),
+        timeout=_PLAN_SECONDS,
+    )
+
+
+def _refuse(encoded_fault: bytes) -> NoReturn:
+    fault = msgspec.json.decode(encoded_fault, type=Fault)
+    if fault.type == "ConfigError":
+        raise ConfigError(fault.message)
+    raise CheckpointError(fault.message if fault.type == "CheckpointError" else fault.traceback)

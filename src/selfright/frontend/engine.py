@@ -58,9 +58,16 @@ class Engine:
     """Safe to share between threads. Dropping the last reference to it shuts it down."""
 
     def __init__(
-        self, config: EngineConfig, log_stats: bool = False, log_requests: bool = False
+        self,
+        config: EngineConfig,
+        log_stats: bool = False,
+        log_requests: bool = False,
+        metrics: Metrics | None = None,
     ) -> None:
-        """Fetches the model if need be, and returns while the workers are still loading it."""
+        """Fetches the model if need be, and returns while the workers are still loading it.
+
+        `metrics` carries on the counts of an earlier engine for the same model.
+        """
         log.configure()
         self.given_config = config  # `config` will have local paths in place of hub names
         limits, replicas = RecoveryLimits.from_environment(), config.data_parallel_size
@@ -81,7 +88,7 @@ class Engine:
             from selfright.frontend.supervision.supervisor import Supervisor
 
             check_options(self.config)
-            self.supervisor = Supervisor(launcher, groups, self.config, limits, log_stats)
+            self.supervisor = Supervisor(launcher, groups, self.config, limits, log_stats, metrics)
             undo.pop_all()
         weakref.finalize(self, self.supervisor.stop)
         self._setup = threading.Lock()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter as Tally
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -83,6 +83,7 @@ class Metrics:
             for name in ("kv", "gpu")
         ]
 
+        self._cache_info: prometheus.Gauge | None = None
         self._max_loras = max_loras
         self._adapters: dict[str, Tally[str]] = {"running": Tally(), "waiting": Tally()}
         self._adapter_info = prometheus.Gauge(
@@ -156,9 +157,17 @@ class Metrics:
             "iteration_tokens", "Tokens in a step.", _TOKENS[:13], "total"
         )
 
+    @classmethod
+    def of(cls, config: EngineConfig) -> Metrics:
+        return cls(config.served_model_names[0], config.max_loras if config.enable_lora else None)
+
     def render(self) -> bytes:
         self._count_dropped_lines()
         return prometheus.generate_latest(self.registry)
+
+    def collect(self) -> Iterable[prometheus.Metric]:
+        self._count_dropped_lines()
+        return self.registry.collect()
 
     def _count_dropped_lines(self) -> None:
         dropped = streams.dropped_lines()
@@ -166,9 +175,8 @@ class Metrics:
         self._dropped_lines_counted = dropped
 
     def snapshot(self) -> list[Metric]:
-        self._count_dropped_lines()
         series: list[Metric] = []
-        for family in self.registry.collect():
+        for family in self.collect():
             if family.type == "histogram":
                 values = {s.name.removeprefix(family.name): s.value for s in family.samples}
                 buckets = {s.labels["le"]: int(s.value) for s in family.samples if "le" in s.labels}
@@ -201,10 +209,11 @@ class Metrics:
             "enable_prefix_caching": str(config.enable_prefix_caching),
             "gpu_memory_utilization": str(config.gpu_memory_utilization),
         }
-        info = prometheus.Gauge(
+        self._cache_info = self._cache_info or prometheus.Gauge(
             "vllm:cache_config_info", "The cache's settings.", facts, registry=self.registry
         )
-        info.labels(**facts).set(1)
+        self._cache_info.clear()  # of an earlier engine for the same model
+        self._cache_info.labels(**facts).set(1)
 
     def set_levels(self, running: int, waiting: int, cache_usage: float) -> None:
         self._running.set(running)

@@ -62,6 +62,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: int | None = None  # None fits the context to memory
     allow_long_max_model_len: bool = False
     gpu_memory_utilization: float = 0.9  # on a CPU, the share of the memory limit to use
+    memory_limit_bytes: int | None = None  # in place of the host's, for a model that shares it
     kv_cache_memory_bytes: int | None = None
     num_gpu_blocks_override: int | None = None
     block_size: int = 16

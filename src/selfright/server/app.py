@@ -20,13 +20,13 @@ from selfright.server.batches.runner import Runner
 from selfright.server.http.access import BrowserGuard
 from selfright.server.http.failures import HttpError, openai_envelope
 from selfright.server.http.replies import json_reply
+from selfright.server.models.interface import Models
 from selfright.server.openai import routes as openai
 from selfright.server.operations import administration, monitoring, openapi
 from selfright.server.page import routes as page
 from selfright.server.pooling import cohere, embeddings, scoring
 from selfright.server.responses import routes as responses
 from selfright.server.routing import EndpointApp
-from selfright.server.service import Service
 from selfright.server.tokens import inference, tokenizing
 
 _MODULES = (
@@ -38,9 +38,9 @@ _API = [endpoint for module in _MODULES for endpoint in module.ROUTES]
 ROUTES = [*_API, *openapi.routes_describing(_API), *page.ROUTES]
 
 
-def build_app(service: Service, on_loopback: bool, batches: Runner | None) -> ASGIApp:
-    options = service.options
-    routes = [Route(e.path, EndpointApp(service, e), methods=[e.method]) for e in ROUTES]
+def build_app(models: Models, on_loopback: bool, batches: Runner | None) -> ASGIApp:
+    options = models.options
+    routes = [Route(e.path, EndpointApp(models, e), methods=[e.method]) for e in ROUTES]
     guard = BrowserGuard(options, on_loopback)
     router = Starlette(routes=routes, exception_handlers={404: _no_route, 405: _no_route})
     router.state.batches = batches

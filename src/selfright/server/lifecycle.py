@@ -9,25 +9,24 @@ import gc
 import logging
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ssl import SSLContext
 from typing import Any
 
 import uvicorn
 import uvloop
 
-from selfright.frontend.engine import Engine
 from selfright.server.app import build_app
 from selfright.server.batches.runner import Runner
 from selfright.server.batches.store import Store
 from selfright.server.http.acceptor import Acceptor
 from selfright.server.http.connection import Connection
 from selfright.server.http.listener import Listener
+from selfright.server.models.interface import Models
 from selfright.server.options import ServerOptions
 from selfright.server.page.routes import STATUS_PATH
 from selfright.server.reload.first_process import FirstProcess
 from selfright.server.reload.handover import Successor
-from selfright.server.service import Service
 from selfright.system.exiting import exit_within
 from selfright.system.log import get_logger
 
@@ -39,26 +38,28 @@ _SWITCH_SECONDS = 0.001  # how long a busy thread may keep the event loop out of
 
 
 def serve(
-    engine: Engine, options: ServerOptions, role: FirstProcess | Successor, tls: SSLContext | None
-) -> None:
-    """Returns after a signal or a reload. Raises why the engine could not start, or gave up."""
-    store = Store(options.batch_dir) if options.batch_dir else None
+    make_models: Callable[[], Models],
+    options: ServerOptions,
+    role: FirstProcess | Successor,
+    tls: SSLContext | None,
+) -> Exception | None:
+    """Returns after a signal or a reload, or with why the server could not start or gave up."""
+    store = None
 
-    async def run() -> None:
-        service = Service(engine, options)
-        server = _Server(service, role, tls, store)
-        try:
+    async def run() -> Exception | None:
+        with contextlib.closing(make_models()) as models:
+            server = _Server(models, role, tls, store)
             await server.serve([])  # its Acceptor brings the connections
-        finally:
-            service.close()
-        if server.failure is not None:
-            raise server.failure
+        return server.failure
 
-    _log_who_can_connect(options, role.listener)
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    _route_uvicorn_logs(options.uvicorn_log_level)
     try:
-        uvloop.run(run())
+        store = Store(options.batch_dir) if options.batch_dir else None
+        _log_who_can_connect(options, role.listener)
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        _route_uvicorn_logs(options.uvicorn_log_level)
+        return uvloop.run(run())
+    except Exception as error:
+        return error
     finally:
         if store is not None:  # only now have the threads that write to it ended
             store.release_jobs()
@@ -93,15 +94,15 @@ def _is_not_the_page_polling(record: logging.LogRecord) -> bool:
 class _Server(uvicorn.Server):
     def __init__(
         self,
-        service: Service,
+        models: Models,
         role: FirstProcess | Successor,
         tls: SSLContext | None,
         store: Store | None,
     ) -> None:
-        options, listener = service.options, role.listener
-        self._batches = Runner(service, store) if store else None
+        options, listener = models.options, role.listener
+        self._batches = Runner(models, store) if store else None
         config = uvicorn.Config(
-            build_app(service, listener.on_loopback, self._batches),
+            build_app(models, listener.on_loopback, self._batches),
             http="httptools",
             ws="none",
             lifespan="off",
@@ -110,8 +111,8 @@ class _Server(uvicorn.Server):
             timeout_graceful_shutdown=_ERROR_EVENT_SECONDS,
         )
         super().__init__(config)
-        self.failure: BaseException | None = None
-        self._service = service
+        self.failure: Exception | None = None
+        self._models = models
         self._url = listener.url(tls is not None)
         self._acceptor = Acceptor(listener, tls, self._new_connection, self._count_ranks)
         self._role = role
@@ -122,19 +123,18 @@ class _Server(uvicorn.Server):
 
     def _new_connection(self) -> Connection:
         return Connection(
-            self._service.options, config=self.config, server_state=self.server_state, app_state={}
+            self._models.options, config=self.config, server_state=self.server_state, app_state={}
         )
 
     def _count_ranks(self) -> int:
-        engine = self._service.engine
-        ranks = engine.config.tensor_parallel_size * engine.config.pipeline_parallel_size
-        return ranks * engine.replicas
+        return sum(
+            each.config.tensor_parallel_size * each.config.pipeline_parallel_size * each.replicas
+            for each in self._models.engines
+        )
 
     def _local_workers(self) -> list[int]:
-        engine = self._service.engine
-        if engine.config.distributed_executor_backend == "ray":
-            return []
-        return [pid for ranks in engine.worker_pids for pid in ranks]
+        local = [e for e in self._models.engines if e.config.distributed_executor_backend != "ray"]
+        return [pid for engine in local for ranks in engine.worker_pids for pid in ranks]
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -146,7 +146,7 @@ class _Server(uvicorn.Server):
     def _on_signal(self, loop: asyncio.AbstractEventLoop, number: int, frame: object) -> None:
         at_once, self._signalled = number == signal.SIGINT or self._signalled, True
         self._role.note_stop(number)
-        exit_within(_EXIT_SECONDS + (0 if at_once else self._service.options.shutdown_timeout))
+        exit_within(_EXIT_SECONDS + (0 if at_once else self._models.options.shutdown_timeout))
         with contextlib.suppress(RuntimeError):  # the loop has ended
             if at_once:
                 loop.call_soon_threadsafe(self._stop_now.set)
@@ -165,22 +165,22 @@ class _Server(uvicorn.Server):
         await _first(engine_ends, retires, asyncio.create_task(self._stop.wait()))
         if self._batches is not None:
             self._batches.stop()
-        engine, seconds = self._service.engine, self._service.options.shutdown_timeout
-        if not self._service.loaded:
-            self._service.abandon_load()
+        models, seconds = self._models, self._models.options.shutdown_timeout
+        if not models.started:
+            models.abandon_start()
             return
-        if engine.healthy and not self._stop_now.is_set():
+        if models.healthy and not self._stop_now.is_set():
             logger.info("Stopping: new work is refused, and open requests have %g s.", seconds)
-            draining = asyncio.wrap_future(engine.drain(seconds))
+            draining = asyncio.create_task(models.drain(seconds))
             await _first(draining, asyncio.create_task(self._stop_now.wait()))
-        await asyncio.wrap_future(engine.drain(0))
-        self.failure = engine.failure
+        await models.drain(0)
+        self.failure = models.failure
 
     async def _retire_once_replaced(self) -> None:
         await self._replaced.wait()
-        options = self._service.options
-        configured = {adapter.lora_name for adapter in options.lora_modules}
-        if added := sorted(self._service.engine.loras.keys() - configured):
+        options, models = self._models.options, self._models.all
+        configured = {each.lora_name for model in models for each in model.options.lora_modules}
+        if added := sorted({name for model in models for name in model.adapters} - configured):
             logger.warning("Load these adapters again, if the new server lacks them: %s.", added)
         # Each client is told with its next reply, and then connects to the new server.
         self.server_state.default_headers.append((b"connection", b"close"))
@@ -196,9 +196,11 @@ class _Server(uvicorn.Server):
 
     async def _run_engine(self) -> None:
         try:
-            await self._service.load()
+            await self._models.start()
             gc.freeze()  # what exists now stays, so no collection need walk it again
-            names = ", ".join(self._service.engine.config.served_model_names)
+            names = ", ".join(
+                n for each in self._models.all for n in each.config.served_model_names
+            )
             logger.info("Application startup complete. Serving %s at %s", names, self._url)
             if not self._role.accepts_while_loading:
                 self._acceptor.start()
@@ -206,7 +208,7 @@ class _Server(uvicorn.Server):
             self._role.note_ready(retire, self._local_workers())
             if self._batches is not None:
                 self._batches.start()
-            await asyncio.wrap_future(self._service.engine.supervisor.stopped)
+            await self._models.wait_stopped()
         except Exception as error:
             self.failure = error
 

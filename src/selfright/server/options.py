@@ -37,6 +37,23 @@ _adapters = values.Kind(
 )
 
 
+def _read_models(given: Any) -> list[dict[str, Any]]:
+    def read(entry: Any) -> dict[str, Any]:
+        if isinstance(entry, str) and not entry.lstrip().startswith("{"):
+            return {"model": entry}
+        settings: dict[str, Any] = values.json_object.read(entry)
+        if not values.path.read(settings.get("model")):
+            raise ValueError
+        return settings
+
+    return [read(entry) for entry in (given if isinstance(given, list) else [given])]
+
+
+_models = values.Kind(
+    _read_models, 'a list of models, each a name or {"model": NAME, ...}', "MODEL", "many"
+)
+
+
 def _origin_as_sent(text: str) -> str:
     origin = re.sub(r"(?<!/)/$", "", text)
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
@@ -142,6 +159,22 @@ class ServerOptions:
 
     lora_modules: list[LoRARequest] = _option(
         _adapters, [], "adapters to serve, each under its name; needs --enable-lora"
+    )
+
+    models: list[dict[str, Any]] = _option(
+        _models, [], "models to load when they are asked for; each may be JSON, with its options"
+    )
+    models_dir: str | None = _option(values.path, None, "a folder of more such models")
+    models_max: int | None = _option(_count, None, "the most that are loaded at once")
+    models_memory: int | None = _option(
+        _count, None, "the bytes that they share (default: --gpu-memory-utilization of the limit)"
+    )
+    models_wait_timeout: float = _option(
+        _seconds, 300.0, "seconds that a request may wait for its model to be loaded"
+    )
+    pinned_models: list[str] = _option(values.texts, [], "names to load at the start, and keep")
+    sleep_idle_seconds: float | None = _option(
+        _seconds.or_words(**{"-1": None}), None, "unload a model that has been idle for this long"
     )
 
     batch_dir: str | None = _option(

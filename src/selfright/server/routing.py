@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Container, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,10 @@ from selfright.server.http.failures import HttpError, openai_envelope
 from selfright.server.http.fields import to_body
 from selfright.server.http.json_body import parse_json
 from selfright.server.http.replies import json_reply
-from selfright.server.service import Service, large_request
+from selfright.server.models.interface import Models
+from selfright.server.options import ServerOptions
+from selfright.server.service import Service
+from selfright.server.threads import in_thread, large_request
 from selfright.system.deadlines import awake_waits
 
 # Bodies up to this size are parsed on the event loop, and are let in even while large ones have
@@ -27,10 +30,30 @@ from selfright.system.deadlines import awake_waits
 _SMALL_BODY = 64 * 1024
 
 
-@dataclass(frozen=True)
 class Call:
-    service: Service
-    http: Request  # for the headers, the path and the query; its body has been read, as a rule
+    """A request as its handler sees it."""
+
+    service: Service  # of its model, once that has been picked
+
+    def __init__(self, models: Models, http: Request) -> None:
+        self.models = models
+        self.options = models.options
+        self.http = http  # for the headers, the path and the query; its body is read, as a rule
+        self._held = ExitStack()
+
+    async def pick(self, model: object) -> Service:
+        """Waits for the model of that name, or else the one in the query, or else the first."""
+        name = model if isinstance(model, str) else self.http.query_params.get("model")
+        self.service = self._held.enter_context(closing(await self.models.acquire(name))).service
+        return self.service
+
+    def continue_in(self, task: asyncio.Future[Any]) -> None:
+        """For work that outlasts the reply: its model stays loaded until `task` ends."""
+        held = self._held.pop_all()
+        task.add_done_callback(lambda _: held.close())
+
+    def close(self) -> None:
+        self._held.close()
 
 
 @dataclass(frozen=True)
@@ -47,7 +70,7 @@ class Endpoint:
     bodies: tuple[type[msgspec.Struct], ...] = ()
     envelope: Callable[[HttpError], dict[str, Any]] = openai_envelope
     public: bool = False  # needs no key
-    needs_model: bool = True  # waits while the model is first being loaded
+    needs_model: bool = True  # has its model picked for it, by the `model` of its body
     reads_own_body: bool = False  # with `body_chunks`, and under limits of its own
     # Narrows `bodies`, given the body's fields, where those alone do not tell the forms apart.
     choose: Callable[[Service, Container[str]], Sequence[type[msgspec.Struct]]] | None = None
@@ -60,14 +83,14 @@ class _Disconnected(Exception):
 class EndpointApp:
     """An Endpoint as an ASGI application."""
 
-    def __init__(self, service: Service, endpoint: Endpoint) -> None:
-        self._service = service
+    def __init__(self, models: Models, endpoint: Endpoint) -> None:
+        self._models = models
         self._endpoint = endpoint
-        self._keys = Keys([] if endpoint.public else service.options.api_key)
+        self._keys = Keys([] if endpoint.public else models.options.api_key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        upload = _Upload(self._service)
+        upload = _Upload(self._models)
         try:
             caller.set(self._keys.identify(request.headers))
             if self._endpoint.reads_own_body:
@@ -92,36 +115,45 @@ class EndpointApp:
                 answer.result()
 
     async def _answer(self, request: Request, upload: _Upload, send: Send) -> None:
-        endpoint, service = self._endpoint, self._service
         large_request.set(upload.size > _SMALL_BODY)
-        try:
+        with closing(Call(self._models, request)) as call:
+            try:
+                response = await self._endpoint.handler(call, *await self._arguments(call, upload))
+            except _Disconnected:
+                return
+            except Exception as error:
+                response = self._refusal(HttpError.of(error))
+            await response(request.scope, request.receive, send)
+
+    async def _arguments(self, call: Call, upload: _Upload) -> list[Any]:
+        """The body, if there is one. As a rule, a malformed one has no model loaded for it."""
+        endpoint, body = self._endpoint, None
+        if endpoint.choose:
+            parsed = await _run(self._parse, upload)
+            fields = parsed if isinstance(parsed, dict) else {}
+            kinds = endpoint.choose(await call.pick(fields.get("model")), fields)
+            body = await _run(to_body, parsed, kinds)
+        else:
+            if endpoint.bodies:
+                body = await _run(lambda: to_body(self._parse(upload), endpoint.bodies))
             if endpoint.needs_model:
-                await service.wait_loaded()
-            arguments: list[Any] = [Call(service, request)]
-            if endpoint.bodies and large_request.get():
-                arguments.append(await service.in_thread(self._parse, upload))
-            elif endpoint.bodies:
-                arguments.append(self._parse(upload))
-            if getattr(arguments[-1], "request_id", "") is None:
-                arguments[-1].request_id = request.headers.get("x-request-id", "")[:256] or None
-            response = await endpoint.handler(*arguments)
-        except _Disconnected:
-            return
-        except Exception as error:
-            response = self._refusal(HttpError.of(error))
-        await response(request.scope, request.receive, send)
+                await call.pick(getattr(body, "model", None))
+        if body is not None and getattr(body, "request_id", "") is None:
+            body.request_id = call.http.headers.get("x-request-id", "")[:256] or None
+        return [] if body is None else [body]
 
     def _parse(self, upload: _Upload) -> Any:
-        options = self._service.options
-        limits = (options.max_json_depth, options.max_json_items, MOST_ENTRIES)
-        parsed = parse_json(upload.take(), *limits)
-        choose = self._endpoint.choose
-        if choose is None or not isinstance(parsed, dict):
-            return to_body(parsed, self._endpoint.bodies)
-        return to_body(parsed, choose(self._service, parsed))
+        options = self._models.options
+        return parse_json(
+            upload.take(), options.max_json_depth, options.max_json_items, MOST_ENTRIES
+        )
 
     def _refusal(self, error: HttpError) -> Response:
         return json_reply(self._endpoint.envelope(error), error.status, error.headers)
+
+
+async def _run(work: Callable[..., Any], *arguments: Any) -> Any:
+    return await in_thread(work, *arguments) if large_request.get() else work(*arguments)
 
 
 async def _exchange_ends(receive: Receive) -> None:
@@ -129,10 +161,10 @@ async def _exchange_ends(receive: Receive) -> None:
         pass
 
 
-async def body_chunks(service: Service, request: Request) -> AsyncIterator[bytes]:
+async def body_chunks(options: ServerOptions, request: Request) -> AsyncIterator[bytes]:
     more = True
     while more:
-        message = await _receive(request, service.options.client_timeout)
+        message = await _receive(request, options.client_timeout)
         if message["type"] == "http.disconnect":
             raise _Disconnected
         more = message.get("more_body", False)
@@ -149,20 +181,20 @@ async def _receive(request: Request, limit: float) -> Message:
 class _Upload:
     """A body. Its bytes count as in flight until the reply ends: what they became is still held."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, models: Models) -> None:
+        self._models = models
         self._chunks: list[bytes] = []
         self.size = 0
 
     async def read(self, request: Request) -> None:
-        service, options = self._service, self._service.options
+        models, options = self._models, self._models.options
         self._check_size(int(request.headers.get("content-length", 0)))
-        async for chunk in body_chunks(service, request):
+        async for chunk in body_chunks(options, request):
             self._chunks.append(chunk)
             self.size += len(chunk)
-            service.bytes_in_flight += len(chunk)
+            models.bytes_in_flight += len(chunk)
             self._check_size(self.size)
-            crowded = service.bytes_in_flight > max(options.max_bytes_in_flight, self.size)
+            crowded = models.bytes_in_flight > max(options.max_bytes_in_flight, self.size)
             if crowded and self.size > _SMALL_BODY:
                 raise HttpError(
                     503,
@@ -175,10 +207,10 @@ class _Upload:
         return b"".join(chunks)
 
     def release(self) -> None:
-        self._service.bytes_in_flight -= self.size
+        self._models.bytes_in_flight -= self.size
 
     def _check_size(self, size: int) -> None:
-        limit = self._service.options.max_body_bytes
+        limit = self._models.options.max_body_bytes
         if size > limit:
             raise HttpError(
                 413,

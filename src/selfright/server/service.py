@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from selfright.frontend.engine import Engine
 from selfright.frontend.requests.generation_config import with_defaults
 from selfright.frontend.stream import OutputStream
-from selfright.protocol.errors import ConfigError, RequestError, UnavailableError
+from selfright.protocol.errors import ConfigError, RequestError
 from selfright.sampling_params import SamplingParams, ThoughtMarkers
 from selfright.server.http.access import caller, callers_salt
 from selfright.server.http.failures import HttpError
 from selfright.server.options import ServerOptions
-from selfright.system.bounded.attempt import run_for_client
-from selfright.system.bounded.processes import SLOW_POOL_SIZE
-from selfright.system.deadlines import awake_waits
+from selfright.server.threads import in_background, in_thread
 from selfright.system.log import get_logger
 from selfright.text.chat.reply import ChatFormat
 from selfright.text.chat.template_traits import traits_of
@@ -39,13 +34,15 @@ if TYPE_CHECKING:
 logger = get_logger(__name__)
 
 _T = TypeVar("_T")
-large_request: ContextVar[bool] = ContextVar("large_request", default=False)
-# True for the lines of a stored batch, which give way to requests that a client is waiting for.
-in_background: ContextVar[bool] = ContextVar("in_background", default=False)
 
 
 def new_id(prefix: str, chosen: str | None = None) -> str:
     return prefix + (chosen or uuid.uuid4().hex)
+
+
+def no_such_model(requested: str, names: Sequence[str]) -> HttpError:
+    message = f"The model {requested[:200]!r} does not exist. This server has: {', '.join(names)}."
+    return HttpError(404, message, "model", "model_not_found")
 
 
 def check_count(param: str, count: int, limit: int, flag: str, what: str) -> None:
@@ -92,18 +89,8 @@ class Service:
     def __init__(self, engine: Engine, options: ServerOptions) -> None:
         self.engine = engine
         self.options = options
-        self.started = int(time.time())
-        self.bytes_in_flight = 0
-        self.loaded = False
-        self._load_ended = asyncio.Event()
         self._adding_adapter = asyncio.Lock()
         self._chat_format: ChatFormat | None = None
-        # Large requests queue apart, and few run at once: they can neither keep small ones
-        # waiting nor crowd the event loop out of the interpreter.
-        self._small_work = ThreadPoolExecutor(16, "selfright-request")
-        self._large_work = ThreadPoolExecutor(2, "selfright-large-request")
-        self._background_work = ThreadPoolExecutor(1, "selfright-background-request")
-        self._slow_work = ThreadPoolExecutor(SLOW_POOL_SIZE, "selfright-slow-request")
 
     async def load(self) -> None:
         options = self.options
@@ -123,8 +110,6 @@ class Service:
                 await self.add_adapter(adapter)
             except RequestError as error:
                 raise ConfigError(f"--lora-modules {adapter.lora_name}: {error}") from None
-        self.loaded = True
-        self._load_ended.set()
 
     def _choose_chat_format(self) -> None:
         options, tokenizer = self.options, self.engine.tokenizer
@@ -150,24 +135,8 @@ class Service:
             await self.in_thread(self.engine.add_lora, adapter)
         logger.info("Loaded the adapter %r from %r.", name, adapter.lora_path)
 
-    def abandon_load(self) -> None:
-        self._load_ended.set()
-
-    async def wait_loaded(self) -> None:
-        for seconds in awake_waits(self.options.client_timeout):
-            if self._load_ended.is_set():
-                break
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._load_ended.wait(), seconds)
-        if not self._load_ended.is_set():
-            raise UnavailableError("The model is still loading. Try again shortly.")
-        if not self.loaded:
-            raise UnavailableError("The server stopped before its model had loaded.")
-
     def close(self) -> None:
         self._drained.cancel()  # or the engine's end would call into a closed loop
-        for pool in (self._small_work, self._large_work, self._background_work, self._slow_work):
-            pool.shutdown(wait=False, cancel_futures=True)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -191,13 +160,7 @@ class Service:
             return None
         if adapter := self.engine.loras.get(requested):
             return adapter
-        raise HttpError(
-            404,
-            f"The model {requested[:200]!r} does not exist. This server has: "
-            f"{', '.join(self.model_names)}.",
-            "model",
-            "model_not_found",
-        )
+        raise no_such_model(requested, self.model_names)
 
     def model_name(self, requested: str | None) -> str:
         """The name for the reply."""
@@ -217,10 +180,7 @@ class Service:
         return params
 
     async def in_thread(self, work: Callable[..., _T], *arguments: Any) -> _T:
-        """`work` starts again from the top if a template or grammar in it proves slow."""
-        pool = self._large_work if large_request.get() else self._small_work
-        pool = self._background_work if in_background.get() else pool
-        return await run_for_client(pool, self._slow_work, self._drained, work, *arguments)
+        return await in_thread(work, *arguments, drained=self._drained)
 
     @cached_property
     def _drained(self) -> asyncio.Future[None]:

@@ -46,6 +46,14 @@ def memory_available() -> int | None:
     return None if available is None else available * 1024
 
 
+def release_free_memory() -> None:
+    """glibc keeps what other threads have freed, such as a whole tokenizer, until it is told."""
+    import ctypes
+
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def oom_kills() -> int | None:
     """A count that rises when the kernel kills a process here for want of memory."""
     for version, folder in _cgroups("memory"):

@@ -8,6 +8,7 @@ from importlib.machinery import all_suffixes
 from pathlib import Path
 
 import selfright
+from selfright.protocol.errors import UpgradedError
 
 
 def code_digest() -> str:
@@ -19,3 +20,11 @@ def code_digest() -> str:
                 with suppress(FileNotFoundError):  # an installer is at work
                     digest.update(bytes(path.relative_to(root)) + b"\0" + path.read_bytes())
     return digest.hexdigest()
+
+
+def check_unchanged(digest: str) -> None:
+    if digest != code_digest():
+        raise UpgradedError(
+            "Selfright's installed files have changed since the engine started, and two "
+            "versions must not work together. Reload the server with SIGHUP, or restart"
+        )

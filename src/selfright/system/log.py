@@ -6,9 +6,14 @@ import logging
 import os
 import re
 from contextlib import suppress
+from contextvars import ContextVar
 
 from selfright.protocol.errors import ConfigError
 from selfright.system import streams
+
+# What the lines are about: a request, by its X-Request-Id, or one of a server's several models.
+# A line that is written elsewhere passes it as `extra={"subject": ...}`.
+subject: ContextVar[str] = ContextVar("subject", default="")
 
 _LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 # All that a terminal or a log collector would act on, but for tabs and newlines.
@@ -19,6 +24,8 @@ class _Formatter(logging.Formatter):
     """Keeps text as text: controls are escaped, and only a record's first line is unindented."""
 
     def format(self, record: logging.LogRecord) -> str:
+        about = getattr(record, "subject", "") or subject.get()
+        record.lead = f"[{about}] " if about else ""
         text = _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], super().format(record))
         return text.replace("\n", "\n  ")
 
@@ -53,7 +60,8 @@ def configure() -> None:
     if logger.hasHandlers():
         return
     handler = _StderrHandler()
-    handler.setFormatter(_Formatter("%(levelname)s %(asctime)s %(message)s", "%m-%d %H:%M:%S"))
+    layout = "%(levelname)s %(asctime)s %(lead)s%(message)s"
+    handler.setFormatter(_Formatter(layout, "%m-%d %H:%M:%S"))
     logger.addHandler(handler)
     logger.propagate = False
     logger.setLevel(logger.level or logging.INFO)

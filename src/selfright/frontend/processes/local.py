@@ -24,7 +24,7 @@ from selfright.protocol.messages import FromWorker, ToWorker
 from selfright.protocol.progress import ProgressPage
 from selfright.system import host
 from selfright.system.children import child_environment, module_command
-from selfright.system.installation import code_digest
+from selfright.system.installation import check_unchanged, code_digest
 from selfright.system.log import get_logger
 
 logger = get_logger(__name__)
@@ -195,11 +195,8 @@ class LocalLauncher:
         launched: Future[list[Rank]] = Future()
         ranks: list[Rank] = []
         try:
-            if self._code and self._code != code_digest():
-                raise UpgradedError(
-                    "Selfright's installed files have changed since the engine started, and two "
-                    "versions must not work together. Reload the server with SIGHUP, or restart"
-                )
+            if self._code:
+                check_unchanged(self._code)
             with ExitStack() as undo:
                 for slot in range(replica * self._ranks, (replica + 1) * self._ranks):
                     location = Location(None, slot, replicas * self._ranks)

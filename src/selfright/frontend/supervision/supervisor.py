@@ -17,6 +17,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
 from selfright.frontend.metrics import Metrics
@@ -46,9 +47,9 @@ class Supervisor:
         config: EngineConfig,
         limits: RecoveryLimits,
         log_stats: bool,
+        metrics: Metrics | None = None,
     ) -> None:
-        max_loras = config.max_loras if config.enable_lora else None
-        self.metrics = Metrics(config.served_model_names[0], max_loras)
+        self.metrics = metrics or Metrics.of(config)
         self.started: Future[Ready] = _uncancellable_future()
         self.drained: Future[None] = _uncancellable_future()
         self.stopped: Future[SelfrightError | None] = (
@@ -72,7 +73,9 @@ class Supervisor:
         self._drain_until: float | None = None
         self._stopping = False
         self._process_id = os.getpid()
-        self._thread = threading.Thread(target=self._run, name="selfright-supervisor", daemon=True)
+        self._thread = threading.Thread(  # its log has its builder's subject
+            target=copy_context().run, args=(self._run,), name="selfright-supervisor", daemon=True
+        )
         self._thread.start()
 
     @property

@@ -51,7 +51,7 @@ async def _create(call: Call, body: BatchRequest) -> Response:
     batch = Batch(
         id=new_id("batch_"),
         endpoint=endpoint_at(body.endpoint, "endpoint").path,
-        model=call.service.model_name(None),
+        model=call.models.all[0].name,
         input_file_id=body.input_file_id,
         completion_window=body.completion_window,
         status="validating",
@@ -104,7 +104,14 @@ async def _cancel(call: Call) -> Response:
 
 _ONE = "/v1/batches/{batch_id}"
 ROUTES = [
-    Endpoint("POST", "/v1/batches", _create, "Answer a file in the background", (BatchRequest,)),
+    Endpoint(
+        "POST",
+        "/v1/batches",
+        _create,
+        "Answer a file in the background",
+        (BatchRequest,),
+        needs_model=False,
+    ),
     Endpoint("GET", "/v1/batches", _list, "Your batches, newest first", needs_model=False),
     Endpoint("GET", _ONE, _retrieve, "A batch's status and counts", needs_model=False),
     Endpoint("POST", f"{_ONE}/cancel", _cancel, "Stop it, and keep its answers", needs_model=False),

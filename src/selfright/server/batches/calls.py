@@ -73,7 +73,7 @@ async def named(call: Call, kind: str, find: Callable[[Store, str, str], _T | No
 
 
 def kept_seconds(call: Call, expiry: Expiry | None, param: str) -> int:
-    longest = call.service.options.batch_retention_seconds
+    longest = call.options.batch_retention_seconds
     if expiry is not None and expiry.seconds > longest:
         raise RequestError(
             f"{param}.seconds is {expiry.seconds}; the limit is {longest} "
@@ -84,7 +84,7 @@ def kept_seconds(call: Call, expiry: Expiry | None, param: str) -> int:
 
 
 async def check_room(call: Call, size: int) -> None:
-    limit = call.service.options.batch_max_stored_bytes
+    limit = call.options.batch_max_stored_bytes
     used = await on_disk(runner_of(call).store.bytes_used, caller.get())
     if used + size > limit:
         raise HttpError(

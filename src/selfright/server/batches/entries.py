@@ -13,6 +13,7 @@ from selfright.server.batches.input_file import Line
 from selfright.server.http.failures import HttpError, openai_envelope
 from selfright.server.http.fields import to_body
 from selfright.server.http.json_body import parse_json
+from selfright.server.models.one import OneModel
 from selfright.server.openai import routes as openai
 from selfright.server.options import ServerOptions
 from selfright.server.pooling import embeddings, scoring
@@ -32,7 +33,9 @@ _ENDPOINTS: dict[str, Endpoint] = {
 
 def call_without_client(service: Service) -> Call:
     scope = {"type": "http", "headers": [], "query_string": b"", "app": Starlette()}
-    return Call(service, Request(scope))
+    call = Call(OneModel(service), Request(scope))
+    call.service = service
+    return call
 
 
 def parse_entry(line: Line, options: ServerOptions) -> dict[str, Any]:

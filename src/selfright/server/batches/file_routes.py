@@ -69,7 +69,7 @@ async def _read_form(call: Call) -> FormData:
 
     async def chunks() -> AsyncGenerator[bytes, None]:
         size = 0
-        async for chunk in body_chunks(call.service, call.http):
+        async for chunk in body_chunks(call.options, call.http):
             size += len(chunk)
             _check_size(call, size - _FORM_BYTES)
             yield chunk
@@ -117,7 +117,7 @@ def _read_fields(form: FormData) -> _Fields:
 
 
 def _check_size(call: Call, size: int) -> None:
-    limit = call.service.options.batch_max_file_bytes
+    limit = call.options.batch_max_file_bytes
     if size > limit:
         raise HttpError(
             413,

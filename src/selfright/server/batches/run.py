@@ -6,6 +6,7 @@ import asyncio
 import hashlib
 import time
 from collections.abc import AsyncIterator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +26,8 @@ from selfright.server.batches.store import Job, Result, Store
 from selfright.server.batches.validation import InputCheck
 from selfright.server.http.access import caller
 from selfright.server.http.failures import HttpError
-from selfright.server.service import Service, in_background
+from selfright.server.models.interface import Models
+from selfright.server.threads import in_background, in_thread
 from selfright.system.log import get_logger
 
 logger = get_logger(__name__)
@@ -45,12 +47,11 @@ class _Reply(msgspec.Struct):
 
 
 class BatchRun:
-    def __init__(self, service: Service, store: Store, job: Job, places: asyncio.Semaphore) -> None:
+    def __init__(self, models: Models, store: Store, job: Job, places: asyncio.Semaphore) -> None:
         """Each running line holds one of `places`, which all batches share."""
-        self._service, self._store, self._job, self._places = service, store, job, places
+        self._models, self._store, self._job, self._places = models, store, job, places
         self._batch = job.batch
         self._input = store.path(job.batch.input_file_id)
-        self._call = call_without_client(service)
         self._early_end: EarlyEnd | None = None
         self._answering: asyncio.Task[None] | None = None
 
@@ -89,16 +90,18 @@ class BatchRun:
         return "completed", []
 
     async def _validate(self) -> list[BatchError]:
-        check = InputCheck(self._batch, self._input, self._service.options)
+        check = InputCheck(self._batch, self._input, self._models.options)
         async for _ in _read_in_thread(check.checked_lines()):
             pass
         if not check.errors:
-            await asyncio.to_thread(self._store.begin, self._batch.id, check.total)
+            if check.first_model in self._models.names:
+                self._batch.model = self._models.find(check.first_model).name
+            await asyncio.to_thread(self._store.begin, self._batch, check.total)
         return check.errors
 
     async def _unanswered(self) -> AsyncIterator[list[Line]]:
         answered = await asyncio.to_thread(self._store.answered_lines, self._batch.id)
-        lines = read_lines(str(self._input), self._service.options.max_body_bytes)
+        lines = read_lines(str(self._input), self._models.options.max_body_bytes)
         async for some in _read_in_thread(lines):
             yield [line for line in some if line.index not in answered]
 
@@ -128,10 +131,11 @@ class BatchRun:
         """None if the server cannot take it now, which is no fault of the line."""
         digest = self._digest(line)
         try:
-            entry = await self._service.in_thread(parse_entry, line, self._service.options)
+            entry = await in_thread(parse_entry, line, self._models.options)
             endpoint = entry_endpoint(entry)
-            body = await self._service.in_thread(entry_body, entry, endpoint, digest)
-            reply = await endpoint.handler(self._call, body)
+            body = await in_thread(entry_body, entry, endpoint, digest)
+            with closing(await self._models.acquire(body.model or self._batch.model)) as lease:
+                reply = await endpoint.handler(call_without_client(lease.service), body)
         except Exception as cause:
             if (refusal := HttpError.of(cause)).status == 503:
                 return None
@@ -160,7 +164,7 @@ class BatchRun:
         began = int(time.time())
         output, error = self._write_file("output", began), self._write_file("error", began)
         files = [file for file in (output, error) if file]
-        kept_seconds = self._service.options.batch_retention_seconds
+        kept_seconds = self._models.options.batch_retention_seconds
         with self._store.ending(self._job, files, kept_seconds) as batch:
             batch.output_file_id = output.id if output else None
             batch.error_file_id = error.id if error else None

@@ -11,7 +11,7 @@ from selfright.server.batches.objects import BatchError
 from selfright.server.batches.run import BatchRun, EarlyEnd
 from selfright.server.batches.store import Job, Store
 from selfright.server.http.fields import note_once
-from selfright.server.service import Service
+from selfright.server.models.interface import Models
 from selfright.system.log import get_logger
 
 logger = get_logger(__name__)
@@ -30,16 +30,18 @@ _EXPIRED = EarlyEnd(
 
 
 class Runner:
-    def __init__(self, service: Service, store: Store) -> None:
+    def __init__(self, models: Models, store: Store) -> None:
         self.store = store
         self.upload_places = asyncio.Semaphore(_MOST_UPLOADS_AT_ONCE)
-        self._service = service
+        self._models = models
         self._reviewing: asyncio.Task[None] | None = None
         self._runs: dict[str, tuple[BatchRun, asyncio.Task[None]]] = {}
         self._changed = asyncio.Event()
         self._sweep_at = 0.0
-        config = service.engine.config
-        lines = min(config.max_num_seqs, _MOST_LINES_AT_ONCE) * config.data_parallel_size
+        configs = [model.config for model in models.all]
+        lines = max(
+            min(c.max_num_seqs, _MOST_LINES_AT_ONCE) * c.data_parallel_size for c in configs
+        )
         self._places = asyncio.Semaphore(lines)
 
     def start(self) -> None:
@@ -76,14 +78,14 @@ class Runner:
                 self._run_of(job).end_early(_CANCELLED)
             elif time.time() >= job.batch.expires_at:
                 self._run_of(job).end_early(_EXPIRED)
-            elif job.batch.model not in self._service.engine.config.served_model_names:
+            elif job.batch.model not in self._models.names:
                 note_once(f"{job.batch.id} waits for a server of its model, {job.batch.model}.")
             elif job.owner not in busy_owners:
                 busy_owners.add(job.owner)
                 await self._run_within_quota(job)
 
     async def _run_within_quota(self, job: Job) -> None:
-        limit = self._service.options.batch_max_stored_bytes
+        limit = self._models.options.batch_max_stored_bytes
         is_full = await asyncio.to_thread(self.store.bytes_used, job.owner) > limit
         run = self._run_of(job)
         if is_full:
@@ -95,7 +97,7 @@ class Runner:
 
     def _run_of(self, job: Job) -> BatchRun:
         if job.batch.id not in self._runs:
-            run = BatchRun(self._service, self.store, job, self._places)
+            run = BatchRun(self._models, self.store, job, self._places)
             task = asyncio.create_task(self._see_through(run, job.batch.id))
             task.add_done_callback(lambda _: self.wake())
             self._runs[job.batch.id] = run, task

@@ -158,9 +158,9 @@ class Store:
         rows = self._rows(f"{query} ORDER BY number")
         return [Job(_decode_batch(batch), owner, seconds) for batch, owner, seconds in rows]
 
-    def begin(self, batch_id: str, total: int) -> None:
-        with self._changing(batch_id) as batch:
-            batch.request_counts.total = total
+    def begin(self, checked: Batch, total: int) -> None:
+        with self._changing(checked.id) as batch:
+            batch.model, batch.request_counts.total = checked.model, total
             if batch.status == "validating":
                 batch.enter("in_progress")
 

@@ -24,6 +24,7 @@ class InputCheck:
 
     def __init__(self, batch: Batch, path: Path, options: ServerOptions) -> None:
         self.total = 0
+        self.first_model: str | None = None  # that a line names
         self.errors: list[BatchError] = []
         self._batch, self._path, self._options = batch, path, options
         self._endpoint = endpoint_at(batch.endpoint, "endpoint")
@@ -54,6 +55,8 @@ class InputCheck:
                     "url",
                     "mismatched_endpoint",
                 )
+            if self.first_model is None and isinstance(entry["body"], dict):
+                self.first_model = entry["body"].get("model")
             digest = hashlib.sha256(msgspec.json.encode(entry["custom_id"])).digest()
             if (first := self._first_uses.setdefault(digest, line.number)) != line.number:
                 raise RequestError(

@@ -24,7 +24,8 @@ from selfright.server.generation import Delta, Generation
 from selfright.server.http.failures import HttpError
 from selfright.server.openai.position import Position
 from selfright.server.routing import Call
-from selfright.server.service import Service, large_request
+from selfright.server.service import Service
+from selfright.server.threads import large_request
 
 _HEADER = "Last-Event-ID"
 _MOST_CHOICES = 16  # every id lists them all

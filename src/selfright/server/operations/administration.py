@@ -1,16 +1,17 @@
-"""Routes that change a running server: its adapters, its cache, and its number of replicas."""
+"""Routes that change a running server: its models, adapters, cache and replicas."""
 
 from __future__ import annotations
 
 import asyncio
 import os
+from functools import partial
 from typing import Annotated
 
 from msgspec import Meta
 from starlette.responses import PlainTextResponse, Response
 
 from selfright.lora.request import LoRARequest
-from selfright.protocol.errors import ConfigError
+from selfright.protocol.errors import ConfigError, RequestError
 from selfright.server.http.failures import HttpError
 from selfright.server.http.fields import Body
 from selfright.server.http.replies import json_reply
@@ -21,10 +22,15 @@ _UPDATING = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 _Name = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
+class ModelRequest(Body, kw_only=True):
+    model: str
+
+
 class LoadAdapterRequest(Body, kw_only=True):
     lora_name: _Name
     lora_path: Annotated[str, Meta(min_length=1, max_length=4096)]
     load_inplace: bool | None = None
+    model: str | None = None  # its base
 
 
 class UnloadAdapterRequest(Body, kw_only=True):
@@ -41,16 +47,30 @@ def _check_permission(variable: str) -> None:
         raise HttpError(404, f"This route needs the server to be started with {variable}=1.")
 
 
+async def _load_model(call: Call, body: ModelRequest) -> Response:
+    await call.models.load(call.models.find(body.model))
+    return json_reply({"success": True})
+
+
+async def _unload_model(call: Call, body: ModelRequest) -> Response:
+    await call.models.unload(call.models.find(body.model))
+    return json_reply({"success": True})
+
+
 async def _load(call: Call, body: LoadAdapterRequest) -> Response:
     _check_permission(_UPDATING)
     adapter = LoRARequest(body.lora_name, lora_path=body.lora_path)
-    await call.service.add_adapter(adapter, replace=bool(body.load_inplace))
+    base = call.models.find(body.model)
+    if any(body.lora_name in other.names for other in call.models.all if other is not base):
+        raise RequestError(f"The name {body.lora_name!r} is taken by another model.", "lora_name")
+    await (await call.pick(base.name)).add_adapter(adapter, replace=bool(body.load_inplace))
     return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
 
 async def _unload(call: Call, body: UnloadAdapterRequest) -> Response:
     _check_permission(_UPDATING)
-    if not call.service.engine.remove_lora(body.lora_name):
+    bases = [model for model in call.models.all if body.lora_name in model.adapters]
+    if not bases or not (await call.pick(bases[0].name)).engine.remove_lora(body.lora_name):
         message = f"There is no adapter named {body.lora_name!r}."
         raise HttpError(404, message, "lora_name", "model_not_found")
     return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
@@ -59,28 +79,46 @@ async def _unload(call: Call, body: UnloadAdapterRequest) -> Response:
 async def _reset_prefix_cache(call: Call) -> Response:
     """Running requests keep their pages: computing them again would give the same bits."""
     _check_permission("VLLM_SERVER_DEV_MODE")
-    call.service.engine.reset_prefix_cache()
+    await call.models.wait_started()
+    for engine in call.models.engines:
+        engine.reset_prefix_cache()
     return json_reply({"success": True})
 
 
 async def _scale(call: Call, body: ScaleRequest) -> Response:
+    if call.models.shares_memory:
+        raise RequestError(
+            "A model that shares the server's memory cannot be scaled while it runs. Set its "
+            "data-parallel-size, and reload the server."
+        )
+    engine = (await call.pick(None)).engine
     seconds = {} if body.drain_timeout is None else {"drain_seconds": body.drain_timeout}
     try:
-        await asyncio.wrap_future(call.service.engine.scale(body.new_data_parallel_size, **seconds))
+        await asyncio.wrap_future(engine.scale(body.new_data_parallel_size, **seconds))
     except ConfigError as error:  # that many do not fit
         raise HttpError(400, str(error), "new_data_parallel_size") from None
     return json_reply({"message": f"Scaled to {body.new_data_parallel_size} data parallel engines"})
 
 
 async def _is_scaling(call: Call) -> Response:
-    return json_reply({"is_scaling_elastic_ep": call.service.engine.is_scaling})
+    return json_reply({"is_scaling_elastic_ep": any(e.is_scaling for e in call.models.engines)})
 
 
+# Each of these finds its own model, and none loads one before it has checked its request.
+_Route = partial(Endpoint, needs_model=False)
 ROUTES = [
-    Endpoint("POST", "/v1/load_lora_adapter", _load, "Add an adapter", (LoadAdapterRequest,)),
-    Endpoint("POST", "/v1/unload_lora_adapter", _unload, "Remove one", (UnloadAdapterRequest,)),
-    Endpoint("POST", "/reset_prefix_cache", _reset_prefix_cache, "Forget every cached prefix"),
-    Endpoint("POST", "/scale_elastic_ep", _scale, "Add or drain replicas", (ScaleRequest,)),
-    Endpoint("POST", "/is_scaling_elastic_ep", _is_scaling, "Whether that is under way"),
-    Endpoint("GET", "/is_scaling_elastic_ep", _is_scaling, "Whether that is under way"),
+    *(
+        _Route("POST", f"{version}/models/{verb}", handler, summary, (ModelRequest,))
+        for version in ("/v1", "")
+        for verb, handler, summary in (
+            ("load", _load_model, "Load one of the listed models"),
+            ("unload", _unload_model, "Unload it, once its requests have ended"),
+        )
+    ),
+    _Route("POST", "/v1/load_lora_adapter", _load, "Add an adapter", (LoadAdapterRequest,)),
+    _Route("POST", "/v1/unload_lora_adapter", _unload, "Remove one", (UnloadAdapterRequest,)),
+    _Route("POST", "/reset_prefix_cache", _reset_prefix_cache, "Forget every cached prefix"),
+    _Route("POST", "/scale_elastic_ep", _scale, "Add or drain replicas", (ScaleRequest,)),
+    _Route("POST", "/is_scaling_elastic_ep", _is_scaling, "Whether that is under way"),
+    _Route("GET", "/is_scaling_elastic_ep", _is_scaling, "Whether that is under way"),
 ]

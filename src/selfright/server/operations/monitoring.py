@@ -5,33 +5,33 @@ from __future__ import annotations
 from starlette.responses import Response
 
 from selfright import __version__
+from selfright.frontend.metrics import Metrics
 from selfright.protocol.errors import UnavailableError
 from selfright.server.http.replies import json_reply
 from selfright.server.routing import Call, Endpoint
 
 
 async def _health(call: Call) -> Response:
-    if not call.service.loaded:
+    if not call.models.started:
         raise UnavailableError("The model is still loading.")
-    if not call.service.engine.healthy:
+    if not call.models.healthy:
         raise UnavailableError("The engine has stopped. The server's log says why.")
     return Response()
 
 
 async def _ready(call: Call) -> Response:
     response = await _health(call)
-    if not call.service.engine.ready:
+    if not call.models.ready:
         raise UnavailableError("The engine is replacing its worker, or stopping.")
     return response
 
 
 async def _metrics(call: Call) -> Response:
-    metrics = call.service.engine.metrics
-    return Response(metrics.render(), headers={"content-type": metrics.CONTENT_TYPE})
+    return Response(call.models.render_metrics(), headers={"content-type": Metrics.CONTENT_TYPE})
 
 
 async def _load(call: Call) -> Response:
-    return json_reply({"server_load": call.service.engine.live_requests})
+    return json_reply({"server_load": sum(each.live_requests for each in call.models.engines)})
 
 
 async def _version(call: Call) -> Response:

@@ -15,6 +15,7 @@ from selfright.server.http.replies import json_reply
 from selfright.server.page import reference
 from selfright.server.page.routes import PAGE_HEADERS
 from selfright.server.routing import Call, Endpoint
+from selfright.server.threads import in_thread
 
 _SECURITY = {
     "bearer": {"type": "http", "scheme": "bearer"},
@@ -28,10 +29,10 @@ def routes_describing(endpoints: Sequence[Endpoint]) -> list[Endpoint]:
     async def document(call: Call) -> Response:
         root = call.http.scope["root_path"]
         servers = {"servers": [{"url": root}]} if root else {}
-        return json_reply(await call.service.in_thread(described) | servers)
+        return json_reply(await in_thread(described) | servers)
 
     async def page(call: Call) -> Response:
-        text = await call.service.in_thread(lambda: reference.render(described()))
+        text = await in_thread(lambda: reference.render(described()))
         return HTMLResponse(text, headers=PAGE_HEADERS)
 
     return [

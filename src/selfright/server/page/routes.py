@@ -7,14 +7,16 @@ this server: all that the page shows comes from routes that need the key.
 from __future__ import annotations
 
 import time
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from statistics import fmean
+from typing import Any
 
 from starlette.responses import Response
 
-from selfright.frontend.metrics import Gauge, Histogram
+from selfright.frontend.metrics import Counter, Gauge, Histogram
 from selfright.server.http.replies import json_reply
+from selfright.server.models.interface import Model
 from selfright.server.routing import Call, Endpoint
 
 STATUS_PATH = "/page/status"
@@ -41,32 +43,50 @@ async def _file(content: bytes, media_type: str, call: Call) -> Response:
 
 
 async def _status(call: Call) -> Response:
-    engine = call.service.engine
-    series, totals = engine.metrics.snapshot(), engine.metrics.totals()
+    """The figures are the whole server's."""
+    models = call.models
+    await models.wait_started()
+    series = [each for model in models.all if model.metrics for each in model.metrics.snapshot()]
+
+    def values(name: str) -> list[float]:
+        return [
+            s.value for s in series if isinstance(s, Counter | Gauge) and s.name == f"vllm:{name}"
+        ]
 
     def timing(name: str) -> dict[str, float]:
         found = [s for s in series if isinstance(s, Histogram) and s.name == f"vllm:{name}_seconds"]
         return {"count": sum(s.count for s in found), "sum": sum(s.sum for s in found)}
 
-    caches = [s for s in series if isinstance(s, Gauge) and s.name == "vllm:kv_cache_usage_perc"]
+    restarts = [{"model": m.name, **asdict(each)} for m in models.all for each in m.restarts]
     return json_reply(
         {
             "time": time.time(),
-            "started": call.service.started,
-            "models": call.service.model_names,
-            "generates": engine.generates,
-            "ready": engine.ready,
-            "replicas": engine.replicas,
-            "prompt_tokens": totals["vllm:prompt_tokens"],
-            "output_tokens": totals["vllm:generation_tokens"],
-            "running": totals["vllm:num_requests_running"],
-            "waiting": totals["vllm:num_requests_waiting"],
-            "cache_usage": fmean(cache.value for cache in caches),
+            "started": models.started_at,
+            "models": [_describe(model) for model in models.all],
+            "ready": models.ready,
+            "replicas": max((engine.replicas for engine in models.engines), default=0),
+            "prompt_tokens": sum(values("prompt_tokens")),
+            "output_tokens": sum(values("generation_tokens")),
+            "running": sum(values("num_requests_running")),
+            "waiting": sum(values("num_requests_waiting")),
+            "cache_usage": max(values("kv_cache_usage_perc"), default=0),
             "first_token": timing("time_to_first_token"),
             "between_tokens": timing("inter_token_latency"),
-            "restarts": engine.restarts,
+            "restarts": sorted(restarts, key=lambda restart: restart["time"]),
         }
     )
+
+
+def _describe(model: Model) -> dict[str, Any]:
+    is_recovering = model.state == "loaded" and model.engine and not model.engine.ready
+    return {
+        "name": model.name,
+        "names": model.names,
+        "state": "recovering" if is_recovering and model.restarts else model.state,
+        "error": model.error,
+        "pinned": model.pinned,
+        **(model.traits._asdict() if model.traits else {}),
+    }
 
 
 def _serving(path: Path) -> Endpoint:
@@ -76,6 +96,6 @@ def _serving(path: Path) -> Endpoint:
 
 
 ROUTES = [
-    Endpoint("GET", STATUS_PATH, _status, "What the page shows"),
+    Endpoint("GET", STATUS_PATH, _status, "What the page shows", needs_model=False),
     *(_serving(path) for path in sorted(_FOLDER.iterdir()) if path.suffix in _TYPES),
 ]

@@ -58,6 +58,8 @@ async def create(call: Call, body: ResponsesRequest) -> Response:
     if body.background:
         room = service.engine.max_model_len - generation.usage.prompt_tokens
         run.detach(bool(body.stream), min(body.max_output_tokens or 0, room))
+        assert stored.task is not None
+        call.continue_in(stored.task)
         if stored.events is None:
             return _json(stored)
         return EventStream(store.follow(response_id, stored.events, 0), lambda: None)
@@ -125,7 +127,7 @@ def _output(stored: Stored) -> list[Item]:
 def _store(call: Call) -> ResponseStore:
     state = call.http.app.state
     if not hasattr(state, "responses"):
-        state.responses = ResponseStore(call.service.options.max_response_store_bytes)
+        state.responses = ResponseStore(call.options.max_response_store_bytes)
     store: ResponseStore = state.responses
     return store
 
@@ -154,7 +156,9 @@ def _json(stored: Stored) -> Response:
 _ONE = "/v1/responses/{response_id}"
 ROUTES = [
     Endpoint("POST", "/v1/responses", create, "OpenAI's Responses API", (ResponsesRequest,)),
-    Endpoint("GET", _ONE, retrieve, "Fetch a stored response, or resume its stream"),
-    Endpoint("DELETE", _ONE, delete, "Forget a stored response"),
-    Endpoint("POST", f"{_ONE}/cancel", cancel, "Stop a background response"),
+    Endpoint(
+        "GET", _ONE, retrieve, "Fetch a stored response, or resume its stream", needs_model=False
+    ),
+    Endpoint("DELETE", _ONE, delete, "Forget a stored response", needs_model=False),
+    Endpoint("POST", f"{_ONE}/cancel", cancel, "Stop a background response", needs_model=False),
 ]

@@ -44,6 +44,8 @@ class Site:
 
 
 def memory_limit(config: EngineConfig) -> Limit:
+    if config.memory_limit_bytes is not None:
+        return Limit(config.memory_limit_bytes, "--models-memory, less what other models hold")
     if config.backend != "cuda":
         return host.memory_limit()
     from selfright.backends.device import gpu_memory

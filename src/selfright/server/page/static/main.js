@@ -42,8 +42,8 @@ function show(status) {
   const recovering = status.restarts.some((restart) => restart.recovered_after === null);
   if (status.ready) onChange(drawState, "Ready", "good");
   else onChange(drawState, recovering ? "Recovering" : "Stopping", "busy");
-  onChange(drawModels, status.models);
-  onChange(allowChat, status.generates);
+  onChange(drawModels, status.models.flatMap(({ names }) => names));
+  onChange(allowChat, status.models.some(({ purpose }) => purpose !== "pool"));
   onChange(drawRestarts, status.restarts, status.started, status.replicas);
   drawCharts(status);
 }

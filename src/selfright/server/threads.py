@@ -1,0 +1,36 @@
+"""The threads that prepare requests. All of a server's models share them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from selfright.system.bounded.attempt import run_for_client
+from selfright.system.bounded.processes import SLOW_POOL_SIZE
+
+_T = TypeVar("_T")
+large_request: ContextVar[bool] = ContextVar("large_request", default=False)
+# True for the lines of a stored batch, which give way to requests that a client is waiting for.
+in_background: ContextVar[bool] = ContextVar("in_background", default=False)
+
+# Large requests queue apart, and few run at once: they can neither keep small ones waiting nor
+# crowd the event loop out of the interpreter.
+_small_work = ThreadPoolExecutor(16, "selfright-request")
+_large_work = ThreadPoolExecutor(2, "selfright-large-request")
+_background_work = ThreadPoolExecutor(1, "selfright-background-request")
+_slow_work = ThreadPoolExecutor(SLOW_POOL_SIZE, "selfright-slow-request")
+
+
+async def in_thread(
+    work: Callable[..., _T], *arguments: Any, drained: asyncio.Future[None] | None = None
+) -> _T:
+    """`work` starts again from the top if a template or grammar in it proves slow.
+
+    It is then given up once its engine has `drained`.
+    """
+    pool = _large_work if large_request.get() else _small_work
+    pool = _background_work if in_background.get() else pool
+    return await run_for_client(pool, _slow_work, drained or asyncio.Future(), work, *arguments)
