@@ -186,8 +186,8 @@ def test_request_ids_in_headers(obliging, tiny):
     body = {"prompt": "A", "max_tokens": 1, "stream": True}
     response = obliging.http.post(COMPLETIONS, json=body, headers={"x-request-id": "mine"})
     assert response.headers["x-request-id"] == "mine" and '"cmpl-mine"' in response.text
-    assert len(obliging.http.get("/health").headers["x-request-id"]) == 32
-    assert "x-request-id" not in tiny.http.get("/health").headers
+    for server in (obliging, tiny):
+        assert len(server.http.get("/health").headers["x-request-id"]) == 32
 
 
 def test_a_prompt_as_ids_needs_its_flag_and_efforts_are_mapped(obliging, tiny):

@@ -147,6 +147,7 @@ _REASONS = {
     "swap_space": "preempted requests are recomputed",
     "disable_log_requests": "requests are logged only with --enable-log-requests",
     "max_num_queued_reqs": "only the HTTP server limits its queue",
+    "otlp_traces_endpoint": "only the HTTP server sends traces",
     "log_level": "set VLLM_LOGGING_LEVEL",
     "enable_scale_out": "the render and generate routes are always served",
     "enable_fault_tolerance": "a failed worker is always replaced",

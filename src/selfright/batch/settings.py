@@ -40,6 +40,7 @@ HTTP_ONLY = (
     "disable_uvicorn",
     "batch_",
     "models",
+    "otlp_",
     "pinned_",
     "sleep_",
 )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from starlette.applications import Starlette
 from starlette.datastructures import Headers, MutableHeaders
@@ -19,6 +19,7 @@ from selfright.server.batches import batch_routes, file_routes
 from selfright.server.batches.runner import Runner
 from selfright.server.http.access import BrowserGuard
 from selfright.server.http.failures import HttpError, openai_envelope
+from selfright.server.http.record import begin_record, note_error
 from selfright.server.http.replies import json_reply
 from selfright.server.models.interface import Models
 from selfright.server.openai import routes as openai
@@ -29,6 +30,9 @@ from selfright.server.responses import routes as responses
 from selfright.server.routing import EndpointApp
 from selfright.server.tokens import inference, tokenizing
 
+if TYPE_CHECKING:
+    from selfright.server.traces import Tracer
+
 _MODULES = (
     *(openai, responses, anthropic, tokenizing, inference, embeddings, cohere, scoring),
     invocations,
@@ -38,7 +42,9 @@ _API = [endpoint for module in _MODULES for endpoint in module.ROUTES]
 ROUTES = [*_API, *openapi.routes_describing(_API), *page.ROUTES]
 
 
-def build_app(models: Models, on_loopback: bool, batches: Runner | None) -> ASGIApp:
+def build_app(
+    models: Models, on_loopback: bool, batches: Runner | None, tracer: Tracer | None
+) -> ASGIApp:
     options = models.options
     routes = [Route(e.path, EndpointApp(models, e), methods=[e.method]) for e in ROUTES]
     guard = BrowserGuard(options, on_loopback)
@@ -51,21 +57,23 @@ def build_app(models: Models, on_loopback: bool, batches: Runner | None) -> ASGI
         # Proxies differ on whether they strip the prefix. The router takes paths either way.
         scope["root_path"] = root_path
         headers = Headers(scope=scope)
-        if options.enable_request_id_headers:
-            send = _with_request_id(send, headers.get("x-request-id") or uuid.uuid4().hex)
+        record = begin_record(headers.get("x-request-id"), is_traced=tracer is not None)
+
+        async def recorded(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                record.status = message["status"]
+                if options.enable_request_id_headers:
+                    MutableHeaders(scope=message)["x-request-id"] = record.id
+            await send(message)
+
         refusal = guard.refusal(headers)
-        await (_reply(refusal, scope["path"]) if refusal else app)(scope, receive, send)
+        try:
+            await (_reply(refusal, scope["path"]) if refusal else app)(scope, receive, recorded)
+        finally:
+            if tracer and record.route not in (None, page.STATUS_PATH):
+                tracer.report(record, scope["method"], headers)
 
     return guarded
-
-
-def _with_request_id(send: Send, request_id: str) -> Send:
-    async def stamped(message: Message) -> None:
-        if message["type"] == "http.response.start":
-            MutableHeaders(scope=message)["x-request-id"] = request_id
-        await send(message)
-
-    return stamped
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
@@ -79,4 +87,4 @@ async def _no_route(request: Request, error: Exception) -> Response:
 
 def _reply(refusal: HttpError, path: str, headers: Mapping[str, str] | None = None) -> Response:
     envelope = anthropic.envelope if "/v1/messages" in path else openai_envelope
-    return json_reply(envelope(refusal), refusal.status, headers)
+    return json_reply(envelope(note_error(refusal)), refusal.status, headers)

@@ -11,17 +11,19 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from ssl import SSLContext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 import uvloop
 
+from selfright.protocol.errors import ConfigError
 from selfright.server.app import build_app
 from selfright.server.batches.runner import Runner
 from selfright.server.batches.store import Store
 from selfright.server.http.acceptor import Acceptor
 from selfright.server.http.connection import Connection
 from selfright.server.http.listener import Listener
+from selfright.server.http.record import access_log, add_reason
 from selfright.server.models.interface import Models
 from selfright.server.options import ServerOptions
 from selfright.server.page.routes import STATUS_PATH
@@ -29,6 +31,9 @@ from selfright.server.reload.first_process import FirstProcess
 from selfright.server.reload.handover import Successor
 from selfright.system.exiting import exit_within
 from selfright.system.log import get_logger
+
+if TYPE_CHECKING:
+    from selfright.server.traces import Tracer
 
 logger = get_logger(__name__)
 
@@ -44,25 +49,39 @@ def serve(
     tls: SSLContext | None,
 ) -> Exception | None:
     """Returns after a signal or a reload, or with why the server could not start or gave up."""
-    store = None
 
-    async def run() -> Exception | None:
+    async def run(store: Store | None, tracer: Tracer | None) -> Exception | None:
         with contextlib.closing(make_models()) as models:
-            server = _Server(models, role, tls, store)
+            server = _Server(models, role, tls, store, tracer)
             await server.serve([])  # its Acceptor brings the connections
         return server.failure
 
     try:
-        store = Store(options.batch_dir) if options.batch_dir else None
-        _log_who_can_connect(options, role.listener)
-        sys.setswitchinterval(_SWITCH_SECONDS)
-        _route_uvicorn_logs(options.uvicorn_log_level)
-        return uvloop.run(run())
+        with contextlib.ExitStack() as ending:
+            if store := Store(options.batch_dir) if options.batch_dir else None:
+                ending.callback(store.release_jobs)  # once the threads that write to it have ended
+            if tracer := _tracer(options.otlp_traces_endpoint):
+                ending.callback(tracer.close)
+            _log_who_can_connect(options, role.listener)
+            sys.setswitchinterval(_SWITCH_SECONDS)
+            _route_uvicorn_logs(options.uvicorn_log_level)
+            return uvloop.run(run(store, tracer))
     except Exception as error:
         return error
-    finally:
-        if store is not None:  # only now have the threads that write to it ended
-            store.release_jobs()
+
+
+def _tracer(endpoint: str | None) -> Tracer | None:
+    if not endpoint:
+        return None
+    try:
+        from selfright.server.traces import Tracer
+
+        return Tracer(endpoint)
+    except ImportError as error:
+        raise ConfigError(
+            f"--otlp-traces-endpoint needs the otel extra, and {error.name} is missing. In "
+            "Selfright's folder, run: pip install '.[otel]'"
+        ) from None
 
 
 def _log_who_can_connect(options: ServerOptions, listener: Listener) -> None:
@@ -81,8 +100,9 @@ def _route_uvicorn_logs(level_name: str) -> None:
     level = uvicorn.config.LOG_LEVELS[level_name]
     ours = get_logger("selfright")
     logging.getLogger("uvicorn").handlers = ours.handlers
-    logging.getLogger("uvicorn.access").setLevel(max(level, ours.getEffectiveLevel()))
-    logging.getLogger("uvicorn.access").addFilter(_is_not_the_page_polling)
+    access_log.setLevel(max(level, ours.getEffectiveLevel()))
+    access_log.addFilter(_is_not_the_page_polling)
+    access_log.addFilter(add_reason)
     # At info, uvicorn only narrates its own start and end, which we report ourselves.
     logging.getLogger("uvicorn.error").setLevel(logging.WARNING if level == logging.INFO else level)
 
@@ -98,11 +118,12 @@ class _Server(uvicorn.Server):
         role: FirstProcess | Successor,
         tls: SSLContext | None,
         store: Store | None,
+        tracer: Tracer | None,
     ) -> None:
         options, listener = models.options, role.listener
         self._batches = Runner(models, store) if store else None
         config = uvicorn.Config(
-            build_app(models, listener.on_loopback, self._batches),
+            build_app(models, listener.on_loopback, self._batches, tracer),
             http="httptools",
             ws="none",
             lifespan="off",

@@ -142,7 +142,10 @@ class ServerOptions:
         values.switch, False, "put usage in every chunk of every stream"
     )
     enable_per_request_metrics: bool = _option(values.switch, False, "put timings in each reply")
-    enable_request_id_headers: bool = _option(values.switch, False, "send X-Request-Id")
+    enable_request_id_headers: bool = _option(values.switch, True, "send X-Request-Id")
+    otlp_traces_endpoint: str | None = _option(
+        values.text, None, "an OpenTelemetry collector's address; needs the otel extra"
+    )
     return_tokens_as_token_ids: bool = _option(
         values.switch, False, "name tokens by their ids in logprobs, unless a request says not to"
     )

@@ -18,6 +18,7 @@ from selfright.server.http.access import Keys, caller
 from selfright.server.http.failures import HttpError, openai_envelope
 from selfright.server.http.fields import to_body
 from selfright.server.http.json_body import parse_json
+from selfright.server.http.record import access_log, current_record, note_error
 from selfright.server.http.replies import json_reply
 from selfright.server.models.interface import Models
 from selfright.server.options import ServerOptions
@@ -51,6 +52,8 @@ class Call:
         """For work that outlasts the reply: its model stays loaded until `task` ends."""
         held = self._held.pop_all()
         task.add_done_callback(lambda _: held.close())
+        if record := current_record.get():
+            record.continues_in = task
 
     def close(self) -> None:
         self._held.close()
@@ -91,6 +94,8 @@ class EndpointApp:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         upload = _Upload(self._models)
+        if not self._endpoint.public and (record := current_record.get()):
+            record.route = self._endpoint.path
         try:
             caller.set(self._keys.identify(request.headers))
             if self._endpoint.reads_own_body:
@@ -113,6 +118,8 @@ class EndpointApp:
                 upload.release()
             if answer.done():
                 answer.result()
+            else:
+                access_log.info("The client left before its reply had ended.")
 
     async def _answer(self, request: Request, upload: _Upload, send: Send) -> None:
         large_request.set(upload.size > _SMALL_BODY)
@@ -138,8 +145,8 @@ class EndpointApp:
                 body = await _run(lambda: to_body(self._parse(upload), endpoint.bodies))
             if endpoint.needs_model:
                 await call.pick(getattr(body, "model", None))
-        if body is not None and getattr(body, "request_id", "") is None:
-            body.request_id = call.http.headers.get("x-request-id", "")[:256] or None
+        if body and getattr(body, "request_id", "") is None and (record := current_record.get()):
+            body.request_id = record.id
         return [] if body is None else [body]
 
     def _parse(self, upload: _Upload) -> Any:
@@ -149,7 +156,7 @@ class EndpointApp:
         )
 
     def _refusal(self, error: HttpError) -> Response:
-        return json_reply(self._endpoint.envelope(error), error.status, error.headers)
+        return json_reply(self._endpoint.envelope(note_error(error)), error.status, error.headers)
 
 
 async def _run(work: Callable[..., Any], *arguments: Any) -> Any:

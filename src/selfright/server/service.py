@@ -16,6 +16,7 @@ from selfright.protocol.errors import ConfigError, RequestError
 from selfright.sampling_params import SamplingParams, ThoughtMarkers
 from selfright.server.http.access import caller, callers_salt
 from selfright.server.http.failures import HttpError
+from selfright.server.http.record import note_work
 from selfright.server.options import ServerOptions
 from selfright.server.threads import in_background, in_thread
 from selfright.system.log import get_logger
@@ -229,6 +230,7 @@ class Service:
             request.cache_salt = callers_salt(request.cache_salt)
             request.tenant = caller.get()
             request.background = in_background.get()
+        note_work(self.engine, requests)
         queue_limit = None if in_background.get() else self.options.max_num_queued_reqs
         return OutputStream(self.engine, requests, queue_limit)
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from selfright.outputs import CompletionOutput, RequestMetrics, SampleLogprobs
 from selfright.protocol.errors import SelfrightError
 from selfright.protocol.messages import Adapter, Image, SequenceSpec, SuppliedRows, Update
+from selfright.system import log
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -62,6 +63,7 @@ class Request(ABC):
     background: bool = False  # it gives way to other requests, and takes no place in their queue
     tenant: str = ""  # stands for its API key
     submission: int = 0  # the same for requests that were submitted together, which share as one
+    subject: str = field(default_factory=log.subject.get)  # for lines that other threads log
 
     # Called when there is something to take: on `loop`, or with none on the supervisor's thread.
     notify: Callable[[], object] | None = None

@@ -195,7 +195,8 @@ class Journal:
             )
             error.__cause__ = cause
             whole = fault.traceback.rstrip() or f"{fault.type}: {fault.message}"
-            logger.error("Request %r failed while %s:\n%s", request.request_id, when, whole)
+            name, about = request.request_id, {"subject": request.subject}
+            logger.error("Request %r failed while %s:\n%s", name, when, whole, extra=about)
         self.end(request, error, now)
 
     def _retire(self, sequence: Sequence, now: float, tell_worker: bool) -> None:

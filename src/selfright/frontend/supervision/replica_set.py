@@ -247,7 +247,8 @@ class ReplicaSet:
             return False
         if culprit := self._journal.isolator.note_crash(assignment, death.suspects):
             reason = "crashed the worker twice while running alone, so it was not run again"
-            logger.error("Request %r %s.", culprit.request_id, reason)
+            about = {"subject": culprit.subject}
+            logger.error("Request %r %s.", culprit.request_id, reason, extra=about)
             self._metrics.blamed.inc()
             error = RequestFailedError(f"This request {reason}. {death.summary}")
             self._journal.end(culprit, error, now)

@@ -83,6 +83,7 @@ class BrowserGuard:
             allow_origin_regex=None if self._keyed else _LOCAL_PAGE,
             allow_methods=self._options.allowed_methods,
             allow_headers=self._options.allowed_headers,
+            expose_headers=["x-request-id"],
             allow_credentials=self._options.allow_credentials,
         )
 

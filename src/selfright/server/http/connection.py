@@ -7,6 +7,7 @@ import http
 import math
 import socket
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from ssl import SSLContext
 from typing import Any
@@ -16,6 +17,7 @@ import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from selfright.server.http.failures import HttpError, openai_envelope
+from selfright.server.http.record import access_log
 from selfright.server.options import ServerOptions
 from selfright.system.deadlines import awake_waits
 
@@ -145,8 +147,12 @@ class Connection(HttpToolsProtocol):
 
     def _refuse(self, status: int, message: str) -> None:
         body = msgspec.json.encode(openai_envelope(HttpError(status, message)))
+        request_id = uuid.uuid4().hex
+        client = ":".join(map(str, self.client or ()))
+        access_log.info("%s - %d %s", client, status, message, extra={"subject": request_id})
+        stamp = f"x-request-id: {request_id}\r\n" * self._options.enable_request_id_headers
         self.transport.write(
-            f"HTTP/1.1 {status} {http.HTTPStatus(status).phrase}\r\nconnection: close\r\n"
+            f"HTTP/1.1 {status} {http.HTTPStatus(status).phrase}\r\nconnection: close\r\n{stamp}"
             f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n".encode()
             + body
         )

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from selfright.protocol.errors import RequestError
 from selfright.server.http.failures import HttpError, openai_envelope
+from selfright.server.http.record import note_error
 
 DONE = b"data: [DONE]\n\n"
 _COMMENT_SECONDS = 5.0
@@ -93,7 +94,7 @@ class EventStream(Response):
                 async for data in events:
                     await self._send(send, data)
         except Exception as error:
-            ending = self._error_event(HttpError.of(error))
+            ending = self._error_event(note_error(HttpError.of(error)))
         finally:
             comments.cancel()
             self._on_close()

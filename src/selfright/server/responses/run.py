@@ -10,6 +10,7 @@ import msgspec
 
 from selfright.server.generation import Generation
 from selfright.server.http.failures import HttpError
+from selfright.server.http.record import note_error
 from selfright.server.responses.event_log import EventLog
 from selfright.server.responses.reply import ResponseReply
 from selfright.server.responses.store import ResponseStore, Stored
@@ -49,7 +50,7 @@ class Run:
                 async for events in batches:
                     yield b"".join(events)
         except Exception as error:
-            ending = self._reply.fail(HttpError.of(error))
+            ending = self._reply.fail(note_error(HttpError.of(error)))
             self._keep()
         else:
             self._keep()
@@ -79,7 +80,7 @@ class Run:
                             self._store.resize(name, footprint.after(events))
                 stored.announce(self._reply.finish())
             except Exception as error:
-                stored.announce(self._reply.fail(HttpError.of(error)))
+                stored.announce(self._reply.fail(note_error(HttpError.of(error))))
 
         # A callback, because a task that is cancelled before its first step runs none of its code.
         def ended(task: asyncio.Task[None]) -> None:
