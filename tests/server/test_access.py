@@ -41,7 +41,8 @@ def guarded(tiny_model, certificate):
 
 
 def test_every_route_but_health_readiness_and_metrics_needs_the_key(guarded):
-    page_files = {"/", *(r.path for r in ROUTES if r.path.endswith((".js", ".css", ".svg")))}
+    page_files = {"/", "/docs", "/redoc"}
+    page_files |= {r.path for r in ROUTES if r.path.endswith((".js", ".css", ".svg"))}
     for prefix in ("", "/llm"):
         open_to_all = {
             route.path

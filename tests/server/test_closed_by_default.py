@@ -237,7 +237,7 @@ def test_in_a_browser_its_own_page_local_pages_and_allowed_ones_work(browser, la
         page.fill("#extra", '{"guided_choice": ["Ahoy."]}')
         page.fill("#message", "Hello")
         page.press("#message", "Enter")
-        page.wait_for_selector(".content:text('Ahoy.')")
+        page.wait_for_selector(".content:has-text('Ahoy.')")
 
 
 @pytest.mark.parametrize("path", ["/docs", "/redoc"])
@@ -246,7 +246,7 @@ def test_in_a_browser_the_reference_loads_nothing_from_elsewhere(browser, laptop
         asked = []
         page.on("request", lambda request: asked.append(request.url))
         page.goto(laptop.url + path)
-        link = page.locator("tr", has_text=f"POST {SCALE}").locator("a")
+        link = page.locator(".route", has_text=f"POST {SCALE}").locator("a")
         fields = page.locator(link.get_attribute("href")).inner_text()
     assert re.search(r"new_data_parallel_size\s+integer\s+required", fields)
     assert len(asked) > 1 and all(url.startswith(f"{laptop.url}/") for url in asked)

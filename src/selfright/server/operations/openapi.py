@@ -1,4 +1,4 @@
-"""/openapi.json, made at first use from the very types that check requests, and its page."""
+"""/openapi.json, made at first use from the very types that check requests."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 
 from selfright import __version__
 from selfright.server.http.replies import json_reply
-from selfright.server.page import reference
-from selfright.server.page.routes import PAGE_HEADERS
+from selfright.server.operations.samples import SAMPLES
 from selfright.server.routing import Call, Endpoint
 from selfright.server.threads import in_thread
 
@@ -31,18 +30,7 @@ def routes_describing(endpoints: Sequence[Endpoint]) -> list[Endpoint]:
         servers = {"servers": [{"url": root}]} if root else {}
         return json_reply(await in_thread(described) | servers)
 
-    async def page(call: Call) -> Response:
-        text = await in_thread(lambda: reference.render(described()))
-        return HTMLResponse(text, headers=PAGE_HEADERS)
-
-    return [
-        Endpoint("GET", path, handler, "The API's description", needs_model=False)
-        for path, handler in (
-            ("/openapi.json", document),
-            ("/docs", page),
-            ("/redoc", page),
-        )
-    ]
+    return [Endpoint("GET", "/openapi.json", document, "The API's description", needs_model=False)]
 
 
 def _describe(endpoints: Sequence[Endpoint]) -> dict[str, Any]:
@@ -68,7 +56,9 @@ def _describe(endpoints: Sequence[Endpoint]) -> dict[str, Any]:
         }
         if forms := [by_kind[kind] for kind in endpoint.bodies]:
             schema = forms[0] if len(forms) == 1 else {"anyOf": forms}
-            content = {"application/json": {"schema": schema}}
+            content = {
+                "application/json": {"schema": schema, "example": SAMPLES[endpoint.bodies[0]]}
+            }
             operation["requestBody"] = {"required": True, "content": content}
         paths.setdefault(path, {})[endpoint.method.lower()] = operation
     return {

@@ -1,1 +1,1 @@
-"""The live page at /."""
+"""The live page at /, and the API's reference at /docs."""

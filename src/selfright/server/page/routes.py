@@ -21,6 +21,7 @@ from selfright.server.routing import Call, Endpoint
 
 STATUS_PATH = "/page/status"
 _FOLDER = Path(__file__).parent / "static"
+_PAGES = {"index.html": ("/",), "reference.html": ("/docs", "/redoc")}
 _TYPES = {
     ".html": "text/html",
     ".css": "text/css",
@@ -28,9 +29,9 @@ _TYPES = {
     ".svg": "image/svg+xml",
 }
 # Were a model's text ever taken for markup, it could still run nothing and reach nobody.
-PAGE_HEADERS = {
+_HEADERS = {
     "content-security-policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
         "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     ),
     "x-content-type-options": "nosniff",
@@ -39,13 +40,12 @@ PAGE_HEADERS = {
 
 
 async def _file(content: bytes, media_type: str, call: Call) -> Response:
-    return Response(content, headers=PAGE_HEADERS, media_type=media_type)
+    return Response(content, headers=_HEADERS, media_type=media_type)
 
 
 async def _status(call: Call) -> Response:
     """The figures are the whole server's."""
     models = call.models
-    await models.wait_started()
     series = [each for model in models.all if model.metrics for each in model.metrics.snapshot()]
 
     def values(name: str) -> list[float]:
@@ -63,7 +63,8 @@ async def _status(call: Call) -> Response:
             "time": time.time(),
             "started": models.started_at,
             "models": [_describe(model) for model in models.all],
-            "ready": models.ready,
+            "loading": not models.started,
+            "ready": models.started and models.ready,
             "replicas": max((engine.replicas for engine in models.engines), default=0),
             "prompt_tokens": sum(values("prompt_tokens")),
             "output_tokens": sum(values("generation_tokens")),
@@ -89,13 +90,18 @@ def _describe(model: Model) -> dict[str, Any]:
     }
 
 
-def _serving(path: Path) -> Endpoint:
-    route = "/" if path.name == "index.html" else f"/page/{path.name}"
+def _serving(path: Path) -> list[Endpoint]:
     handler = partial(_file, path.read_bytes(), _TYPES[path.suffix])
-    return Endpoint("GET", route, handler, path.name, public=True, needs_model=False)
+    routes = _PAGES.get(path.name, (f"/page/{path.name}",))
+    return [Endpoint("GET", r, handler, path.name, public=True, needs_model=False) for r in routes]
 
 
 ROUTES = [
     Endpoint("GET", STATUS_PATH, _status, "What the page shows", needs_model=False),
-    *(_serving(path) for path in sorted(_FOLDER.iterdir()) if path.suffix in _TYPES),
+    *(
+        route
+        for path in sorted(_FOLDER.iterdir())
+        if path.suffix in _TYPES
+        for route in _serving(path)
+    ),
 ]

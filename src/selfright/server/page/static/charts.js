@@ -1,9 +1,11 @@
-// Small charts of the last two minutes. A series is a function of two successive statuses.
+// Small charts of the last two minutes. A series is a function of two successive statuses,
+// and its value holds for all the time between them, so it is drawn in steps.
 
 import { byId, element } from "./dom.js";
 
 const SECONDS = 120;
 const HEIGHT = 100;
+const LONGEST_GAP = 10; // seconds. A hidden page does not poll, and knows nothing of that time
 
 const rate = (name) => (now, before) => (now[name] - before[name]) / (now.time - before.time);
 const meanMilliseconds = (name) => (now, before) => {
@@ -22,6 +24,11 @@ const CHARTS = [
 
 let statuses = [];
 
+export function clearCharts() {
+  statuses = [];
+  byId("charts").replaceChildren();
+}
+
 export function drawCharts(status) {
   // A server that has started afresh counts from zero again.
   const kept = (old) => old.started === status.started && old.time > status.time - SECONDS;
@@ -31,24 +38,27 @@ export function drawCharts(status) {
 
 function draw({ title, series }, status) {
   const x = (time) => (time - status.time + SECONDS).toFixed(1);
-  const lines = Object.entries(series).map(([unit, valueOf]) => {
-    const points = statuses.slice(1).map((now, i) => [x(now.time), valueOf(now, statuses[i])]);
-    return { unit, points: points.filter(([, value]) => value !== null) };
-  });
-  const peak = Math.max(0, ...lines.flatMap(({ points }) => points.map(([, value]) => value)));
+  const spans = statuses.slice(1).map((now, i) => [now, statuses[i]]);
+  const lines = Object.entries(series).map(([unit, valueOf]) => ({
+    unit,
+    steps: spans
+      .filter(([now, before]) => now.time - before.time < LONGEST_GAP)
+      .map(([now, before]) => ({ from: x(before.time), to: x(now.time), value: valueOf(now, before) })),
+  }));
+  const peak = Math.max(0, ...lines.flatMap(({ steps }) => steps.map(({ value }) => value)));
   const y = (value) => (HEIGHT * (1 - value / (1.1 * peak || 1))).toFixed(1);
 
   const plot = svg("svg", { viewBox: `0 0 ${SECONDS} ${HEIGHT}`, preserveAspectRatio: "none" });
   const figures = element("div", "figures");
-  lines.forEach(({ unit, points }, index) => {
-    const figure = element("b", `series-${index}`, shown(points.at(-1)?.[1]));
+  lines.forEach(({ unit, steps }, index) => {
+    // A time is null while nothing runs. Its line is then at zero, and its figure the last measured.
+    const figure = element("b", `series-${index}`, shown(steps.findLast(({ value }) => value !== null)?.value));
     figures.append(element("div", "", figure, " ", element("span", "", unit)));
-    if (!points.length) return;
-    const path = points.map(([at, value]) => `${at},${y(value)}`).join(" L");
-    const [start, end] = [points[0][0], points.at(-1)[0]];
+    const area = steps.map(({ from, to, value }) => `M${from},${HEIGHT} V${y(value)} H${to} V${HEIGHT}`);
+    const line = steps.map(({ from, to, value }, i) => `${steps[i - 1]?.to === from ? "V" : `M${from},`}${y(value)} H${to}`);
     plot.prepend(
-      svg("path", { class: `area series-${index}`, d: `M${start},${HEIGHT} L${path} L${end},${HEIGHT}` }),
-      svg("path", { class: `line series-${index}`, d: `M${path} h0` }),
+      svg("path", { class: `area series-${index}`, d: area.join(" ") }),
+      svg("path", { class: `line series-${index}`, d: line.join(" ") }),
     );
   });
   for (const { time } of status.restarts.filter(({ time }) => time > status.time - SECONDS)) {

@@ -1,193 +1,181 @@
-// The conversation: what is sent, and how a reply is shown as it arrives.
+// The conversation. `turns` is its one record: the transcript, each request and the tab's storage
+// are all made from it. Input that gets no reply leaves it, and goes back to its box.
 
-import { byId, element } from "./dom.js";
-import { chunks, request } from "./server.js";
+import { draft, giveBack, notify, setDraft } from "./composer.js";
+import { button, byId } from "./dom.js";
+import { chosenModel, chooseModel, speechModel } from "./models.js";
+import { optionValues, readOptions, restoreOptions, showRefusal } from "./options.js";
+import { asMessage, cutShort, newReply, receive } from "./reply.js";
+import { Unreachable } from "./server.js";
+import { scrollToEnd, showTurns } from "./transcript.js";
 
-const transcript = byId("transcript");
-let messages = [];
+const STORED = "selfright-chat-1"; // the number is the format's version
+const HINTS = {
+  locked: "Give the server's API key to start.",
+  generate: "Send a message. If the worker dies while it answers, the reply pauses and then goes on.",
+  pool: "This model embeds, classifies or scores text. It does not chat.",
+  transcribe: "This model transcribes speech. Attach a recording.",
+};
+
+const box = byId("message");
+let turns = [];
 let running = null; // the AbortController of the reply that is arriving
+let isOpen = false; // the server has let us in
 
 export function startChat() {
+  restore();
   byId("composer").addEventListener("submit", (event) => {
     event.preventDefault();
-    const content = byId("message").value;
-    if (running || !content.trim()) return;
-    byId("message").value = "";
-    say({ role: "user", content });
-    reply();
+    sendDraft();
   });
-  byId("message").addEventListener("keydown", (event) => {
+  box.addEventListener("keydown", (event) => {
+    if (event.key === "Escape") stop();
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    byId("composer").requestSubmit();
+    sendDraft();
   });
-  byId("stop").addEventListener("click", () => running?.abort());
-  byId("clear").addEventListener("click", () => {
-    running?.abort();
-    messages = [];
-    transcript.replaceChildren(byId("hint"));
+  byId("stop").addEventListener("click", () => {
+    stop();
+    box.focus();
   });
+  // A click beside the box, or on a button that has just been disabled, leaves the focus there.
+  box.parentElement.addEventListener("mousedown", (event) => event.target === box || event.preventDefault());
+  byId("clear").addEventListener("click", clear);
+  byId("model").addEventListener("change", show);
+  addEventListener("pagehide", save);
+  document.addEventListener("visibilitychange", save); // a phone may drop the tab with no other sign
 }
 
-export function allowChat(generates) {
-  byId("message").disabled = byId("send").disabled = !generates;
-  byId("hint").textContent = generates
-    ? "Send a message. If the worker dies while it answers, the reply pauses and then goes on."
-    : "This model embeds, classifies or scores text. It does not chat.";
+export function allowChat(open) {
+  const opens = open && !isOpen;
+  isOpen = open;
+  if (open && byId("notice").classList.contains("unreachable")) notify();
+  show();
+  if (opens) box.focus({ preventScroll: true });
 }
 
-function say(message) {
-  messages.push(message);
-  transcript.append(element("div", "user text", message.content));
-  for (const control of transcript.querySelectorAll(".call form *")) control.disabled = true;
+function show() {
+  const purpose = isOpen ? (chosenModel().purpose ?? "generate") : "locked";
+  const hint = isOpen || !byId("key-form").hidden ? HINTS[purpose] : "";
+  if (byId("hint").textContent !== hint) byId("hint").textContent = hint;
+  box.disabled = purpose === "locked" || purpose === "pool";
+  byId("attach").disabled = box.disabled || (chosenModel().takes_images === false && !speechModel());
+  // Send and Stop each keep their place, so that a second click on one never lands on the other.
+  byId("send").disabled = purpose !== "generate" || Boolean(running);
+  byId("stop").disabled = !running;
+  byId("clear").disabled = !turns.length;
+  byId("transcript").ariaBusy = String(Boolean(running));
+  showTurns(turns, running || purpose !== "generate" ? null : { retry, giveResult });
 }
 
-function jsonIn(id, what) {
+function sendDraft() {
+  box.focus();
+  const turn = draft();
+  if (byId("send").disabled || !(turn.content.trim() || turn.images.length)) return;
+  const options = readOptions();
+  if (!options) return;
+  setDraft("", []);
+  turns.push(turn);
+  ask(options);
+}
+
+function retry() {
+  const options = readOptions();
+  if (!options) return;
+  turns.pop();
+  ask(options);
+}
+
+/** The model goes on once every call has its result. */
+function giveResult({ id }, content) {
+  const options = readOptions();
+  if (!options) return;
+  turns.push({ role: "tool", tool_call_id: id, content });
+  const calling = turns.findLastIndex(({ role }) => role === "assistant");
+  if (turns.length - calling > turns[calling].calls.length) ask(options);
+  else show();
+}
+
+async function ask(options) {
+  const messages = turns.map(asMessage);
+  if (options.system) messages.unshift({ role: "system", content: options.system });
+  const body = { model: byId("model").value, messages, ...options.request };
+  if (turns.at(-1).role === "tool" && body.tools) body.tool_choice = "auto"; // or it would never end
+  const [reply, mine] = [newReply(), (running = new AbortController())];
+  turns.push(reply);
+  notify();
+  show();
+  scrollToEnd();
+  box.focus();
   try {
-    return JSON.parse(byId(id).value.trim() || "null");
+    await receive(reply, body, mine.signal, show);
+    if (!mine.signal.aborted) settle();
   } catch (error) {
-    throw new Error(`${what} are not valid JSON: ${error.message}`);
+    if (mine.signal.aborted) return;
+    cutShort(reply, error);
+    if (settle() || showRefusal(error, options)) return;
+    notify(error instanceof Unreachable ? "error unreachable" : "error", error.message);
   }
 }
 
-function requestBody() {
-  const number = (id) => (byId(id).value === "" ? null : Number(byId(id).value));
-  const system = byId("system").value.trim();
-  const choice = byId("tool-choice").value;
-  const hasResult = messages.at(-1).role === "tool"; // demanding another call would never end
-  return {
-    model: byId("model").value,
-    messages: system ? [{ role: "system", content: system }, ...messages] : messages,
-    temperature: number("temperature"),
-    max_tokens: number("max-tokens"),
-    reasoning_effort: byId("thinking").value || null,
-    ...(choice && { tools: jsonIn("tools", "The tools"), tool_choice: hasResult ? "auto" : choice }),
-    ...jsonIn("extra", "The other fields"),
-    n: 1,
-    stream: true,
-    stream_options: { include_usage: true },
+function stop() {
+  if (!running) return;
+  running.abort();
+  cutShort(turns.at(-1));
+  if (!settle()) notify("", "Stopped before the first token.");
+}
+
+/** Ends the last reply. False if there was nothing to keep, and its input has gone back. */
+function settle() {
+  const { content, reasoning, end } = turns.at(-1);
+  const isKept = Boolean(content || reasoning) || end === "done";
+  if (!isKept) {
+    const [input] = turns.splice(-2);
+    if (input.role === "user") giveBack(input);
+  }
+  running = null;
+  show();
+  save();
+  return isKept;
+}
+
+function clear() {
+  stop();
+  const cleared = turns;
+  const replaceTurns = (next, ...notice) => {
+    turns = next;
+    notify("", ...notice);
+    show();
+    save();
+    box.focus();
   };
+  replaceTurns([], "The conversation was cleared. ", button("Undo", () => replaceTurns(cleared)));
 }
 
-function setRunning(controller) {
-  running = controller;
-  byId("send").hidden = Boolean(controller);
-  byId("stop").hidden = !controller;
-  transcript.ariaBusy = String(Boolean(controller));
+function save() {
+  const state = { turns, draft: draft(), options: optionValues(), model: byId("model").value };
+  // A tab stores about 5 MB. Past that the images are left out, and past that, all of it.
+  for (const replacer of [null, (name, value) => (name === "images" ? [] : value)]) {
+    try {
+      return sessionStorage.setItem(STORED, JSON.stringify(state, replacer));
+    } catch {
+      sessionStorage.removeItem(STORED);
+    }
+  }
 }
 
-async function reply() {
-  const history = messages; // Clear may replace them meanwhile
-  const shown = new Reply();
-  setRunning(new AbortController());
-  try {
-    const options = { body: requestBody(), signal: running.signal };
-    for await (const chunk of chunks(await request("v1/chat/completions", options))) {
-      following(() => shown.add(chunk));
-    }
-  } catch (error) {
-    following(() => shown.fail(error));
+function restore() {
+  const state = JSON.parse(sessionStorage.getItem(STORED));
+  if (state) {
+    turns = state.turns;
+    setDraft(state.draft.content, state.draft.images);
+    restoreOptions(state.options);
+    chooseModel(state.model);
   }
-  const message = shown.message();
-  if (message.content || message.tool_calls.length) {
-    history.push(message);
-    following(() => shown.askForResults());
-  } else if (history.at(-1).role === "user") {
-    // Templates want the roles to alternate, so an unanswered message goes back to its box.
-    const { content } = history.pop();
-    if (history === messages) byId("message").value ||= content;
+  if (turns.at(-1)?.end === null) {
+    cutShort(turns.at(-1));
+    settle();
   }
-  setRunning(null);
-}
-
-/** Keeps the end in view, unless the reader has scrolled away from it. */
-function following(change) {
-  const atEnd = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 40;
-  change();
-  if (atEnd) transcript.scrollTop = transcript.scrollHeight;
-}
-
-class Reply {
-  #began = performance.now();
-  #firstToken = null;
-  #cutOff = false;
-  #calls = [];
-  #thought = element("div", "text");
-  #reasoning = element("details", "reasoning", element("summary", "", "Reasoning"), this.#thought);
-  #content = element("div", "content text");
-  #note = element("div", "note", "Waiting for the first token");
-
-  constructor() {
-    this.#reasoning.hidden = this.#reasoning.open = true;
-    transcript.append(element("div", "assistant", this.#reasoning, this.#content, this.#note));
-    transcript.scrollTop = transcript.scrollHeight;
-  }
-
-  add({ choices: [choice], usage }) {
-    this.#firstToken ??= performance.now();
-    if (!choice) return this.#summarise(usage);
-    const { reasoning, content, tool_calls: calls = [] } = choice.delta;
-    this.#note.textContent = "";
-    this.#cutOff = choice.finish_reason === "length";
-    if (reasoning) {
-      this.#reasoning.hidden = false;
-      this.#thought.append(reasoning);
-    }
-    if (content) this.#content.append(content);
-    // A call's first piece names it, and the others continue its arguments.
-    for (const { index, ...piece } of calls) {
-      if (index in this.#calls) {
-        this.#calls[index].call.function.arguments += piece.function.arguments;
-      } else {
-        this.#calls[index] = { call: piece, card: element("div", "call", element("div", "code text")) };
-        this.#note.before(this.#calls[index].card);
-      }
-      const { call, card } = this.#calls[index];
-      card.firstChild.textContent = `${call.function.name}(${call.function.arguments})`;
-    }
-  }
-
-  fail(error) {
-    const stopped = error.name === "AbortError";
-    this.#note.textContent = stopped ? "Stopped" : error.message;
-    this.#note.classList.toggle("error", !stopped);
-  }
-
-  message() {
-    return {
-      role: "assistant",
-      content: this.#content.textContent,
-      reasoning: this.#thought.textContent,
-      tool_calls: this.#calls.map(({ call }) => call),
-    };
-  }
-
-  /** The reader plays each tool. The model goes on once every call has its result. */
-  askForResults() {
-    let missing = this.#calls.length;
-    for (const { call, card } of this.#calls) {
-      const [result, button] = [element("input", ""), element("button", "", "Return")];
-      result.placeholder = result.ariaLabel = "The tool's result";
-      const form = element("form", "row", result, button);
-      form.addEventListener("submit", (event) => {
-        event.preventDefault();
-        result.disabled = button.disabled = true;
-        messages.push({ role: "tool", tool_call_id: call.id, content: result.value });
-        if (--missing === 0) reply();
-      });
-      card.append(form);
-    }
-  }
-
-  #summarise({ completion_tokens: tokens }) {
-    const seconds = (performance.now() - this.#firstToken) / 1000;
-    this.#note.textContent = [
-      `${tokens} tokens`,
-      `first after ${Math.round(this.#firstToken - this.#began)} ms`,
-      tokens > 1 && seconds > 0.05 && `${Math.round((tokens - 1) / seconds)} tokens/s`,
-      this.#cutOff && "cut off at the token limit",
-    ]
-      .filter(Boolean)
-      .join(" · ");
-  }
+  show();
+  scrollToEnd();
 }

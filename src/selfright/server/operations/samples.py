@@ -1,0 +1,42 @@
+"""A body for each kind of request, which a reader of /docs can send as it stands."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from selfright.server import bodies
+from selfright.server.anthropic.bodies import MessagesRequest
+from selfright.server.batches.batch_routes import BatchRequest
+from selfright.server.operations import administration
+from selfright.server.pooling import cohere, embeddings, scoring
+from selfright.server.responses.bodies import ResponsesRequest
+from selfright.server.tokens import inference, tokenizing
+
+_TEXT = "A lifeboat rights itself."
+_QUESTION = "What is a lifeboat for?"
+_CHAT = [{"role": "user", "content": _QUESTION}]
+_FOR_A_MODEL: dict[type, dict[str, Any]] = {
+    bodies.ChatCompletionRequest: {"messages": _CHAT, "max_tokens": 32},
+    bodies.BatchChatRequest: {"messages": [_CHAT], "max_tokens": 32},
+    bodies.CompletionRequest: {"prompt": _TEXT, "max_tokens": 32},
+    MessagesRequest: {"messages": _CHAT, "max_tokens": 32},
+    ResponsesRequest: {"input": _QUESTION, "max_output_tokens": 32},
+    tokenizing.TokenizeChatRequest: {"messages": _CHAT},
+    tokenizing.DetokenizeRequest: {"tokens": [100, 200]},
+    inference.GenerateRequest: {"token_ids": [100, 200], "sampling_params": {"max_tokens": 8}},
+    embeddings.EmbeddingRequest: {"input": _TEXT},
+    embeddings.ClassifyRequest: {"input": _TEXT},
+    embeddings.PoolingRequest: {"input": _TEXT},
+    cohere.CohereEmbedRequest: {"texts": [_TEXT]},
+    scoring.ScoreRequest: {"queries": _QUESTION, "documents": _TEXT},
+    scoring.RerankRequest: {"query": _QUESTION, "documents": [_TEXT]},
+}
+SAMPLES: dict[type, dict[str, Any]] = {
+    **{kind: {"model": None, **sample} for kind, sample in _FOR_A_MODEL.items()},
+    administration.ScaleRequest: {"new_data_parallel_size": 1},
+    # These need what only their sender knows.
+    administration.ModelRequest: {"model": "NAME"},
+    administration.LoadAdapterRequest: {"lora_name": "NAME", "lora_path": "FOLDER"},
+    administration.UnloadAdapterRequest: {"lora_name": "NAME"},
+    BatchRequest: {"input_file_id": "file-ID", "endpoint": "/v1/chat/completions"},
+}
