@@ -183,6 +183,6 @@ def fake_loop(pages=64, states=0, progress=None, overlap=False, windows=(None,),
         for backend in backends
     ]
     settled = Settled(isa="fake", threads=1, max_model_len=context, pages=pages, states=states)
-    checkpoint, site = SimpleNamespace(files=()), Site(1, None, progress)
+    checkpoint, site = SimpleNamespace(weight_files={}), Site(1, None, progress)
     plan = Plan(config, checkpoint, site, Replica(*recordings), context, None, None, settled)
     return load(plan), backends[0]

@@ -88,6 +88,7 @@ def build_config(args: EngineOptions, ignored: list[str]) -> EngineConfig:
         allowed_local_media_path=args.allowed_local_media_path or None,
         **_threads(args),
         **_cache_size(args),
+        **_offloading(args),
         **images,
         **pooling_options(args),
     )
@@ -210,6 +211,16 @@ def _cache_size(args: EngineOptions) -> dict[str, Any]:
         "kv_cache_memory_bytes": size,
         "num_gpu_blocks_override": pages,
         "block_size": block_size,
+    }
+
+
+def _offloading(args: EngineOptions) -> dict[str, Any]:
+    size, folder = args.kv_offloading_size or 0, args.kv_offloading_dir
+    if folder and not size:
+        logger.info("--kv-offloading-dir has no effect without --kv-offloading-size.")
+    return {
+        "kv_offloading_bytes": math.ceil(size * 2**30),
+        "kv_offloading_dir": os.path.abspath(os.path.expanduser(folder)) if folder else None,
     }
 
 

@@ -165,6 +165,14 @@ class EngineOptions:
     enable_prefix_caching: bool = _option(
         "Capacity", values.switch, "reuse the work done on shared prefixes", True
     )
+    kv_offloading_size: float | None = _option(
+        "Capacity",
+        values.number.between(0, 2**20),
+        "GiB of cached prefixes to keep on disk, where they store what users wrote (default: none)",
+    )
+    kv_offloading_dir: str | None = _option(
+        "Capacity", values.path, "where they are kept (default: with the converted weights)"
+    )
     speculative_config: dict[str, Any] | str | None = _option(
         "Capacity",
         _SPECULATION,

@@ -34,7 +34,7 @@ _ENGINE_NO_EFFECT = """
     fault_tolerance_config gdn_prefill_backend ignore_patterns* ir_op_priority jit_monitor_mode
     jit_monitor_verbose? kda_decode_backend kda_prefill_backend kernel_config
     kv_cache_dtype_skip_layers* kv_cache_metrics? kv_cache_metrics_sample kv_offloading_backend
-    kv_offloading_size kv_sharing_fast_prefill? linear_backend log_level logging_config
+    kv_sharing_fast_prefill? linear_backend log_level logging_config
     long_prefill_token_threshold long_prefill_token_threshold_adaptive? mamba_backend
     mamba_block_size mamba_cache_dtype mamba_cache_philox_rounds mamba_prefill_backend
     mamba_ssm_cache_dtype mamba_ssu_algorithm master_addr master_port max_async_kv_loads_per_step

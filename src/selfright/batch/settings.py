@@ -53,6 +53,7 @@ _HARMLESS = {
     *("max_num_seqs", "max_num_batched_tokens", "scheduling_policy", "enable_prefix_caching"),
     *("speculative", "pipeline_parallel_size", "data_parallel_size", "most_idle_pages"),
     *("distributed_executor_backend", "enable_lora", "max_loras", "max_lora_rank"),
+    *("kv_offloading_bytes", "kv_offloading_dir"),
     # They reach a reply only through the context, which counts instead.
     *("allow_long_max_model_len", *_MEMORY_OPTIONS),
     # No line of a batch meets them.

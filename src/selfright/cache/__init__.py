@@ -1,1 +1,1 @@
-"""Which sequence holds which page and state slot. Integers only: the memory is a back end's."""
+"""Which sequence holds which page and state slot, and how their contents outlast a worker."""

@@ -19,6 +19,7 @@ class Allocation:
     tables: list[array[int]]  # each one's pages; NO_PAGE where a window has passed
     computed: int  # tokens whose results are in the cache
     matched: int  # the pages of each table that it found, and did not compute
+    sealed: int = 0  # the position up to which a page that is not full was last sealed
     pending: set[bytes] = field(default_factory=set)  # keys of pages that it is to publish
 
     own_state: int = NO_STATE  # the slot that it alone may write

@@ -9,6 +9,8 @@ from hashlib import blake2b
 
 from selfright.protocol.messages import Image
 
+KEY_BYTES = 32
+
 
 class PageKeys:
     """Key i covers pages 0 to i, their images, the salt and the adapter.
@@ -29,7 +31,7 @@ class PageKeys:
         self._page_size = page_size
         root = b"" if salt is None else b"salt:" + salt.encode(errors="surrogatepass")
         root = struct.pack("<Q", len(adapter)) + adapter + root
-        self._chain = [blake2b(root, digest_size=32, person=b"root").digest()]
+        self._chain = [blake2b(root, digest_size=KEY_BYTES, person=b"root").digest()]
         # An image joins the chain at the page where it starts, and so marks all that follow.
         self._images: dict[int, bytes] = {}
         for image in images:
@@ -40,15 +42,21 @@ class PageKeys:
 
     def __getitem__(self, page: int) -> bytes:
         """The page must be full."""
-        chain, size = self._chain, self._page_size
-        if page + 1 < len(chain):
-            return chain[page + 1]
-        for index in range(len(chain) - 1, page + 1):
-            tokens = array("i", self._tokens[index * size : (index + 1) * size]).tobytes()
-            contents = chain[-1] + tokens + self._images.get(index, b"")
-            chain.append(blake2b(contents, digest_size=32).digest())
+        chain = self._chain
+        while len(chain) <= page + 1:
+            chain.append(self._link(len(chain) - 1, self._page_size))
         return chain[page + 1]
 
     def of(self, page: int, table: int) -> bytes:
         """The key of that page in one table. A state snapshot goes by the page's key alone."""
         return self[page] + table.to_bytes(1, "little")
+
+    def of_first(self, tokens: int, page: int, table: int) -> bytes:
+        """The key of a page that holds only its first tokens."""
+        return self._link(page, tokens) + table.to_bytes(1, "little")
+
+    def _link(self, page: int, count: int) -> bytes:
+        start = page * self._page_size
+        tokens = array("i", self._tokens[start : start + count]).tobytes()
+        contents = self[page - 1] + tokens + self._images.get(page, b"")
+        return blake2b(contents, digest_size=KEY_BYTES, person=b"%d" % count).digest()

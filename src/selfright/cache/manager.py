@@ -21,6 +21,7 @@ class Match(NamedTuple):
     """A prefix that the cache has. It is stale once the cache changes."""
 
     tables: list[list[int]]  # as in an Allocation
+    pages: int  # the full ones in each. One more may follow them: see LastingCache.
     tokens: int
     snapshot: int
     shared_tokens: (
@@ -31,6 +32,8 @@ class Match(NamedTuple):
 
 class Cache:
     """All tables take their pages from one pool."""
+
+    has_tiers = False
 
     def __init__(
         self,
@@ -60,7 +63,7 @@ class Cache:
         writes into a shared page, but only the bits that are already there.
         """
         states, size = self._states, self.page_size
-        reach = (limit if states else limit + 1) // size if self.shares_prefixes else 0
+        reach = self._pages_within(limit)
         count, seen = self.tables.longest_prefix(
             keys, reach, self._pages.has, states.has if states else None
         )
@@ -71,12 +74,21 @@ class Cache:
             tables.append([NO_PAGE] * first + found)
         snapshot = states.slot_of(keys[count - 1]) if states and count else NO_STATE
         next_is_pending = seen < reach and keys[seen] in self._pending
-        return Match(tables, min(count * size, limit), snapshot, seen * size, next_is_pending)
+        return Match(
+            tables, count, min(count * size, limit), snapshot, seen * size, next_is_pending
+        )
+
+    def expect(self, keys: PageKeys, limit: int) -> None:
+        """Hears of a sequence that has begun to wait, whose prefix may lie in a slower tier."""
+
+    def is_coming(self, keys: PageKeys, match: Match, length: int) -> bool:
+        """Whether the sequence will soon find a longer prefix than this, and should wait."""
+        return match.next_is_pending
 
     def has_room(self, match: Match, length: int, spare: int = 0) -> bool:
         needed = 0
         for window, pages in zip(self.tables.windows, match.tables, strict=True):
-            held = self.tables.held(window, len(pages) * self.page_size, length)
+            held = self.tables.held(window, match.pages * self.page_size, length)
             needed += len(held) - sum(map(self._pages.is_held, pages[held.start :])) + spare
         if needed > self._pages.available:
             return False
@@ -89,7 +101,7 @@ class Cache:
         if not self.has_room(match, length, spare):
             return None
         tables = [array("i", pages) for pages in match.tables]
-        allocation = Allocation(keys, tables, match.tokens, matched=len(tables[0]))
+        allocation = Allocation(keys, tables, match.tokens, match.pages)
         for page in allocation.held_pages():
             self._pages.hold(page)
         self.reserve_ahead(allocation, length)
@@ -171,9 +183,16 @@ class Cache:
             if self._states:
                 self._states.unpublish_key(keys[index])
 
-    def forget_prefixes(self) -> None:
+    def forget_prefixes(self, resets: int = 0) -> None:
+        """`resets` is how often the front end has asked for this."""
         for pool in self._pools():
             pool.unpublish_all()
+
+    def end_step(self, idle: bool = False) -> None:
+        """After all of a step's commits and releases. It is `idle` if it had no rows."""
+
+    def close(self) -> None:
+        """Before the worker exits of its own accord."""
 
     def audit(self, allocations: Collection[Allocation]) -> None:
         """Raises AssertionError unless `allocations` account for exactly all that is in use."""
@@ -184,6 +203,10 @@ class Cache:
             )
         pending = {key for allocation in allocations for key in allocation.pending}
         assert pending == self._pending, "a page is awaited that nobody will compute"
+
+    def _pages_within(self, limit: int) -> int:
+        tokens = limit if self._states else limit + 1
+        return tokens // self.page_size if self.shares_prefixes else 0
 
     def _pools(self) -> list[Pool]:
         return [self._pages, self._states] if self._states else [self._pages]

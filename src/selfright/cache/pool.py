@@ -22,6 +22,14 @@ class Pool:
         self._first_fresh = 0
         self._slot_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        # For an owner that asks: the key that each slot has been given, or b"" if it lost one.
+        self.changes: dict[int, bytes] | None = None
+
+    def adopt(self, keys: dict[int, bytes]) -> None:
+        """Into an unused pool, as idle slots. The first is the first to be evicted."""
+        self._idle.update((slot, None) for slot, key in keys.items() if self.publish(slot, key))
+        self._first_fresh = max(keys, default=-1) + 1
+        self._free = [slot for slot in range(self._first_fresh)[::-1] if slot not in self._idle]
 
     @property
     def available(self) -> int:
@@ -75,12 +83,16 @@ class Pool:
             return False
         self._slot_of[key] = slot
         self._key_of[slot] = key
+        if self.changes is not None:
+            self.changes[slot] = key
         return True
 
     def unpublish(self, slot: int) -> None:
         """The slot cannot be found again, but its holders keep it."""
         if slot in self._key_of:
             del self._slot_of[self._key_of.pop(slot)]
+            if self.changes is not None:
+                self.changes[slot] = b""
         if slot in self._idle:
             del self._idle[slot]
             self._free.append(slot)

@@ -12,6 +12,8 @@ import msgspec
 import numpy as np
 
 from selfright.backends.interface import Batch
+from selfright.cache.seals import Entry as CacheEntry
+from selfright.cache.store import Task
 from selfright.parallel.waiting import Waiter
 from selfright.protocol.framing import FramedSocket
 from selfright.protocol.messages import Fault, Settled
@@ -44,6 +46,13 @@ class SetAdapter(msgspec.Struct, tag=True):
     source: Any
 
 
+class Keep(msgspec.Struct, tag=True):
+    """For the rank's store of the cache. Only some tasks are answered."""
+
+    task: Task
+    entries: list[CacheEntry]
+
+
 class _Array(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
@@ -72,9 +81,10 @@ class Working(msgspec.Struct, tag=True):
 
 class Done(msgspec.Struct, tag=True):
     refusal: Fault | None = None  # of a command that may fail without harm to the rank
+    answer: list[bool] = []
 
 
-Message = Entry | Build | Load | Allocate | SetAdapter | Run | Working | Done
+Message = Entry | Build | Load | Allocate | SetAdapter | Keep | Run | Working | Done
 
 
 def _pack(value: Any) -> _Array | None:

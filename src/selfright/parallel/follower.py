@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from selfright.backends.interface import Backend, Program
+from selfright.cache.store import ANSWERED, Store
 from selfright.ops.matrices import LowRank, Matrix
-from selfright.parallel.commands import Allocate, Build, Done, Load, Run, SetAdapter, Working
+from selfright.parallel.commands import Allocate, Build, Done, Keep, Load, Run, SetAdapter, Working
 from selfright.parallel.rendezvous import Member
 from selfright.protocol.messages import Fault, Settled
 from selfright.protocol.progress import ProgressPage
@@ -22,7 +23,7 @@ _READ_SECONDS = 60.0
 def follow(
     member: Member,
     progress: ProgressPage,
-    record: Callable[[Settled], tuple[Backend, Program]],
+    record: Callable[[Settled], tuple[Backend, Program, Store | None]],
     open_adapter: Callable[[Any], Callable[[Matrix], LowRank | None]],
 ) -> NoReturn:
     [leader] = member.channels
@@ -30,7 +31,7 @@ def follow(
     first = leader.receive(f"{leader.peer} to plan")
     assert isinstance(first, Build), first
     progress.enter("checking the model", _RECORD_SECONDS)
-    backend, program = record(first.settled)
+    backend, program, store = record(first.settled)
     reported_at = time.monotonic()
 
     def on_progress(_done: int, _total: int) -> None:
@@ -46,6 +47,13 @@ def follow(
         if isinstance(command, Run):
             progress.enter("running a step")
             program.run(command.batch())
+            continue
+        if isinstance(command, Keep):
+            assert store is not None
+            progress.enter("keeping its cache")
+            answer = store.do(command.task, command.entries)
+            if command.task in ANSWERED:
+                leader.send(Done(answer=answer))
             continue
         if isinstance(command, Load):
             progress.enter("loading weights", _READ_SECONDS)

@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from selfright.backends.interface import Backend, Batch, Draw, Drawn, Footprint, Program
+from selfright.cache.seals import Entry
+from selfright.cache.store import ANSWERED, Store, Task
 from selfright.ops import Forward
 from selfright.ops.matrices import Floats, LowRank, Matrix
-from selfright.parallel.commands import Allocate, Build, Done, Load, Message, Run, SetAdapter
+from selfright.parallel.commands import Allocate, Build, Done, Keep, Load, Message, Run, SetAdapter
 from selfright.parallel.rendezvous import Member
 from selfright.protocol.errors import CheckpointError
 from selfright.protocol.messages import Settled
@@ -55,20 +57,30 @@ class Ranks:
         self._broadcast(SetAdapter(slot, source))
         self._await_all("load an adapter")
 
+    def ask(self, store: Store, task: Task, entries: Sequence[Entry]) -> list[bool]:
+        """Has the leader's `store`, and each follower's, do a task."""
+        self._broadcast(Keep(task, list(entries)))
+        answers = [store.do(task, entries)]
+        if task in ANSWERED:
+            answers += self._await_all("check its cache")
+        return [all(verdicts) for verdicts in zip(*answers, strict=True)]
+
     def _broadcast(self, command: Message) -> None:
         for channel in self._channels:
             channel.send(command)
 
-    def _await_all(self, task: str) -> None:
-        refusals = []
+    def _await_all(self, task: str) -> list[list[bool]]:
+        answers, refusals = [], []
         for channel in self._channels:  # every answer is read, so that none is left for later
             answer = None
             while not isinstance(answer, Done):
                 answer = channel.receive(f"{channel.peer} to {task}")
+            answers.append(answer.answer)
             if answer.refusal:
                 refusals.append(f"{answer.refusal.message} (on {channel.peer})")
         if refusals:
             raise CheckpointError(refusals[0])
+        return answers
 
 
 class _GroupProgram:

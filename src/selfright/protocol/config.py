@@ -70,6 +70,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: int = 2048
     scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
     enable_prefix_caching: bool = True
+    kv_offloading_bytes: int = 0  # of prefixes on disk
+    kv_offloading_dir: str | None = None  # None is beside the converted weights
     most_idle_pages: int | None = None  # of finished requests, past which the cache stops growing
     speculative: SpeculativeConfig | None = SpeculativeConfig()
 

@@ -166,6 +166,7 @@ class Start(msgspec.Struct, tag=True):
     config: EngineConfig
     settled: Settled | None = None
     placement: Placement = Placement()
+    resets: int = 0  # of the prefix cache, so far
 
 
 class LeaderAddress(msgspec.Struct, tag=True):
@@ -184,7 +185,17 @@ class Abort(msgspec.Struct, tag=True):
 
 
 class ResetPrefixCache(msgspec.Struct, tag=True):
-    pass
+    resets: int  # so far, with this one
+
+
+class WeightsDigest(msgspec.Struct, tag=True):
+    """Settled.contents, for a worker that reads its weights' files again while it serves."""
+
+    digest: str
+
+
+class Stop(msgspec.Struct, tag=True):
+    """Has a worker write what is due to the tier on disk, and exit."""
 
 
 class Ready(msgspec.Struct, tag=True):
@@ -267,5 +278,5 @@ class Step(msgspec.Struct, tag=True):
     stats: Stats
 
 
-ToWorker = Start | Submit | Abort | ResetPrefixCache | LeaderAddress
+ToWorker = Start | Submit | Abort | ResetPrefixCache | WeightsDigest | Stop | LeaderAddress
 FromWorker = Ready | Loading | Failed | Step | LeaderAddress

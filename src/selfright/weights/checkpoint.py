@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from selfright.ops.matrices import Linear, Matrix, Vector
 from selfright.protocol.errors import CheckpointError
 from selfright.weights.dummy import DummyWeights
+from selfright.weights.files.contents import modification_times
 from selfright.weights.files.layout import end_tokens, read_json, training_hint
 from selfright.weights.files.stored import fingerprint
 from selfright.weights.folder import FolderWeights
@@ -100,7 +101,7 @@ class Checkpoint:
     @cached_property
     def weight_files(self) -> dict[str, int]:
         """Each one's path and modification time."""
-        return {str(file): file.stat().st_mtime_ns for file in self._weights.files}
+        return modification_times(self._weights.files)
 
     @property
     def local_fingerprint(self) -> str | None:

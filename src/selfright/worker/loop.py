@@ -83,8 +83,16 @@ class StepLoop:
             if sequence := self._live.get(id_):
                 self._retire(sequence)
 
-    def reset_prefix_cache(self) -> None:
-        self.scheduler.cache.forget_prefixes()
+    def close(self) -> None:
+        self.abort(list(self._live))
+        self.scheduler.cache.close()
+
+    def reset_prefix_cache(self, resets: int = 0) -> None:
+        self.scheduler.cache.forget_prefixes(resets)
+        self.forget_inputs()
+
+    def forget_inputs(self) -> None:
+        """All that is kept of them outside the cache."""
         for part in (self.proposer, self.runner.images):
             if part:
                 part.forget()
@@ -115,6 +123,7 @@ class StepLoop:
                 self._progress.advance()
         elif self.grammars.masks_are_pending and not encoded:
             self._stalled_at = masks_made
+        scheduler.cache.end_step(idle=not outcomes)
         stats.running = len(scheduler.running)
         stats.waiting = len(self._live) - stats.running
         stats.cache_usage = scheduler.cache.usage

@@ -1,4 +1,4 @@
-"""The worker process: `python -m selfright.worker.main SOCKET_FD PROGRESS_FD`.
+"""The worker process: `python -m selfright.worker.main SOCKET_FD PROGRESS_FD [CACHE_FD]`.
 
 It lives exactly as long as its socket. NumPy and the model code are imported only once a thread
 is watching that socket, and while the front end is still working out what to send.
@@ -31,8 +31,10 @@ from selfright.protocol.messages import (
     Ready,
     ResetPrefixCache,
     Start,
+    Stop,
     Submit,
     ToWorker,
+    WeightsDigest,
 )
 from selfright.protocol.progress import ProgressPage
 
@@ -93,10 +95,12 @@ class Link:
         _exit(0)
 
 
-def _start(link: Link, progress: ProgressPage) -> tuple[StepLoop, list[ToWorker]]:
+def _start(
+    link: Link, progress: ProgressPage, cache_fd: int | None
+) -> tuple[StepLoop, list[ToWorker]]:
     progress.enter("importing its modules", _IMPORT_SECONDS)
     from selfright.worker.execution.embeddings import supplied_width
-    from selfright.worker.start import ranks, startup
+    from selfright.worker.start import keeping, ranks, startup
     from selfright.worker.start.plan import make_plan
 
     # Whichever back end runs. A GPU host may run from the sources, with no C++ build.
@@ -109,7 +113,7 @@ def _start(link: Link, progress: ProgressPage) -> tuple[StepLoop, list[ToWorker]
     if not isinstance(start, Start):
         raise TypeError(f"The first message to a worker must be Start, not {type(start).__name__}.")
     progress.enter("choosing its CPUs and device", _IMPORT_SECONDS)
-    site, notes = ranks.bind_resources(start, progress)
+    site, notes = ranks.bind_resources(start, progress, cache_fd)
 
     def await_leader(seconds: float) -> LeaderAddress | None:
         received = [*early, *link.receive(0 if early else seconds)]
@@ -143,7 +147,7 @@ def _start(link: Link, progress: ProgressPage) -> tuple[StepLoop, list[ToWorker]
         Ready(
             plan.settled,
             loop.vocab_size,
-            plan.notes + notes,
+            plan.notes + notes + keeping.notes(start.config, plan.target),
             checkpoint.config,
             checkpoint.generation_config,
             loop.pooling_tasks,
@@ -176,7 +180,12 @@ def _serve(
                 loop.abort(message.ids)
                 aborted = True
             elif isinstance(message, ResetPrefixCache):
-                loop.reset_prefix_cache()
+                loop.reset_prefix_cache(message.resets)
+            elif isinstance(message, WeightsDigest) and loop.runner.adapters:
+                loop.runner.adapters.note_weights(message.digest)
+            elif isinstance(message, Stop):
+                loop.close()
+                _exit(0)
         loop.collect_grammars()
         if loop.runnable or aborted:
             enter("running a step")
@@ -199,14 +208,14 @@ def _print_log() -> None:
     logger.propagate = False
 
 
-def main(socket_fd: int, progress_fd: int) -> NoReturn:
+def main(socket_fd: int, progress_fd: int, cache_fd: int | None = None) -> NoReturn:
     faulthandler.enable()
     _print_log()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the front end's to handle
     sys.setswitchinterval(0.0005)  # a step that returns from the kernels must not queue for the GIL
     link, progress = Link(socket_fd), ProgressPage(progress_fd)
     try:
-        loop, early = _start(link, progress)
+        loop, early = _start(link, progress, cache_fd)
         gc.freeze()  # what start-up made lives on, and no collection need walk it again
         _serve(loop, link, progress, early)
     except BaseException as error:
@@ -214,4 +223,4 @@ def main(socket_fd: int, progress_fd: int) -> NoReturn:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]))
+    main(*map(int, sys.argv[1:]))

@@ -30,6 +30,8 @@ class CpuBackend:
         self._group = options.group
         self._adaptable: dict[Matrix, Any] = {}
         self._activation_bytes = 0
+        self._cache_file = -1, 0
+        self.cache_memory: Any = self._device.cache
 
     def record(self, forward: Forward, max_rows: int, max_outputs: int) -> CpuProgram:
         recording = record(forward, max_rows, max_outputs)
@@ -49,8 +51,12 @@ class CpuBackend:
     def load(self, on_progress: Callable[[int, int], None] | None = None) -> None:
         self._weights.load(on_progress)
 
+    def share_cache(self, file: int, offset: int) -> None:
+        """Has `allocate_cache` use an open file from `offset` on, and keep what it finds there."""
+        self._cache_file = file, offset
+
     def allocate_cache(self, pages: int, states: int) -> None:
-        self._device.cache.allocate(pages, states, -1, 0)
+        self._device.cache.allocate(pages, states, *self._cache_file)
 
     def set_adapter(self, slot: int, update_for: Callable[[Matrix], LowRank | None]) -> None:
         set_adapter(self._device, self._adaptable, slot, update_for)

@@ -98,7 +98,7 @@ class DiskCache:
         cls, fingerprint: str | None, variant: str, model: str = "", quantization: str | None = None
     ) -> DiskCache | None:
         """`variant` names all else that decides the bytes. Dummy weights have no fingerprint."""
-        bound, folder = _bound(), _folder()
+        bound, folder = _bound(), cache_folder()
         if fingerprint is None or bound == 0 or folder is None:
             return None
         origin = _Origin(os.fsencode(model), quantization)
@@ -174,7 +174,7 @@ class DiskCache:
 
 def converted_files() -> list[Converted]:
     """Those that this cache wrote, and that are whole."""
-    folder, found = _folder(), []
+    folder, found = cache_folder(), []
     if folder is None or not folder.is_dir():
         return []
     for path in sorted(_regular_files(folder, _COMPLETE_NAME)):
@@ -269,7 +269,7 @@ def _regular_files(folder: Path, name: re.Pattern[str]) -> Iterator[Path]:
                 yield path
 
 
-def _folder() -> Path | None:
+def cache_folder() -> Path | None:
     if given := os.environ.get("SELFRIGHT_CACHE_DIR"):
         return Path(os.path.expanduser(given))
     with suppress(RuntimeError):  # a user with no home

@@ -84,5 +84,11 @@ class Launcher(Protocol):
         The future must end within a deadline. It fails with ConfigError if resources are missing.
         """
 
+    def keeps_cache(self, replica: int) -> bool:
+        """Whether its next ranks would find what the last ones had cached."""
+
+    def drop_cache(self, replica: int) -> None:
+        """Frees that memory, once the ranks have ended."""
+
     def close(self) -> None:
         """Ends whatever it has started, launches that are under way included."""

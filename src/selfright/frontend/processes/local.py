@@ -35,7 +35,7 @@ _LONGEST_LINE = 2000
 _KILL_SECONDS = 5.0
 _OOM_MEMORY_SECONDS = 10.0
 # The descriptors that we hold for a running rank, and those needed besides while one is spawned.
-_RANK_DESCRIPTORS, _SPAWN_DESCRIPTORS = 5, 8
+_RANK_DESCRIPTORS, _SPAWN_DESCRIPTORS = 6, 8
 
 
 _workers: weakref.WeakSet[WorkerProcess] = weakref.WeakSet()
@@ -56,7 +56,9 @@ def worker_environment() -> dict[str, str]:
 class WorkerProcess:
     """A Rank on this host."""
 
-    def __init__(self, environment: dict[str, str], location: Location) -> None:
+    def __init__(
+        self, environment: dict[str, str], location: Location, cache_file: int | None = None
+    ) -> None:
         self.location = location
         self._oom_kills = deque([host.oom_kills() or 0], maxlen=2)
         self._oom_kills_read_at = time.monotonic()
@@ -71,7 +73,8 @@ class WorkerProcess:
             their_parent_pipe, self._parent_pipe = _pipe(theirs, ours)
             self._output, their_output = _pipe(ours, theirs)
             os.set_blocking(self._output.fileno(), False)
-            inherited = (their_socket.fileno(), self._progress.fd)
+            inherited = [their_socket.fileno(), self._progress.fd]
+            inherited += [] if cache_file is None else [cache_file]
             self._process = subprocess.Popen(
                 module_command("selfright.worker.main", *inherited),
                 stdin=their_parent_pipe,
@@ -168,7 +171,7 @@ class WorkerProcess:
 
 
 class LocalLauncher:
-    """Every rank is a child of this process.
+    """Every rank is a child of this process, and keeps its cache in a nameless file of ours.
 
     The program around us may use up its descriptors, so enough for a launch are held in reserve.
     """
@@ -177,6 +180,7 @@ class LocalLauncher:
         self._ranks = ranks
         self._environment = environment
         self._reserve = ExitStack()
+        self._cache_files: dict[int, int] = {}  # by slot
         self._code: str | None = None  # as it was for the first worker
 
     def launch(self, replica: int, replicas: int) -> Future[list[Rank]]:
@@ -188,8 +192,31 @@ class LocalLauncher:
                 for _ in range(_RANK_DESCRIPTORS * self._ranks + _SPAWN_DESCRIPTORS):
                     self._reserve.callback(os.close, os.open(os.devnull, os.O_RDONLY))
 
+    def keeps_cache(self, replica: int) -> bool:
+        file = self._cache_files.get(replica * self._ranks)
+        return file is not None and os.fstat(file).st_size > 0
+
+    def drop_cache(self, replica: int) -> None:
+        for slot in self._slots(replica):
+            if (file := self._cache_files.pop(slot, None)) is not None:
+                os.ftruncate(file, 0)  # a fork of the user's script may have it open too
+                os.close(file)
+
     def close(self) -> None:
         self._reserve.close()
+        for slot in list(self._cache_files):
+            self.drop_cache(slot // self._ranks)
+
+    def _slots(self, replica: int) -> range:
+        return range(replica * self._ranks, (replica + 1) * self._ranks)
+
+    def _open_caches(self, replica: int) -> None:
+        """For all of its ranks, or on a host that has no such files, for none."""
+        try:
+            for slot in self._slots(replica) - self._cache_files.keys():
+                self._cache_files[slot] = os.memfd_create("selfright-cache")
+        except (AttributeError, OSError):
+            self.drop_cache(replica)
 
     def _launch(self, replica: int, replicas: int) -> Future[list[Rank]]:
         launched: Future[list[Rank]] = Future()
@@ -197,10 +224,13 @@ class LocalLauncher:
         try:
             if self._code:
                 check_unchanged(self._code)
+            self._open_caches(replica)
             with ExitStack() as undo:
-                for slot in range(replica * self._ranks, (replica + 1) * self._ranks):
+                for slot in self._slots(replica):
                     location = Location(None, slot, replicas * self._ranks)
-                    ranks.append(WorkerProcess(self._environment, location))
+                    ranks.append(
+                        WorkerProcess(self._environment, location, self._cache_files.get(slot))
+                    )
                     undo.callback(ranks[-1].close)
                 self._code = self._code or code_digest()  # while the worker starts
                 undo.pop_all()

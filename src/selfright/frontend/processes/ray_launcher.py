@@ -59,6 +59,12 @@ class RayLauncher:
         threading.Thread(target=run, name=f"selfright-ray-{replica}", daemon=True).start()
         return future
 
+    def keeps_cache(self, replica: int) -> bool:
+        return False  # a replacement may be placed on other nodes
+
+    def drop_cache(self, replica: int) -> None:
+        pass
+
     def close(self) -> None:
         with self._lock:
             self._closed = True

@@ -60,6 +60,7 @@ class Death:
     fault: Fault | None = None
     last_output: tuple[str, ...] = ()
     suspects: tuple[int, ...] | None = None  # those in its step; None if the cause was outside it
+    out_of_memory: bool = False
 
     @property
     def evidence(self) -> str:
@@ -155,4 +156,5 @@ def _death(
         fault,
         exit_report.last_output,
         None if from_outside else exit_report.running,
+        advice is _USE_LESS_MEMORY,
     )

@@ -7,6 +7,7 @@ backlog, so resuming it after a death and moving it to another replica are the s
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable
 
 from selfright.frontend.metrics import Metrics
@@ -136,10 +137,15 @@ class Journal:
             pass
         return {each: Submit(self._specs(each, sequences)) for each, sequences in admitted.items()}
 
-    def take_back(self, assignment: Assignment) -> None:
-        """Its worker is gone, so what it held goes to the head of the backlog."""
-        self._metrics.resumed.inc(len(assignment.sequences))
-        for sequence in list(assignment.sequences.values()):
+    def take_back(self, assignment: Assignment, shorter_than: float = math.inf) -> None:
+        """Its worker is gone, so what it held goes to the head of the backlog.
+
+        Sequences that are not shorter than that, and that the worker had begun, stay.
+        """
+        held = assignment.sequences.values()
+        taken = [each for each in held if each.length < shorter_than or not each.acknowledged]
+        self._metrics.resumed.inc(len(taken))
+        for sequence in taken:
             assignment.remove(sequence)
             self._queue(sequence)
             self._backlog.release(sequence.share)

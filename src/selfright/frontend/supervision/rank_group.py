@@ -47,8 +47,10 @@ class RankGroup:
         self._watchdogs: list[Watchdog] = []
         self._check_at: float | None = None
 
-    def start(self, config: EngineConfig, settled: Settled | None) -> None:
+    def start(self, config: EngineConfig, settled: Settled | None, resets: int = 0) -> None:
         self.settled = settled
+        self.resets = resets  # of the prefix cache, that it has been told of
+        self.knows_digest = False
         self._config = config
         if self._launching.done() and not self._launching.exception():
             self._send_start()
@@ -116,7 +118,7 @@ class RankGroup:
         secret = os.urandom(16).hex()
         for number, rank in enumerate(self._ranks):
             placement = Placement(rank=number, secret=secret, **rank.location._asdict())
-            rank.send(Start(self._config, self.settled, placement))
+            rank.send(Start(self._config, self.settled, placement, self.resets))
 
     def _send_to_followers(self, message: ToWorker) -> None:
         for rank in self._ranks:

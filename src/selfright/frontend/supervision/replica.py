@@ -40,6 +40,11 @@ class Replica:
         self.restart_at = 0.0
         self.deaths = 0  # in a row
         self.needs_probe = False  # since a crash that had suspects, no worker has passed the probe
+        self.adopts = False  # its group starts, or lately started, on the last one's cache
+        # While a replacement starts on its cache: what the dead worker held, and has yet to return.
+        self.left: Assignment | None = None
+        self.left_until = 0.0
+        self.start_seconds = 0.0
         self._first_death: Death | None = None
         self._ready_at = 0.0
         self._loading_logged_at: float | None = None
@@ -63,6 +68,7 @@ class Replica:
     def note_ready(self, group: RankGroup, assignment: Assignment, now: float) -> None:
         self.assignment, self._ready_at = assignment, now
         self.has_served, self.needs_probe = True, False
+        self.start_seconds = now - group.started_at
         for restart in self._outage:
             restart.recovered_after = time.time() - restart.time
         if self._outage:
@@ -76,7 +82,7 @@ class Replica:
 
     def note_death(self, death: Death, now: float) -> Restart:
         if self.assignment is not None and now - self._ready_at >= _STABLE_SECONDS:
-            self.deaths = 0
+            self.deaths, self.adopts = 0, False
         if not self.deaths:
             self._first_death = death
         self.deaths += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import select
 import threading
@@ -25,13 +26,27 @@ from selfright.frontend.supervision.router import Assignment
 from selfright.frontend.supervision.watchdog import RecoveryLimits
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import RequestFailedError, SelfrightError
-from selfright.protocol.messages import Abort, Loading, Ready, ResetPrefixCache, Step, Submit
+from selfright.protocol.messages import (
+    Abort,
+    Loading,
+    Ready,
+    ResetPrefixCache,
+    Step,
+    Stop,
+    Submit,
+    WeightsDigest,
+)
 from selfright.system.log import get_logger
 from selfright.weights.files.contents import content_digest
 
 logger = get_logger(__name__)
 
 _JOIN_SECONDS = 1.0
+_STOP_SECONDS = 5.0  # for workers to finish a step and their writes to disk
+# A sequence this long waits for its own replica's replacement, which has its pages, for up to twice
+# as long as that replica last took to start, and this much more. Then another computes it again.
+_LONG_TOKENS = 512
+_EXTRA_WAIT_SECONDS = 5.0
 
 
 @dataclass
@@ -69,6 +84,7 @@ class ReplicaSet:
         self._digesting: threading.Thread | None = None
         self._closed = threading.Event()
         self._scaling: _Scaling | None = None
+        self._resets = 0
         self._has_new_death = False  # a death has left work for `advance`
 
     @property
@@ -88,6 +104,7 @@ class ReplicaSet:
         return [
             now if self._has_new_death else None,
             *(r.group.watch(poller, now) if r.group else r.restart_at for r in self.replicas),
+            *(r.left_until for r in self.replicas if r.left and r.left.sequences),
             *(self._scaling.drain_until for r in self.replicas if r.retiring and self._scaling),
         ]
 
@@ -110,13 +127,16 @@ class ReplicaSet:
         if self._scaling:
             self._advance_scaling(self._scaling, now)
         assignments = [r.assignment for r in self.replicas if r.assignment and not r.retiring]
-        submits = self._journal.dispatch(assignments)
+        submits = self._return_left(now)
+        for each, submit in self._journal.dispatch(assignments).items():
+            submits.setdefault(each, Submit([])).sequences += submit.sequences
         for replica in self.replicas:
             if replica.group is None and now >= replica.restart_at:
                 self._metrics.restarts.inc()
                 replica.group = self._launch(replica.number)
             group, assignment = replica.group, replica.assignment
             if group and assignment:
+                self._brief(group)
                 if assignment.aborted:
                     group.send(Abort(assignment.aborted))
                     assignment.aborted = []
@@ -129,10 +149,10 @@ class ReplicaSet:
                 self._on_death(replica, lost.death)
 
     def reset_prefix_cache(self) -> None:
+        self._resets += 1  # `advance` tells each worker, before it is given more work
         for replica in self.replicas:
-            if replica.group and replica.assignment:  # a new worker's cache is empty anyway
-                replica.group.send(ResetPrefixCache())
-                replica.assignment.forget_prefixes()
+            for assignment in filter(None, (replica.assignment, replica.left)):
+                assignment.forget_prefixes()
 
     def scale(self, size: int, drain_until: float, done: Future[None]) -> None:
         logger.info("Scaling from %d replica(s) to %d.", len(self.replicas), size)
@@ -142,6 +162,8 @@ class ReplicaSet:
     def close(self) -> None:
         self._closed.set()
         try:
+            if self._config.kv_offloading_bytes:
+                self._let_workers_stop()
             for replica in self.replicas:
                 replica.close_group()
             self._launcher.close()
@@ -150,12 +172,47 @@ class ReplicaSet:
         except Exception:  # the callers must still be told that the engine has stopped
             logger.exception("The workers could not all be closed.")
 
+    def _let_workers_stop(self) -> None:
+        groups = [r.group for r in self.replicas if r.group and r.assignment]
+        for group in groups:
+            self._brief(group)
+            group.send(Stop())
+        deadline = time.monotonic() + _STOP_SECONDS
+        for group in groups:
+            group.leader.end(max(deadline - time.monotonic(), 0))
+
+    def _brief(self, group: RankGroup) -> None:
+        """Tells a worker that is ready what has happened since it was last told."""
+        if group.resets != self._resets:
+            group.resets = self._resets
+            group.send(ResetPrefixCache(self._resets))
+        if self._config.enable_lora and self._contents and not group.knows_digest:
+            group.knows_digest = True
+            group.send(WeightsDigest(self._contents))
+
+    def _return_left(self, now: float) -> dict[Assignment, Submit]:
+        """What dead workers left goes to their replacements, or to any if those are late."""
+        submits: dict[Assignment, Submit] = {}
+        for replica in self.replicas:
+            if replica.left and (
+                replica.assignment or replica.retiring or now >= replica.left_until
+            ):
+                has_sequences = bool(replica.left.sequences)
+                self._journal.take_back(replica.left)
+                if replica.assignment and not replica.retiring:
+                    replica.assignment.inherit_prefixes(replica.left)
+                    submits |= self._journal.dispatch([replica.assignment]) if has_sequences else {}
+                    replica.left = None
+        return submits
+
     def _launch(self, number: int) -> RankGroup:
         launching = self._launcher.launch(number, max(self._config.data_parallel_size, number + 1))
         group = RankGroup(number, launching, self._limits.freeze_seconds)
         ready = self._first_ready
         group.start(
-            self._config, replace(ready.settled, contents=self._contents) if ready else None
+            self._config,
+            replace(ready.settled, contents=self._contents) if ready else None,
+            self._resets,
         )
         return group
 
@@ -192,6 +249,7 @@ class ReplicaSet:
             # Streams can move between replicas only if they all compute the same bits.
             logger.info("Replica %d starts again, with the first one's settings.", replica.number)
             replica.close_group()
+            self._launcher.drop_cache(replica.number)
             replica.group = self._launch(replica.number)
             return False
         if replica.needs_probe:
@@ -233,7 +291,7 @@ class ReplicaSet:
         if replica.retiring:
             self._remove(replica)
             return
-        self._stop(replica)
+        self._stop(replica, self._may_adopt(replica, death), now)
         # While any replica can serve, the others are retried for ever: their nodes may come back.
         if all(other.deaths > limit and not other.assignment for other in self.replicas):
             raise replica.give_up(death, limit)
@@ -254,10 +312,25 @@ class ReplicaSet:
             self._journal.end(culprit, error, now)
         return True
 
-    def _stop(self, replica: Replica) -> None:
+    def _may_adopt(self, replica: Replica, death: Death) -> bool:
+        if not self._launcher.keeps_cache(replica.number):
+            return False
+        if replica.adopts or death.out_of_memory:
+            cause = "ran out of memory" if death.out_of_memory else "died on an adopted cache"
+            logger.info("The next worker starts with an empty cache, since this one %s.", cause)
+            return False
+        return True
+
+    def _stop(self, replica: Replica, keep_cache: bool = False, now: float = 0.0) -> None:
+        if replica.left:
+            self._journal.take_back(replica.left)
         if replica.assignment:
-            self._journal.take_back(replica.assignment)
+            self._journal.take_back(replica.assignment, _LONG_TOKENS if keep_cache else math.inf)
+        replica.adopts, replica.left = keep_cache, replica.assignment if keep_cache else None
+        replica.left_until = now + 2 * replica.start_seconds + _EXTRA_WAIT_SECONDS
         replica.close_group()
+        if not keep_cache:
+            self._launcher.drop_cache(replica.number)
 
     def _remove(self, replica: Replica) -> None:
         self._stop(replica)

@@ -101,6 +101,9 @@ class Assignment:
         if not self._priorities[sequence.priority].total:
             del self._priorities[sequence.priority]
 
+    def inherit_prefixes(self, other: Assignment) -> None:
+        self._blocks = other._blocks
+
     def forget_prefixes(self) -> None:
         self._blocks.clear()
 

@@ -5,12 +5,16 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from threading import Event
 from typing import Any
 
 _CHUNK_BYTES = 4 * 2**20
+
+
+def modification_times(files: Iterable[Path]) -> dict[str, int]:
+    return {str(file): file.stat().st_mtime_ns for file in files}
 
 
 def content_digest(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -14,24 +15,31 @@ from selfright.ops import record
 from selfright.ops.matrices import Floats, Ints, LowRank, Matrix
 from selfright.ops.recording import Call
 from selfright.protocol.errors import CheckpointError, ConfigError
+from selfright.protocol.progress import ProgressPage
 from selfright.weights.checkpoint import Checkpoint
+from selfright.weights.files.contents import content_digest, modification_times
 from selfright.worker.scheduling.sequence import Chunk
+
+_DIGEST_SECONDS = 300.0
 
 
 class EmbeddingTable:
     """Its rows come from the checkpoint's file, since a rank holds only a part of it, or none."""
 
-    def __init__(self, model: Model, checkpoint: Checkpoint) -> None:
+    def __init__(self, model: Model, checkpoint: Checkpoint, progress: ProgressPage | None) -> None:
         self._model = model
         self._checkpoint = checkpoint
-        self._times = self._file_times()
+        self._progress = progress
+        self._files = checkpoint.weight_files  # as they were last seen
+        self._digest: str | None = None  # of those, if they are no longer the first
+        self.known_digest: str | None = None  # of the first, once the front end has sent it
 
     @property
     def matrix(self) -> Matrix:
         return self._lookup[0]
 
     def adapted(self, tokens: Sequence[int], update: LowRank) -> Floats:
-        if self._file_times() != self._times:
+        if not self._has_the_same_weights():
             raise CheckpointError(
                 f"The weights in {self._checkpoint.path} have changed since the engine started, "
                 "and this adapter needs their embeddings. Restart the engine."
@@ -51,9 +59,22 @@ class EmbeddingTable:
             raise CheckpointError("This model has no one embedding table for an adapter to change.")
         return calls[0].arguments["table"], calls[0].arguments["scale"]
 
-    def _file_times(self) -> list[int | None]:
-        files = self._checkpoint.files
-        return [file.stat().st_mtime_ns if file.exists() else None for file in files]
+    def _has_the_same_weights(self) -> bool:
+        """As for a replacement worker, an identical copy is no change."""
+        try:
+            files = modification_times(map(Path, self._files))
+        except OSError:
+            return False
+        if files == self._checkpoint.weight_files:
+            return True
+        if self.known_digest and files != self._files:
+            phase = self._progress.phase if self._progress else ""
+            if self._progress:
+                self._progress.enter("comparing its weights' files", _DIGEST_SECONDS)
+            self._files, self._digest = files, content_digest(files, self._checkpoint.config)
+            if self._progress:
+                self._progress.enter(phase)
+        return self.known_digest is not None and self._digest == self.known_digest
 
 
 def supplied_width(model: Model) -> int:

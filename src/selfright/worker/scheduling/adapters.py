@@ -48,6 +48,8 @@ class AdapterSlots(Pool):
 
 
 class Embeddings(Protocol):
+    known_digest: str | None
+
     @property
     def matrix(self) -> Matrix: ...
 
@@ -99,6 +101,11 @@ class AdapterLoader:
             if self._progress:
                 self._progress.enter(phase)
         self._loaded[slot] = adapter.path, adapter.fingerprint
+
+    def note_weights(self, digest: str) -> None:
+        """Of the base model's files, as they were at the start."""
+        if self._embeddings:
+            self._embeddings.known_digest = digest
 
     def changes_embeddings(self, slot: int) -> bool:
         return slot in self._embedding_updates

@@ -45,6 +45,8 @@ class Seating:
         sequence.share = Share(rank, spec.tenant, spec.submission or -1 - spec.id)
         self.waiting[sequence.arrival] = sequence
         self.queue.add(sequence.share, sequence.arrival, sequence)
+        if sequence.keys is None and self.cache.has_tiers:
+            self.cache.expect(self._keys(sequence), sequence.first_output_row)
 
     def remove(self, sequence: Sequence, failed: bool = False) -> None:
         if self.waiting.pop(sequence.arrival, None) is None:
@@ -151,7 +153,7 @@ class Seating:
                     continue
             match = self._match(sequence)
             # Waiting for another's pages is how the choices of one request share their prompt.
-            if not match.next_is_pending:
+            if not self.cache.is_coming(self._keys(sequence), match, len(sequence.tokens)):
                 yield sequence, match
 
     def _yields_to(self, share: Share, other: Share) -> bool:
@@ -216,10 +218,9 @@ class Seating:
         if len(self.running) >= self._seats:
             return False
         match = self._match(sequence)
-        assert sequence.keys is not None
         # A page is left for each running sequence, or the newcomer would soon be preempted.
         allocation = self.cache.acquire(
-            sequence.keys, match, len(sequence.tokens), spare=len(self.running)
+            self._keys(sequence), match, len(sequence.tokens), spare=len(self.running)
         )
         if allocation is None:
             return False
@@ -235,13 +236,16 @@ class Seating:
                 self.stats.prefix_hits += match.tokens
         return True
 
-    def _match(self, sequence: Sequence) -> Match:
+    def _keys(self, sequence: Sequence) -> PageKeys:
         if sequence.keys is None:
             spec, page_size = sequence.spec, self.cache.page_size
             sequence.keys = PageKeys(
                 sequence.tokens, page_size, spec.cache_salt, spec.images, identity(spec.adapter)
             )
-        return self.cache.match(sequence.keys, sequence.first_output_row)
+        return sequence.keys
+
+    def _match(self, sequence: Sequence) -> Match:
+        return self.cache.match(self._keys(sequence), sequence.first_output_row)
 
     def _unseat(self, sequence: Sequence, failed: bool = False) -> None:
         self.running.remove(sequence)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import msgspec
 
 from selfright.backends.interface import Backend, Program
+from selfright.cache.store import Store
 from selfright.ops.matrices import LowRank, Matrix
 from selfright.protocol.messages import Adapter, LeaderAddress, Settled, Start
 from selfright.protocol.progress import ProgressPage
@@ -17,6 +18,7 @@ from selfright.system import host
 from selfright.weights.checkpoint import Checkpoint
 from selfright.worker.execution.recording import record
 from selfright.worker.scheduling.adapters import open_adapter
+from selfright.worker.start.keeping import open_store
 from selfright.worker.start.plan import open_checkpoint, rank_options
 from selfright.worker.start.site import Site, world_size
 
@@ -24,10 +26,19 @@ if TYPE_CHECKING:
     from selfright.parallel.rendezvous import Member
 
 
-def bind_resources(start: Start, progress: ProgressPage) -> tuple[Site, list[str]]:
+def bind_resources(
+    start: Start, progress: ProgressPage, cache_file: int | None
+) -> tuple[Site, list[str]]:
     """Also notes for the log. Threads inherit the CPU mask, so this comes before the kernels'."""
     config, placement, notes = start.config, start.placement, []
-    site = Site(placement.slots, host.cpu_budget(), progress, one_host=placement.address is None)
+    site = Site(
+        placement.slots,
+        host.cpu_budget(),
+        progress,
+        one_host=placement.address is None,
+        cache_file=cache_file,
+        resets=start.resets,
+    )
     if config.cpu_affinity:
         try:
             os.sched_setaffinity(0, config.cpu_affinity)
@@ -72,12 +83,13 @@ def _follow(start: Start, site: Site, member: Member, progress: ProgressPage) ->
     config = start.config
     checkpoint: Checkpoint
 
-    def record_shard(settled: Settled) -> tuple[Backend, Program]:
+    def record_shard(settled: Settled) -> tuple[Backend, Program, Store | None]:
         nonlocal checkpoint
         checkpoint = open_checkpoint(config, settled, site)
         options = rank_options(config, settled, site)
         shard = record(checkpoint, config, options, settled.max_model_len, start.placement.rank)
-        return shard.backend, shard.program
+        store = open_store(config, settled, site, checkpoint, shard, start.placement.rank)
+        return shard.backend, shard.program, store
 
     def updates(source: Any) -> Callable[[Matrix], LowRank | None]:
         adapter = msgspec.convert(source, Adapter)

@@ -24,6 +24,8 @@ class Site:
     progress: ProgressPage | None = None
     group: Group | None = None
     one_host: bool = True  # if not, another node may hold its own copy of the checkpoint
+    cache_file: int | None = None  # the front end's memory for this rank's cache
+    resets: int = 0  # of the prefix cache, that the front end has asked for
 
     @classmethod
     def whole(cls, config: EngineConfig) -> Site:

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
+from selfright.cache.keys import PageKeys
+from selfright.cache.lasting import LastingCache
 from selfright.cache.manager import Cache
+from selfright.cache.offloading import OffloadingCache
+from selfright.cache.store import Ask, Store
 from selfright.cache.tables import Tables
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import ConfigError
@@ -23,7 +28,9 @@ from selfright.worker.scheduling.scheduler import Scheduler
 from selfright.worker.speculation.draft_model import DraftModelProposer
 from selfright.worker.speculation.lookup import LookupProposer
 from selfright.worker.speculation.proposer import Proposer
+from selfright.worker.start.keeping import open_store
 from selfright.worker.start.plan import Plan
+from selfright.worker.start.site import world_size
 
 if TYPE_CHECKING:
     from selfright.parallel.rendezvous import Member
@@ -42,12 +49,16 @@ def load(
     if settled is None:
         raise ConfigError(plan.refusal)
     share_adapter = None
+    leader = world_size(config) - config.tensor_parallel_size
+    store = open_store(config, settled, plan.site, plan.checkpoint, target, leader)
+    ask: Ask | None = store.do if store else None
     if member:
         from selfright.parallel.leader import Ranks
 
         ranks = Ranks(member, settled, target.backend, target.program)
         target = replace(target, backend=ranks, program=ranks.program)
         share_adapter = ranks.share_adapter
+        ask = partial(ranks.ask, store) if store else None
     for recording in filter(None, (target, draft)):
         recording.backend.load(on_progress)
 
@@ -62,10 +73,12 @@ def load(
     adapters = None
     if config.enable_lora:
         base, rank = plan.checkpoint, config.max_lora_rank
-        table = EmbeddingTable(target.whole or model, base)
+        table = EmbeddingTable(target.whole or model, base, progress)
         adapters = AdapterLoader(target.backend, base, rank, progress, share_adapter, table)
 
-    cache = _cache(config, settled, target, plan.replica.keeps_state)
+    cache = _cache(config, settled, target, plan.replica.keeps_state, store, ask)
+    if isinstance(cache, LastingCache):
+        cache.adopt(plan.site.resets)
     needs_tokens = draft or model.token_inputs  # on the host, before the next step
     overlaps = hasattr(target.program, "start_sample") and not (needs_tokens or model.pooler)
     return (OverlappedLoop if overlaps else StepLoop)(
@@ -82,23 +95,33 @@ def load(
     )
 
 
-def _cache(config: EngineConfig, settled: Settled, of: Recording, keeps_state: bool) -> Cache:
+def _cache(
+    config: EngineConfig,
+    settled: Settled,
+    of: Recording,
+    keeps_state: bool,
+    store: Store | None = None,
+    ask: Ask | None = None,
+) -> Cache:
     states = settled.states if keeps_state else 0
-    tables, idle = (
-        Tables(config.block_size, of.windows, whole_rows(of.model)),
-        config.most_idle_pages,
-    )
+    tables = Tables(config.block_size, of.windows, whole_rows(of.model))
     pages = settled.pages * len(of.windows)
+    idle = config.most_idle_pages and config.most_idle_pages * len(of.windows)
     of.backend.allocate_cache(pages, states)
+    if store and ask:
+        if store.folder:
+            return OffloadingCache(pages, states, tables, idle, store, ask)
+        return LastingCache(pages, states, tables, idle, store.seals, ask)
     # In an encoder each token sees those after it, so equal prefixes have nothing in common.
     sharing = config.enable_prefix_caching and not of.limits.whole
-    return Cache(pages, states, tables, sharing, idle and idle * len(of.windows))
+    return Cache(pages, states, tables, sharing, idle)
 
 
 def warm_up(loop: StepLoop) -> Fault | None:
     """Runs a request through prefill, decode and the cache. Only its timings are kept."""
     length = min(_WARM_UP_PROMPT, max(loop.context - 2, 1))
     spec = SequenceSpec(id=0, prompt=[token % loop.vocab_size for token in range(1, length + 1)])
+    spec.cache_salt = "warm-up"
     if loop.pooling_tasks:
         spec.pooling = Pooling(task=loop.pooling_tasks[0])
     else:
@@ -116,5 +139,8 @@ def warm_up(loop: StepLoop) -> Fault | None:
                 return update.fault
     if loop.runner.images:
         loop.runner.images.warm_up()
-    loop.reset_prefix_cache()
+    # Not the whole cache, which may hold what an earlier worker left.
+    cache = loop.scheduler.cache
+    cache.forget(PageKeys(spec.prompt, cache.page_size, spec.cache_salt), length)
+    loop.forget_inputs()
     return None

@@ -1,0 +1,115 @@
+"""Opens what lets a rank's cache outlast it: the front end's memory, and the folder on disk."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import logging
+import platform
+import resource
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+import msgspec
+import numpy as np
+
+from selfright.backends.cpu.disk_cache import cache_folder
+from selfright.cache.folder import Folder
+from selfright.cache.seals import Seals
+from selfright.cache.store import Store
+from selfright.protocol.config import EngineConfig
+from selfright.protocol.messages import Settled
+from selfright.system.host import format_bytes
+from selfright.system.installation import code_digest
+from selfright.weights.checkpoint import Checkpoint
+from selfright.worker.execution.recording import Recording
+from selfright.worker.start.site import Site
+
+if TYPE_CHECKING:
+    from selfright.backends.cpu.backend import CpuBackend
+
+# Options that cannot change a cached bit. Any other, a future one too, makes entries another's.
+_HARMLESS = {
+    *("model", "served_model_names", "tokenizer", "skip_tokenizer_init", "revision", "seed"),
+    *("download_dir", "generation_config", "override_generation_config", "chat_template"),
+    *("threads", "threads_source", "cpu_affinity", "pack_weights", "speculative", "max_logprobs"),
+    *("max_model_len", "gpu_memory_utilization", "kv_cache_memory_bytes", "most_idle_pages"),
+    *("num_gpu_blocks_override", "max_num_seqs", "max_num_batched_tokens", "scheduling_policy"),
+    *("data_parallel_size", "distributed_executor_backend", "model_class_path"),
+    *("kv_offloading_bytes", "kv_offloading_dir", "memory_limit_bytes"),
+}
+
+_log = logging.getLogger(__name__)
+
+
+def can_keep(config: EngineConfig, shard: Recording) -> bool:
+    return config.backend == "cpu" and config.enable_prefix_caching and not shard.limits.whole
+
+
+def notes(config: EngineConfig, shard: Recording) -> list[str]:
+    if not config.kv_offloading_bytes:
+        return []
+    if not can_keep(config, shard):
+        return ["--kv-offloading-size has no effect: it needs a CPU's cache of prefixes."]
+    return [
+        f"Up to {format_bytes(config.kv_offloading_bytes)} of cached prefixes are kept under "
+        f"{_directory(config)}. What users wrote can be recovered from them."
+    ]
+
+
+def open_store(
+    config: EngineConfig,
+    settled: Settled,
+    site: Site,
+    checkpoint: Checkpoint,
+    shard: Recording,
+    rank: int,
+) -> Store | None:
+    """Before the cache is allocated. Every rank of a group gets one, or none does."""
+    is_wanted = site.cache_file is not None or config.kv_offloading_bytes
+    if not (is_wanted and can_keep(config, shard)):
+        return None
+    file = site.cache_file
+    if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
+        file = None  # that limit holds for a file in memory too
+    backend = cast("CpuBackend", shard.backend)
+    seals = Seals(
+        backend.cache_memory,
+        settled.pages * len(shard.windows),
+        settled.states,
+        config.block_size,
+        file,
+        site.threads(config, settled).value,
+        site.progress.advance if site.progress else lambda: None,
+    )
+    if file is not None:
+        backend.share_cache(file, seals.size)
+    if not config.kv_offloading_bytes:
+        return Store(seals)
+    identity = _identity(config, settled, checkpoint, shard, rank)
+    try:
+        folder = Folder(_directory(config), identity, config.kv_offloading_bytes)
+    except OSError as error:
+        _log.warning("--kv-offloading-size has no effect: %s. Check --kv-offloading-dir.", error)
+        return Store(seals)
+    return Store(seals, folder)
+
+
+def _directory(config: EngineConfig) -> Path:
+    given = config.kv_offloading_dir
+    return Path(given) if given else cache_folder() or Path(tempfile.gettempdir())
+
+
+def _identity(
+    config: EngineConfig, settled: Settled, checkpoint: Checkpoint, shard: Recording, rank: int
+) -> str:
+    """Of all that can change a bit of this rank's pages, other than what their keys cover."""
+    options = {k: v for k, v in msgspec.structs.asdict(config).items() if k not in _HARMLESS}
+    family = inspect.getsourcefile(type(shard.whole))  # which another package may bring
+    parts = (
+        *(code_digest(), family and Path(family).read_bytes(), np.__version__, platform.libc_ver()),
+        *(checkpoint.local_fingerprint, checkpoint.config, options),
+        *(settled.isa, settled.max_model_len, shard.windows, rank),
+    )
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
