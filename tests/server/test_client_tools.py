@@ -144,9 +144,9 @@ def test_a_demanded_call_is_held_to_the_published_schema(tiny):
     assert TypeAdapter(ResponseOutputItem).validate_python(item).type == "apply_patch_call"
 
 
-def test_a_custom_tools_regex_is_enforced(tiny):
-    def create(definition):
-        wanted = {"type": "grammar", "syntax": "regex", "definition": definition}
+def test_a_custom_tools_grammar_is_enforced(tiny):
+    def create(definition, syntax="regex"):
+        wanted = {"type": "grammar", "syntax": syntax, "definition": definition}
         return client.responses.create(
             input="Hi",
             tools=[{"type": "custom", "name": "at", "format": wanted}],
@@ -159,3 +159,7 @@ def test_a_custom_tools_regex_is_enforced(tiny):
             assert re.fullmatch(definition, create(definition).output[0].input)
         with pytest.raises(openai.BadRequestError):
             create("(")
+        lines = create('start: line~2\nline: ("up" | "down") "\\n"', "lark").output[0].input
+        assert re.fullmatch(r"((up|down)\n){2}", lines)
+        with pytest.raises(openai.BadRequestError, match="'line' is not defined"):
+            create("start: line", "lark")

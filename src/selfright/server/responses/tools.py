@@ -18,6 +18,7 @@ from selfright.server.http.fields import note_once
 from selfright.server.responses.bodies import ResponsesRequest, ResponseTool, ResponseToolChoice
 from selfright.server.responses.client_tools import client_call, client_function, client_tool_name
 from selfright.server.single_reply import function_tool, required
+from selfright.text.grammar.lark_regex import NotRegularError, lark_to_regex
 from selfright.text.parsers.events import ToolCall
 
 _ONE_STRING = {
@@ -178,12 +179,27 @@ def _function(name: str, tool: ResponseTool, purpose: str | None) -> Object:
     if tool.type != "custom":
         return function_tool(name, description, tool.parameters, tool.strict)
     wanted = tool.format or {}
-    if grammar := wanted.get("definition"):
-        if wanted.get("syntax") == "regex":
-            matching = {"input": {"type": "string", "pattern": f"^(?:{grammar})$"}}
-            return function_tool(name, description, _ONE_STRING | {"properties": matching}, True)
-        note_once("A custom tool's Lark grammar is shown to the model, but is not enforced.")
+    pattern = grammar = wanted.get("definition")
+    if grammar and wanted.get("syntax") != "regex":
+        pattern = _as_pattern(str(grammar), name)
         description = (
             f"{description or ''}\n\nThe input must follow this grammar:\n{grammar}".strip()
         )
-    return function_tool(name, description, _ONE_STRING, None)
+    if not pattern:
+        return function_tool(name, description, _ONE_STRING, None)
+    matching = {"input": {"type": "string", "pattern": f"^(?:{pattern})$"}}
+    return function_tool(name, description, _ONE_STRING | {"properties": matching}, True)
+
+
+def _as_pattern(grammar: str, name: str) -> str | None:
+    try:
+        return lark_to_regex(grammar)
+    except NotRegularError as reason:
+        note_once(
+            f"A custom tool's Lark grammar is shown to the model, but not enforced: {reason}."
+        )
+        return None
+    except ValueError as error:
+        raise RequestError(
+            f"The Lark grammar of the tool {name[:100]!r} is invalid: {error}.", "tools"
+        ) from None

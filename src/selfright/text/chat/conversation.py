@@ -27,7 +27,7 @@ _PASSED_ON = ("name", "tool_call_id", "prefix")
 _REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
 # Where other APIs put what a message says or shows.
 FOREIGN_FIELDS = (
-    *("text", "value", "message", "contents", "parts", "documents"),
+    *("text", "value", "message", "contents", "parts", "documents", "context"),
     *("image", "image_url", "images", "audio", "video", "files", "attachments"),
     *("tools", "tool_responses", "tool_results"),
 )
