@@ -134,6 +134,11 @@ def test_a_message_that_the_template_leaves_out_is_refused(tokenizer):
     assert refusal.value.param == "messages[0]"
 
 
+def test_a_messages_context_is_refused(tokenizer):
+    with pytest.raises(RequestError, match=r"messages\[0\]\.context would not reach the model"):
+        render_chat(tokenizer, [says("user", "Who am I?", context="The user is Ann.")])
+
+
 def test_tools_that_the_template_leaves_out_of_this_chat_are_described(tokenizer):
     source = (
         "{% for m in messages %}{{ m.content }}"
@@ -142,7 +147,7 @@ def test_tools_that_the_template_leaves_out_of_this_chat_are_described(tokenizer
     for messages, described in [(PLAIN[1:2], False), (PLAIN[1:3], True)]:
         prompt = render_chat(tokenizer, messages, tools=TOOLS, chat_template=source).text
         assert json.dumps(TOOLS[0]["function"], ensure_ascii=False) in prompt
-        assert ("You can call these tools" in prompt) == described
+        assert ("You have access to these tools" in prompt) == described
 
 
 DOCUMENTS = [{"title": "Tides", "text": "High at noon.", "page": 7}, "Low at six."]

@@ -11,11 +11,12 @@ from selfright.text.chat.reply import ChatFormat
 from selfright.text.markers import MARKERS
 from selfright.text.parsers import registry
 from selfright.text.parsers.events import Content, Reasoning, ToolCall, joined_calls
+from selfright.text.parsers.hermes import Hermes
 from selfright.text.parsers.json_values import closed
 from selfright.text.parsers.reasoning import Thinking
 from selfright.text.parsers.reply_parser import ExpectedReply, ReplyParser
 from selfright.text.parsers.tool_format import Call
-from tests.support.wide import fewer
+from tests.support.wide import fewer, wide_only
 
 TOOLS = {
     "ping": {"type": "object", "properties": {}},
@@ -32,9 +33,15 @@ TOOLS = {
         "$defs": {"Code[str]": {"type": "string"}},
     },
 }
-FORMATS = {name: registry.tool_format_for("", name) for name in registry.TOOL_FORMATS}
+FORMATS = {kind.name: kind() for kind in registry.TOOL_FORMATS.values()}
+del FORMATS["openai"]  # Harmony has a parser of its own: see test_families.py
+FORMATS["hermes"], FORMATS["hermes, as a list"] = Hermes("<tool_call>"), Hermes()
 FORMATS["mistral, newer"] = registry.tool_format_for("[ARGS]", "mistral")
-every_format = pytest.mark.parametrize("name", FORMATS)
+# These differ from another only in their marks, which test_families.py tries.
+LIKE_ANOTHER = ("glm45", "granite", "minimax_m2", "olmo3", "deepseek_v3", "kimi_k2", "llama4_json")
+every_format = pytest.mark.parametrize(
+    "name", [*(name for name in FORMATS if name not in LIKE_ANOTHER), *wide_only(*LIKE_ANOTHER)]
+)
 QWEN3 = registry.reasoning_format_for("", "qwen3")
 
 AWKWARD = [*MARKERS, *"{}[](),;=\"'\\\n é🙂", "</parameter>", "42", "null", "ping", '"name"']
@@ -123,7 +130,8 @@ def test_damaged_calls_stream_as_they_parse_whole(name, calls, sizes, junk, wher
     text = text[:at] + junk + text[at + lost :]
     whole = parse(expecting(name), text)
     assert parse(expecting(name), text, sizes) == parse(expecting(name), text, [1]) == whole
-    if not any(isinstance(event, Call) for event in whole) and "[]" not in "".join(text.split()):
+    says_nothing = "[]" in "".join(text.split()) or (name == "llama4_json" and "<|python_" in text)
+    if not any(isinstance(event, Call) for event in whole) and not says_nothing:
         assert whole == ([Content(text)] if text else [])
 
 
@@ -225,6 +233,27 @@ BARE = '{"name": "get-it", "arguments": {"a": 1}}'
         ("hermes", "  plain text, with blanks \n", None),
         ("llama3_json", '<|python_tag|>{"type": "function", "name": "ping"}', [PING]),
         ("llama3_json", '{"name": "Ada", "parameters": {}}', None),
+        (
+            "llama4_json",
+            f"<|python_start|>So<|python_end|>{BARE}{BARE}",
+            [Content("So"), IT(a=1), IT(a=1)],
+        ),
+        ("llama4_json", "<|python_start|>[get-it(a=1)]<|python_end|>", [IT(a=1)]),
+        ("llama4_json", f"<|python_start|>{BARE}<|python_end|>", [IT(a=1)]),
+        (
+            "gemma4",
+            '<|tool_call>call:get-it{a b:None,$c:{d:[<|"|>\\<|"|>]}}',
+            [IT(**{"a b": None, "$c": {"d": ["\\"]}})],
+        ),
+        ("glm47", "Write <tool_call>name and then </tool_call>", None),
+        (
+            "kimi_k2",
+            "<|tool_call_begin|> ping:12 <|tool_call_argument_begin|><|tool_call_end|>",
+            [PING],
+        ),
+        ("minimax_m2", '<invoke name="ping"></invoke>', [PING]),
+        ("minimax_m2", '<invoke name="other"></invoke>', None),
+        ("lfm2", "<|tool_call_start|>[]<|tool_call_end|>No need.", [Content("No need.")]),
         ("mistral", '[TOOL_CALLS] [{"name": "ping", "arguments": {}, "id": "a"}]', [PING]),
         ("mistral", "[TOOL_CALLS]ping[CALL_ID]abc123def[ARGS]{}[TOOL_CALLS]ping{}", [PING, PING]),
         ("pythonic", "<|python_start|>[ping(),]<|python_end|>", [PING]),
@@ -374,7 +403,7 @@ def test_a_call_may_end_the_thinking_unless_a_grammar_waits_for_its_end():
     assert parse(expecting("qwen3_coder", Thinking.OPEN, enforced=True), text) == [Reasoning(text)]
 
 
-@pytest.mark.parametrize("name", registry.REASONING_FORMATS)
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_r1", "deepseek_v3"])
 @given(
     parts=st.lists(st.sampled_from(["<think>", "</think>", "<", "</th", "\n", " ", "a", "é"])),
     thinking=st.sampled_from(Thinking),

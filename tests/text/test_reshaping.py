@@ -104,10 +104,13 @@ def test_neighbouring_turns_and_blocks_stay_apart(render, name):
 def test_a_model_that_knows_no_tools_is_told_when_to_stop_and_its_prompt_only_grows(render):
     asked = [says("system", "Be brief."), says("user", "Rain?")]
     first = render(None, asked, tools=TOOLS)
-    places = ["Be brief.", "<Météo>", "<tool_call>", "stop calling", "Rain?"]
+    places = ["Be brief.", "<Météo>", "<tool_call>", "general knowledge", "Rain?"]
     assert sorted(places, key=first.index) == places
     called = says("assistant", "", tool_calls=[call("a", city="Oslo")])
-    assert render(None, [*asked, called, RESULT], tools=TOOLS).startswith(first + "<tool_call>")
+    second = render(None, [*asked, called, RESULT], tools=TOOLS)
+    assert second.startswith(first + "<tool_call>[{")
+    assert "</tool_response>\n\nIf this is all that you need, answer" in second
+    assert render(None, [*asked, *[called, RESULT] * 2], tools=TOOLS).startswith(second)
 
 
 def test_a_message_from_another_agent(render):

@@ -16,7 +16,8 @@ from selfright.text.parsers.events import ToolCall, joined_calls
 from selfright.text.parsers.reasoning import Thinking
 from selfright.text.parsers.registry import TOOL_FORMATS
 from selfright.text.parsers.tool_format import Call
-from tests.support.wide import fewer
+from tests.support.wide import fewer, wide_only
+from tests.text.test_parsers import LIKE_ANOTHER
 
 ASK = [{"role": "user", "content": "Go"}]
 BARE = "{% for m in messages %}{{ m.content }}{% endfor %}"
@@ -45,12 +46,30 @@ def tools(strict=False):
     ]
 
 
-@pytest.fixture(params=[*TOOL_FORMATS, "mistral [ARGS]"])
+# Harmony makes one call to a reply, and test_families.py has it.
+ALL = sorted({kind.name for kind in TOOL_FORMATS.values()} - {"openai"})
+
+
+@pytest.fixture(
+    params=[
+        *(name for name in ALL if name not in LIKE_ANOTHER),
+        *wide_only(*LIKE_ANOTHER),
+        "mistral [ARGS]",
+        "hermes <tool_call>",
+    ]
+)
 def chat(request, with_template):
     name, _, hint = request.param.partition(" ")
     return ChatFormat(
         with_template(f"{{# {hint} #}}{{{{ tools | tojson }}}}{BARE}"), tool_parser=name
     )
+
+
+def bare_string(turn, field="string_parameter"):
+    """What stands before and after the value of `code`, where a format writes strings bare."""
+    spelling = getattr(turn.expected.tool_format, "spelling", None)
+    form = getattr(spelling, field) if spelling and spelling.string_parameter else "{value}"
+    return form.replace("{key}", "code").split("{value}")
 
 
 def random_reply(turn, vocabulary, seed):
@@ -59,9 +78,9 @@ def random_reply(turn, vocabulary, seed):
     matcher = new_matcher(vocabulary, compile_grammar(turn.structured_outputs))
     params = SamplingParams(keep_special_tokens=turn.keep_special_tokens)
     detokenizer, parser, events = Detokenizer(tokenizer, params), turn.parser(), []
+    way_out = vocabulary.tokenize_str(bare_string(turn)[1].rstrip())
     for step in range(1, 5000):
-        way_out = vocabulary.tokenize_str("\n</parameter>")
-        if step % 20 == 0 and matcher.validate_tokens(way_out) == len(way_out):
+        if step % 20 == 0 and matcher.validate_tokens(way_out) == len(way_out) > 0:
             tokens = way_out
         else:
             mask = matcher.compute_logit_bias()
@@ -89,7 +108,9 @@ def test_a_random_model_makes_only_valid_calls(chat, vocabulary, choice):
 
 
 def written(turn, *calls):
-    return turn.expected.tool_format.write(calls).replace('"\\"12\\""', '"12"')
+    """A string that a pattern holds is written as JSON in every format."""
+    text = turn.expected.tool_format.write(calls).replace('"\\"12\\""', '"12"')
+    return text.replace('"12"'.join(bare_string(turn)), '"12"'.join(bare_string(turn, "parameter")))
 
 
 def test_strict_tools_leave_the_model_its_choice(chat, admits):
@@ -120,8 +141,9 @@ def test_a_named_tool_may_take_a_map_with_property_names(chat, admits):
     tool = {"name": "tally", "parameters": {"type": "object", "properties": {"counts": counts}}}
     turn = chat.prepare(ASK, tools=[tool], tool_choice={"function": {"name": "tally"}})
     source = compile_grammar(turn.structured_outputs)
-    assert admits(source, written(turn, Call("tally", {"counts": {"a": 1}})))
-    assert not admits(source, written(turn, Call("tally", {"counts": {"a": "one"}})))
+    text = written(turn, Call("tally", {"counts": {"a": 1}})).replace("{a:", '{"a":')  # Gemma's
+    assert admits(source, text)
+    assert not admits(source, text.replace("1}", '"one"}'))
 
 
 def test_parallel_calls_can_be_switched_off(chat, admits):
@@ -264,11 +286,3 @@ def test_a_continued_message_carries_on_where_it_was(with_template, prefill, sta
         continue_final_message=True,
     )
     assert turn.expected.thinking is state
-
-
-def test_harmony_is_refused_by_name_unless_a_parser_is_chosen(with_template):
-    turn = "<|start|>{{ m.role }}<|channel|>final<|message|>{{ m.content }}<|end|>"
-    tokenizer = with_template(BARE.replace("{{ m.content }}", turn))
-    with pytest.raises(RequestError, match="Harmony"):
-        ChatFormat(tokenizer).prepare(ASK)
-    assert ChatFormat(tokenizer, reasoning_parser="deepseek_r1").prepare(ASK)

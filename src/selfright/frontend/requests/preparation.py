@@ -60,9 +60,9 @@ def _end_tokens(config: EngineConfig, tokenizer: Tokenizer | None) -> list[int |
     if not config.model.endswith(".gguf"):
         return [tokenizer.eos_token_id]
     # Conversion to GGUF loses the generation config's list.
-    from selfright.text.chat.turn_end import turn_end
+    from selfright.text.chat.turn_end import turn_ends
 
-    return [tokenizer.eos_token_id, turn_end(tokenizer)]
+    return [tokenizer.eos_token_id, *turn_ends(tokenizer)]
 
 
 class Preparer:

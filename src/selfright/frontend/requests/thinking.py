@@ -9,7 +9,7 @@ from selfright.protocol.messages import ThinkingBudget
 from selfright.sampling_params import ThoughtMarkers
 from selfright.text.markers import MARKERS
 from selfright.text.parsers.reasoning import ReasoningFormat
-from selfright.text.parsers.registry import reasoning_format_for
+from selfright.text.parsers.registry import formats_for
 from selfright.text.tokenization.tokenizer import Tokenizer
 
 
@@ -44,7 +44,8 @@ class ThinkingBudgets:
     def _template_markers(self) -> ThoughtMarkers:
         own = self._tokenizer.chat_template or ""
         source = own if isinstance(own, str) else "".join(own.values())
-        format = reasoning_format_for(source) or ReasoningFormat()
+        format = formats_for(source, self._tokenizer.response_template).thoughts
+        format = format or ReasoningFormat()
         return ThoughtMarkers(format.start, (format.end,))
 
     def _open_thought(self, prompt: list[int], start: bytes, ends: tuple[bytes, ...]) -> int | None:

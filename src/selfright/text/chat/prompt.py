@@ -46,11 +46,13 @@ def render_chat(
     tool_format: ToolFormat | None = None,
     raw_text: bool = False,
     thought_start: str | None = None,
+    reply_start: str = "",
 ) -> ChatPrompt:
     """`tool_format` is how calls are written if the template does not show them itself.
 
     With `raw_text`, control tokens count as such whoever typed them. `thought_start` is the
     marker of reasoning, given if the last message is a thought that the model is to carry on.
+    Otherwise the prompt ends with `reply_start`.
     """
     turns, images = read_messages(messages)
     offered = read_tools(tools)
@@ -64,7 +66,7 @@ def render_chat(
     rewriting = Rewriting(traits_of(template), tool_format or tool_format_for(template.source))
     chat = _Chat(template, turns, offered, documents, variables, add_generation_prompt)
     if thought_start is None:
-        text = chat.render(_complete(chat, rewriting), continue_final_message)
+        text = chat.render(_complete(chat, rewriting), continue_final_message) + reply_start
     else:
         text = _up_to_a_thought(chat, rewriting, thought_start) + turns[-1]["reasoning"]
     check_unicode(text, "messages")
@@ -84,7 +86,7 @@ class _Chat:
         documents = None if rewriting.documents_as_text else self.documents or None
         return self.template.render(
             rewriting.apply(self.turns, self.tools, self.documents),
-            self.tools or None,
+            rewriting.tools_for_template(self.tools),
             self.add_generation_prompt,
             continue_final_message,
             self.variables | {"documents": documents},

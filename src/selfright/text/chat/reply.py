@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from selfright.protocol.errors import RequestError
@@ -14,8 +15,12 @@ from selfright.text.chat.template_traits import traits_of
 from selfright.text.chat.tool_choice import ToolChoice, read_tool_choice
 from selfright.text.grammar.builder import ANY_TEXT, Grammar
 from selfright.text.grammar.constraints import constraint, field_of
-from selfright.text.parsers.reasoning import ReasoningFormat, Thinking
-from selfright.text.parsers.registry import load_plugin, reasoning_format_for, tool_format_for
+from selfright.text.markers import MARKERS
+from selfright.text.parsers.channel_parser import ChannelParser
+from selfright.text.parsers.declared import DeclaredThoughts, DeclaredTools
+from selfright.text.parsers.delimiter import plain_text
+from selfright.text.parsers.reasoning import Channels, ReasoningFormat, Thinking
+from selfright.text.parsers.registry import formats_for, load_plugin
 from selfright.text.parsers.reply_parser import ExpectedReply, ReplyParser
 from selfright.text.parsers.tool_format import ToolFormat
 from selfright.text.templates.template import compile_template
@@ -29,14 +34,18 @@ class PreparedChat:
     keep_special_tokens: tuple[str, ...]
     expected: ExpectedReply
     tokenizer: Tokenizer
+    begun: str  # what the prompt holds of a reply that has channels
 
     def parser(self) -> ReplyParser:
         """A fresh one, for one choice."""
-        return ReplyParser(self.expected, self.tokenizer.token_bytes)
+        thoughts, token_bytes = self.expected.reasoning_format, self.tokenizer.token_bytes
+        if thoughts and thoughts.channels:
+            return ChannelParser(self.expected, token_bytes, thoughts.channels, self.begun)
+        return ReplyParser(self.expected, token_bytes)
 
 
 class ChatFormat:
-    """How one model chats. Parsers that are not named are chosen from the chat template."""
+    """How one model chats. Parsers that are not named are chosen from its templates."""
 
     def __init__(
         self,
@@ -48,16 +57,28 @@ class ChatFormat:
         for plugin in dict.fromkeys(filter(None, plugins)):
             load_plugin(plugin)
         self._tokenizer = tokenizer
-        self._tool_parser, self._reasoning_parser = tool_parser, reasoning_parser
-        own = tokenizer.chat_template or ""
-        calls, thoughts = self._formats(own if isinstance(own, str) else "".join(own.values()))
-        shown = "from the chat template"
-        how = shown if calls.recognises(calls.template) else "the chat template shows no format"
-        self.description = (
-            f"Tool-call parser: {calls.name} ({'--tool-call-parser' if tool_parser else how}). "
-            f"Reasoning parser: {thoughts.name if thoughts else 'none'} "
-            f"({'--reasoning-parser' if reasoning_parser else shown})."
+        self._formats = lru_cache(8)(
+            lambda source: formats_for(
+                source, tokenizer.response_template, tool_parser, reasoning_parser
+            )
         )
+        self._special_in = lru_cache(16)(self._find_special)
+        own = tokenizer.chat_template or ""
+        source = own if isinstance(own, str) else "".join(own.values())
+        calls, thoughts, problem = self._formats(source)
+
+        def how(format: ToolFormat | ReasoningFormat | None) -> str:
+            if isinstance(format, DeclaredTools | DeclaredThoughts):
+                return "from the response template"
+            is_shown = format is None or format.recognises(source)
+            return "from the chat template" if is_shown else "the chat template shows no format"
+
+        self.description = (
+            f"Tool-call parser: {calls.name} "
+            f"({'--tool-call-parser' if tool_parser else how(calls)}). "
+            f"Reasoning parser: {thoughts.name if thoughts else 'none'} "
+            f"({'--reasoning-parser' if reasoning_parser else how(thoughts)})."
+        ) + (problem and f" The checkpoint's response_template has no effect: {problem}.")
 
     def prepare(
         self,
@@ -77,13 +98,10 @@ class ChatFormat:
         offered = read_tools(tools)
         choice = read_tool_choice(tool_choice, offered, parallel_tool_calls)
         source = self._tokenizer.get_chat_template(chat_template, offered or None)
-        if "<|channel|>" in source and "<|message|>" in source and not self._reasoning_parser:
-            raise RequestError(
-                "This model chats in the Harmony format, for which no parser is built in. "
-                "Send the rendered prompt to /v1/completions, with skip_special_tokens false.",
-                "model",
-            )
-        calls, thoughts = self._formats(source)
+        calls, thoughts, _ = self._formats(source)
+        variables = template_variables(chat_template_kwargs)
+        requested = variables.get("enable_thinking")
+        skips_thought = requested is False and add_generation_prompt
         resumed = (
             continue_final_message and not add_generation_prompt and _ends_in_thought(messages)
         )
@@ -94,28 +112,35 @@ class ChatFormat:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             chat_template=source,
-            chat_template_kwargs=chat_template_kwargs,
+            chat_template_kwargs=thoughts.variables(variables) if thoughts else variables,
             tool_format=calls,
             raw_text=raw_text,
             thought_start=thoughts.start if thoughts and resumed else None,
+            reply_start=thoughts.no_thought if thoughts and skips_thought else "",
         )
         thinking = Thinking.OPEN if thoughts and resumed else Thinking.OFF
+        prefill = _text_of(messages[-1]) if continue_final_message else None
         if thoughts and not resumed:
-            requested = template_variables(chat_template_kwargs).get("enable_thinking")
-            prefill = _text_of(messages[-1]) if continue_final_message else None
             thinking = thoughts.state_after(prompt.text, prefill, requested)
         constrained = structured_outputs is not None or choice.enforced
-        grammar, thought = Grammar("tools"), ""
-        if constrained and thoughts and not _spells_thinking(structured_outputs, thoughts):
+        markers = (calls.markers if choice.tools else ()) + (thoughts.markers if thoughts else ())
+        special = self._special_in(markers)
+        grammar = Grammar("tools", {text: i for text, i in special.items() if text not in MARKERS})
+        thought = header = ""
+        covers_all = thoughts is not None and _spells_thinking(structured_outputs, thoughts)
+        if constrained and thoughts and not covers_all:
             opened = continue_final_message or prompt.text.rstrip().endswith(thoughts.start)
             if thinking is Thinking.OPEN and not opened:
                 thinking = Thinking.POSSIBLE  # it was only assumed: do not wait for its end
             thought = self._thought(grammar, thoughts, thinking)
-        if constrained and (thought or choice.tools):
+            if thoughts.channels and (resumed or not continue_final_message):
+                header = _header(grammar, thoughts.channels)
+        if constrained and (thought or header or covers_all or choice.tools):
             # A model that never learnt calls does not know when to stop making them.
             traits = traits_of(compile_template(source))
             several = choice.parallel and (traits.tools or traits.calls)
-            answer = _answer(grammar, structured_outputs, replace(choice, parallel=several), calls)
+            allowed = replace(choice, parallel=several)
+            answer = _answer(grammar, structured_outputs, allowed, calls, header)
             whole = grammar.compile(f"{thought} ({answer})")
             structured_outputs = StructuredOutputsParams(grammar=whole)
         expected = ExpectedReply(
@@ -127,32 +152,50 @@ class ChatFormat:
             enforced=choice.enforced,
             resumed=resumed,
         )
-        markers = calls.markers if choice.tools else ()
-        markers += (thoughts.start, thoughts.end) if thoughts else ()
-        return PreparedChat(prompt, structured_outputs, markers, expected, self._tokenizer)
+        begun = thoughts.channels.begun_in(prompt.text) if thoughts and thoughts.channels else ""
+        kept = tuple(special)
+        return PreparedChat(prompt, structured_outputs, kept, expected, self._tokenizer, begun)
 
-    def _formats(self, template: str) -> tuple[ToolFormat, ReasoningFormat | None]:
-        return (
-            tool_format_for(template, self._tool_parser),
-            reasoning_format_for(template, self._reasoning_parser),
-        )
+    def _find_special(self, markers: tuple[str, ...]) -> dict[str, int]:
+        """The ids of the special tokens that these texts hold, by their spelling."""
+        added, whole = self._tokenizer.added_tokens_decoder, "\0".join(markers)
+        ids = sorted(self._tokenizer.special_ids)
+        return {added[i].content: i for i in ids if added[i].content in whole}
 
     def _thought(self, grammar: Grammar, markers: ReasoningFormat, thinking: Thinking) -> str:
         """A term for the reasoning that may come before a constrained answer."""
-        rest = grammar.text_until(markers.end) + r" /\n{1,2}/?"
+        anchor = markers.channels and plain_text(markers.channels.anchor)
+        gap = f"({grammar.text(anchor)})?" if anchor else r"/\n{1,2}/?"
+        rest = f"{grammar.text_until(markers.end)} {gap}"
         if thinking is Thinking.OPEN:
             return rest
         # A model that can choose to think has a token for it.
-        can_start = self._tokenizer.backend_tokenizer.token_to_id(markers.start) is not None
+        can_start = (
+            self._tokenizer.backend_tokenizer.token_to_id(markers.start) is not None
+            or self._special_in((markers.start,))
+            or markers.channels
+        )
         if thinking is Thinking.POSSIBLE and can_start:
-            return f"({grammar.rule(grammar.text(markers.start), lazy=True)} {rest})?"
+            return f"({grammar.prefix(markers.start)} {rest})?"
         return ""
 
 
+def _header(grammar: Grammar, channels: Channels) -> str:
+    """A term for the answer's opening."""
+    text = plain_text(channels.answer.opening)
+    if text is None:
+        grammar.refuse("in this model's response_template, content opens with no plain text")
+    return grammar.text(text)
+
+
 def _answer(
-    grammar: Grammar, wanted: StructuredOutputsParams | None, choice: ToolChoice, calls: ToolFormat
+    grammar: Grammar,
+    wanted: StructuredOutputsParams | None,
+    choice: ToolChoice,
+    calls: ToolFormat,
+    header: str,
 ) -> str:
-    """A term for the reply after its reasoning."""
+    """A term for the reply after its reasoning. `header` precedes an answer, but not a call."""
     is_json = wanted is not None and (wanted.json is not None or bool(wanted.json_object))
     if wanted is not None and choice.required and not is_json:
         raise RequestError(
@@ -161,7 +204,7 @@ def _answer(
         )
     if wanted is not None and not (is_json and choice.tools):
         grammar.param = field_of(wanted)
-        return constraint(grammar, wanted)
+        return f"{header} {constraint(grammar, wanted)}"
     after = calls.grammar(grammar, choice.enforced_schemas(grammar), choice.parallel)
     opener = next(iter(after))
     called = f"{grammar.text(opener)} {after[opener]}"
@@ -169,7 +212,9 @@ def _answer(
         return called
     if wanted is not None:  # a schema describes the final answer; the model may call tools first
         grammar.param = f"{field_of(wanted)} or tools"
-        return f"{called} | {constraint(grammar, wanted)}"
+        return f"{called} | {header} {constraint(grammar, wanted)}"
+    if header:
+        return f"{called} | {header} {ANY_TEXT}"
 
     def lead(opener: str) -> str:
         if opener in calls.leading_openers:

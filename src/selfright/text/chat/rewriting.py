@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import hashlib
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from selfright.protocol.errors import RequestError
 from selfright.text.chat.conversation import text_part, texts_joined
 from selfright.text.chat.coverage import Piece
 from selfright.text.chat.template_traits import Traits
-from selfright.text.chat.tool_prompt import tool_instructions
+from selfright.text.chat.tool_prompt import AFTER_RESULTS, IDENTITY, tool_instructions
 from selfright.text.parsers.tool_format import Call, ToolFormat
 from selfright.text.templates.template import Message
 
@@ -56,12 +57,19 @@ class Rewriting:
             names_as_text=self.names_as_text | named,
         )
 
+    def tools_for_template(self, tools: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
+        if self.traits.bare_tools:
+            return tools or None
+        unstated = {"description": "", "parameters": {"type": "object", "properties": {}}}
+        return [tool | {"function": unstated | tool["function"]} for tool in tools] or None
+
     def apply(
         self, turns: list[Message], tools: list[dict[str, Any]], documents: list[Any]
     ) -> list[Message]:
         traits = self.traits
         turns = [_signed(t) if i in self.names_as_text else t for i, t in enumerate(turns)]
-        if not traits.developer:
+        is_late = not traits.late_developer and any(t["role"] == "developer" for t in turns[1:])
+        if is_late or not traits.developer:
             turns = [t | {"role": "system"} if t["role"] == "developer" else t for t in turns]
         if self.documents_as_text:
             turns = _with_documents(turns, documents)
@@ -70,9 +78,13 @@ class Rewriting:
         if self.calls == "apart from text":
             turns = _with_calls_apart(turns)
         if not traits.calls or self.calls == "as text":
-            turns = _with_calls_as_text(turns, self.tool_format)
+            turns = _with_calls_as_text(turns, self.tool_format, bool(tools) and self.tools_as_text)
         elif not traits.parallel_calls:
             turns = _with_one_call_a_turn(turns)
+        if not traits.thought_beside_text:
+            turns = [_with_text_as_thought(turn) for turn in turns]
+        if traits.names_in_ids and not traits.short_ids:
+            turns = _with_names_in_ids(turns)
         if not traits.late_system:
             turns = _with_one_system_turn(turns, traits)
         return [_for_template(turn, traits) for turn in _in_order(turns, self.order)]
@@ -176,20 +188,24 @@ def _in_order(turns: list[Message], order: TurnOrder) -> list[Message]:
 def _with_system_text(turns: list[Message], text: str) -> list[Message]:
     if turns[0]["role"] == "system":
         return [_joined(turns[0], [text_part(text)]), *turns[1:]]
-    return [{"role": "system", "content": [text_part(text)]}, *turns]
+    return [{"role": "system", "content": [text_part(f"{IDENTITY} {text}")]}, *turns]
 
 
-def _with_calls_as_text(turns: list[Message], tool_format: ToolFormat) -> list[Message]:
+def _with_calls_as_text(
+    turns: list[Message], tool_format: ToolFormat, advises: bool
+) -> list[Message]:
+    """With `advises`, each run of results ends by saying when to stop calling."""
     rewritten = []
-    for turn in turns:
+    for turn, following in itertools.pairwise([*turns, {"role": None}]):
         if "tool_calls" in turn:
             calls = [Call(**call["function"]) for call in turn["tool_calls"]]
             rest = {name: field for name, field in turn.items() if name != "tool_calls"}
             turn = _joined(rest, [text_part(tool_format.write(calls))])
         elif turn["role"] == "tool":
             parts = [text_part("<tool_response>"), *turn["content"], text_part("</tool_response>")]
-            parts = texts_joined(parts)
-            turn = {"role": "user", "content": parts}
+            turn = {"role": "user", "content": texts_joined(parts)}
+            if advises and following["role"] != "tool":
+                turn = _joined(turn, [text_part(AFTER_RESULTS)])
         rewritten.append(turn)
     return _merge_runs(rewritten, [turn["role"] == "tool" for turn in turns])
 
@@ -210,6 +226,33 @@ def _with_one_call_a_turn(turns: list[Message]) -> list[Message]:
             if result > index and result not in moved:
                 moved.add(result)
                 rewritten.append(turns[result])
+    return rewritten
+
+
+def _with_text_as_thought(turn: Message) -> Message:
+    texts = [part["text"] for part in turn["content"] if "text" in part]
+    if not (texts and "tool_calls" in turn and "reasoning" in turn):
+        return turn
+    others = [part for part in turn["content"] if "text" not in part]
+    return turn | {"reasoning": "\n\n".join([turn["reasoning"], *texts]), "content": others}
+
+
+def _with_names_in_ids(turns: list[Message]) -> list[Message]:
+    """Kimi's form: the calls are numbered through the conversation."""
+    numbers = itertools.count()
+    renamed: dict[Any, str] = {}
+
+    def named(call: dict[str, Any]) -> dict[str, Any]:
+        renamed[call.get("id")] = f"functions.{call['function']['name']}:{next(numbers)}"
+        return call | {"id": renamed[call.get("id")]}
+
+    rewritten = []
+    for turn in turns:
+        if "tool_calls" in turn:
+            turn = turn | {"tool_calls": list(map(named, turn["tool_calls"]))}
+        elif turn["role"] == "tool" and turn.get("tool_call_id") in renamed:
+            turn = turn | {"tool_call_id": renamed[turn.get("tool_call_id")]}
+        rewritten.append(turn)
     return rewritten
 
 
@@ -239,6 +282,8 @@ def _for_template(turn: Message, traits: Traits) -> Message:
         message["tool_calls"] = [_call_for_template(call, traits) for call in turn["tool_calls"]]
         if traits.null_content and not parts:
             message["content"] = None
+    if traits.thought_as_part and "reasoning" in turn:
+        message["content"] = [{"type": "thinking", "thinking": turn["reasoning"]}, *parts]
     if traits.short_ids and turn["role"] == "tool":
         message["tool_call_id"] = _short_id(str(turn.get("tool_call_id")))
     return message

@@ -12,6 +12,7 @@ from selfright.text.chat.conversation import text_part
 from selfright.text.templates.template import ChatTemplate, Message, TemplateLimitError
 
 _NAME, _FIRST, _SECOND = "probe_tool", "probe_first", "probe_second"
+_CALLED = "probe_called"
 _ID = "probe1234"  # nine letters and digits, as Mistral's templates demand
 _USER = {"role": "user", "content": "question"}
 _ANSWER = "probe_answer"
@@ -35,13 +36,18 @@ class Traits:
     parts: bool  # takes content as a list of parts, and so can place images
     system: bool
     late_system: bool  # shows a second system message too, where it stands
-    developer: bool
+    developer: bool  # names that role, and shows it
+    late_developer: bool  # shows it after the first message too
     tools: bool  # shows the tools on offer
     calls: bool  # shows earlier calls and their results
     parallel_calls: bool
     string_arguments: bool  # wants a call's arguments as JSON text
     null_content: bool  # adds an empty turn unless a message of calls alone has null content
     short_ids: bool  # refuses call ids that are not nine letters and digits
+    names_in_ids: bool  # shows a call's id in the place of its name
+    bare_tools: bool  # takes a tool with no description or parameters
+    thought_as_part: bool  # shows reasoning only as a part of the content
+    thought_beside_text: bool  # takes both in a message with calls
 
 
 @lru_cache(maxsize=16)
@@ -54,11 +60,11 @@ def traits_of(template: ChatTemplate) -> Traits:
         except RequestError:  # perhaps only because it is a template for requests with tools
             return "" if tools else render(*messages, tools=[_TOOL])
 
-    def with_calls(arguments: Any, content: str | None = "", id: str = _ID, count: int = 1) -> str:
-        function = {"name": _NAME, "arguments": arguments}
+    def with_calls(arguments: Any, id: str = _ID, count: int = 1, **fields: Any) -> str:
+        function = {"name": _CALLED, "arguments": arguments}
         calls = [{"id": id, "type": "function", "function": function}] * count
         results = [{"role": "tool", "tool_call_id": id, "content": _SECOND}] * count
-        turn = {"role": "assistant", "content": content, "tool_calls": calls}
+        turn = {"role": "assistant", "content": "", "tool_calls": calls} | fields
         text = render(_USER, turn, *results, tools=[_TOOL])
         return text if _FIRST in text and _SECOND in text else ""
 
@@ -70,15 +76,28 @@ def traits_of(template: ChatTemplate) -> Traits:
     first, second = ({"role": "system", "content": text} for text in (_FIRST, _SECOND))
     two_systems = render(first, _USER, _ASSISTANT, second, _USER).partition(_ANSWER)
     plain = render({"role": "user", "content": _FIRST})
+    developer = first | {"role": "developer"}
+    names_developer = re.search(r"""["']developer["']""", template.source) is not None
+    bare_tool = {"type": "function", "function": {"name": _NAME}}
+    parts = plain != "" and render({"role": "user", "content": [text_part(_FIRST)]}) == plain
+    with_thought = with_calls(arguments, content="text", reasoning=_ANSWER)
+    with_part = with_calls(arguments, content=[{"type": "thinking", "thinking": _ANSWER}])
     return Traits(
-        parts=plain != "" and render({"role": "user", "content": [text_part(_FIRST)]}) == plain,
+        parts=parts,
         system=_FIRST in render(first, _USER),
         late_system=_FIRST in two_systems[0] and _SECOND in two_systems[2],
-        developer=re.search(r"""["']developer["']""", template.source) is not None,
+        developer=names_developer and _FIRST in render(developer, _USER),
+        late_developer=names_developer and _FIRST in render(_USER, _ASSISTANT, developer, _USER),
         tools=_NAME in render(_USER, tools=[_TOOL]),
         calls=bool(with_empty),
         parallel_calls=with_calls(arguments, count=2).count(_FIRST) == 2,
         string_arguments=string_arguments,
         null_content=0 < len(with_null) < len(with_empty),
         short_ids=bool(with_empty) and not with_calls(arguments, id="call_0123456789abcdef"),
+        names_in_ids=_ID in with_empty and _CALLED not in with_empty,
+        bare_tools=bool(render(_USER, tools=[bare_tool])),
+        thought_beside_text=bool(with_thought or not with_empty),
+        thought_as_part=_ANSWER not in with_thought
+        and _ANSWER in with_part
+        and "'thinking'" not in with_part,  # or it only printed the list
     )

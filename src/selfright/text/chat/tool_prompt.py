@@ -1,6 +1,6 @@
 """Tells a model of its tools, where the chat template has no place for them.
 
-`python -m benchmarks.agents` measures this wording.
+Small models are swayed by single words here. `python -m benchmarks.agents` measures the wording.
 """
 
 from __future__ import annotations
@@ -9,13 +9,17 @@ from typing import Any
 
 from selfright.text.parsers.tool_format import Call, ToolFormat, to_json
 
+IDENTITY = "You are a helpful assistant."  # where the request has no system text
+# Said in the system text instead, it makes a small model call more, and still not stop.
+AFTER_RESULTS = "If this is all that you need, answer in plain text now."
+
 
 def tool_instructions(tools: list[dict[str, Any]], tool_format: ToolFormat) -> str:
     """System text. Example turns in its place made a small model invent results, and never call."""
     listing = "\n".join(to_json(tool["function"]) for tool in tools)
     example = tool_format.write([Call("tool_name", {"parameter": "value"})])
     return (
-        f"You can call these tools:\n{listing}\n\nTo call one, write:\n{example}\n\n"
-        "Call a tool when the request needs what it does. Answer every other request yourself. "
-        "Once you have the results that you need, stop calling, and answer."
+        f"You have access to these tools:\n{listing}\n\n"
+        f"If one of the tools fits the request, reply with a call:\n{example}\n\n"
+        "Answer general knowledge questions directly, without a tool."
     )

@@ -1,4 +1,4 @@
-"""Finds the token that a chat template writes after a reply, for files that list no such thing."""
+"""Finds the tokens that a chat template writes after a reply, for files that do not list them."""
 
 from __future__ import annotations
 
@@ -6,11 +6,22 @@ from selfright.protocol.errors import RequestError
 from selfright.text.tokenization.tokenizer import Tokenizer
 
 _REPLY = "probe_reply"
+# gpt-oss, Gemma 4, GLM, Llama 3 and Llama 4 end a reply of calls with a token of its own.
+_AFTER_CALLS = ("<|call|>", "<|tool_response>", "<|observation|>", "<|eom_id|>", "<|eom|>")
 
 
-def turn_end(tokenizer: Tokenizer) -> int | None:
+def turn_ends(tokenizer: Tokenizer) -> list[int | None]:
+    user, reply = {"role": "user", "content": "question"}, {"role": "assistant", "content": _REPLY}
+    end = _after_reply(tokenizer, [user, reply])
+    if end is None:  # GLM's reply ends with the mark of the next turn
+        end = _after_reply(tokenizer, [user, reply, user])
+    added, source = tokenizer.added_tokens_decoder, str(tokenizer.chat_template)
+    written = [spelling for spelling in _AFTER_CALLS if spelling in source]
+    return [end, *(index for index, token in added.items() if token.content in written)]
+
+
+def _after_reply(tokenizer: Tokenizer, chat: list[dict[str, str]]) -> int | None:
     """None unless it is a marker of its own: plain text, such as a new line, ends nothing."""
-    chat = [{"role": "user", "content": "question"}, {"role": "assistant", "content": _REPLY}]
     try:
         text = tokenizer.template().render(chat, None, False, False, tokenizer.special_tokens_map)
     except RequestError:

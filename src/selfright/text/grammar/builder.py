@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -39,10 +39,14 @@ class CheckedGrammar(str):
 
 
 class Grammar:
-    """`param` is the request field that errors name."""
+    """`param` is the request field that errors name.
 
-    def __init__(self, param: str) -> None:
+    `special` has the ids of the special tokens that its texts may hold, by their spelling.
+    """
+
+    def __init__(self, param: str, special: Mapping[str, int] | None = None) -> None:
         self.param = param
+        self._special = dict(special or {})
         self._limits = replace(SCHEMA_LIMITS)  # they go with it to a child process
         self._rules: dict[tuple[str, bool], str] = {}
         self._nested: dict[str, str] = {}  # Lark, by name
@@ -66,9 +70,22 @@ class Grammar:
         vars(self).update(vars(grown))
         return term
 
-    @staticmethod
-    def text(text: str) -> str:
-        return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+    def text(self, text: str) -> str:
+        terms = (
+            f"<[{self._special[piece]}]>" if at % 2 else _quoted(piece)
+            for at, piece in enumerate(self._around_special(text))
+            if piece or not text
+        )
+        return " ".join(terms)
+
+    def prefix(self, text: str) -> str:
+        """Where the output may also be free text, this wins."""
+        return self.rule(self.text(text), lazy=len(self._around_special(text)) == 1)
+
+    def _around_special(self, text: str) -> list[str]:
+        """Plain texts, with a special token between each two."""
+        longest_first = map(re.escape, sorted(self._special, key=len, reverse=True))
+        return re.split(f"({'|'.join(longest_first)})", text) if self._special else [text]
 
     def rule(self, body: str, lazy: bool = False) -> str:
         """A name for the body. A lazy one holds only text and patterns, and ends at first match."""
@@ -79,12 +96,18 @@ class Grammar:
 
     def choice(self, texts: Sequence[str]) -> str:
         self._count("".join(texts))
+        if any(spelling in text for spelling in self._special for text in texts):
+            return self.either(map(self.text, texts))
         return f"/{'|'.join(map(_escaped, texts))}/" if any(texts) else '""'
 
     def text_until(self, *markers: str) -> str:
         """Any text, up to and with the first marker."""
         self._count("".join(markers))
-        return self.rule(f"{ANY_TEXT} ({' | '.join(map(self.text, markers))})", lazy=True)
+        # A parser reads text, so a marker counts even if ordinary tokens spell its special ones.
+        terms = [self.rule(f"{ANY_TEXT} ({' | '.join(map(_quoted, markers))})", lazy=True)]
+        for head, *rest in map(self._around_special, markers):
+            terms += [f"/(?s:.*){_escaped(head)}/ {self.text(''.join(rest))}"] if rest else []
+        return self.either(terms) if len(terms) > 1 else terms[0]
 
     def members(self, members: Sequence[tuple[str, bool]], separator: str = "") -> str:
         """(term, required) pairs in order, with the separator between those that appear."""
@@ -240,6 +263,10 @@ class Grammar:
 
 def _add(grammar: Grammar, add: Callable[[Grammar, Any], str], given: Any) -> tuple[Grammar, str]:
     return grammar, add(grammar, given)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _escaped(text: str) -> str:

@@ -38,6 +38,6 @@ class ConstraintCompiler:
 
 
 def _may_name_tokens(source: str) -> bool:
-    """The first grammar is ours, and names none. The rest are the user's."""
+    """The first grammar is ours, and names only the model's own. The rest are the user's."""
     theirs = json.loads(source)["grammars"][1:] if "@grammar_" in source else []
     return any(_TOKEN_NAME.search(grammar["lark_grammar"]) for grammar in theirs)

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 from typing import Any
 
-from selfright.text.parsers.json_values import copy_members, has_member, read_key, read_value
+from selfright.text.parsers.json_values import (
+    NO_MARKS,
+    Marks,
+    copy_members,
+    has_member,
+    read_key,
+    read_value,
+)
 from selfright.text.parsers.reader import MalformedError, Reader, Reading
 from selfright.text.parsers.tool_format import CallPiece, Emit, Schemas, call_from_object
 
 FENCE = "```"
-_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _LABELS = ("name", "type", "id", "function")
 
 
-def read_arguments(reader: Reader, name: str, emit: Emit) -> Reading[None]:
+def read_arguments(reader: Reader, name: str, emit: Emit, marks: Marks = NO_MARKS) -> Reading[None]:
     yield from reader.spaces()
     if not (yield from reader.peek("{")):
         raise MalformedError
-    end = yield from copy_members(reader, lambda text: emit(CallPiece(name, text)))
+    end = yield from copy_members(reader, lambda text: emit(CallPiece(name, text)), marks=marks)
     emit(CallPiece(name, end, last=True))
 
 
@@ -27,14 +34,10 @@ def read_call(reader: Reader, tools: Schemas, emit: Emit, tagged: bool = True) -
     members: dict[str, Any] = {}
     while (yield from has_member(reader, "}", bool(members))):
         key, name = (yield from read_key(reader)), members.get("name")
-        if not tagged and key not in (*_LABELS, *_ARGUMENT_KEYS):
+        if not tagged and key not in (*_LABELS, *ARGUMENT_KEYS):
             raise MalformedError
         yield from reader.spaces()
-        if (
-            key in _ARGUMENT_KEYS
-            and _is_name(name, tools, tagged)
-            and (yield from reader.peek("{"))
-        ):
+        if key in ARGUMENT_KEYS and _is_name(name, tools, tagged) and (yield from reader.peek("{")):
             yield from read_arguments(reader, str(name), emit)
             return (yield from _skip_members(reader))
         members[key] = yield from read_value(reader)
@@ -43,7 +46,7 @@ def read_call(reader: Reader, tools: Schemas, emit: Emit, tagged: bool = True) -
     if not _is_name(members.get("name"), tools, tagged):
         raise MalformedError
     declared = tools.get(members["name"], {}).get("properties")
-    given = next((members[key] for key in _ARGUMENT_KEYS if key in members), None)
+    given = next((members[key] for key in ARGUMENT_KEYS if key in members), None)
     if given is None and declared:
         if not tagged:
             raise MalformedError

@@ -8,22 +8,19 @@ from selfright.text.grammar.builder import Grammar
 from selfright.text.markers import TOOL_CALL_END, TOOL_CALL_START
 from selfright.text.parsers.call_objects import FENCE, read_calls
 from selfright.text.parsers.reader import Reader, Reading
-from selfright.text.parsers.tool_format import (
-    Call,
-    Emit,
-    Schemas,
-    ToolFormat,
-    json_calls,
-    repeated,
-    to_json,
-)
+from selfright.text.parsers.spelling import CALL_OBJECT, Spelling
+from selfright.text.parsers.tool_format import Call, Emit, Schemas, ToolFormat
+
+_ONE_BY_ONE = Spelling(TOOL_CALL_START, f"\n{CALL_OBJECT}\n{TOOL_CALL_END}", f"\n{TOOL_CALL_START}")
+# For a template that shows no format. Shown the other form, a small model calls for everything.
+_AS_A_LIST = Spelling(TOOL_CALL_START, CALL_OBJECT, ", ", f"]{TOOL_CALL_END}", first="[")
 
 
 class Hermes(ToolFormat):
     name = "hermes"
     openers = (TOOL_CALL_START,)
     leading_openers = outside_grammar = ("{", "[", FENCE)  # small models leave out the tags
-    ends_thinking = tuple(f"{TOOL_CALL_START}{blank}{{" for blank in ("\n", "", " "))
+    ends_thinking = tuple(TOOL_CALL_START + start for start in ("\n{", "{", " {", "[{"))
     markers = (TOOL_CALL_START, TOOL_CALL_END)
 
     @classmethod
@@ -36,11 +33,11 @@ class Hermes(ToolFormat):
         yield from reader.skip(TOOL_CALL_END)
 
     def write(self, calls: Sequence[Call]) -> str:
-        return "\n".join(f"{TOOL_CALL_START}\n{to_json(vars(c))}\n{TOOL_CALL_END}" for c in calls)
+        return self._spelling.write(calls)
 
     def grammar(self, grammar: Grammar, tools: Schemas, parallel: bool) -> dict[str, str]:
-        body = json_calls(
-            grammar, tools, lambda name: f'\n{{"name": {to_json(name)}, "arguments": '
-        )
-        call = body + " " + grammar.text("}\n" + TOOL_CALL_END)
-        return {TOOL_CALL_START: repeated(grammar, call, ["\n" + TOOL_CALL_START], parallel)}
+        return {TOOL_CALL_START: self._spelling.after_opener(grammar, tools, parallel)}
+
+    @property
+    def _spelling(self) -> Spelling:
+        return _ONE_BY_ONE if self.recognises(self.template) else _AS_A_LIST

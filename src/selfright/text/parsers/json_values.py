@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -17,11 +17,14 @@ from selfright.text.markers import TOOL_CALL_END
 from selfright.text.parsers.reader import MalformedError, Reader, Reading
 
 Write = Callable[[str], object]
+Marks = Mapping[str, str]  # what opens and closes a string that has no escapes
 
+NO_MARKS: Marks = {}
 QUOTES = ('"', "'")
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _WORD = re.compile(r"[\w.+-]*")
+_BARE_KEY = re.compile(r"[^:,{}\[\]]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _HEX_DIGITS = tuple("0123456789abcdefABCDEF")
 _STRING_OR_SIGN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*("?)|[\[\]{}]')
@@ -37,20 +40,29 @@ def escaped(text: str) -> str:
     return to_json(text)[1:-1]
 
 
-def copy_value(reader: Reader, write: Write, before: str = "", depth: int = 0) -> Reading[None]:
+def copy_value(
+    reader: Reader, write: Write, before: str = "", marks: Marks = NO_MARKS, depth: int = 0
+) -> Reading[None]:
     """`before` goes out with the first piece, which waits for a string or a whole scalar."""
     yield from reader.spaces()
-    if quote := (yield from reader.accept(*QUOTES)):
+    if mark := (yield from reader.accept(*marks)):
+        write(before + '"')
+        yield from reader.pass_on((marks[mark],), lambda text: write(escaped(text)))
+        yield from reader.expect(marks[mark])
+        write('"')
+    elif quote := (yield from reader.accept(*QUOTES)):
         write(before + '"')
         yield from _copy_string(reader, quote, write)
         write('"')
     elif (yield from reader.peek(*_CLOSERS)):
-        write((yield from copy_members(reader, write, before, depth)))
+        write((yield from copy_members(reader, write, before, marks, depth)))
     else:
         write(before + _scalar((yield from reader.run(_WORD))))
 
 
-def copy_members(reader: Reader, write: Write, before: str = "", depth: int = 0) -> Reading[str]:
+def copy_members(
+    reader: Reader, write: Write, before: str = "", marks: Marks = NO_MARKS, depth: int = 0
+) -> Reading[str]:
     """Copies an object or a list, but for its last piece, which it gives back."""
     opener = yield from reader.expect(*_CLOSERS)
     if depth >= _MAX_DEPTH:
@@ -58,8 +70,8 @@ def copy_members(reader: Reader, write: Write, before: str = "", depth: int = 0)
     start, end = "{}" if opener == "{" else "[]"
     unsent, separator = before + start, ""
     while (yield from has_member(reader, _CLOSERS[opener], bool(separator))):
-        label = f"{to_json((yield from read_key(reader)))}: " if opener == "{" else ""
-        yield from copy_value(reader, write, unsent + separator + label, depth + 1)
+        label = f"{to_json((yield from read_key(reader, marks)))}: " if opener == "{" else ""
+        yield from copy_value(reader, write, unsent + separator + label, marks, depth + 1)
         unsent, separator = "", ", "
     return unsent + end
 
@@ -75,19 +87,20 @@ def has_member(reader: Reader, closer: str, after_member: bool) -> Reading[bool]
     return not (yield from reader.accept(closer))
 
 
-def read_key(reader: Reader) -> Reading[str]:
+def read_key(reader: Reader, marks: Marks = NO_MARKS) -> Reading[str]:
     """Reads a member's name and its colon."""
-    is_quoted = yield from reader.peek(*QUOTES)
-    key: str = yield from (read_value(reader) if is_quoted else reader.run(_WORD))
-    if not (key or is_quoted):
+    if (yield from reader.peek(*marks, *QUOTES)):
+        key: str = yield from read_value(reader, marks)
+    # Formats with marks of their own write every key bare, whatever it holds.
+    elif not (key := (yield from reader.run(_BARE_KEY if marks else _WORD)).strip()):
         raise MalformedError
     yield from reader.expect(":")
     return key
 
 
-def read_value(reader: Reader) -> Reading[Any]:
+def read_value(reader: Reader, marks: Marks = NO_MARKS) -> Reading[Any]:
     pieces: list[str] = []
-    yield from copy_value(reader, pieces.append)
+    yield from copy_value(reader, pieces.append, marks=marks)
     return json.loads("".join(pieces))
 
 

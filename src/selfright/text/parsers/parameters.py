@@ -11,8 +11,11 @@ from typing import Any
 
 from selfright.text.grammar.builder import Grammar
 from selfright.text.grammar.pointer import follow_reference
+from selfright.text.parsers.parameter_types import Types, type_of
 from selfright.text.parsers.reader import MalformedError
+from selfright.text.parsers.tool_format import strict_json
 
+ANY_STRING, NULL = {"type": "string"}, {"type": "null"}
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
 _OBJECT_KEYWORDS = {
     "type",
@@ -73,6 +76,37 @@ def _options(schema: dict[str, Any], keywords: set[str]) -> list[Any] | None:
         is_choice = keyword in ("anyOf", "oneOf") or (keyword == "allOf" and len(options) == 1)
         return options if is_choice else None
     return None
+
+
+def listed_strings(allowed: list[dict[str, Any]]) -> list[str]:
+    """The values of a parameter that is nothing but a choice among strings (or null)."""
+    values: list[Any] = []
+    for branch in allowed:
+        listed = [branch["const"]] if "const" in branch else branch.get("enum")
+        if branch != NULL:
+            if len(branch.keys() - {"type"}) > 1 or not isinstance(listed, list):
+                return []
+            values += listed if branch.get("type", "string") == "string" else [None]
+    return values if all(isinstance(value, str) for value in values) else []
+
+
+def is_any_string(allowed: list[dict[str, Any]]) -> bool:
+    return ANY_STRING in allowed and all(branch in (ANY_STRING, NULL) for branch in allowed)
+
+
+def typed_value(text: str, allowed: list[dict[str, Any]], types: Types) -> Any:
+    """What a value means that was written with no quotes."""
+    if text in listed_strings(allowed):
+        return text
+    if is_any_string(allowed):
+        return None if NULL in allowed and text in ("null", "None") else text
+    is_boolean = "string" not in types and text.strip().lower() in ("true", "false")
+    try:
+        value = read_literal(text.lower() if is_boolean else text)
+        strict_json(value)
+    except MalformedError:
+        return text
+    return text if "string" in types and type_of(value) not in types else value
 
 
 def read_literal(text: str) -> Any:

@@ -8,19 +8,20 @@ from collections.abc import Sequence
 from selfright.text.grammar.builder import Grammar
 from selfright.text.markers import PYTHON_END, PYTHON_START
 from selfright.text.parsers.json_values import QUOTES, copy_value
-from selfright.text.parsers.parameters import each_parameter, read_literal
+from selfright.text.parsers.parameters import read_literal
 from selfright.text.parsers.reader import MalformedError, Reader, Reading
+from selfright.text.parsers.spelling import Spelling
 from selfright.text.parsers.tool_format import (
     Call,
     CallPiece,
     Emit,
     Schemas,
     ToolFormat,
-    repeated,
     strict_json,
     to_json,
 )
 
+PYTHON_LIST = Spelling("[", "{name}({arguments})", ", ", "]", parameter="{key}={value}", comma=", ")
 _PLAIN = re.compile(r"""[^"'()\[\]{},]*""")
 
 
@@ -36,37 +37,36 @@ class Pythonic(ToolFormat):
 
     def read(self, reader: Reader, tools: Schemas, emit: Emit) -> Reading[None]:
         tagged = yield from reader.accept(PYTHON_START)
-        yield from reader.expect("[")
-        while True:
-            name = yield from reader.name()
-            if not tagged and name not in tools:  # just an answer that begins with a bracket
-                raise MalformedError
-            yield from _arguments(reader, name, emit)
-            closer: str | None = yield from reader.expect(",", "]")
-            reader.take()
-            yield from reader.spaces()
-            if closer == "]" or (yield from reader.accept("]")):
-                yield from reader.accept(PYTHON_END)
-                reader.take()
-                return
+        yield from read_call_list(reader, tools, emit, tagged is not None)
+        yield from reader.skip(PYTHON_END)
 
     def write(self, calls: Sequence[Call]) -> str:
-        def written(call: Call) -> str:
-            pairs = (f"{name}={to_json(value)}" for name, value in call.arguments.items())
-            return f"{call.name}({', '.join(pairs)})"
-
-        return f"[{', '.join(map(written, calls))}]"
+        return PYTHON_LIST.write(calls)
 
     def grammar(self, grammar: Grammar, tools: Schemas, parallel: bool) -> dict[str, str]:
-        def term(name: str) -> str:
-            members = [
-                (f"{grammar.text(key + '=')} {grammar.json(schema)}", required)
-                for key, schema, required in each_parameter(grammar, tools[name])
-            ]
-            return f'{grammar.text(name + "(")} {grammar.members(members, ", ")} ")"'
-
-        calls = repeated(grammar, grammar.either(map(term, tools)), [", "], parallel) + ' "]"'
+        calls = PYTHON_LIST.after_opener(grammar, tools, parallel)
         return {"[": calls, PYTHON_START: f'"[" {calls} {grammar.text(PYTHON_END)}?'}
+
+
+def read_call_list(
+    reader: Reader, tools: Schemas, emit: Emit, tagged: bool = True
+) -> Reading[None]:
+    """Between tags, the brackets and commas may be left out, and an empty list is no call."""
+    yield from reader.spaces()
+    listed = yield from reader.accept("[")
+    if listed and tagged and (yield from reader.accept("]")):
+        reader.take()
+        return
+    while True:
+        name = yield from reader.name()
+        if not tagged and name not in tools:  # just an answer that begins with a bracket
+            raise MalformedError
+        yield from _arguments(reader, name, emit)
+        yield from reader.skip(",")
+        if (yield from reader.skip("]")) or (yield from reader.at_end()):
+            return
+        if (yield from reader.peek("<")):
+            return
 
 
 def _arguments(reader: Reader, name: str, emit: Emit) -> Reading[None]:

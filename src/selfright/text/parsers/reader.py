@@ -11,7 +11,12 @@ import json
 import re
 from collections.abc import Callable, Generator
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from regex import Match
+
+    from selfright.text.parsers.delimiter import Delimiter
 
 _Result = TypeVar("_Result")
 Reading = Generator[None, None, _Result]
@@ -20,6 +25,7 @@ _SPACES = re.compile(r"\s*")
 _NAME = re.compile(r"[\w.:/-]*")
 _JSON_PLAIN = re.compile(r"[\s\w,:.+-]*")
 _IN_STRING = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
+_LOOK_BEHIND = 32  # characters that are kept once read, for a pattern's `^` or `\b`
 
 
 class MalformedError(Exception):
@@ -35,8 +41,8 @@ class Reader:
         self._read: list[str] = []  # since the last take()
 
     def feed(self, text: str) -> None:
-        self._text = self._text[self._at :] + text
-        self._at = 0
+        kept = min(self._at, _LOOK_BEHIND)
+        self._text, self._at = self._text[self._at - kept :] + text, kept
 
     def end(self, by_model: bool = False) -> None:
         self._ended, self.ended_by_model = True, by_model
@@ -51,7 +57,8 @@ class Reader:
 
     def put_back(self, text: str) -> None:
         """It is read next."""
-        self._text, self._at = text + self.unread, 0
+        if text:
+            self._text, self._at = text + self.unread, 0
 
     def take(self) -> str:
         """All that was read since the last take."""
@@ -140,6 +147,43 @@ class Reader:
                 return match[0] if match else None
             yield
 
+    def peek_match(self, delimiter: Delimiter) -> Reading[Match[str] | None]:
+        while not self._ended and delimiter.is_undecided(self._text, self._at):
+            yield
+        return delimiter.match(self._text, self._at)
+
+    def read_match(self, delimiter: Delimiter) -> Reading[Match[str] | None]:
+        """Reads it if it comes next."""
+        found = yield from self.peek_match(delimiter)
+        if found:
+            self._advance(found.end())
+        return found
+
+    def read_closing(self, delimiter: Delimiter) -> Reading[bool]:
+        """Whether it comes next. It is read, as is a beginning of it with which the text ends."""
+        found = yield from self.peek_match(delimiter)
+        may_be_cut = self._ended and not (found and self.ended_by_model)
+        if may_be_cut and delimiter.is_undecided(self._text, self._at):
+            self._advance(len(self._text))
+        elif found:
+            self._advance(found.end())
+        return found is not None
+
+    def pass_to(
+        self, delimiter: Delimiter, sink: Callable[[str], object], spare_cut_off: bool = False
+    ) -> Reading[bool]:
+        """As `pass_on`. With `spare_cut_off`, a beginning of it that ends the text stays unread."""
+        while True:
+            found, end = delimiter.search(self._text, self._at), len(self._text)
+            if not self._ended or (spare_cut_off and not found):
+                end = delimiter.first_undecided(self._text, self._at)
+            is_found = found is not None and found.start() < end
+            if (end := min(end, found.start()) if found else end) > self._at:
+                sink(self._advance(end))
+            if is_found or self._ended:
+                return is_found
+            yield
+
     def until(self, marker: str) -> Reading[str]:
         """Reads up to and with the marker, and gives the text before it."""
         pieces: list[str] = []
@@ -197,6 +241,20 @@ class Reader:
         """Whether the text from `at` is a proper beginning of an option."""
         left = len(self._text) - at
         return any(left < len(o) and o.startswith(self._text[at:]) for o in options)
+
+
+def read_whole(text: str, read: Callable[[Reader], Reading[_Result]]) -> _Result:
+    """What `read` gives for a text that has ended. It must read all of it."""
+    reader = Reader()
+    reader.feed(text.strip())
+    reader.end(by_model=True)
+    try:
+        next(read(reader))
+    except StopIteration as done:
+        if not reader.unread:
+            result: _Result = done.value
+            return result
+    raise MalformedError
 
 
 @lru_cache(maxsize=64)

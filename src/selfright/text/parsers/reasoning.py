@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import enum
-from typing import ClassVar
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from selfright.text.markers import THINK_END, THINK_START
+from selfright.text.parsers.delimiter import any_of, unescaped
+from selfright.text.parsers.response_template import Field
 
 
 class Thinking(enum.Enum):
@@ -14,12 +17,27 @@ class Thinking(enum.Enum):
     OFF = enum.auto()  # it is all content
 
 
+@dataclass(frozen=True)
+class Channels:
+    """For a format whose answer has an opening too."""
+
+    anchor: str  # a pattern for what precedes each of the assistant's messages
+    thought: Field
+    answer: Field
+
+    def begun_in(self, prompt: str) -> str:
+        anchors = any_of(self.anchor).all_in(prompt)
+        return prompt[anchors[-1].end() :] if anchors else ""
+
+
 class ReasoningFormat:
     """One instance serves every request, so it keeps no state of a reply."""
 
     name: ClassVar[str]
-    start: ClassVar[str] = THINK_START
-    end: ClassVar[str] = THINK_END
+    start: str = THINK_START
+    end: str = THINK_END
+    no_thought: str = ""  # begins the reply if thinking is off, and the template has no switch
+    channels: Channels | None = None
 
     def __init__(self, template: str = "") -> None:
         self.template = template
@@ -28,6 +46,19 @@ class ReasoningFormat:
     def recognises(cls, template: str) -> bool:
         """Whether a chat template's source shows that its model thinks in this format."""
         return False
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """Texts whose special tokens the parser must see."""
+        if (channels := self.channels) is None:
+            return self.start, self.end
+        fields = (channels.thought, channels.answer)
+        patterns = (channels.anchor, *(field.opening + field.closing for field in fields))
+        return tuple(map(unescaped, patterns))
+
+    def variables(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The chat template's variables, in the model's own terms."""
+        return given
 
     def thinks_unprompted(self, requested: bool | None) -> bool:
         """Whether a reply is reasoning from its first word, on a template that shows no markers."""
@@ -78,3 +109,21 @@ class DeepSeekV3(ReasoningFormat):
 
     def thinks_unprompted(self, requested: bool | None) -> bool:
         return bool(requested)
+
+
+class Gemma4(ReasoningFormat):
+    name = "gemma4"
+    start, end = "<|channel>thought", "<channel|>"
+
+    @classmethod
+    def recognises(cls, template: str) -> bool:
+        return "<|channel>" in template and cls.end in template
+
+
+class Mistral(ReasoningFormat):
+    name = "mistral"
+    start, end = "[THINK]", "[/THINK]"
+
+    @classmethod
+    def recognises(cls, template: str) -> bool:
+        return cls.end in template

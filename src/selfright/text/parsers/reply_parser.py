@@ -97,7 +97,12 @@ class ReplyParser:
             if (yield from reader.peek(*leading)):
                 yield from self._read_calls(calls)
         self._content()
-        while (yield from reader.pass_on(openers, self._content)):
+        opening = calls.opening if calls and not (expected.enforced and openers) else None
+        while (
+            yield from reader.pass_to(opening, self._content)
+            if opening
+            else reader.pass_on(openers, self._content)
+        ):
             assert calls is not None
             yield from self._read_calls(calls)
         if not self._after_call and self._blanks:

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from selfright.text.grammar.builder import Grammar
+from selfright.text.parsers.delimiter import Delimiter
 from selfright.text.parsers.json_values import to_json as to_json
-from selfright.text.parsers.reader import MalformedError, Reader, Reading
+from selfright.text.parsers.reader import MalformedError, Reader, Reading, read_whole
 
 Schemas = Mapping[str, dict[str, Any]]  # each tool's parameters, by the tool's name
 
@@ -38,11 +39,12 @@ class ToolFormat(ABC):
     """One instance serves every request, so it keeps no state of a reply."""
 
     name: ClassVar[str]
-    openers: ClassVar[tuple[str, ...]] = ()  # texts that begin calls, anywhere in a reply
-    leading_openers: ClassVar[tuple[str, ...]] = ()  # those that count only at a reply's start
-    outside_grammar: ClassVar[tuple[str, ...]] = ()  # those that count only if none is enforced
-    markers: ClassVar[tuple[str, ...]] = ()  # texts that a vocabulary may hold as special tokens
-    ends_thinking: ClassVar[tuple[str, ...]] = ()  # a call's beginning, in mid-thought
+    openers: tuple[str, ...] = ()  # texts that begin calls, anywhere in a reply
+    leading_openers: tuple[str, ...] = ()  # those that count only at a reply's start
+    outside_grammar: tuple[str, ...] = ()  # those that count only if none is enforced
+    markers: tuple[str, ...] = ()  # texts whose special tokens it must see
+    ends_thinking: tuple[str, ...] = ()  # a call's beginning, in mid-thought
+    opening: Delimiter | None = None  # counts in the place of `openers`, if no grammar holds those
 
     def __init__(self, template: str = "") -> None:
         self.template = template
@@ -86,6 +88,25 @@ def call_from_object(call: dict[str, Any]) -> Call:
     if not name or not isinstance(name, str) or not isinstance(arguments, dict | None):
         raise MalformedError
     return Call(name, arguments or {})
+
+
+def whole_calls(
+    text: str, read: Callable[[Reader, Schemas, Emit], Reading[None]], tools: Schemas
+) -> list[Call]:
+    """Of a text that has ended, and that is nothing but calls."""
+    calls: list[Call] = []
+    pieces: list[str] = []
+
+    def emit(given: Call | CallPiece) -> None:
+        if isinstance(given, Call):
+            return calls.append(given)
+        pieces.append(given.text)
+        if given.last:
+            calls.append(Call(given.name, json.loads("".join(pieces))))
+            pieces.clear()
+
+    read_whole(text, lambda reader: read(reader, tools, emit))
+    return calls
 
 
 def json_calls(grammar: Grammar, tools: Schemas, head: Callable[[str], str]) -> str:

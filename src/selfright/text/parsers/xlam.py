@@ -8,15 +8,10 @@ from selfright.text.grammar.builder import Grammar
 from selfright.text.markers import MISTRAL_CALLS, TOOL_CALL_END, TOOL_CALL_START
 from selfright.text.parsers.call_objects import FENCE, read_calls
 from selfright.text.parsers.reader import Reader, Reading
-from selfright.text.parsers.tool_format import (
-    Call,
-    Emit,
-    Schemas,
-    ToolFormat,
-    json_calls,
-    repeated,
-    to_json,
-)
+from selfright.text.parsers.spelling import CALL_OBJECT, Spelling
+from selfright.text.parsers.tool_format import Call, Emit, Schemas, ToolFormat
+
+_LIST = Spelling("[", CALL_OBJECT, ", ", "]")
 
 
 class Xlam(ToolFormat):
@@ -37,8 +32,7 @@ class Xlam(ToolFormat):
             yield from reader.skip(TOOL_CALL_END)
 
     def write(self, calls: Sequence[Call]) -> str:
-        return to_json([vars(call) for call in calls])
+        return _LIST.write(calls)
 
     def grammar(self, grammar: Grammar, tools: Schemas, parallel: bool) -> dict[str, str]:
-        body = json_calls(grammar, tools, lambda name: f'{{"name": {to_json(name)}, "arguments": ')
-        return {"[": repeated(grammar, body + ' "}"', [", "], parallel) + ' "]"'}
+        return {"[": _LIST.after_opener(grammar, tools, parallel)}

@@ -75,6 +75,7 @@ class TokenizerCore:
         self.chat_template: str | dict[str, str] | None = (
             templates["default"] if list(templates) == ["default"] else templates or None
         )
+        self.response_template: Any = settings.get("response_template")
         self.added_tokens_decoder: dict[int, Any] = backend.get_added_tokens_decoder()
         added = self.added_tokens_decoder
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
