@@ -17,6 +17,8 @@ from selfright.text.grammar import compile_grammar
 from selfright.text.grammar.masks import new_matcher
 from selfright.text.grammar.vocabulary import wrap_tokenizer
 from selfright.text.parsers.events import Content, Reasoning, joined_calls
+from selfright.text.parsers.reasoning import Thinking
+from selfright.text.parsers.tool_format import Call
 from selfright.text.tokenization.tokenizer import Tokenizer
 from tests.support.wide import wide_only
 from tests.text.real_templates import chat_template
@@ -354,3 +356,18 @@ def test_gemma_is_held_to_nested_schemas_in_its_own_notation(model, allowed):
     assert allowed(turn, text)
     assert message(turn, text)[2] == [("f", {"edits": [{"at": 1, "old": 'a"'}, {}]})]
     assert not allowed(turn, text.replace("at:1", "at:true"))
+
+
+@pytest.mark.parametrize(
+    "name", [GEMMA, "trl/nemotron_3_nano", "trl/glm5_3", "deepseek-ai-DeepSeek-V3.2"]
+)
+def test_a_custom_tools_input_is_held_to_its_pattern_with_no_quotes(model, allowed, name):
+    held = {"input": {"type": "string", "pattern": '^(?:"a"(\\n.*)*)$'}}
+    tool = {"name": "f", "parameters": {"properties": held, "required": ["input"]}}
+    options = {"tool_choice": "required", "chat_template_kwargs": {"thinking": False}}
+    turn = ChatFormat(model(name)).prepare(ASK, tools=[tool], **options)
+    for text, fits in [('"a"', True), ('"a"\n<b>\\n\n', True), ('"b"', False)]:
+        written = turn.expected.tool_format.write([Call("f", {"input": text})] * 2)
+        written = "</think>" * (turn.expected.thinking is Thinking.OPEN) + written
+        assert allowed(turn, written) == fits
+        assert message(turn, *written)[2] == [("f", {"input": text})] * 2

@@ -128,6 +128,13 @@ class Grammar:
         pattern = re.sub(r"\A(?:\^|\\A)|(?<!\\)((?:\\\\)*)(?:\$|\\[Zz])\Z", r"\1", pattern)
         return f"/{regex_to_lark(pattern, 'd')}/" if pattern else '""'
 
+    def regex_until(self, pattern: str, end: str) -> str:
+        """A match that does not hold `end`, and then `end`, in one terminal: those are greedy."""
+        head, *rest = self._around_special(end)
+        body = f"({self.regex(pattern)} & ~/(?s:.*){_escaped(end.strip())}(?s:.*)/) {_quoted(head)}"
+        terminal = self._rules.setdefault((body, False), f"TERMINAL_{len(self._rules)}")
+        return f"{terminal} {self.text(''.join(rest))}"
+
     def json(self, schema: Any, whitespace: str | None = BOUNDED_WHITESPACE) -> str:
         """A JSON value that the schema admits. With `whitespace` None, it has no blanks."""
         schema, depth = self.parse(schema)

@@ -26,6 +26,8 @@ _OBJECT_KEYWORDS = {
     "definitions",
 }
 _LOCAL_REFERENCE = re.compile(r'(?<!\\)"\$ref": "#(?=[/"])')
+_WHOLE_PATTERN = re.compile(r"\^(\(\?:.+\))\$", re.S)
+_ANCHOR = re.compile(r"(?<![\\\[])\^|(?<!\\)\$")
 _JSON_NAMES = {"true": True, "false": False, "null": None}
 _MAX_BRANCHES = 64  # followed through $ref and anyOf, which may form a loop
 
@@ -94,11 +96,23 @@ def is_any_string(allowed: list[dict[str, Any]]) -> bool:
     return ANY_STRING in allowed and all(branch in (ANY_STRING, NULL) for branch in allowed)
 
 
+def whole_pattern(allowed: list[dict[str, Any]]) -> str | None:
+    """Of a parameter that is only a string held to ^(?:...)$, as a custom tool's input is."""
+    if len(allowed) != 1 or allowed[0] != ANY_STRING | {"pattern": allowed[0].get("pattern")}:
+        return None
+    found = _WHOLE_PATTERN.fullmatch(str(allowed[0]["pattern"]))
+    return found[1] if found and not _ANCHOR.search(found[1]) else None
+
+
+def is_never_quoted(allowed: list[dict[str, Any]]) -> bool:
+    return is_any_string(allowed) or whole_pattern(allowed) is not None
+
+
 def typed_value(text: str, allowed: list[dict[str, Any]], types: Types) -> Any:
     """What a value means that was written with no quotes."""
     if text in listed_strings(allowed):
         return text
-    if is_any_string(allowed):
+    if is_never_quoted(allowed):
         return None if NULL in allowed and text in ("null", "None") else text
     is_boolean = "string" not in types and text.strip().lower() in ("true", "false")
     try:

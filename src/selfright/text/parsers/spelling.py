@@ -16,8 +16,9 @@ from selfright.text.parsers.parameters import (
     NULL,
     branches,
     each_parameter,
-    is_any_string,
+    is_never_quoted,
     listed_strings,
+    whole_pattern,
 )
 from selfright.text.parsers.tool_format import Call, Schemas, repeated
 
@@ -91,7 +92,7 @@ class Spelling:
     def _parameter_term(
         self, grammar: Grammar, key: str, schema: Any, allowed: list[dict[str, Any]]
     ) -> str:
-        """Only JSON can hold a string to a pattern or a length, so such a string is quoted."""
+        """A string with other constraints than these is quoted, since only JSON can hold it."""
 
         def in_json(schema: Any) -> str:
             start, end = self.parameter.split("{value}")
@@ -99,13 +100,15 @@ class Spelling:
             return f"{start} {self._value_term(grammar, schema)} {grammar.text(end)}"
 
         listed = listed_strings(allowed)
-        if not (self.string_parameter and (listed or is_any_string(allowed))):
+        if not (self.string_parameter and (listed or is_never_quoted(allowed))):
             return in_json(schema)
         start, end = self.string_parameter.split("{value}")
         writes_alike = self.string_parameter == self.parameter
         if listed:
             values = [*listed, "null"] if NULL in allowed and writes_alike else listed
             value = grammar.choice([value + end for value in values])
+        elif pattern := whole_pattern(allowed):
+            value = grammar.regex_until(pattern, end)
         else:
             value = f"{grammar.text_until(end.strip())} {grammar.text(end[len(end.rstrip()) :])}"
         term = f"{grammar.text(_filled(start, key=key))} {value}"

@@ -11,7 +11,7 @@ from typing import Any
 from selfright.text.parsers.delimiter import any_of
 from selfright.text.parsers.json_values import Write, copy_value, escaped, to_json
 from selfright.text.parsers.parameter_types import ANY, Types, declared_names, parameter_types
-from selfright.text.parsers.parameters import ANY_STRING, branches, is_any_string, typed_value
+from selfright.text.parsers.parameters import ANY_STRING, branches, is_never_quoted, typed_value
 from selfright.text.parsers.reader import MalformedError, Reader, Reading
 from selfright.text.parsers.response_template import Field
 from selfright.text.parsers.tool_format import CallPiece, Emit, Schemas, strict_json
@@ -101,7 +101,7 @@ class TaggedParameters:
             yield from reader.read_closing(self._tail)
             return
         doubtful: tuple[str, ...] = ("null", "None") if "null" in types else ()
-        doubtful += () if is_any_string(allowed) else ('"',)
+        doubtful += () if is_never_quoted(allowed) else ('"',)
         if types - {"null"} == {"string"} and not (yield from reader.peek(*doubtful)):
             write(label + '"')
             yield from self._pass_value(reader, lambda text: write(escaped(text)), awaited)
