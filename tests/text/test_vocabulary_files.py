@@ -152,6 +152,20 @@ def test_llama_3s_tokenizer_model_is_tiktokens(ranked, prose, tmp_path):
     assert ours.decode(ours.encode(prose)) == prose
 
 
+def test_kimis_tiktoken_model_cuts_words_at_capitals_and_at_chinese(ranked, prose, tmp_path):
+    whole = [base64.b64encode(word.encode()).decode() for word in ("theThe", "the中", "中")]
+    lines = "".join(f"{token} {rank}\n" for rank, token in enumerate([*ranked, *whole]))
+    (tmp_path / "tiktoken.model").write_text(lines)
+    think = len(ranked) + 5
+    settings = listed({think: "<think>"}, special=False) | {"tokenizer_class": "TikTokenTokenizer"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    ours = Tokenizer.load(tmp_path)
+    assert ours.tokenize("theThe") == ["the", "The"]
+    assert ours.encode("the中<think>") == [*ours.encode("the"), len(ranked) + 2, think]
+    assert ours.decode([think], skip_special_tokens=True) == "<think>"
+    assert ours.decode(ours.encode(prose)) == prose
+
+
 def test_a_damaged_file_is_named(trained, tmp_path):
     whole = trained["llama"]
     for data in (b"", whole[:999], whole[:-9], b"{}", b"version https://git-lfs.github.com/spec"):

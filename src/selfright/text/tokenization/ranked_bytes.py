@@ -8,7 +8,7 @@ from base64 import b64decode
 from typing import Any
 
 import tokenizers
-from tokenizers import Regex, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers
 
 from selfright.text.tokenization.sentencepiece import halves
 from selfright.text.tokenization.spelling import BYTE_OF
@@ -44,17 +44,17 @@ def is_tiktoken(data: bytes) -> bool:
     return re.match(rb"[\w+/]+=* 0\r?\n", data) is not None
 
 
-def from_tiktoken(data: bytes, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    from selfright.weights.gguf.tokenizer import gpt4_style
-
+def from_tiktoken(data: bytes, settings: dict[str, Any], pattern: str) -> tokenizers.Tokenizer:
+    """The file does not say how text is cut into words."""
     words = data.split()
     if list(map(int, words[1::2])) != list(range(len(words) // 2)) or len(words) % 2:
         raise ValueError("its ranks have a gap")
-    backend = _byte_level([], list(map(b64decode, words[::2])), *gpt4_style(r"\p{L}", 3))
-    listed = {int(i): t["content"] for i, t in settings.get("added_tokens_decoder", {}).items()}
+    backend = _byte_level([], list(map(b64decode, words[::2])), pattern)
+    listed = {int(i): entry for i, entry in settings.get("added_tokens_decoder", {}).items()}
     first = len(words) // 2
     places = range(first, first + _limited(max(listed, default=0) + 1 - first))
-    backend.add_special_tokens([listed.get(i, f"<|reserved_token_{i}|>") for i in places])
+    entries = (listed.get(i, {"content": f"<|reserved_token_{i}|>"}) for i in places)
+    backend.add_tokens([AddedToken(e["content"], special=e.get("special", True)) for e in entries])
     return backend
 
 

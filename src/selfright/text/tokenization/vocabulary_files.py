@@ -26,6 +26,7 @@ def read_vocabulary(folder: Path, kind: str | None, settings: Settings) -> token
         (("vocab.txt",), _word_piece, ("Bert",)),
         *(((name,), _pieces, sentencepiece.CLASSES) for name in _PIECE_FILES),
         (("tekken.json",), _tekken, (*sentencepiece.CLASSES, "MistralCommonBackend")),
+        (("tiktoken.model",), _kimi, ("TikToken",)),
     )
     present = [each for each in schemes if all((folder / name).is_file() for name in each[0])]
     # Those of its own class come first.
@@ -43,8 +44,8 @@ def read_vocabulary(folder: Path, kind: str | None, settings: Settings) -> token
             raise CheckpointError(f"{files} is not a valid tokenizer: {error}.") from error
     raise CheckpointError(
         f"{folder} holds no tokenizer: it needs tokenizer.json, tokenizer.model, tekken.json, "
-        "vocab.json with merges.txt, or vocab.txt. Name another with --tokenizer, such as the "
-        "base model's, or work on token ids with --skip-tokenizer-init."
+        "tiktoken.model, vocab.json with merges.txt, or vocab.txt. Name another with --tokenizer, "
+        "such as the base model's, or work on token ids with --skip-tokenizer-init."
     )
 
 
@@ -57,8 +58,16 @@ def _pieces(folder: Path, kind: str | None, settings: Settings) -> tokenizers.To
     if data.startswith(b"version "):
         raise ValueError("it is a Git LFS pointer, which git lfs pull replaces")
     if is_tiktoken(data):
-        return from_tiktoken(data, settings)
+        from selfright.weights.gguf.tokenizer import gpt4_style
+
+        return from_tiktoken(data, settings, *gpt4_style(r"\p{L}", 3))
     return sentencepiece.from_sentencepiece(data, kind, settings)
+
+
+def _kimi(folder: Path, kind: str | None, settings: Settings) -> tokenizers.Tokenizer:
+    from selfright.weights.gguf.tokenizer import KIMI
+
+    return from_tiktoken((folder / "tiktoken.model").read_bytes(), settings, *KIMI)
 
 
 def _tekken(folder: Path, kind: str | None, settings: Settings) -> tokenizers.Tokenizer:

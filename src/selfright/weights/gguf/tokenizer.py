@@ -63,7 +63,7 @@ def _by_case(ending: str, digits: int, after_signs: str = r"\r\n/", letters: str
 TEKKEN = _by_case("", 1)
 _GPT4 = gpt4_style(r"\p{L}", 3)
 _GPT4O = (_by_case(f"{_CONTRACTION}?", 3),)
-_KIMI = (r"\p{Han}+|" + _by_case(f"{_CONTRACTION}?", 3, r"\r\n", r"&&[^\p{Han}]"),)
+KIMI = (r"\p{Han}+|" + _by_case(f"{_CONTRACTION}?", 3, r"\r\n", r"&&[^\p{Han}]"),)
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 _DEEPSEEK3 = (
     r"\p{N}{1,3}",
@@ -84,7 +84,7 @@ _SPLITTINGS = {
         "tekken pixtral": _Splitting((TEKKEN,), whole_words=True, adds_start=True),
         "gpt-4o llama4": _Splitting(_GPT4O, whole_words=True),
         "minimax-m2": _Splitting(_GPT4O, composes=True),
-        "kimi-k2": _Splitting(_KIMI, whole_words=True),
+        "kimi-k2": _Splitting(KIMI, whole_words=True),
         "deepseek-coder": _Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
         "deepseek-v3": _Splitting(_DEEPSEEK3),
     }.items()

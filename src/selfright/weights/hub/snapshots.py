@@ -17,7 +17,7 @@ from selfright.weights.files.layout import TRANSFORMER_CONFIGS, read_json
 _LISTING_VERSION = 1
 _TOKENIZERS = (
     *("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model"),
-    *("sentencepiece.bpe.model", "tekken.json"),
+    *("sentencepiece.bpe.model", "tekken.json", "tiktoken.model"),
 )
 _ONLY_IF_ALONE = ("sentencepiece.bpe.model", "tekken.json")  # large, and tokenizer.json comes first
 _BESIDE_TOKENIZERS = (
