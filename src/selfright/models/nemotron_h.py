@@ -73,7 +73,7 @@ class NemotronH(Transformer):
     architectures = ("NemotronHForCausalLM",)
     model_types = ("nemotron_h",)
     inert_settings = (
-        *("rope_theta", "partial_rotary_factor", "norm_eps", "rms_norm_eps"),  # never read
+        *("rope_theta", "partial_rotary_factor", "*norm_eps", "mamba_proj_bias"),  # never read
         *("chunk_size", "moe_shared_expert_overlap", "residual_in_fp32"),  # how, and not what
         "rescale_prenorm_residual",  # for initialising
     )
@@ -85,7 +85,6 @@ class NemotronH(Transformer):
         self.eps = settings.number("layer_norm_epsilon", 1e-5)
         self.activation = settings.activation("mlp_hidden_act", "relu2")
         self.mlp_bias = settings.flag("mlp_bias", False)
-        settings.only("mamba_proj_bias", settings.flag("use_bias", False))
         self.pattern = self._pattern()
         source.ignored.append("mtp.*")  # predicts further tokens, for drafting
 
