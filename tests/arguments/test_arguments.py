@@ -86,6 +86,7 @@ def test_no_options_mean_the_defaults():
         ("--mm-processor-kwargs.max_pixels 4096", "hf_overrides", {"max_pixels": 4096}),
         ("--limit-mm-per-prompt.image 0", "language_model_only", True),
         ("--speculative-config off", "speculative", None),
+        ("""-sc '{"method": "glm4_moe_mtp"}'""", "speculative", SpeculativeConfig(method="mtp")),
         ("""-sc '{"method": "eagle3", "model": "e"}'""", "speculative", SpeculativeConfig()),
         (
             """-sc '{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 1}'""",

@@ -16,9 +16,9 @@ from selfright.system import log
 logger = log.get_logger(__name__)
 
 _FLAG = "--speculative-config"
-_METHODS = ("ngram", "suffix", "draft_model")
-# Methods that need heads trained for the model. Most families of them have several names.
-_TRAINED_HEADS = ("eagle", "mtp", "medusa", "mlp_speculator", "dflash", "dspark", "dfly")
+_METHODS = ("ngram", "suffix", "draft_model", "mtp")
+# Methods that need heads trained apart from the model. Most families of them have several names.
+_TRAINED_HEADS = ("eagle", "medusa", "mlp_speculator", "dflash", "dspark", "dfly")
 _LIMITS = {"num_speculative_tokens": 64, "prompt_lookup_min": 1024, "prompt_lookup_max": 1024}
 
 
@@ -32,6 +32,10 @@ def speculative_config(options: dict[str, Any] | str | None) -> SpeculativeConfi
         model = None
     method: Any = str(options.pop("method", "draft_model" if model else "suffix")).lower()
     method = method.removesuffix("_gpu")
+    if method.endswith("mtp"):  # vLLM has a name for each family's, and takes the model's own too
+        method = "mtp"
+        options |= {"model": model} if model else {}
+        model = None
     if any(name in method for name in _TRAINED_HEADS):
         logger.info("%s's method %s has no effect: drafts come from suffix matches.", _FLAG, method)
         return SpeculativeConfig()

@@ -122,7 +122,7 @@ class DeepseekV3(Llama):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self.settings.only("moe_layer_freq", 1)
-        self.skip_drafting_layers()
+        self.load_drafting_layers()
 
     @cached_property
     def rope(self) -> Rope:

@@ -58,7 +58,7 @@ class Glm4Moe(Llama):
     def __init__(self, source: Source) -> None:
         self.has_qk_norms = self.settings_of(source.checkpoint.config).flag("use_qk_norm", False)
         super().__init__(source)
-        self.skip_drafting_layers()
+        self.load_drafting_layers()
 
     def mixer(self, layer: Scope, index: int) -> Mixer:
         bias = self.settings.flag("attention_bias", False)

@@ -18,6 +18,7 @@ from selfright.models.blocks import (
     load_qkv,
 )
 from selfright.models.blocks.rope import RopeSettings
+from selfright.models.draft_head import DraftHead, HeadNames, should_draft
 from selfright.models.source import Scope, Source
 from selfright.models.transformer import Transformer
 from selfright.ops import Attention, Ops, Rope, Tensor
@@ -77,11 +78,37 @@ class Llama(Transformer):
         head = source.root.find(*self.head_names, holding="weight")
         self.head = self.load_head(head, self.embedding)
 
-    def skip_drafting_layers(self) -> None:
-        """The layers after the last predict further tokens."""
+    def load_drafting_layers(self) -> None:
+        """The layers after the last predict further tokens. Only the first is ever used."""
         extra = self.settings.count("num_nextn_predict_layers", 1, least=0)
         after = range(self.depth, self.depth + extra)
         self.source.ignored.extend(f"{(self.body / 'layers' / index).name}.*" for index in after)
+        if extra:
+            self.load_draft_head(self.body / "layers" / self.depth, HeadNames())
+
+    def load_draft_head(self, scope: Scope, names: HeadNames) -> None:
+        if self.head is None or not should_draft(self.source, scope / names.joint / "weight"):
+            return
+        layer, hidden = scope / names.layer, self.hidden
+        self.draft_head = DraftHead(
+            self.embedding,
+            self.head,
+            self.norm(scope / names.token_norm, hidden),
+            self.norm(scope / names.hidden_norm, hidden),
+            (scope / names.joint).linear(hidden, 2 * hidden, role="values").matrix,
+            Layer(
+                self.norm(layer / "input_layernorm", hidden),
+                self.draft_mixer(layer),
+                self.norm(layer / "post_attention_layernorm", hidden),
+                self.mlp(layer / "mlp", self.depth - 1),
+            ),
+            self.norm(scope / names.final_norm, hidden),
+            self.depth,
+        )
+
+    def draft_mixer(self, layer: Scope) -> Mixer:
+        """Attention that needs nothing from another layer, and has no window."""
+        return self.mixer(layer, 0)
 
     def embed(self, ops: Ops) -> Tensor:
         return ops.embed(self.embedding)

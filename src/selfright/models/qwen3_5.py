@@ -17,12 +17,15 @@ from selfright.models.blocks import (
 from selfright.models.blocks.delta_net import GatedDeltaNet
 from selfright.models.blocks.experts import MixtureOfExperts
 from selfright.models.blocks.shard import Shard
+from selfright.models.draft_head import HeadNames
 from selfright.models.llama import Llama
 from selfright.models.source import Scope, Source, split_heads
 from selfright.models.vision.qwen import three_axis_rope
 from selfright.models.vision.qwen3 import Qwen3_5Tower
 from selfright.ops import Ops, Rope, Router, Tensor
 from selfright.ops.matrices import Linear
+
+_HEAD_NAMES = HeadNames("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "layers.0", "norm")
 
 
 class Qwen3_5(Llama):
@@ -36,7 +39,8 @@ class Qwen3_5(Llama):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self.settings.only("attn_output_gate", True)
-        source.ignored.append("mtp.*")  # predicts further tokens, for drafting
+        source.ignored.append("mtp.*")
+        self.load_draft_head(source.root / "mtp", _HEAD_NAMES)
         self.vision = Qwen3_5Tower.load(source, self.hidden)
 
     def norm(self, scope: Scope, size: int) -> RMSNorm:
@@ -51,7 +55,12 @@ class Qwen3_5(Llama):
         period = self.settings.count("full_attention_interval", 4)
         if self.layer_is(index, "linear_attention", default=(index + 1) % period > 0):
             return self.delta_net(layer / "linear_attn", self.settings, self.hidden, self.eps)
-        scope = layer / "self_attn"
+        return self.gated_attention(layer / "self_attn", index)
+
+    def draft_mixer(self, layer: Scope) -> Mixer:
+        return self.gated_attention(layer / "self_attn", 0)
+
+    def gated_attention(self, scope: Scope, index: int) -> SelfAttention:
         bias = self.settings.flag("attention_bias", False)
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         gated_q, k, v = load_qkv(scope, self.hidden, 2 * queries, keys, bias)

@@ -14,6 +14,7 @@ import numpy as np
 
 from selfright.models.blocks import Layer, run_layers
 from selfright.models.blocks.rope import RopeSettings
+from selfright.models.draft_head import HIDDEN, DraftHead
 from selfright.models.interface import Outputs, TokenInput, VisionTower
 from selfright.models.pooling.head import Projection, Step, load_steps, logit_difference
 from selfright.models.pooling.pooler import Pooler
@@ -45,6 +46,7 @@ class Transformer(ABC):
     logit_cap: float | None = None  # logits approach it smoothly, and never pass it
     token_inputs: Mapping[str, TokenInput] = MappingProxyType({})
     vision: VisionTower | None = None
+    draft_head: DraftHead | None = None  # only if the options ask for it
     _scoring_head: Matrix | None = None  # the output head, if a score is made of its logits
 
     def __init__(self, source: Source) -> None:
@@ -84,7 +86,11 @@ class Transformer(ABC):
         """From the last layer's result to the head's input."""
 
     def forward(self, ops: Ops) -> Outputs:
-        return self.logits(ops, self.hidden_states(ops))
+        if self.draft_head is None:
+            return self.logits(ops, self.hidden_states(ops))
+        every_row = run_layers(ops, self.embed(ops), self.layers, select_outputs=False)
+        hidden = self.finish(ops, every_row)
+        return {"logits": self.logits(ops, ops.select_outputs(hidden)), HIDDEN: hidden}
 
     def hidden_states(self, ops: Ops) -> Tensor:
         """The head's input, for the rows that the batch wants results for."""

@@ -8,7 +8,7 @@ import msgspec
 
 
 class SpeculativeConfig(msgspec.Struct, frozen=True, kw_only=True):
-    method: Literal["ngram", "suffix", "draft_model"] = "suffix"
+    method: Literal["ngram", "suffix", "draft_model", "mtp"] = "suffix"
     num_speculative_tokens: int = 16
     prompt_lookup_min: int = 2
     prompt_lookup_max: int = 32

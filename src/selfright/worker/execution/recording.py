@@ -8,8 +8,10 @@ from selfright import ops
 from selfright.backends import create_backend
 from selfright.backends.interface import Backend, BackendOptions, Footprint, Program
 from selfright.models.blocks.shard import Shard
+from selfright.models.draft_head import DraftHead
 from selfright.models.interface import Model, Outputs
 from selfright.models.registry import build_model
+from selfright.models.transformer import Transformer
 from selfright.ops.matrices import Matrix
 from selfright.ops.recording import Windows
 from selfright.ops.tables import assign_tables, choose_tables
@@ -20,6 +22,7 @@ from selfright.weights.checkpoint import Checkpoint
 from selfright.worker.scheduling.scheduler import StepLimits
 
 _LEAST_OUTPUTS = 64  # room for drafts and prompt logprobs, however few sequences may run
+MOST_DRAFTED = 32  # sequences in a step that a head drafts for: a fuller one has no time to spare
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Recording:
     adapter_bytes: int = 0  # with every slot at the highest rank
     whole: Model | None = None  # of which `model` may be a shard
     windows: Windows = (None,)
+    draft_head: tuple[DraftHead, Program] | None = None  # whole, on the leading rank
 
     def footprint(self) -> Footprint:
         """With a page for each of its tables counted as one."""
@@ -111,9 +115,13 @@ def record(
     vision_program = None
     if tower := model.vision:
         vision_program = backend.record(tower.forward, tower.max_rows, tower.max_rows)
-    return Recording(
+    recording = Recording(
         model, context, limits, backend, program, vision_program, adapter_bytes, whole, windows
     )
+    if isinstance(whole, Transformer) and (head := whole.draft_head) and shard.leads:
+        drafting = backend.record(head.forward, limits.rows, MOST_DRAFTED)
+        recording = replace(recording, draft_head=(head, drafting))
+    return recording
 
 
 def _adapter_bytes(backend: Backend, config: EngineConfig, model: Model) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,8 @@ class Runner:
         self.adapters = adapters
         self.sampler = Sampler(program, model.vocab_size, self._fatal)
         self.pooling = PoolReader(model.pooler, program) if model.pooler else None
+        # It sees each run's outcomes while the program's results are still there.
+        self.follower: Callable[[list[Outcome]], None] | None = None
         self.images: ImageEncoder | None = None
         if model.vision and recording.vision_program:
             self.images = ImageEncoder(model.vision, recording.vision_program)
@@ -46,7 +49,10 @@ class Runner:
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
         """It raises only for what no one sequence can be blamed for."""
         launched, failures = self.launch(chunks)
-        return failures + self.read(launched)
+        outcomes = self.read(launched)
+        if outcomes and self.follower:
+            self.follower(outcomes)
+        return failures + outcomes
 
     def launch(self, chunks: list[Chunk]) -> tuple[list[Chunk], list[Outcome]]:
         """The chunks that went into the model, and those that failed before it."""

@@ -2,44 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from selfright.backends.interface import Draw
 from selfright.cache.allocation import Allocation
 from selfright.cache.keys import PageKeys
 from selfright.cache.manager import Cache
 from selfright.worker.execution.batch import BatchBuilder
 from selfright.worker.execution.recording import Recording
-from selfright.worker.sampling.rules import plain_draw, uniform
 from selfright.worker.scheduling.cost_model import CostModel
 from selfright.worker.scheduling.sequence import Chunk, Sequence
-from selfright.worker.speculation.proposer import MARGIN, room_for_drafts, step_cost
+from selfright.worker.speculation.drafting import PRIOR, Drafted, Drafter
+from selfright.worker.speculation.proposer import room_for_drafts
 
-_PRIOR = 0.8
 _CATCH_UP_ROWS = 128  # in one step, so that reading a long prompt stalls no stream
 
 
-@dataclass(eq=False)
-class _DraftSequence:
+@dataclass(eq=False, kw_only=True)
+class _DraftSequence(Drafted):
     """A sequence as the draft model has seen it, which may be well behind."""
 
-    sequence: Sequence
     allocation: Allocation
-    chance: float = _PRIOR  # that a draft is right, given those before it
-    drafts: list[int] = field(default_factory=list)
-    drafted_at: int = 0
-
-    def learn(self) -> None:
-        if not self.drafts:  # drift back to the prior, so that the sequence is tried again
-            self.chance += (_PRIOR - self.chance) * 0.01
-        for draft, token in zip(self.drafts, self.sequence.tokens[self.drafted_at :], strict=False):
-            self.chance += ((draft == token) - self.chance) * 0.1
-            if draft != token:
-                break
-        self.drafts, self.drafted_at = [], len(self.sequence.tokens)
 
 
-class DraftModelProposer:
+class DraftModelProposer(Drafter):
     """It has a cache of its own, and runs only in steps where its drafts are expected to pay."""
 
     def __init__(
@@ -47,14 +32,11 @@ class DraftModelProposer:
     ) -> None:
         self._draft = draft
         self._cache = cache
-        self._cost_model = cost_model
-        self._most = most
         self._rows = min(draft.limits.rows, _CATCH_UP_ROWS)
         self._vocab_size = min(draft.model.vocab_size, target.model.vocab_size)
         # Reading the weights is what a small step spends its time on.
-        self._cost = (
-            draft.backend.footprint().weight_bytes / target.backend.footprint().weight_bytes
-        )
+        cost = draft.backend.footprint().weight_bytes / target.backend.footprint().weight_bytes
+        super().__init__(cost_model, cost, most)
         self._sequences: dict[int, _DraftSequence] = {}
 
     def propose(self, chunks: list[Chunk], rows: int) -> list[tuple[Chunk, list[int]]]:
@@ -64,7 +46,7 @@ class DraftModelProposer:
         for drafted in self._sequences.values():
             drafted.learn()
         chances = [drafted.chance for drafted in self._sequences.values()]
-        chances += [_PRIOR] * (len(chunks) - len(chances))
+        chances += [PRIOR] * (len(chunks) - len(chances))
         depth = self._best_depth(sum(chances) / len(chances), chunks, rows // len(chunks))
         if not depth:
             return []
@@ -79,17 +61,6 @@ class DraftModelProposer:
     def forget(self) -> None:
         self._cache.forget_prefixes()
 
-    def _best_depth(self, chance: float, chunks: list[Chunk], most: int) -> int:
-        cost_of = step_cost(self._cost_model, chunks)
-        plain = cost_of(len(chunks))
-        best, best_speed, tokens = 0, (1 + MARGIN) / plain, 1.0
-        for depth in range(1, min(most, self._most) + 1):
-            tokens += chance**depth
-            cost = cost_of(len(chunks) * (depth + 1)) + depth * self._cost * plain
-            if tokens / cost > best_speed:
-                best, best_speed = depth, tokens / cost
-        return best
-
     def _track(self, sequence: Sequence) -> _DraftSequence | None:
         length = len(sequence.tokens)
         if sequence.spec.images or length + self._most > self._draft.context:
@@ -100,7 +71,7 @@ class DraftModelProposer:
             if allocation is None:
                 return None
             self._sequences[sequence.arrival] = _DraftSequence(
-                sequence, allocation, drafted_at=length
+                sequence, allocation=allocation, drafted_at=length
             )
         return self._sequences[sequence.arrival]
 
@@ -127,7 +98,7 @@ class DraftModelProposer:
         writing = list(depths)
         while builder.tokens:
             self._draft.program.run(builder.build())
-            draws = [self._draw(drafted, row) for row, drafted in enumerate(writing)]
+            draws = [drafted.draw(row, self._vocab_size) for row, drafted in enumerate(writing)]
             builder, going_on = BatchBuilder(self._draft.model.token_inputs), []
             for drafted, drawn in zip(writing, self._draft.program.sample(draws), strict=True):
                 if drawn.token < 0:
@@ -140,11 +111,3 @@ class DraftModelProposer:
             writing = going_on
         for drafted, stop in stops.items():
             self._cache.commit(drafted.allocation, stop)
-
-    def _draw(self, drafted: _DraftSequence, row: int) -> Draw:
-        """With the model's own random number, so that close distributions give the same token."""
-        sequence, sampling = drafted.sequence, drafted.sequence.spec.sampling
-        position = sequence.output_length + len(drafted.drafts)
-        draw = plain_draw(sampling, self._vocab_size)
-        draw.row, draw.uniform = row, uniform(sampling.seed, sequence.choice, position)
-        return draw

@@ -23,7 +23,7 @@ class LookupProposer:
     ) -> None:
         self._config = config
         self._cost_model = cost_model
-        self._history = OutputHistory() if share_outputs and config.method == "suffix" else None
+        self._history = OutputHistory() if share_outputs and config.method != "ngram" else None
         self._trackers: dict[int, MatchTracker] = {}
 
     def propose(self, chunks: list[Chunk], rows: int) -> list[tuple[Chunk, list[int]]]:

@@ -111,5 +111,6 @@ def _identity(
         *(code_digest(), family and Path(family).read_bytes(), np.__version__, platform.libc_ver()),
         *(checkpoint.local_fingerprint, checkpoint.config, options),
         *(settled.isa, settled.max_model_len, shard.windows, rank),
+        shard.draft_head is not None,  # it adds a layer to each page
     )
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

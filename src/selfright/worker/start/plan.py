@@ -237,6 +237,12 @@ def _notes(plan: Plan) -> list[str]:
         f"{' a rank' if plan.site.slots > 1 else ''}, set by {plan.cpus.source}, "
         f"with the {plan.isa} kernels."
     ]
+    speculative = plan.config.speculative
+    if speculative and speculative.method == "mtp" and not plan.target.draft_head:
+        notes.append(
+            "--speculative-config's method mtp has no effect, so drafts come from suffix matches: "
+            "it needs a checkpoint with a head that Selfright knows, and no --enable-lora."
+        )
     if settled is None:
         return notes
     tokens = settled.pages * plan.config.block_size

@@ -26,6 +26,7 @@ from selfright.worker.scheduling.cost_model import CostModel
 from selfright.worker.scheduling.grammar_compiler import GrammarCompiler
 from selfright.worker.scheduling.scheduler import Scheduler
 from selfright.worker.speculation.draft_model import DraftModelProposer
+from selfright.worker.speculation.head import HeadProposer
 from selfright.worker.speculation.lookup import LookupProposer
 from selfright.worker.speculation.proposer import Proposer
 from selfright.worker.start.keeping import open_store
@@ -68,6 +69,9 @@ def load(
         cache = _cache(config, settled, draft, bool(draft.footprint().state_bytes))
         most = config.speculative.num_speculative_tokens
         proposer = DraftModelProposer(draft, cache, target, cost_model, most)
+    elif config.speculative and target.draft_head:
+        most = config.speculative.num_speculative_tokens
+        proposer = HeadProposer(*target.draft_head, target, cost_model, most, config.block_size)
     elif config.speculative and not model.pooler:
         proposer = LookupProposer(config.speculative, cost_model, config.enable_prefix_caching)
     adapters = None
@@ -79,13 +83,17 @@ def load(
     cache = _cache(config, settled, target, plan.replica.keeps_state, store, ask)
     if isinstance(cache, LastingCache):
         cache.adopt(plan.site.resets)
-    needs_tokens = draft or model.token_inputs  # on the host, before the next step
+    # On the host, before the next step.
+    needs_tokens = draft or target.draft_head or model.token_inputs
     overlaps = hasattr(target.program, "start_sample") and not (needs_tokens or model.pooler)
+    runner = Runner(target, adapters, on_gpu=config.backend == "cuda")
+    if isinstance(proposer, HeadProposer):
+        runner.follower = proposer.follow
     return (OverlappedLoop if overlaps else StepLoop)(
         Scheduler(
             cache, target.limits, cost_model, by_priority=config.scheduling_policy == "priority"
         ),
-        Runner(target, adapters, on_gpu=config.backend == "cuda"),
+        runner,
         cost_model,
         GrammarCompiler(config, plan.checkpoint, model.vocab_size),
         proposer,
