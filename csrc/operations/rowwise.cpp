@@ -48,13 +48,17 @@ void add(Step& step, View a, View b, View out) {
 OPERATION(add);
 
 void gate(Step& step, View x, View gates, Activation activation, View out) {
+  const bool each = gates.width == x.width;
+  const int run = each ? x.width : x.width / gates.width;
   for_rows(step.pool, x.rows, x.width, [&](int row) {
     const float* from = gates.row(row);
-    const F32 whole_row = activate(splat(*from), activation);
-    for_lanes(x.width, [&](Lanes lanes) INLINED {
-      const F32 factor = gates.width == 1 ? whole_row : activate(lanes.load(from), activation);
-      lanes.store(out.row(row), lanes.load(x.row(row)) * factor);
-    });
+    for (int first = 0; first < x.width; first += run) {
+      const F32 shared = activate(splat(from[first / run]), activation);
+      for_lanes(run, [&](Lanes lanes) INLINED {
+        const F32 factor = each ? activate(lanes.load(from), activation) : shared;
+        lanes.store(out.row(row) + first, lanes.load(x.row(row) + first) * factor);
+      });
+    }
   });
 }
 OPERATION(gate);

@@ -23,6 +23,7 @@ def overridden(recipe, **overrides):
         ("lfm2", "conv.conv.weight"),
         ("lfm2_moe", "conv.conv.bias"),
         ("lfm2_moe", "expert_bias"),
+        ("lfm3", "post_operator_norm.weight"),
         *(("nemotron_super", name) for name in ("A_log", "dt_bias", ".D", "conv1d.bias")),
         ("nemotron_super", "mixer.norm.weight"),
         ("deepseek_v32", "indexer.k_norm.bias"),

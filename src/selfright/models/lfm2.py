@@ -82,7 +82,7 @@ class Lfm2(Llama):
     def mixer(self, layer: Scope, index: int) -> Mixer:
         attending = self.settings.items("full_attn_idxs", int, [index])
         if self.layer_is(index, "conv", default=index not in attending):
-            return self._convolution(layer / "conv")
+            return self.convolution(layer / "conv")
         scope, size = layer / "self_attn", self.head_dim
         return SelfAttention(
             self.attention_spec(index),
@@ -92,7 +92,7 @@ class Lfm2(Llama):
             (self.norm(scope / "q_layernorm", size), self.norm(scope / "k_layernorm", size)),
         )
 
-    def _convolution(self, scope: Scope) -> _ShortConvolution:
+    def convolution(self, scope: Scope) -> _ShortConvolution:
         width, bias = self.hidden, self.settings.flag("conv_bias", False)
         inputs = (scope / "in_proj").linear(3 * width, width, bias, role="values")
         return _ShortConvolution(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
@@ -29,8 +30,8 @@ _HEAD_NAMES = HeadNames("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "la
 
 
 class Qwen3_5(Llama):
-    architectures = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
-    model_types = ("qwen3_5", "qwen3_5_text")
+    architectures: ClassVar[Sequence[str]] = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
+    model_types: ClassVar[Sequence[str]] = ("qwen3_5", "qwen3_5_text")
     defaults: ClassVar = {"head_dim": 256, "partial_rotary_factor": 0.25}
     body_names = ("model.language_model", "model", "language_model", "")
     has_qk_norms = True
@@ -84,8 +85,8 @@ class _SharedExpert:
 
 
 class Qwen3_5Moe(Qwen3_5):
-    architectures = ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
-    model_types = ("qwen3_5_moe", "qwen3_5_moe_text")
+    architectures: ClassVar[Sequence[str]] = ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
+    model_types: ClassVar[Sequence[str]] = ("qwen3_5_moe", "qwen3_5_moe_text")
 
     def mlp(self, scope: Scope, index: int) -> FeedForward:
         self.settings.only("mlp_only_layers", [])

@@ -53,6 +53,7 @@ _BUILT_IN = (
     "idefics3:Idefics3",
     "lfm2:Lfm2",
     "lfm2:Lfm2Moe",
+    "lfm3:Lfm3",
     "llama:Llama",
     "llama4:Llama4",
     "mimo_v2:MiMoV2Flash",

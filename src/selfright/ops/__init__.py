@@ -213,9 +213,8 @@ class Ops:
 
     @operation
     def gate(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
-        """x * activation(gate). A gate of width 1 applies to the whole row."""
-        if gate.width != 1:
-            _same_size("the gate", gate.width, x.width)
+        """x * activation(gate). A narrower gate has one column for each equal run of x's."""
+        _divide("x", x.width, gate.width)
         return x.like()
 
     @operation

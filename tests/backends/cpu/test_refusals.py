@@ -58,7 +58,7 @@ MISSHAPEN = {
     "rms_norm": lambda ops, x, y: ops.rms_norm(x, vector(5), 1e-6),
     "layer_norm": lambda ops, x, y: ops.layer_norm(x, vector(16), vector(15), 1e-6),
     "add": lambda ops, x, y: ops.add(x, y),
-    "gate": lambda ops, x, y: ops.gate(x, y, "silu"),
+    "gate": lambda ops, x, y: ops.gate(x, ops.input("z", 3), "silu"),
     "rope's heads": lambda ops, x, y: ops.rope(x, angles(ops, 2), 5),
     "rope's angles": lambda ops, x, y: ops.rope(x, angles(ops, 5), 8),
     "rope's axes": lambda ops, x, y: angles(ops, 2, ints(0, 3)),

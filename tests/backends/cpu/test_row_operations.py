@@ -123,6 +123,7 @@ CASES = {
         for name in ACTIVATIONS
         for n in (1, 37)
     },
+    "gate-heads": Case(lambda ops, x, g: ops.gate(x, g, "sigmoid"), (57, 3)),
     "scale": Case(lambda ops, x: ops.scale(x, vector(1)), (37,)),
     "scale_by_position": Case(lambda ops, x: ops.scale_by_position(x, 0.3, 4, 1), (37,)),
     "clip": Case(lambda ops, x: ops.clip(x, vector_of([-0.5]), vector_of([1.25])), (37,)),

@@ -39,7 +39,7 @@ CHOSEN = """
     odd-head-float32 odd-head-int8 many-to-one-float16 window-5-float32 latent-int8 dense-odd
     experts-biases experts-clamped conv-37-4 delta-extreme-gates affine
     look_up scale scale_by_position soft_cap spread_outputs experts-factors
-    experts-ungated gate-relu2-1
+    experts-ungated gate-relu2-1 gate-heads
 """.split()  # noqa: SIM905
 FORMATS = [
     Dense("float16"),

@@ -1,6 +1,6 @@
 """Families with recurrent layers, and those with latent attention that came after DeepSeek V3."""
 
-from tests.support.recipes import EXPERTS, LLAMA, SMALL, Recipe
+from tests.support.recipes import EXPERTS, LLAMA, SMALL, WINDOW, Recipe
 
 _GROUPED = {**SMALL, "num_key_value_heads": 2}
 _DELTA_NET = {
@@ -100,6 +100,14 @@ RECIPES = {
         weights=_LFM2_NORMS,
         family=True,
         wrong={"routed_scaling_factor": 1.4, "norm_topk_prob": False},
+    ),
+    "lfm3": Recipe(
+        "Lfm3ForCausalLM",
+        {**_LFM2, "layer_types": ["conv", "sliding_attention", "full_attention"]}
+        | {"intermediate_size": 256, "head_dim": 48, "sliding_window": WINDOW},
+        weights=_LFM2_NORMS,
+        family=True,
+        wrong={"sliding_window": WINDOW + 1, "rope_parameters.sliding_attention.rope_theta": 9e3},
     ),
     "nemotron_nano": Recipe(
         "NemotronHForCausalLM",

@@ -241,7 +241,7 @@ class CudaOps(Exchanges):
             out = self._on.empty(*x.data.shape, dtype=dtype)
             self._on.launch(
                 rowwise.gate, (len(out), cdiv(x.width, _COLUMNS)), *_rows(x), *_rows(gate), out,
-                WIDTH=x.width, ONE_GATE=int(gate.width == 1), ACTIVATION=activation, BLOCK=_COLUMNS,
+                WIDTH=x.width, RUN=x.width // gate.width, ACTIVATION=activation, BLOCK=_COLUMNS,
             )  # fmt: skip
             return out
 

@@ -133,7 +133,8 @@ class Reference(Exchanges):
         return Wide(a.data + b.data)
 
     def gate(self, x: Wide, gate: Wide, activation: Activation) -> Wide:
-        return Wide(x.data * ACTIVATIONS[activation](gate.data))
+        factors = ACTIVATIONS[activation](gate.data)[..., None]
+        return Wide(x.heads(gate.width, x.width // gate.width) * factors)
 
     def scale(self, x: Wide, factor: Vector) -> Wide:
         return Wide(x.data * self._weight(factor))

@@ -148,7 +148,7 @@ class SelfAttention:
     output: Linear
     rope: Rope | None = None
     qk_norms: tuple[Norm, Norm] | None = None  # of each head or of all together, before rope
-    output_gate: Linear | None = None
+    output_gate: Linear | None = None  # of each column, or of each head
     causal: bool = True
     sinks: Vector | None = None  # for each head, a score that takes attention and gives no value
     distance_bias: Vector | None = None  # [heads, distances]
@@ -213,7 +213,7 @@ class SelfAttention:
             qkv=[outputs_of(layer, *cut) for layer, cut in zip(self.qkv, cuts, strict=False)],
             output=shard.inputs_of(self.output, heads, values),
             qk_norms=norms,
-            output_gate=None if gate is None else outputs_of(gate, heads, values),
+            output_gate=gate and outputs_of(gate, heads, gate.matrix.outputs // self.spec.heads),
             sinks=self.sinks and values_of(self.sinks, heads),
             distance_bias=bias and values_of(bias, heads, bias.size // self.spec.heads),
         )

@@ -33,11 +33,11 @@ def norm(x, stride, weight, bias, out, eps, SIZE: tl.constexpr, BLOCK: tl.conste
 @triton.jit
 def gate(
     x, stride, gates, gate_stride, out,
-    WIDTH: tl.constexpr, ONE_GATE: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, RUN: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     begin()
     row = tl.program_id(0).to(tl.int64)
     i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    factor = tl.load(gates + row * gate_stride + i * (1 - ONE_GATE), i < WIDTH, 0.0)
+    factor = tl.load(gates + row * gate_stride + i // RUN, i < WIDTH, 0.0)
     values = tl.load(x + row * stride + i, i < WIDTH, 0.0)
     store(out + row * WIDTH + i, values * activate(factor, ACTIVATION), i < WIDTH)
