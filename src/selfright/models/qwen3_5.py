@@ -30,7 +30,10 @@ _HEAD_NAMES = HeadNames("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "la
 
 
 class Qwen3_5(Llama):
-    architectures: ClassVar[Sequence[str]] = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
+    architectures: ClassVar[Sequence[str]] = (
+        "Qwen3_5ForCausalLM",
+        "Qwen3_5ForConditionalGeneration",
+    )
     model_types: ClassVar[Sequence[str]] = ("qwen3_5", "qwen3_5_text")
     defaults: ClassVar = {"head_dim": 256, "partial_rotary_factor": 0.25}
     body_names = ("model.language_model", "model", "language_model", "")
@@ -85,7 +88,10 @@ class _SharedExpert:
 
 
 class Qwen3_5Moe(Qwen3_5):
-    architectures: ClassVar[Sequence[str]] = ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
+    architectures: ClassVar[Sequence[str]] = (
+        "Qwen3_5MoeForCausalLM",
+        "Qwen3_5MoeForConditionalGeneration",
+    )
     model_types: ClassVar[Sequence[str]] = ("qwen3_5_moe", "qwen3_5_moe_text")
 
     def mlp(self, scope: Scope, index: int) -> FeedForward:

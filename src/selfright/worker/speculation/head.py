@@ -1,8 +1,8 @@
 """Drafts written by the checkpoint's own head for multi-token prediction.
 
 Its keys and values are one more layer in the model's pages. It follows every step, prompts
-included, so a cached prefix brings them along. A row also depends on the token after it, so a shared
-page's last row may be another reply's: that can spoil a draft, and nothing else.
+included, so a cached prefix brings them along. A row also depends on the token after it, so a
+shared page's last row may be another reply's: that can spoil a draft, and nothing else.
 """
 
 from __future__ import annotations
