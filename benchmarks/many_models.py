@@ -126,9 +126,10 @@ def side_by_side(models: _Models, threads: int, rounds: int, seconds: float) -> 
         same &= generate(shared, 8) == generate(clients["chat"], 8)
         results: dict[str, Any] = {"same_bits": same, "apart_mb": memory(*apart.values()) / 1e6}
         results["together_mb"] = memory(together) / 1e6
-        with serve(models, threads, "--models-max", 2) as two, peak_memory(two) as peak:
-            same &= all(_JOBS[name](client_of(two)) == expected[name] for name in models)
-        results |= {"same_bits": same, "two_at_a_time_mb": peak[0] / 1e6}
+        for most in (2, 1):
+            with serve(models, threads, "--models-max", most) as few, peak_memory(few) as peak:
+                same &= all(_JOBS[name](client_of(few)) == expected[name] for name in models)
+            results |= {"same_bits": same, f"max_{most}_mb": peak[0] / 1e6}
 
         jobs = {"chat": partial(generate, tokens=16), "embed": _JOBS["embed"]}
         alone, both = [], []
@@ -195,7 +196,10 @@ def main() -> None:
         apart = results["apart_mb"]
         print(f"{len(models)} models, with {arguments.model}; same bits: {results['same_bits']}")
         print(f"  a server for each             {apart:.0f} MB")
-        for label, key in (("all loaded", "together_mb"), ("--models-max 2", "two_at_a_time_mb")):
+        for label, key in [
+            ("all loaded", "together_mb"),
+            *((f"--models-max {n}", f"max_{n}_mb") for n in (2, 1)),
+        ]:
             print(f"  one server, {label:18}{results[key]:.0f} MB, {results[key] / apart:.0%}")
         print(f"  chat alone in use             {results['alone']:.0%} of its own server's speed")
         print(f"  chat and embedder at once     {results['two_at_once']:.0%} in sum")
