@@ -102,6 +102,7 @@ nb::list sample(Program& program, nb::iterable sources, nb::callable make_drawn)
                      .min_p = float(real("min_p")),
                      .logprobs = whole("logprobs"),
                      .forced = whole("forced"),
+                     .processed = nb::cast<bool>(source.attr("processed")),
                      .presence_penalty = float(real("presence_penalty")),
                      .frequency_penalty = float(real("frequency_penalty")),
                      .repetition_penalty = float(real("repetition_penalty")),

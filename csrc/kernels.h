@@ -82,6 +82,7 @@ struct Draw {
   float min_p;
   int logprobs;
   int forced;
+  bool processed;
   float presence_penalty;
   float frequency_penalty;
   float repetition_penalty;

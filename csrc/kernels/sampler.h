@@ -106,8 +106,9 @@ inline int find_share(const float* weights, int size, float floor, double share)
   return last;
 }
 
-// Turns `weights`, which holds scores, into chances, and draws one.
-inline int draw_token(const Draw& draw, float* weights, int padded, float peak) {
+// Turns `weights`, which holds scores, into chances, and draws one. If `drawn_from` is given,
+// it holds the scores too, and becomes the logits of those chances.
+inline int draw_token(const Draw& draw, float* weights, int padded, float peak, float* drawn_from) {
   const bool top_k = draw.top_k > 0 && draw.top_k < draw.vocab_limit;
   const float least_score = top_k ? find_floor(weights, padded, -FLT_MAX, peak, float(draw.top_k),
                                                [](F32) { return splat(1); })
@@ -139,12 +140,20 @@ inline int draw_token(const Draw& draw, float* weights, int padded, float peak) 
   const float floor = draw.top_p < 1 ? find_floor(weights, size, negligible, 1, draw.top_p * total,
                                                   [](F32 w) { return w; })
                                      : negligible;
+  for (int i = 0; drawn_from && i < padded; i += kLanes) {
+    const F32 score = load(drawn_from + i);
+    const F32 logit = (score - peak) / temperature;
+    const auto kept = (exp(logit) >= std::max(floor, min_p)) & (score >= least_score);
+    store(drawn_from + i, kept ? logit : splat(-kInfinity));
+  }
   const int chosen = find_share(weights, size, floor, draw.uniform);
   return first_tokens[chosen / kLanes] + chosen % kLanes;
 }
 
-inline void report(const Draw& draw, float log_total, Drawn& drawn) {
-  const float* logits = draw.logits;
+inline void report(const Draw& draw, const float* logits, int padded, Drawn& drawn) {
+  const float peak = largest(logits, padded);
+  const float log_total =
+      peak + std::log(sweep_sum(padded, [&](int i) INLINED { return exp(load(logits + i) - peak); }));
   const float chosen = logits[drawn.token];
   drawn.logprob = chosen - log_total;
   drawn.rank = 1 + int(std::count_if(logits, logits + draw.vocab_limit,
@@ -157,7 +166,8 @@ inline void report(const Draw& draw, float log_total, Drawn& drawn) {
   std::partial_sort(ids, ids + count, ids + draw.vocab_limit, [=](int a, int b) {
     return logits[a] > logits[b] || (logits[a] == logits[b] && a < b);
   });
-  drawn.top_ids.assign(ids, ids + count);
+  drawn.top_ids.assign(
+      ids, std::find_if(ids, ids + count, [=](int id) { return logits[id] == -kInfinity; }));
   for (const int id : drawn.top_ids) drawn.top_logprobs.push_back(logits[id] - log_total);
 }
 
@@ -169,25 +179,24 @@ inline void sample(const Draw& draw, Drawn& drawn) {
   std::copy_n(draw.logits, draw.width, scores);
   std::fill(scores + draw.width, scores + padded, -kInfinity);
 
-  float log_total = 0;
-  if (draw.logprobs >= 0) {
-    const float peak = largest(scores, padded);
-    log_total = peak + std::log(sweep_sum(
-                           padded, [&](int i) INLINED { return exp(load(scores + i) - peak); }));
-  }
+  static thread_local Scratch reported_scratch;
+  float* reported = draw.logprobs >= 0 ? reported_scratch.get<float>(padded) : nullptr;
+  float* drawn_from = draw.processed && draw.forced < 0 ? reported : nullptr;
+  if (reported && !drawn_from) std::copy_n(scores, padded, reported);
   drawn.token = draw.forced;
   if (draw.forced < 0) {
     adjust(draw, scores, padded);
+    if (drawn_from) std::copy_n(scores, padded, drawn_from);
     const float peak = largest(scores, padded);
     if (peak == -kInfinity) {
       drawn.token = Drawn::kNothingAllowed;
     } else if (draw.temperature == 0) {
       drawn.token = int(std::find(scores, scores + padded, peak) - scores);
     } else {
-      drawn.token = draw_token(draw, scores, padded, peak);
+      drawn.token = draw_token(draw, scores, padded, peak, drawn_from);
     }
   }
-  if (drawn.token >= 0 && draw.logprobs >= 0) report(draw, log_total, drawn);
+  if (drawn.token >= 0 && reported) report(draw, reported, padded, drawn);
 }
 
 }  // namespace selfright::SELFRIGHT_ISA

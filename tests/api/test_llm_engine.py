@@ -58,13 +58,9 @@ def test_scripts_can_read_the_settings(llm, tiny):
     assert llm.llm_engine.vllm_config.cache_config.block_size == 16
 
 
-def test_what_training_loops_call_is_refused_by_name(llm):
-    with pytest.raises(ConfigError, match=r"^LLM\.sleep is not supported\. Shut"):
-        llm.sleep(level=2)
-    with pytest.raises(ConfigError, match=r"^LLMEngine\.collective_rpc is not supported"):
-        llm.llm_engine.collective_rpc("reload_weights")
-    with pytest.raises(ConfigError, match=r"^LLMEngine\.model_executor is not supported"):
-        _ = llm.llm_engine.model_executor
+def test_what_needs_the_model_as_an_object_is_refused_by_name(llm):
+    with pytest.raises(ConfigError, match=r"^LLM\.apply_model is not supported\. The model"):
+        llm.apply_model(print)
 
 
 def test_it_pools_and_a_stop_ends_the_loop_with_its_cause(tiny):

@@ -25,13 +25,13 @@ def test_every_listed_name_imports_and_every_refused_one_says_its_name():
 
 
 def test_a_refused_name_serves_in_definitions_but_has_no_use():
-    from selfright.distributed.weight_transfer import WeightSource, WeightTransferTrainerFactory
+    from selfright.distributed.weight_transfer import ModuleSource, WeightTransferTrainerFactory
 
     @dataclasses.dataclass
-    class Source(WeightSource):
-        other: WeightSource | None = None
+    class Source(ModuleSource):
+        other: ModuleSource | None = None
 
-    with pytest.raises(ConfigError, match=r"^WeightSource is not supported\. Weights cannot"):
+    with pytest.raises(ConfigError, match=r"^ModuleSource is not supported\. New weights"):
         Source()
     with pytest.raises(ConfigError, match="WeightTransferTrainerFactory is not supported"):
         WeightTransferTrainerFactory.trainer_init()

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from selfright.api.training import AsyncTrainingMethods
 from selfright.api.wrapper import EngineWrapper
 from selfright.frontend.engine import Engine
 from selfright.frontend.stream import OutputStream
@@ -28,7 +29,7 @@ _INLINE_SIZE = 2048
 _PREPARING_THREADS = 16
 
 
-class AsyncLLM(EngineWrapper):
+class AsyncLLM(EngineWrapper, AsyncTrainingMethods):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self._threads = ThreadPoolExecutor(_PREPARING_THREADS, "selfright-prepare")

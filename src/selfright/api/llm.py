@@ -13,6 +13,7 @@ from selfright.api.llm_engine import LLMEngine
 from selfright.api.offline import OfflineRunner, as_batch, one_each
 from selfright.api.progress_bar import UseTqdm, progress_bar
 from selfright.api.refused import RefusedMethods
+from selfright.api.training import TrainingMethods
 from selfright.arguments.engine_args import EngineArgs
 from selfright.frontend.engine import Engine
 from selfright.inputs import PromptType
@@ -35,13 +36,14 @@ from selfright.system import log
 if TYPE_CHECKING:
     from selfright.api.configs import ModelConfig
     from selfright.frontend.metrics import Metric
+    from selfright.frontend.training import Training
     from selfright.text.tokenization.tokenizer import Tokenizer
 
 Prompts = PromptType | Sequence[PromptType]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class LLM(RefusedMethods):
+class LLM(RefusedMethods, TrainingMethods):
     """A model, ready to run. It takes every engine flag as a keyword.
 
     The model runs in a process of its own, which is replaced if it dies, and which ends when this
@@ -67,6 +69,10 @@ class LLM(RefusedMethods):
         for line in engine_args.ignored:
             log.get_logger(__name__).info("%s", line)
         return cls(**vars(engine_args))
+
+    @property
+    def _training(self) -> Training:
+        return self._engine.training
 
     @property
     def model_config(self) -> ModelConfig:

@@ -10,7 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from selfright.api.offline import read_tokenization, truncated
-from selfright.api.refused import NO_MODEL_OBJECT, refuse
+from selfright.api.refused import refuse
+from selfright.api.training import TrainingMethods, model_executor
 from selfright.api.wrapper import EngineWrapper
 from selfright.frontend.engine import Engine
 from selfright.protocol import checks
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 _QUIET_STEP_SECONDS = 0.02
 
 
-class LLMEngine(EngineWrapper):
+class LLMEngine(EngineWrapper, TrainingMethods):
     """The model keeps running between steps, so one step may bring several tokens of a request.
 
     One thread at a time may add, abort and step.
@@ -55,7 +56,7 @@ class LLMEngine(EngineWrapper):
         """Starts the request, or raises RequestError. `arrival_time` counts only in its metrics."""
         checks.instance("request_id", request_id, str)
         if trace_headers:
-            refuse("trace_headers", "Selfright writes no traces")
+            refuse("trace_headers", "Only the HTTP server sends traces")
         add_special_tokens, truncation = read_tokenization(tokenization_kwargs)
         request = self.engine.prepare(
             prompt,
@@ -133,8 +134,8 @@ class LLMEngine(EngineWrapper):
         return self.engine.metrics.snapshot()
 
     @property
-    def model_executor(self) -> NoReturn:
-        refuse("LLMEngine.model_executor", NO_MODEL_OBJECT)
+    def model_executor(self) -> Any:
+        return model_executor(self.engine.training)
 
     @property
     def engine_core(self) -> NoReturn:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from selfright.protocol.errors import ConfigError
 
-RESTART = "Shut the engine down and start another: that takes seconds"
+ONLY_IN_PROCESS = "New weights come from a folder, or from tensors in the engine's own process"
 NO_MODEL_OBJECT = "The model runs in a process of its own, and is not a PyTorch module"
 _PROFILE = "Time the calls, or read get_metrics()"
 
@@ -31,17 +31,7 @@ class _Refused:
 
 
 class RefusedMethods:
-    sleep = _Refused(RESTART)
-    wake_up = _Refused(RESTART)
-    is_sleeping = _Refused(RESTART)
-    release_kv_cache_memory = _Refused(RESTART)
-    init_weight_transfer_engine = _Refused(RESTART)
-    start_weight_update = _Refused(RESTART)
-    update_weights = _Refused(RESTART)
-    finish_weight_update = _Refused(RESTART)
-    pause_generation = _Refused("Abort the requests, and send them again")
-    resume_generation = _Refused("Abort the requests, and send them again")
-    collective_rpc = _Refused(NO_MODEL_OBJECT)
+    release_kv_cache_memory = _Refused("Call sleep(), which frees all of the memory")
     apply_model = _Refused(NO_MODEL_OBJECT)
     start_profile = _Refused(_PROFILE)
     stop_profile = _Refused(_PROFILE)

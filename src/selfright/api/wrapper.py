@@ -12,6 +12,7 @@ from selfright.protocol.errors import RequestError
 
 if TYPE_CHECKING:
     from selfright.arguments.engine_args import EngineArgs
+    from selfright.frontend.training import Training
     from selfright.text.tokenization.tokenizer import Tokenizer
 
 _Wrapper = TypeVar("_Wrapper", bound="EngineWrapper")
@@ -35,6 +36,10 @@ class EngineWrapper(RefusedMethods):
         refuse_stat_loggers(stat_loggers)
         config, log_stats = engine_args.create_engine_config(), not engine_args.disable_log_stats
         return cls(Engine(config, log_stats, engine_args.enable_log_requests))
+
+    @property
+    def _training(self) -> Training:
+        return self.engine.training
 
     @cached_property
     def vllm_config(self) -> VllmConfig:

@@ -41,6 +41,15 @@ def build_config(args: EngineOptions, ignored: list[str]) -> EngineConfig:
     if args.enforce_eager and backend != "cuda":
         logger.info("--enforce-eager has no effect: only a GPU uses graphs.")
     policy: Any = args.scheduling_policy
+    logprobs_mode: Any = args.logprobs_mode
+    if logprobs_mode != "raw_logprobs" and backend == "cuda":
+        raise ConfigError(f"--logprobs-mode {logprobs_mode} is not supported on a GPU.")
+    ranks = args.tensor_parallel_size * args.pipeline_parallel_size * args.data_parallel_size
+    if args.distributed_executor_backend == "external_launcher" and ranks > 1:
+        raise ConfigError(
+            "--distributed-executor-backend external_launcher gives each of the launcher's "
+            "processes a whole engine, so the parallel sizes must be 1."
+        )
     return EngineConfig(
         model=args.model,
         served_model_names=tuple(args.served_model_name or ()),
@@ -58,6 +67,7 @@ def build_config(args: EngineOptions, ignored: list[str]) -> EngineConfig:
         seed=args.seed,
         enable_prompt_embeds=args.enable_prompt_embeds,
         max_logprobs=args.max_logprobs,
+        logprobs_mode=logprobs_mode,
         backend=backend,
         enforce_eager=args.enforce_eager and backend == "cuda",
         dtype=_dtype(args.dtype),

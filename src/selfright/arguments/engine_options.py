@@ -90,6 +90,12 @@ class EngineOptions:
         "the most logprobs that a request may ask for; -1 for no limit",
         _DEFAULTS.max_logprobs,
     )
+    logprobs_mode: str = _option(
+        "Model",
+        choice("raw_logprobs", "processed_logprobs"),
+        "processed ones are after penalties, temperature and its filters",
+        _DEFAULTS.logprobs_mode,
+    )
 
     runner: str = _option(
         "Pooling",
@@ -199,7 +205,10 @@ class EngineOptions:
         "Parallel", values.switch, "give each tensor-parallel rank whole experts", False, "-ep"
     )
     distributed_executor_backend: str = _option(
-        "Parallel", choice("mp", "uni", "ray"), "mp keeps to this host; ray uses a cluster", "mp"
+        "Parallel",
+        choice("mp", "uni", "ray", "external_launcher"),
+        "mp keeps to this host; ray uses a cluster",
+        "mp",
     )
 
     enable_lora: bool = _option("LoRA", values.switch, "let requests name an adapter", False)

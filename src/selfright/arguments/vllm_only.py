@@ -60,7 +60,7 @@ _ENGINE_NO_EFFECT = """
     lora_split_k_reduction max_cpu_loras max_expert_lora_rank specialize_active_lora?
     all2all_timeout_seconds enable_mm_processor_stats? enable_prefill_hold? mamba_config
     mm_encoder_fp8_scale_save_every_wrap? model_share_config prefill_hold_max_wait
-    prefill_hold_ttft_weight release_weight_page_cache?
+    prefill_hold_ttft_weight release_weight_page_cache? enable_sleep_mode?
 """
 _SERVER_NO_EFFECT = """
     api_server_count,-asc cohere_format cohere_is_reasoning_model? disable_access_log_for_endpoints
@@ -100,7 +100,6 @@ _ENGINE_REFUSED = {
     "The weights are read from where --model points.": "model_weights",
     "Use --quantization int8 or int4.": "quantization_config",
     "Use --speculative-config.": "spec_method spec_model spec_tokens",
-    "Logprobs are those of the raw logits.": "logprobs_mode=raw_logprobs",
     "Use a request's logit_bias, allowed_token_ids, bad_words or structured_outputs.": """
         logits_processors* masked_token_ids* watermark_config
     """,
@@ -114,8 +113,8 @@ _ENGINE_REFUSED = {
     "ModelRegistry.register_model adds a model family; the worker cannot be replaced.": """
         model_class_overrides worker_cls=auto worker_extension_cls scheduler_cls
     """,
-    "Stop the engine and start another: that takes seconds.": """
-        enable_sleep_mode? weight_transfer_config
+    "New weights come from a folder, or from tensors in the engine's own process.": """
+        weight_transfer_config
     """,
     "Grammars are always enforced by llguidance. The server chooses its reasoning parser from "
     "the chat template, or from --reasoning-parser.": """
@@ -148,6 +147,8 @@ _REASONS = {
     "disable_log_requests": "requests are logged only with --enable-log-requests",
     "max_num_queued_reqs": "only the HTTP server limits its queue",
     "otlp_traces_endpoint": "only the HTTP server sends traces",
+    "enable_sleep_mode": "an engine can always sleep",
+    "weight_transfer_config": "an engine can always take new weights",
     "log_level": "set VLLM_LOGGING_LEVEL",
     "enable_scale_out": "the render and generate routes are always served",
     "enable_fault_tolerance": "a failed worker is always replaced",
@@ -186,6 +187,8 @@ def ignore_or_refuse(name: str, value: Any) -> str:
 def _asks_nothing(name: str, value: Any, entry: str) -> bool:
     if name == "structured_outputs_config" and value:
         return set(Flag(name, values.json_object).read(value)) <= {"backend"}
+    if name == "weight_transfer_config" and value:
+        return bool(Flag(name, values.json_object).read(value) in ({}, {"backend": "inproc"}))
     if name == "reasoning_config" and value:
         given = Flag(name, values.json_object).read(value)
         return all(given[key] in ("", None, _USUAL_REASONING.get(key)) for key in given)

@@ -6,7 +6,7 @@ internals are absent, so that a library which probes for one takes its other bra
 
 from __future__ import annotations
 
-from selfright.api.refused import RESTART
+from selfright.api.refused import ONLY_IN_PROCESS
 
 # These have files at the same path under `selfright`.
 FILES = (
@@ -41,6 +41,12 @@ HONOURED = {
             cleanup_dist_env_and_memory=free_engines destroy_distributed_environment=free_engines
             destroy_model_parallel=free_engines
         """
+    },
+    "distributed.weight_transfer": {"compat.weight_transfer": "ParamMeta WeightSource"},
+    "distributed.weight_transfer.base": {"compat.weight_transfer": "ParamMeta WeightSource"},
+    "distributed.weight_transfer.clients": {"compat.weight_transfer": "LLMWeightSyncClient"},
+    "distributed.weight_transfer.inproc_engine": {
+        "compat.weight_transfer": "InprocTrainerInitInfo InprocTrainerWeightTransferEngine"
     },
     "engine.async_llm_engine": {"api.async_llm": "AsyncLLMEngine=AsyncLLM"},
     "engine.llm_engine": {"api.llm_engine": "LLMEngine"},
@@ -85,16 +91,21 @@ HONOURED["distributed.parallel_state"] = HONOURED["distributed"]
 
 # Advice -> path -> the names that it is given for.
 REFUSED = {
-    f"Weights cannot be changed while an engine runs. {RESTART}": {
+    ONLY_IN_PROCESS: {
         "config": "WeightTransferConfig",
         "distributed.weight_transfer": """
-            HTTPVLLMWeightSyncClient ModuleSource ParamMeta RayVLLMWeightSyncClient WeightSource
+            HTTPVLLMWeightSyncClient ModuleSource RayVLLMWeightSyncClient
             WeightTransferTrainerFactory
         """,
         "distributed.weight_transfer.base": "materialize_full_tensor",
         "distributed.weight_transfer.ipc_engine": "IPCTrainerInitInfo",
         "distributed.weight_transfer.m2n_trainer": "M2NTrainerInitInfo",
-        "distributed.weight_transfer.nccl_engine": "NCCLTrainerInitInfo",
+        "distributed.weight_transfer.clients": "HTTPVLLMWeightSyncClient RayVLLMWeightSyncClient",
+        "distributed.weight_transfer.nccl_common": "trainer_init",
+        "distributed.weight_transfer.nccl_engine": """
+            NCCLTrainerInitInfo NCCLTrainerWeightTransferEngine
+        """,
+        "distributed.weight_transfer.packed_tensor": "packed_nccl_broadcast_producer",
         "distributed.weight_transfer.sharded_rdt_trainer": "ShardedRDTTrainerInitInfo",
         "distributed.weight_transfer.sparse_nccl_engine": """
             SparseNCCLTrainerInitInfo SparseWeightPatch

@@ -20,6 +20,7 @@ from selfright.frontend.processes.local import LocalLauncher, worker_environment
 from selfright.frontend.requests.adapters import Adapters
 from selfright.frontend.supervision.rank_group import RankGroup
 from selfright.frontend.supervision.watchdog import RecoveryLimits
+from selfright.frontend.training import Training
 from selfright.models.registry import ModelRegistry
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import (
@@ -95,6 +96,7 @@ class Engine:
         self._tokenizer: Tokenizer | None = None
         self._preparer: Preparer | PoolingPreparer | None = None
         self._adapters = Adapters(self.config)
+        self.training = Training(self.supervisor, self.config)
         self._log_requests = log_requests
         self._priority_noted = False
 
@@ -157,6 +159,10 @@ class Engine:
     def ready(self) -> bool:
         """Whether new work would start at once: not during a recovery or a drain."""
         return self.healthy and self.supervisor.ready
+
+    @property
+    def draining(self) -> bool:
+        return self.supervisor.draining
 
     @property
     def failure(self) -> SelfrightError | None:
@@ -233,6 +239,7 @@ class Engine:
         lora_request: LoRARequest | Adapter | None = None,
     ) -> Request:
         """Checks and tokenizes a request, and starts nothing. Raises RequestError."""
+        self.training.commit_loaded()
         preparer, arrived_at = self.preparer(), time.monotonic()
         return preparer.prepare(
             prompt,
@@ -286,6 +293,7 @@ class Engine:
         self.supervisor.abort_named(request_id)
 
     def reset_prefix_cache(self) -> None:
+        self.training.commit_loaded()
         self.supervisor.reset_prefix_cache()
 
     def add_lora(self, lora_request: LoRARequest) -> None:
@@ -322,6 +330,7 @@ class Engine:
     def shutdown(self) -> None:
         """Fails the live requests with UnavailableError, and returns once the worker is gone."""
         self.supervisor.stop()
+        self.training.close()
 
     def _priority(self, priority: Any) -> int:
         if not hasattr(priority, "__index__") or not -_INT64 <= priority < _INT64:

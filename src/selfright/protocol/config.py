@@ -42,6 +42,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     seed: int | None = None  # seeds the seeds of requests that bring none
     enable_prompt_embeds: bool = False
     max_logprobs: int = 20  # -1: no limit
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
     model_classes: dict[str, str] = {}  # architecture -> "module:Class", from ModelRegistry
     model_class_path: tuple[str, ...] = ()  # where the worker looks for those modules
     runner: Literal["auto", "generate", "pooling"] = "auto"
@@ -55,6 +56,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     cpu_affinity: tuple[int, ...] = ()  # the CPUs to keep the worker on, where that is allowed
     dtype: Literal["auto", "float32"] = "auto"
     quantization: Literal["int8", "int4"] | None = None
+    weights_are_temporary: bool = False  # a trainer's: what they convert to is not worth keeping
     pack_weights: bool = True
     kv_cache_dtype: Literal["auto", "int8"] = "auto"
     enforce_eager: bool = False  # a GPU captures no graphs

@@ -23,7 +23,7 @@ from selfright.server.http.record import begin_record, note_error
 from selfright.server.http.replies import json_reply
 from selfright.server.models.interface import Models
 from selfright.server.openai import routes as openai
-from selfright.server.operations import administration, monitoring, openapi
+from selfright.server.operations import administration, monitoring, openapi, training
 from selfright.server.page import routes as page
 from selfright.server.pooling import cohere, embeddings, scoring
 from selfright.server.responses import routes as responses
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 _MODULES = (
     *(openai, responses, anthropic, tokenizing, inference, embeddings, cohere, scoring),
     invocations,
-    *(file_routes, batch_routes, monitoring, administration),
+    *(file_routes, batch_routes, monitoring, administration, training),
 )
 _API = [endpoint for module in _MODULES for endpoint in module.ROUTES]
 ROUTES = [*_API, *openapi.routes_describing(_API), *page.ROUTES]

@@ -203,6 +203,8 @@ class _Server(uvicorn.Server):
         configured = {each.lora_name for model in models for each in model.options.lora_modules}
         if added := sorted({name for model in models for name in model.adapters} - configured):
             logger.warning("Load these adapters again, if the new server lacks them: %s.", added)
+        if any(engine.training.has_new_weights for engine in self._models.engines):
+            logger.warning("The new server has the model's own weights: send the update again.")
         # Each client is told with its next reply, and then connects to the new server.
         self.server_state.default_headers.append((b"connection", b"close"))
         try:

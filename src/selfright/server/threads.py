@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 from selfright.system.bounded.attempt import run_for_client
@@ -34,3 +35,18 @@ async def in_thread(
     pool = _large_work if large_request.get() else _small_work
     pool = _background_work if in_background.get() else pool
     return await run_for_client(pool, _slow_work, drained or asyncio.Future(), work, *arguments)
+
+
+async def in_own_thread(work: Callable[[], _T]) -> _T:
+    """For work that may take minutes. It holds up neither other requests nor the server's exit."""
+    done: Future[_T] = Future()
+    done.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            done.set_result(work())
+        except BaseException as error:
+            done.set_exception(error)
+
+    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
+    return await asyncio.wrap_future(done)

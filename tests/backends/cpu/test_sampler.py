@@ -237,3 +237,21 @@ def test_extreme_but_valid_settings_still_give_a_token(isa):
     ]
     drawn = holding(isa, [1, 30, -4, -2]).sample([replace(draw, **fields) for fields in rules])
     assert [one.token for one in drawn] == [1, 2, 1, 1]
+
+
+@BOTH
+def test_processed_logprobs_are_of_the_chances_that_a_token_had(isa):
+    program = holding(isa, LOGITS)
+    for name, (options, weights) in WORKED.items():
+        draw = replace(Draw(0, 6, 0.5, 1.0, logprobs=6, processed=True), **options)
+        [drawn] = program.sample([draw])
+        if not draw.temperature:
+            weights = [
+                0 if draw.banned is not None and t in draw.banned else p
+                for t, p in enumerate(CHANCES)
+            ]
+        listed = np.zeros(6)
+        listed[drawn.top_ids] = np.exp(drawn.top_logprobs)
+        np.testing.assert_allclose(listed, np.divide(weights, np.sum(weights)), 1e-5, err_msg=name)
+        assert drawn.logprob == drawn.top_logprobs[drawn.top_ids.index(drawn.token)]
+        assert len(drawn.top_ids) == np.count_nonzero(weights), name

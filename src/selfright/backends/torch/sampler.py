@@ -15,13 +15,16 @@ def sample(logits: torch.Tensor, draw: Draw) -> Drawn:
     row = logits[draw.row]
     if not row.isfinite().all():
         return Drawn(NON_FINITE, 0.0, 0, [], [])
-    listed = row[: draw.vocab_limit]
     token = draw.forced if draw.forced >= 0 else _choose(row, draw)
     if token < 0 or draw.logprobs < 0:
         return Drawn(token, 0.0, 0, [], [])
+    if draw.processed and draw.forced < 0:
+        row = probabilities(row, draw).log() if draw.temperature else _adjust(row, draw)
+    listed = row[: draw.vocab_limit]
     logprobs = row.log_softmax(0).float()
     rank = 1 + int((listed > row[token]).sum())
     top = listed.argsort(descending=True, stable=True)[: draw.logprobs]
+    top = top[listed[top].isfinite()]
     return Drawn(token, float(logprobs[token]), rank, top.tolist(), logprobs[top].tolist())
 
 

@@ -33,6 +33,7 @@ class Journal:
     def __init__(self, by_priority: bool, metrics: Metrics, seats: int) -> None:
         self.live = LiveSequences()  # with those that are on their way here
         self.isolator = CrashIsolator()
+        self.is_held = False  # by a pause: no worker is given anything
         self._metrics = metrics
         self._by_priority = by_priority
         self._next_id = 1
@@ -119,6 +120,8 @@ class Journal:
 
     def dispatch(self, assignments: list[Assignment]) -> dict[Assignment, Submit]:
         """Hands out as much of the backlog as these workers have room for."""
+        if self.is_held:
+            return {}
         router = Router(assignments)
         admitted: dict[Assignment, list[Sequence]] = {}
 

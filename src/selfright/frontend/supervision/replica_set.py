@@ -159,6 +159,33 @@ class ReplicaSet:
         self._scaling = _Scaling(done, len(self.replicas), drain_until)
         self._resize(size)
 
+    def suspend(self) -> None:
+        """Closes it. Its sequences wait in the journal for a `successor`."""
+        if self._config.kv_offloading_bytes:
+            self._let_workers_stop()
+        for replica in self.replicas:
+            self._stop(replica)
+        self.close()
+        self._resets = 0  # from here on, those that the successor must apply to the disk
+
+    def successor(
+        self, config: EngineConfig | None, on_started: Callable[[Ready], None]
+    ) -> ReplicaSet:
+        """On the same weights and with the same settings, unless a `config` names others."""
+        ready, count = self._first_ready, len(self.replicas)
+        assert ready is not None
+        settled = None if config else replace(ready.settled, contents=self._contents)
+        config, groups = replace(config or self._config, data_parallel_size=count), []
+        for number in range(count):
+            launching = self._launcher.launch(number, count)
+            groups.append(RankGroup(number, launching, self._limits.freeze_seconds))
+            groups[-1].start(config, settled)
+        successor = ReplicaSet(
+            self._launcher, groups, config, self._limits, self._journal, self._metrics, on_started
+        )
+        successor.restarts, successor._resets = self.restarts, self._resets
+        return successor
+
     def close(self) -> None:
         self._closed.set()
         try:

@@ -66,9 +66,14 @@ class Supervisor:
         self._commands: deque[Callable[[float], None]] = deque()
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_writer.setblocking(False)
-        self._lock = threading.Lock()  # guards the next two
+        self._lock = threading.Lock()  # guards the next three
         self._refusal: SelfrightError | None = None
         self._scaled: Future[None] | None = None
+        self._pause_refusal: SelfrightError | None = None
+        self._held: dict[Request, None] | None = None  # while paused: those that have arrived since
+        self._idle: Future[None] | None = None
+        self._has_workers = True
+        self._starting: tuple[Future[Ready | None], ReplicaSet] | None = None  # and its forerunner
         self._submissions = itertools.count(1)
         self._drain_until: float | None = None
         self._stopping = False
@@ -80,11 +85,15 @@ class Supervisor:
 
     @property
     def ready(self) -> bool:
-        return self.replica_set.ready and self._refusal is None
+        return self.replica_set.ready and self._refusal is None and self._held is None
+
+    @property
+    def draining(self) -> bool:
+        return self._refusal is not None
 
     @property
     def live_requests(self) -> int:
-        return self._journal.request_count
+        return self._journal.request_count + len(self._held or ())
 
     @property
     def is_scaling(self) -> bool:
@@ -102,6 +111,8 @@ class Supervisor:
         sequences = sum(len(request.choices) for request in requests if not request.background)
         with self._lock:
             self._check_open()
+            if self._pause_refusal:
+                raise _copy(self._pause_refusal)
             if queue_limit is not None and requests:
                 self._check_queue(requests[0], sequences, queue_limit)
             now, submission = time.monotonic(), next(self._submissions)
@@ -115,7 +126,11 @@ class Supervisor:
         self._command(lambda now: self._end(requests, None, now))
 
     def abort_named(self, request_id: str) -> None:
-        self._command(lambda now: self._end(self._journal.named(request_id), None, now))
+        def end(now: float) -> None:
+            held = [request for request in self._held or () if request.request_id == request_id]
+            self._end([*self._journal.named(request_id), *held], None, now)
+
+        self._command(end)
 
     def reset_prefix_cache(self) -> None:
         self._command(lambda _: self.replica_set.reset_prefix_cache())
@@ -123,11 +138,59 @@ class Supervisor:
     def scale(self, size: int, drain_seconds: float) -> Future[None]:
         with self._lock:
             self._check_open()
+            if self._held is not None:
+                raise UnavailableError("The engine cannot scale while it is paused or asleep.")
             if self.is_scaling:
                 raise UnavailableError("The engine is already scaling. Try again when it is done.")
             self._scaled = scaled = _uncancellable_future()
             self._command(lambda now: self.replica_set.scale(size, now + drain_seconds, scaled))
         return scaled
+
+    def pause(self, refusal: SelfrightError | None, abort: bool) -> Future[None]:
+        """New requests get `refusal`, or with none are held. It is done once no other is left."""
+        idle = _uncancellable_future()
+
+        def begin(now: float) -> None:
+            self._held, self._idle = self._held or {}, idle
+            self._end(self._unfinished() if abort else (), None, now)
+
+        with self._lock:
+            self._check_open()
+            if self.is_scaling:
+                raise UnavailableError("The engine is scaling. Try again when that is done.")
+            self._pause_refusal = refusal
+            self._command(begin)
+        return idle
+
+    def resume(self) -> Future[None]:
+        def release() -> None:
+            held, self._held, self._journal.is_held = self._held, None, False
+            self._add(held or ())
+
+        with self._lock:
+            self._pause_refusal = None
+            return self._call(release)
+
+    def stop_workers(self) -> Future[None]:
+        """While paused. No sequence runs again until `resume`."""
+        return self._call(self._stop_workers)
+
+    def start_workers(self, config: EngineConfig | None) -> Future[Ready | None]:
+        """Unless it has some. A `config` names other weights. If it fails, nothing has changed."""
+        started = _uncancellable_future()
+
+        def on_started(ready: Ready) -> None:
+            self._starting = None
+            started.set_result(ready)
+
+        def start(_: float) -> None:
+            if self._has_workers:
+                return started.set_result(None)
+            self._starting, self._has_workers = (started, self.replica_set), True
+            self.replica_set = self.replica_set.successor(config, on_started)
+
+        self._command(start)
+        return started
 
     def drain(self, seconds: float) -> None:
         """Refuses new work, and fails what is still unfinished after `seconds`."""
@@ -173,6 +236,11 @@ class Supervisor:
             with suppress(OSError):  # a wake-up is pending already, or the thread has just ended
                 self._wake_writer.send(b"!")
 
+    def _call(self, command: Callable[[], object]) -> Future[None]:
+        done = _uncancellable_future()
+        self._command(lambda _: done.set_result(command()))
+        return done
+
     # All that follows runs on the thread.
 
     def _run(self) -> None:
@@ -192,19 +260,44 @@ class Supervisor:
     def _iterate(self) -> None:
         events = self._wait()
         now = time.monotonic()
-        self.replica_set.receive(events, now)
+        self._drive(lambda: self.replica_set.receive(events, now))
         if self._wake_reader.fileno() in events:
             self._wake_reader.recv(4096)
         self._run_commands(now)
         if self._drain_until is not None and now >= self._drain_until:
             error = "The engine shut down before this request had finished. Send it again."
-            self._end(self._journal.requests(), UnavailableError(error), now)
-        self.replica_set.advance(time.monotonic())
+            self._end(self._unfinished(), UnavailableError(error), now)
+        self._drive(lambda: self.replica_set.advance(time.monotonic()))
         self._publish()
+        if self._idle and not self._journal:
+            idle, self._idle = self._idle, None
+            idle.set_result(None)
         if self._status_log:
             self._status_log.tick(now, busy=len(self._journal) > 0)
         if self._drain_until is not None and not self._journal and not self.drained.done():
             self.drained.set_result(None)
+
+    def _drive(self, step: Callable[[], None]) -> None:
+        """Workers that cannot start after a pause fail whoever asked for them, not the engine."""
+        try:
+            if self._has_workers:
+                step()
+        except SelfrightError as error:
+            if self._starting is None:
+                raise
+            started, _ = self._starting
+            self._stop_workers()
+            started.set_exception(error)
+
+    def _stop_workers(self) -> None:
+        if self._has_workers:
+            self.replica_set.suspend()
+        if self._starting:
+            self.replica_set = self._starting[1]
+        self._starting, self._has_workers, self._journal.is_held = None, False, True
+
+    def _unfinished(self) -> list[Request]:
+        return [*self._journal.requests(), *(self._held or ())]
 
     def _wait(self) -> dict[int, int]:
         """With nothing to do there is no deadline, so an idle engine never wakes."""
@@ -212,7 +305,7 @@ class Supervisor:
         poller = select.poll()
         poller.register(self._wake_reader, select.POLLIN)
         deadlines = [
-            *self.replica_set.watch(poller, now),
+            *(self.replica_set.watch(poller, now) if self._has_workers else ()),
             self._status_log.due_at if self._status_log else None,
             self._drain_until if self._journal else None,
         ]
@@ -225,10 +318,16 @@ class Supervisor:
 
     def _add(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            self._journal.add(request)
+            if self._held is None:
+                self._journal.add(request)
+            else:
+                self._held[request] = None
 
     def _end(self, requests: Iterable[Request], error: SelfrightError | None, now: float) -> None:
         for request in requests:
+            if self._held and request in self._held:
+                del self._held[request]
+                self._journal.add(request)
             self._journal.end(request, error and _copy(error), now)
 
     def _publish(self) -> None:
@@ -257,7 +356,7 @@ class Supervisor:
         try:
             now = time.monotonic()
             self._run_commands(now)
-            self._end(self._journal.requests(), refusal, now)
+            self._end(self._unfinished(), refusal, now)
         finally:
             self.replica_set.close()
             if self._scaled and not self._scaled.done():

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import gc
-import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
-from contextvars import copy_context
 from dataclasses import dataclass, field
 from dataclasses import replace as replace_options
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -24,6 +20,7 @@ from selfright.server.models.interface import Model, Traits
 from selfright.server.models.listed import Listed
 from selfright.server.models.room import COMMON_BYTES, Room
 from selfright.server.service import Service
+from selfright.server.threads import in_own_thread
 from selfright.system import host
 from selfright.system.installation import check_unchanged
 from selfright.system.log import get_logger
@@ -33,8 +30,6 @@ if TYPE_CHECKING:
     from selfright.protocol.config import EngineConfig
 
 logger = get_logger(__name__)
-
-_T = TypeVar("_T")
 
 
 @dataclass(eq=False)
@@ -88,9 +83,9 @@ class PooledModel(Model):
             if self._measured is not None:
                 return
             config = replace(self.config, memory_limit_bytes=limit, gpu_memory_utilization=1.0)
-            config = await _in_own_thread(lambda: with_local_paths(config))
+            config = await in_own_thread(lambda: with_local_paths(config))
             longest = self._listed.longest_context
-            sizing = await _in_own_thread(lambda: measure(config, longest))
+            sizing = await in_own_thread(lambda: measure(config, longest))
             self.grant = room.grant(sizing)
             self.traits = Traits(sizing.context, sizing.purpose, sizing.takes_images)
             # A pooling model takes a context that was asked for over its checkpoint's own length.
@@ -108,7 +103,7 @@ class PooledModel(Model):
             check_unchanged(code)
             return Engine(config, listed.log_stats, listed.log_requests, metrics)
 
-        self.engine = await _in_own_thread(launch)
+        self.engine = await in_own_thread(launch)
         # The first time, an adapter that cannot be loaded is a fault in the settings.
         options = replace_options(self.options, lora_modules=[]) if self.loads else self.options
         service = Service(self.engine, options)
@@ -127,7 +122,7 @@ class PooledModel(Model):
         """Returns once its memory is free. What is still running gets a 503."""
         self._adapters, self.service = self.adapters, None
         if self.engine is not None:
-            await _in_own_thread(self.engine.shutdown)
+            await in_own_thread(self.engine.shutdown)
             self._earlier_restarts, self.engine = self.restarts[-KEPT_RESTARTS:], None
             gc.collect()  # its tokenizer is in a cycle, and may take more than a small model does
             host.release_free_memory()
@@ -136,18 +131,3 @@ class PooledModel(Model):
     def note_failure(self, error: str) -> None:
         self.state, self.error, self.failed_at = "failed", error, time.monotonic()
         self._measured = None  # its files may be mended before the next attempt
-
-
-async def _in_own_thread(work: Callable[[], _T]) -> _T:
-    """For work that may take minutes. It holds up neither other requests nor the server's exit."""
-    done: Future[_T] = Future()
-    done.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            done.set_result(work())
-        except BaseException as error:
-            done.set_exception(error)
-
-    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
-    return await asyncio.wrap_future(done)

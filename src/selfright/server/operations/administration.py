@@ -19,6 +19,7 @@ from selfright.server.routing import Call, Endpoint
 
 # Loading has the server read any folder or hub name that a client gives.
 _UPDATING = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+DEV_MODE = "VLLM_SERVER_DEV_MODE"
 _Name = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
@@ -42,7 +43,7 @@ class ScaleRequest(Body, kw_only=True):
     drain_timeout: Annotated[float, Meta(ge=0, le=86400)] | None = None
 
 
-def _check_permission(variable: str) -> None:
+def check_permission(variable: str) -> None:
     if os.environ.get(variable, "").strip().lower() not in ("1", "true"):
         raise HttpError(404, f"This route needs the server to be started with {variable}=1.")
 
@@ -58,7 +59,7 @@ async def _unload_model(call: Call, body: ModelRequest) -> Response:
 
 
 async def _load(call: Call, body: LoadAdapterRequest) -> Response:
-    _check_permission(_UPDATING)
+    check_permission(_UPDATING)
     adapter = LoRARequest(body.lora_name, lora_path=body.lora_path)
     base = call.models.find(body.model)
     if any(body.lora_name in other.names for other in call.models.all if other is not base):
@@ -68,7 +69,7 @@ async def _load(call: Call, body: LoadAdapterRequest) -> Response:
 
 
 async def _unload(call: Call, body: UnloadAdapterRequest) -> Response:
-    _check_permission(_UPDATING)
+    check_permission(_UPDATING)
     bases = [model for model in call.models.all if body.lora_name in model.adapters]
     if not bases or not (await call.pick(bases[0].name)).engine.remove_lora(body.lora_name):
         message = f"There is no adapter named {body.lora_name!r}."
@@ -78,7 +79,7 @@ async def _unload(call: Call, body: UnloadAdapterRequest) -> Response:
 
 async def _reset_prefix_cache(call: Call) -> Response:
     """Running requests keep their pages: computing them again would give the same bits."""
-    _check_permission("VLLM_SERVER_DEV_MODE")
+    check_permission(DEV_MODE)
     await call.models.wait_started()
     for engine in call.models.engines:
         engine.reset_prefix_cache()

@@ -7,7 +7,7 @@ from typing import Any
 from selfright.server import bodies
 from selfright.server.anthropic.bodies import MessagesRequest
 from selfright.server.batches.batch_routes import BatchRequest
-from selfright.server.operations import administration
+from selfright.server.operations import administration, training
 from selfright.server.pooling import cohere, embeddings, scoring
 from selfright.server.responses.bodies import ResponsesRequest
 from selfright.server.tokens import inference, tokenizing
@@ -38,5 +38,6 @@ SAMPLES: dict[type, dict[str, Any]] = {
     administration.ModelRequest: {"model": "NAME"},
     administration.LoadAdapterRequest: {"lora_name": "NAME", "lora_path": "FOLDER"},
     administration.UnloadAdapterRequest: {"lora_name": "NAME"},
+    training.MethodRequest: {"method": "reload_weights", "kwargs": {"weights_path": "FOLDER"}},
     BatchRequest: {"input_file_id": "file-ID", "endpoint": "/v1/chat/completions"},
 }

@@ -79,11 +79,14 @@ async def _status(call: Call) -> Response:
 
 
 def _describe(model: Model) -> dict[str, Any]:
-    is_recovering = model.state == "loaded" and model.engine and not model.engine.ready
+    state: str = model.state
+    if state == "loaded" and model.engine and not model.engine.ready:
+        is_recovering = any(each.recovered_after is None for each in model.restarts)
+        state = "recovering" if is_recovering else state if model.engine.draining else "paused"
     return {
         "name": model.name,
         "names": model.names,
-        "state": "recovering" if is_recovering and model.restarts else model.state,
+        "state": state,
         "error": model.error,
         "pinned": model.pinned,
         **(model.traits._asdict() if model.traits else {}),

@@ -94,7 +94,7 @@ def record(
     shard = Shard() if rank is None else Shard.of(config, rank)
     whole = build_model(checkpoint, config, context)
     model = shard_model(whole, shard)
-    fingerprint = checkpoint.local_fingerprint
+    fingerprint = None if config.weights_are_temporary else checkpoint.local_fingerprint
     if fingerprint and not shard.is_whole:
         fingerprint = f"{fingerprint}-{shard.label}"
     options = replace(options, fingerprint=fingerprint, model_path=str(checkpoint.path))

@@ -37,7 +37,7 @@ _HARMLESS = {
     *("max_model_len", "gpu_memory_utilization", "kv_cache_memory_bytes", "most_idle_pages"),
     *("num_gpu_blocks_override", "max_num_seqs", "max_num_batched_tokens", "scheduling_policy"),
     *("data_parallel_size", "distributed_executor_backend", "model_class_path"),
-    *("kv_offloading_bytes", "kv_offloading_dir", "memory_limit_bytes"),
+    *("kv_offloading_bytes", "kv_offloading_dir", "memory_limit_bytes", "logprobs_mode"),
 }
 
 _log = logging.getLogger(__name__)

@@ -6,6 +6,8 @@ import { byId, element, onChange } from "./dom.js";
 import { showModels } from "./models.js";
 import { askForKey, request } from "./server.js";
 
+const NOT_READY = { recovering: "Recovering", paused: "Paused" };
+
 const drawState = onChange((text, mood) => {
   Object.assign(byId("state"), { textContent: text, className: `state ${mood}` });
 });
@@ -27,7 +29,7 @@ const drawRestarts = onChange((restarts, started, replicas, several, recovering)
 function show(status) {
   const recovering = status.models.filter(({ state }) => state === "recovering").map(({ name }) => name);
   if (status.ready) drawState("Ready", "good");
-  else drawState(status.loading ? "Loading" : recovering.length ? "Recovering" : "Stopping", "busy");
+  else drawState(NOT_READY[status.models[0].state] ?? (status.loading ? "Loading" : "Stopping"), "busy");
   showModels(status.models);
   allowChat(true);
   drawRestarts(status.restarts, status.started, status.replicas, status.models.length > 1, recovering);

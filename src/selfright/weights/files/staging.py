@@ -1,0 +1,110 @@
+"""A temporary model folder with new weights: a running model's other files, and these tensors.
+
+It is a copy, so that a replacement worker finds the same weights whatever their owner does next.
+"""
+
+from __future__ import annotations
+
+import json
+import shutil
+import struct
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from selfright.protocol.errors import CheckpointError
+from selfright.weights.files.layout import weight_files
+
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".index.json")
+# A file's header comes first, and is known last. So each has this much room, padded with spaces.
+_HEADER_BYTES = 1 << 16
+_LONGEST_NAME = 1024
+_DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64", "bool": "BOOL"}
+
+
+class StagedWeights:
+    def __init__(self, model: Path) -> None:
+        self._shards: dict[str, str] = {}  # by tensor
+        self._shard = self._offset = self._header_size = 0
+        self._header: dict[str, Any] = {}
+        with _writing():
+            self._folder = tempfile.TemporaryDirectory(prefix="selfright-weights-")
+            self.path = Path(self._folder.name)
+            for entry in model.iterdir():
+                if not entry.name.endswith(_WEIGHTS):
+                    (self.path / entry.name).symlink_to(entry)
+
+    def add(self, name: object, tensor: Any) -> None:
+        """Of PyTorch or NumPy. It is written at once, so its owner may then change or free it."""
+        if not isinstance(name, str) or len(name.encode()) > _LONGEST_NAME:
+            raise CheckpointError(f"A tensor's name must be a short string; got {name!r:.80}.")
+        if name in self._shards:
+            raise CheckpointError(f"This update already has the tensor {name}.")
+        dtype, data = _contents(name, tensor)
+        span = [self._offset, self._offset + data.size]
+        self._header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": span}
+        self._shards[name] = f"model-{self._shard}.safetensors"
+        with _writing(), open(self.path / self._shards[name], "r+b" if span[0] else "wb") as file:
+            file.seek(8 + _HEADER_BYTES + self._offset)
+            file.write(data.data)
+        self._offset = span[1]
+        self._header_size += len(json.dumps({name: self._header[name]}))
+        if self._header_size > _HEADER_BYTES // 2:
+            self._end_shard()
+
+    def finish(self) -> None:
+        """After the last `add`."""
+        if not self._shards:
+            raise CheckpointError("This update has no tensors.")
+        self._end_shard()
+        with _writing():
+            index = json.dumps({"weight_map": self._shards})
+            (self.path / "model.safetensors.index.json").write_text(index)
+
+    def copy_from(self, folder: Path) -> None:
+        """In place of `add` and `finish`."""
+        if not (files := weight_files(folder) if folder.is_dir() else []):
+            raise CheckpointError(f"{folder} is not a folder with a model's weights.")
+        with _writing():
+            for file in (*files, *folder.glob("*.index.json")):
+                shutil.copyfile(file, self.path / file.name)
+
+    def close(self) -> None:
+        self._folder.cleanup()
+
+    def _end_shard(self) -> None:
+        if self._header:
+            header = json.dumps(self._header).encode().ljust(_HEADER_BYTES)
+            with _writing(), open(self.path / f"model-{self._shard}.safetensors", "r+b") as file:
+                file.write(struct.pack("<Q", len(header)) + header)
+        self._shard += 1
+        self._header, self._offset, self._header_size = {}, 0, 0
+
+
+def _contents(name: str, tensor: Any) -> tuple[str, NDArray[np.uint8]]:
+    kind = str(getattr(tensor, "dtype", type(tensor).__name__)).removeprefix("torch.")
+    if kind not in _DTYPES or not hasattr(tensor, "shape"):
+        raise CheckpointError(
+            f"{name} must be a tensor of float32, float16 or bfloat16; got {kind}."
+        )
+    if isinstance(tensor, np.ndarray):
+        return _DTYPES[kind], np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
+    flat = tensor.detach().cpu().contiguous().reshape(-1)
+    return _DTYPES[kind], flat.view(sys.modules["torch"].uint8).numpy()
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"The new weights cannot be copied to {tempfile.gettempdir()}: {error}. TMPDIR names "
+            "another folder."
+        ) from None

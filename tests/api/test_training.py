@@ -1,0 +1,169 @@
+"""Sleep, pause and new weights, against a fresh start on the same files."""
+
+import asyncio
+
+import numpy as np
+import psutil
+import pytest
+from safetensors.numpy import save_file
+
+from selfright import LLM, SamplingParams
+from selfright.api.async_llm import AsyncLLM
+from selfright.protocol.errors import CheckpointError, ConfigError, RequestError, UnavailableError
+from selfright.weights.files.safetensors import read_safetensors
+from tests.support.checkpoints import edited_copy, random_checkpoint
+from tests.support.server import Server, wait_until
+from tests.support.traffic import COMPLETIONS, post, refusal
+from tests.support.wide import wide_only
+
+OPTIONS = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": "16M", "threads": 1}
+PROMPT = {"prompt_token_ids": list(range(5, 45))}  # with whole pages, which are cached
+ASK = {"max_tokens": 8, "ignore_eos": True, "seed": 1, "logprobs": 0}
+
+
+def logprobs_of(output):
+    [choice] = output.outputs
+    return [step[t].logprob for t, step in zip(choice.token_ids, choice.logprobs, strict=True)]
+
+
+def bits(llm):
+    return logprobs_of(llm.generate(PROMPT, SamplingParams(**ASK), use_tqdm=False)[0])
+
+
+def worker_of(llm):
+    return psutil.Process(llm.llm_engine.engine.worker_pids[0][0])
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """Other weights: as tensors, as a saved model, and the logprobs of a fresh start on that."""
+    folder = edited_copy(random_checkpoint("llama"), tmp_path_factory.mktemp("trained") / "model")
+    random, file = np.random.default_rng(0), folder / "model.safetensors"
+    tensors = {
+        each.name: (each.floats() * random.normal(1, 0.1, each.size))
+        .astype("f")
+        .reshape(each.shape)
+        for each in read_safetensors(file)
+    }
+    save_file(tensors, file)
+    fresh = LLM(folder, **OPTIONS)
+    yield tensors, folder, bits(fresh)
+    fresh.shutdown()
+
+
+@pytest.mark.parametrize(
+    "layout", [{}, *wide_only({"tensor_parallel_size": 2}, {"data_parallel_size": 2})], ids=str
+)
+def test_an_update_is_whole_or_nothing_and_outlasts_a_kill_and_a_sleep(trained, layout):
+    tensors, folder, expected = trained
+    if "tensor_parallel_size" in layout:
+        expected = bits(LLM(folder, **OPTIONS, **layout))
+    llm = LLM(random_checkpoint("llama"), **OPTIONS, **layout)
+    before, (left_out, *rest) = bits(llm), tensors.items()
+    assert before != expected
+    with pytest.raises(CheckpointError, match=rf"{left_out[0]}(.|\n)*the old weights stay"):
+        llm.collective_rpc("reload_weights", kwargs={"weights_iterator": rest})
+    llm.start_weight_update()
+    with pytest.raises(CheckpointError, match="must be a tensor of float32"):
+        llm.update_weights({"update_info": {"weights": [*rest, (left_out[0], [1.0])]}})
+    with pytest.raises(RequestError, match="No update of the weights is open"):
+        llm.finish_weight_update()
+    assert bits(llm) == before
+
+    model = llm.llm_engine.model_executor.driver_worker.model_runner.model
+    for pair in tensors.items():
+        model.load_weights([pair])
+    assert bits(llm) == expected
+    worker_of(llm).kill()
+    assert bits(llm) == expected
+
+    worker = worker_of(llm)
+    llm.sleep(level=2)
+    assert not worker.is_running() and llm.is_sleeping()
+    assert not llm.wake_up(tags=["weights"])
+    with pytest.raises(UnavailableError, match="asleep"):
+        bits(llm)
+    assert llm.wake_up(tags=["kv_cache"]) and bits(llm) == expected
+    copy = llm.llm_engine.engine.training._weights.path
+    llm.shutdown()
+    assert not copy.exists()
+
+
+def test_a_request_mixes_two_versions_only_if_it_was_kept_across_a_pause(trained):
+    _, folder, new = trained
+    llm = LLM(random_checkpoint("llama"), **OPTIONS, logprobs_mode="processed_logprobs")
+    engine, asked = AsyncLLM(llm.llm_engine.engine), SamplingParams(**ASK)
+    supervisor, old = engine.engine.supervisor, bits(llm)
+    only_one = SamplingParams(max_tokens=1, top_k=1, logprobs=3)
+    [[only]] = (each.logprobs for each in llm.generate(PROMPT, only_one)[0].outputs)
+    assert [each.logprob for each in only.values()] == [0]
+
+    async def generate(name):
+        return [output async for output in engine.generate(PROMPT, asked, name)][-1]
+
+    async def until(condition):
+        await asyncio.to_thread(wait_until, condition)
+
+    async def scenario():
+        (worker := worker_of(llm)).suspend()
+        running = asyncio.create_task(generate("running"))
+        await until(lambda: supervisor.live_requests == 1)
+        update = engine.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+        updating = asyncio.create_task(update)
+        await until(lambda: not supervisor.ready)
+        arriving, leaving = (
+            asyncio.create_task(generate(name)) for name in ("arriving", "leaving")
+        )
+        await until(lambda: supervisor.live_requests == 3)
+        await engine.abort("leaving")
+        assert (await leaving).outputs[0].finish_reason == "abort"
+        worker.resume()
+        assert logprobs_of(await running) == old
+        assert logprobs_of(await arriving) == pytest.approx(new, abs=1e-5) != old
+        await updating
+
+        worker_of(llm).suspend()
+        kept = asyncio.create_task(generate("kept"))
+        await until(lambda: supervisor.live_requests == 1)
+        await engine.pause_generation(mode="keep")
+        await engine.collective_rpc("reload_weights")
+        assert await engine.is_paused() and not kept.done()
+        await engine.resume_generation()
+        assert logprobs_of(await kept) == old
+
+    asyncio.run(scenario())
+    with pytest.raises(ConfigError, match=r"collective_rpc\('print'\) is not supported"):
+        llm.collective_rpc(print)
+    llm.shutdown()
+
+
+def test_the_routes(trained, tmp_path):
+    _, folder, expected = trained
+    flags = ("--skip-tokenizer-init", "--kv-cache-memory-bytes", "16M", "--enable-sleep-mode")
+    env = {"VLLM_SERVER_DEV_MODE": "1", "TMPDIR": str(tmp_path)}
+    ask = ASK | {"prompt": PROMPT["prompt_token_ids"]}
+
+    def reload(path):
+        body = {"method": "reload_weights", "kwargs": {"weights_path": str(path)}}
+        return server.http.post("/collective_rpc", json=body)
+
+    with Server(random_checkpoint("llama"), *flags, env=env) as server:
+        assert post(server, "/pause") == {"status": "paused"}
+        assert "paused" in refusal(server.http.post(COMPLETIONS, json=ask), 503)["message"]
+        assert server.http.get("/is_paused").json() == {"is_paused": True}
+        assert post(server, "/resume") and post(server, COMPLETIONS, **ask)
+
+        assert refusal(server.http.post("/sleep?level=3"))["param"] == "level"
+        assert refusal(server.http.post("/collective_rpc", json={"method": "exec"}))
+        assert "not a folder" in refusal(reload("/nonesuch"))["message"]
+        assert post(server, "/sleep?level=2") == {"status": "sleeping", "level": 2}
+        assert [server.http.get(path).status_code for path in ("/health", "/ready")] == [200, 503]
+        assert server.http.get("/page/status").json()["models"][0]["state"] == "paused"
+        assert post(server, "/wake_up?tags=weights")["status"] == "sleeping"
+        assert reload(folder).json() == {"results": [None]}
+        assert server.http.get("/is_sleeping").json() == {"is_sleeping": True}
+        assert post(server, "/wake_up")["status"] == "awake"
+        [choice] = post(server, COMPLETIONS, **ask)["choices"]
+        assert choice["logprobs"]["token_logprobs"] == expected
+        assert server.metric("selfright:worker_restarts_total") == 0
+    assert not list(tmp_path.glob("selfright-weights-*"))
