@@ -39,6 +39,7 @@ class BackendOptions:
     page_size: int = 16  # tokens; a multiple of 16
     quantization: Literal["int8", "int4"] | None = None
     pack_weights: bool = True  # lossless 12-bit bfloat16
+    map_experts: bool = False  # on a CPU they stay in a file, and count for no memory
     # Names the checkpoint's exact bytes, so that slow conversions can be kept on disk.
     fingerprint: str | None = None
     model_path: str = ""  # noted with what is kept, for `selfright list`
@@ -55,6 +56,7 @@ class Footprint:
     activation_bytes: int  # at the most rows
     page_bytes: int  # one page, over all the layers of one table
     state_bytes: int  # one state slot, over all layers; 0 if the model keeps no state
+    expert_bytes: int = 0  # what `map_experts` takes out of weight_bytes
 
 
 @dataclass(slots=True)

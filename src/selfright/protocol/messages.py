@@ -19,6 +19,7 @@ class Settled(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: int  # never more than the cache holds, so any admitted sequence fits alone
     pages: int
     states: int
+    map_experts: bool = False  # they do not fit in memory, and stay on disk
     fingerprint: str | None = None  # of the checkpoint: a replacement refuses changed files
     contents: str | None = None  # their digest, by which it knows a copy; the front end adds it
 

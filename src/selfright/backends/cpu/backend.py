@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from selfright.backends.cpu.weights import WeightStore
 from selfright.backends.interface import BackendOptions, Footprint
 from selfright.ops import Forward, record
 from selfright.ops.matrices import LowRank, Matrix
+from selfright.ops.recording import Recording
 
 
 class CpuBackend:
@@ -36,6 +37,7 @@ class CpuBackend:
     def record(self, forward: Forward, max_rows: int, max_outputs: int) -> CpuProgram:
         recording = record(forward, max_rows, max_outputs)
         program = CpuProgram(recording, self._device, self._weights, self._group)
+        self._weights.add_experts(_expert_matrices(recording))
         self._activation_bytes += program.activation_bytes
         self._adaptable |= {matrix: self._weights.matrix(matrix) for matrix in recording.adaptable}
         return program
@@ -46,6 +48,7 @@ class CpuBackend:
             self._activation_bytes,
             self._device.page_bytes,
             self._device.state_bytes,
+            self._weights.expert_bytes,
         )
 
     def load(self, on_progress: Callable[[int, int], None] | None = None) -> None:
@@ -60,3 +63,9 @@ class CpuBackend:
 
     def set_adapter(self, slot: int, update_for: Callable[[Matrix], LowRank | None]) -> None:
         set_adapter(self._device, self._adaptable, slot, update_for)
+
+
+def _expert_matrices(recording: Recording) -> Iterator[Matrix]:
+    mixtures = (call.arguments["experts"] for call in recording.calls if call.name == "experts")
+    for expert in (each for experts in mixtures for each in experts if each):
+        yield from (layer.matrix for layer in (expert.gate, expert.up, expert.down) if layer)

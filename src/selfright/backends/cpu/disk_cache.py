@@ -2,7 +2,8 @@
 
 One file holds one checkpoint in one layout: the matrices' bytes, a JSON index with each one's
 checksum, and a trailer that finds and checks the index. Nothing here can fail a start: whatever
-is missing, damaged or unwritable is converted from the checkpoint instead.
+is missing, damaged or unwritable is converted from the checkpoint instead. The exception is a file
+that is mapped, for experts that do not fit in memory.
 """
 
 from __future__ import annotations
@@ -11,15 +12,17 @@ import fcntl
 import hashlib
 import logging
 import math
+import mmap
 import os
 import re
 import shutil
 import stat
 import struct
+import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -29,6 +32,7 @@ import xxhash
 
 from selfright import __version__
 from selfright.protocol.errors import ConfigError
+from selfright.system.host import format_bytes
 
 Buffer = Any  # anything contiguous that memoryview accepts
 
@@ -83,6 +87,7 @@ class DiskCache:
         self._entries: dict[str, _Entry] = {}
         self._damaged = False
         self._missed = False
+        self._mapping: memoryview | None = None
         try:
             with open(self._path, "rb") as file:
                 self._entries = _read_index(file, self._path.name).entries
@@ -95,10 +100,15 @@ class DiskCache:
 
     @classmethod
     def open(
-        cls, fingerprint: str | None, variant: str, model: str = "", quantization: str | None = None
+        cls,
+        fingerprint: str | None,
+        variant: str,
+        model: str = "",
+        quantization: str | None = None,
+        mapped: bool = False,
     ) -> DiskCache | None:
         """`variant` names all else that decides the bytes. Dummy weights have no fingerprint."""
-        bound, folder = _bound(), cache_folder()
+        bound, folder = _bound(mapped), cache_folder()
         if fingerprint is None or bound == 0 or folder is None:
             return None
         origin = _Origin(os.fsencode(model), quantization)
@@ -136,33 +146,64 @@ class DiskCache:
         writer.start()
         return writer
 
-    def _store(self, matrices: Mapping[str, Sequence[memoryview]]) -> None:
-        folder = self._path.parent
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._path.unlink(missing_ok=True)
-            size = sum(part.nbytes for parts in matrices.values() for part in parts)
-            _make_room(folder, size, self._bound)
-            descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=folder)
+    def map(self, key: str) -> memoryview | None:
+        """The matrix where it lies in the file, or None if it is missing or damaged."""
+        entry = self._entries.get(key)
+        if entry is None:
+            return None
+        if self._mapping is None:
             try:
-                # No fsync: a file that a power cut tears fails its checksums and is rebuilt.
-                with open(descriptor, "wb") as file:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    self._write(file, matrices)
-                    file.flush()
-                    os.replace(partial, self._path)
-            finally:
-                Path(partial).unlink(missing_ok=True)
+                with open(self._path, "rb") as file:
+                    self._mapping = _mapped(file)
+            except (FileNotFoundError, ValueError):
+                return None
+        view = self._mapping[entry.offset : entry.offset + sum(entry.sizes)]
+        return view if xxhash.xxh3_64_intdigest(view) == entry.checksum else None
+
+    def write_and_map(self, matrices: Iterable[tuple[str, Buffer]], size: int) -> None:
+        """Replaces the file, one matrix at a time. `size` is their total. Raises OSError."""
+        self._entries, self._mapping = {}, None
+        with self._replacing(size) as file:
+            self._entries = self._write(file, ((key, [_bytes(data)]) for key, data in matrices))
+            self._mapping = _mapped(file)  # now, since another process may evict the file
+
+    def remove(self) -> None:
+        """What is mapped stays readable."""
+        self._path.unlink(missing_ok=True)
+
+    def _store(self, matrices: Mapping[str, Sequence[memoryview]]) -> None:
+        size = sum(part.nbytes for parts in matrices.values() for part in parts)
+        try:
+            with self._replacing(size) as file:
+                self._write(file, matrices.items())
         except OSError as error:
             _log.info(
                 "Converted weights are not kept in %s, so the next start converts them again: %s",
-                folder,
+                self._path.parent,
                 error,
             )
 
-    def _write(self, file: BinaryIO, matrices: Mapping[str, Sequence[memoryview]]) -> None:
+    @contextmanager
+    def _replacing(self, size: int) -> Iterator[BinaryIO]:
+        folder = self._path.parent
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.remove()
+        _make_room(folder, size, self._bound)
+        descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=folder)
+        try:
+            # No fsync: a file that a power cut tears fails its checksums and is rebuilt.
+            with open(descriptor, "wb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                yield file
+                os.replace(partial, self._path)
+        finally:
+            Path(partial).unlink(missing_ok=True)
+
+    def _write(
+        self, file: BinaryIO, matrices: Iterable[tuple[str, Sequence[memoryview]]]
+    ) -> dict[str, _Entry]:
         entries = {}
-        for key, parts in matrices.items():
+        for key, parts in matrices:
             offset, digest = file.tell(), xxhash.xxh3_64()
             for chunk in _chunks(parts):
                 digest.update(chunk)
@@ -170,6 +211,27 @@ class DiskCache:
             entries[key] = _Entry(offset, [part.nbytes for part in parts], digest.intdigest())
         encoded = msgspec.json.encode(_Index(self._identity, entries, self._origin))
         file.write(encoded + _TRAILER.pack(len(encoded), xxhash.xxh3_64_intdigest(encoded)))
+        file.flush()
+        return entries
+
+
+def why_not_mapped(size: int) -> str | None:
+    """Why a file of this size could not be written, even with every other one evicted."""
+    bound, folder = _bound(mapped=True), cache_folder()
+    if folder is None:
+        return "there is no folder for it: set SELFRIGHT_CACHE_DIR"
+    if size > bound:
+        return f"SELFRIGHT_CACHE_GB allows only {format_bytes(bound)}"
+    try:
+        free = shutil.disk_usage(
+            next(filter(Path.exists, (folder, *folder.absolute().parents)))
+        ).free
+        room = max(free + sum(file.size for file in converted_files()) - _SPARE_DISK_BYTES, 0)
+    except OSError as error:
+        return f"{folder} cannot be used ({error.strerror}): set SELFRIGHT_CACHE_DIR"
+    if size > room:
+        return f"{folder} has room for only {format_bytes(room)}: set SELFRIGHT_CACHE_DIR"
+    return None
 
 
 def converted_files() -> list[Converted]:
@@ -207,6 +269,10 @@ def _read_index(file: BinaryIO, name: str) -> _Index:
     if _file_name(index.identity) != name:
         raise ValueError("another checkpoint's file")
     return index
+
+
+def _mapped(file: BinaryIO) -> memoryview:
+    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def _bytes(buffer: Buffer) -> memoryview:
@@ -277,8 +343,11 @@ def cache_folder() -> Path | None:
     return None
 
 
-def _bound() -> int:
+def _bound(mapped: bool = False) -> int:
+    """A mapped file is larger than memory, so by default only the disk bounds it."""
     given = os.environ.get("SELFRIGHT_CACHE_GB") or _DEFAULT_GB
+    if mapped and given is _DEFAULT_GB:
+        return sys.maxsize
     try:
         bound = float(given) * (1 << 30)
     except ValueError:

@@ -5,15 +5,19 @@ from __future__ import annotations
 import functools
 import queue
 import time
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
+import numpy as np
+
 from selfright.backends.cpu import native
-from selfright.backends.cpu.disk_cache import DiskCache
+from selfright.backends.cpu.disk_cache import DiskCache, why_not_mapped
 from selfright.backends.interface import BackendOptions
 from selfright.ops.matrices import Affine, Coded, Dense, Format, Fp8, Matrix, Vector
-from selfright.protocol.errors import CheckpointError
+from selfright.protocol.errors import CheckpointError, ConfigError
+from selfright.system.host import format_bytes
 
 _Format = native.module.Format
 _CHUNK_WEIGHTS = 1 << 18  # read at a time: few enough to be still in cache when they are packed
@@ -31,20 +35,32 @@ class WeightStore:
         # Dense weights that are only laid out anew load as fast from the checkpoint as from a
         # cache. These are the others.
         self._converted: set[Matrix] = set()
+        # With `map_experts`, the system reads their pages as they are used, and may drop them.
+        self._experts: set[Matrix] = set()
+        self.expert_bytes = 0
 
     def matrix(self, matrix: Matrix) -> Any:
         if matrix not in self._matrices:
-            try:
-                source, layout = _source_layout(matrix.format, matrix.inputs)
-                in_memory = self._format_in_memory(matrix, source)
-                self._matrices[matrix] = native.module.Matrix(
-                    matrix.name, matrix.outputs, matrix.inputs, layout, in_memory
-                )
-            except ValueError as error:
-                raise CheckpointError(f"{matrix.name} cannot be used: {error}") from None
-            if in_memory != source or not isinstance(matrix.format, Dense):
-                self._converted.add(matrix)
+            self._matrices[matrix] = self._empty(matrix)
         return self._matrices[matrix]
+
+    def add_experts(self, matrices: Iterable[Matrix]) -> None:
+        new = {*matrices} - self._experts
+        self._experts |= new
+        self.expert_bytes += self._bytes_of(new)
+
+    def _empty(self, matrix: Matrix) -> Any:
+        try:
+            source, layout = _source_layout(matrix.format, matrix.inputs)
+            in_memory = self._format_in_memory(matrix, source)
+            empty = native.module.Matrix(
+                matrix.name, matrix.outputs, matrix.inputs, layout, in_memory
+            )
+        except ValueError as error:
+            raise CheckpointError(f"{matrix.name} cannot be used: {error}") from None
+        if in_memory != source or not isinstance(matrix.format, Dense):
+            self._converted.add(matrix)
+        return empty
 
     def vector(self, vector: Vector) -> Any:
         if vector not in self._vectors:
@@ -52,11 +68,16 @@ class WeightStore:
         return self._vectors[vector]
 
     def expected_bytes(self) -> int:
+        """In memory."""
         matrices: int = sum(stored.expected_bytes for stored in self._matrices.values())
-        return matrices + sum(4 * vector.size for vector in self._vectors)
+        mapped = self.expert_bytes if self._options.map_experts else 0
+        return matrices - mapped + sum(4 * vector.size for vector in self._vectors)
+
+    def _bytes_of(self, matrices: Iterable[Matrix]) -> int:
+        return sum(self._matrices[matrix].expected_bytes for matrix in matrices)
 
     def load(self, on_progress: Callable[[int, int], None] | None) -> None:
-        total = self.expected_bytes()
+        total = self.expected_bytes() + (self.expert_bytes if self._options.map_experts else 0)
         done = 0
         for vector, stored in self._vectors.items():
             stored.fill(vector.read())
@@ -68,11 +89,19 @@ class WeightStore:
             f"{native.build_identity()} {self._isa} {options.quantization} {options.pack_weights} "
             f"{options.exact} {len(self._matrices)}"
         )
-        disk = DiskCache.open(
-            options.fingerprint, variant, options.model_path, options.quantization
-        )
         keys = {matrix: f"{index} {matrix.name}" for index, matrix in enumerate(self._matrices)}
         threads = min(options.threads, _MOST_LOADERS)
+        disk = None
+        if options.map_experts and self._experts:
+            on_disk = {matrix: key for matrix, key in keys.items() if matrix in self._experts}
+            keys = {matrix: key for matrix, key in keys.items() if matrix not in on_disk}
+            report = on_progress or (lambda done, total: None)
+            self._map(on_disk, f"{variant} experts", threads, lambda size: report(size, total))
+            done += self.expert_bytes
+        else:
+            disk = DiskCache.open(
+                options.fingerprint, variant, options.model_path, options.quantization
+            )
         arenas: queue.SimpleQueue[Any] = queue.SimpleQueue()
         for _ in range(threads):
             arenas.put(native.module.Arena())
@@ -108,10 +137,56 @@ class WeightStore:
             if writer := disk.keep(converted, seconds):
                 writer.join(min(_LEAST_WRITE_SECONDS + seconds, _MOST_WRITE_SECONDS))
 
+    def _map(
+        self, keys: Mapping[Matrix, str], variant: str, threads: int, report: Callable[[int], None]
+    ) -> None:
+        options, size = self._options, self.expert_bytes
+        fingerprint = options.fingerprint or f"random {uuid.uuid4()}"
+        disk = DiskCache.open(fingerprint, variant, options.model_path, options.quantization, True)
+        try:
+            if disk is None:
+                raise OSError(why_not_mapped(size))
+            if not self._map_all(keys, disk):
+                disk.write_and_map(self._one_by_one(keys, threads, report), size)
+                if not options.fingerprint:
+                    disk.remove()
+                if not self._map_all(keys, disk):
+                    raise OSError("what was written reads back differently")
+        except OSError as error:
+            raise ConfigError(
+                f"The experts do not fit in memory, and their {format_bytes(size)} cannot be kept "
+                f"on disk: {error}. Set SELFRIGHT_CACHE_DIR to a folder with room for them."
+            ) from None
+
+    def _map_all(self, keys: Mapping[Matrix, str], disk: DiskCache) -> bool:
+        for matrix, key in keys.items():
+            if (data := disk.map(key)) is None:
+                return False
+            self._matrices[matrix].map(np.frombuffer(data, np.uint8))
+            _set_order(self._matrices[matrix], matrix)
+            self._advance()
+        return True
+
+    def _one_by_one(
+        self, keys: Mapping[Matrix, str], threads: int, report: Callable[[int], None]
+    ) -> Iterator[tuple[str, Any]]:
+        """Each one's bytes. Only a few are in memory at a time."""
+
+        def converted(matrix: Matrix) -> tuple[str, Any]:
+            stored = self._empty(matrix)
+            self._convert(matrix, stored, native.module.Arena())
+            return keys[matrix], stored.data()
+
+        matrices, done, few = list(keys), 0, 4 * threads
+        with ThreadPoolExecutor(threads, "load") as pool:
+            for first in range(0, len(matrices), few):
+                yield from pool.map(converted, matrices[first : first + few])
+                done += self._bytes_of(matrices[first : first + few])
+                report(done)
+
     def _load_matrix(self, matrix: Matrix, arena: Any, disk: DiskCache | None, key: str) -> None:
         stored = self._matrices[matrix]
-        if matrix.input_order:
-            stored.set_order(matrix.input_order().tolist())
+        _set_order(stored, matrix)
 
         def allocate(sizes: Sequence[int]) -> list[Any]:
             return [stored.reserve(arena, sum(sizes))]
@@ -119,7 +194,10 @@ class WeightStore:
         if disk and matrix in self._converted and disk.read(key, allocate):
             stored.adopt()
             self._advance()
-            return
+        else:
+            self._convert(matrix, stored, arena)
+
+    def _convert(self, matrix: Matrix, stored: Any, arena: Any) -> None:
         panel = native.module.PANEL
         chunk = panel * max(1, _CHUNK_WEIGHTS // (panel * matrix.inputs))
         for start in range(0, matrix.outputs, chunk):
@@ -144,6 +222,11 @@ class WeightStore:
         if source == _Format.bfloat16 and self._options.pack_weights:
             return _Format.packed_bfloat16
         return source
+
+
+def _set_order(stored: Any, matrix: Matrix) -> None:
+    if matrix.input_order:
+        stored.set_order(matrix.input_order().tolist())
 
 
 @functools.lru_cache(maxsize=256)  # a model's thousands of experts share a few

@@ -37,6 +37,7 @@ class Needs:
     ranks: int = 1  # that these figures add up
     windows: Windows = (None,)
     whole_rows: int = 0
+    expert_bytes: int = 0  # that can be left on disk
 
     @property
     def scope(self) -> str:
@@ -76,13 +77,14 @@ def needs_of(
     ranks = 1 if config.backend == "cuda" else slots
     replicas, others = divmod(ranks, len(shards))
     # Where only part of a replica is here, it may be the largest part.
-    weights, activations, page, state = (
+    weights, activations, page, state, experts = (
         replicas * sum(sizes) + others * max(sizes) for sizes in zip(*shards, strict=True)
     )
     process = (
         _GPU_RANK_BYTES if config.backend == "cuda" else _FRONT_END_BYTES + ranks * _RANK_BYTES
     )
-    return Needs(weights, activations, page, state, config.block_size, process, ranks, windows)
+    held = (weights, activations, page, state)
+    return Needs(*held, config.block_size, process, ranks, windows, expert_bytes=experts)
 
 
 def check_room(needs: Needs, context: int, limit: Limit) -> None:

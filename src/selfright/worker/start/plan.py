@@ -93,14 +93,16 @@ def make_plan(
     cpus, options = site.threads(config, settled), rank_options(config, settled, site)
     replica = _record(config, checkpoint, options, context)
     plan = Plan(config, checkpoint, site, replica, context, memory_limit(config), cpus)
+    remark = ""
     try:
         if settled is None:
+            options, remark = _map_experts_if_need_be(plan, options)
             settled = _settle(plan, options)
         elif site.slots > 1:  # a replica may have been added, or ranks moved to this node
             check_room(plan.needs, context, plan.memory)
         plan.settled = settled
     except ConfigError as error:
-        plan.refusal = str(error) + ("" if settled else _advice(plan))
+        plan.refusal = str(error) + ("" if settled else _advice(plan) + remark)
     plan.notes = _notes(plan)
     return plan
 
@@ -126,7 +128,8 @@ def _has_the_same_weights(checkpoint: Checkpoint, settled: Settled) -> bool:
 def rank_options(config: EngineConfig, settled: Settled | None, site: Site) -> BackendOptions:
     threads = site.threads(config, settled).value
     options = backend_options(config, threads, settled.isa if settled else None)
-    return replace(options, progress=site.progress, group=site.group)
+    map_experts = bool(settled and settled.map_experts)
+    return replace(options, progress=site.progress, group=site.group, map_experts=map_experts)
 
 
 def _wanted_context(config: EngineConfig, checkpoint: Checkpoint) -> int:
@@ -180,6 +183,23 @@ def _record_draft(
     return draft
 
 
+def _map_experts_if_need_be(plan: Plan, options: BackendOptions) -> tuple[BackendOptions, str]:
+    """Leaves the plan recorded with the options that it returns. The text is for a refusal."""
+    config, needs, limit = plan.config, plan.needs, plan.memory.value
+    least = needs.total(min(plan.context, SHORTEST_CONTEXT))
+    helps = least > limit and least - needs.expert_bytes <= limit * config.gpu_memory_utilization
+    if not helps or config.data_parallel_size > 1:
+        return options, ""
+    from selfright.backends.cpu.disk_cache import why_not_mapped
+
+    experts = f"{format_bytes(needs.expert_bytes)} of experts"
+    if reason := why_not_mapped(needs.expert_bytes):
+        return options, f" It could run slowly with its {experts} in a file, but {reason}."
+    options = replace(options, map_experts=True)
+    plan.replica = _record(config, plan.checkpoint, options, plan.context)
+    return options, f" These figures leave out {experts}, which would stay on disk."
+
+
 def _settle(plan: Plan, options: BackendOptions) -> Settled:
     """Leaves the plan recorded for the fitted context, as a replacement worker's will be."""
     config, context, replica = plan.config, plan.context, plan.replica
@@ -204,6 +224,7 @@ def _settle(plan: Plan, options: BackendOptions) -> Settled:
         max_model_len=chosen.context,
         pages=chosen.pages,
         states=chosen.states,
+        map_experts=options.map_experts,
         fingerprint=plan.checkpoint.fingerprint,
     )
 
@@ -256,6 +277,12 @@ def _notes(plan: Plan) -> list[str]:
         context += (
             f", fitted to memory: the model's {plan.context:,} would need "
             f"{format_bytes(needs.cache_bytes(plan.context))} of cache"
+        )
+    if settled.map_experts:
+        notes.append(
+            f"The experts take {format_bytes(needs.expert_bytes)} and do not fit in memory, so "
+            "they are read from the cache of converted weights as they are used. Expect slow "
+            "replies: more memory, or a smaller checkpoint, is much faster."
         )
     return [
         *notes,
