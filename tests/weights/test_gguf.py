@@ -1,37 +1,19 @@
 """GGUF tensors against the gguf package, and whole files against transformers and llama.cpp."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 
-from benchmarks import llama_cpp
 from selfright.models.registry import read_checkpoint
 from selfright.protocol.errors import CheckpointError
 from selfright.weights.hub.resolution import resolve
 from tests.backends.cpu.support import ISAS, backend_for, stored, times
 from tests.models.support import build, logprobs
-from tests.support.checkpoints import random_checkpoint, reference
 from tests.weights import llama_cpp_logprobs
 from tests.weights.gguf_files import write_gguf
 from tests.weights.support import decode_in_pieces
-
-# Each recipe, and those of its settings that no published model has and so GGUF cannot hold.
-CONVERTED = {
-    "llama": (),
-    "llama_linear": (),
-    "mistral": ("model_type", "sliding_window"),
-    "qwen2_yarn": (),
-    "qwen3": (),
-    "qwen3_moe": ("mlp_only_layers",),
-    "gemma3": ("layer_types", "query_pre_attn_scalar"),
-    "phi3_longrope": (),
-}
-
 
 # The bits that a weight takes in memory, with its scales.
 WIDTHS = {"F32": 32, "F16": 16, "BF16": 16, "Q8_0": 9, "Q4_0": 4.5, "Q4_1": 6, "Q5_0": 5.5}
@@ -107,24 +89,6 @@ def test_a_split_quantised_file_matches_transformers_reading_of_it(tmp_path):
         assert np.abs(logprobs(build(path), tokens, prefill=36) - expected).max() < 1e-3
 
 
-@pytest.fixture(scope="module")
-def converted(tmp_path_factory):
-    source, output = llama_cpp.source(), tmp_path_factory.mktemp("converted")
-    script = Path(__file__).with_name("convert_with_llama_cpp.py")
-    folders = map(random_checkpoint, CONVERTED)
-    subprocess.run([sys.executable, script, source, output, *folders], check=True)
-    return output
-
-
-@pytest.mark.parametrize("recipe", CONVERTED)
-def test_what_llama_cpp_converts_matches_transformers(recipe, converted):
-    config = json.loads((random_checkpoint(recipe) / "config.json").read_text())
-    overrides = {key: config[key] for key in CONVERTED[recipe]}
-    tokens, expected = reference(recipe)
-    found = logprobs(build(converted / f"{recipe}.gguf", hf_overrides=overrides), tokens)
-    assert np.abs(found - expected).max() < 1e-3
-
-
 @pytest.mark.parametrize("architecture", llama_cpp_logprobs.ARCHITECTURES)
 def test_a_file_of_every_type_gives_the_logprobs_that_llama_cpp_gave(architecture, tmp_path):
     path = llama_cpp_logprobs.write_model(tmp_path / "a.gguf", architecture)
@@ -160,8 +124,9 @@ def test_generation_defaults_and_every_end_of_a_turn(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"architecture": "mamba"}, "architecture 'mamba'.*gemma3, llama, .*qwen3moe"),
-        ({"metadata": {"{}.expert_count": 8}}, "'llama' with experts"),
+        ({"architecture": "mamba"}, "architecture 'mamba'.*gemma3, .*llama, .*qwen3moe"),
+        ({"architecture": "phi3", "metadata": {"{}.expert_count": 8}}, "'phi3' with experts"),
+        ({"architecture": "gemma4"}, "settings are not those of gemma4"),
         ({"tensors": {"x": (np.zeros((1, 66), np.uint8), "TQ2_0")}}, "'x'.*type TQ2_0.*Q4_K_M"),
         ({"endianess": gguf.GGUFEndian.BIG}, "not little-endian"),
     ],

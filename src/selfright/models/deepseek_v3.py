@@ -14,6 +14,7 @@ from selfright.models.blocks import Angles, FeedForward, Layer, Mixer, RMSNorm
 from selfright.models.blocks.experts import grouped_mixture
 from selfright.models.blocks.rope import RopeSettings, yarn_gain
 from selfright.models.blocks.shard import Shard
+from selfright.models.deepseek_gguf import DEEPSEEK_V3
 from selfright.models.llama import Llama
 from selfright.models.source import Scope, Source, outputs_of, split_heads, split_outputs
 from selfright.ops import Ops, Rope, Tensor
@@ -118,6 +119,7 @@ def _transposed(matrix: Matrix) -> Matrix:
 class DeepseekV3(Llama):
     architectures: ClassVar[Sequence[str]] = ("DeepseekV3ForCausalLM",)
     model_types: ClassVar[Sequence[str]] = ("deepseek_v3",)
+    gguf = DEEPSEEK_V3
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)

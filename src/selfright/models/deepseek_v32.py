@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from selfright.models.blocks import Handover, LayerNorm, Mixer
 from selfright.models.blocks.shard import Shard, cannot_split
+from selfright.models.deepseek_gguf import DEEPSEEK_V32, GLM_MOE_DSA
 from selfright.models.deepseek_v3 import DeepseekV3, LatentAttention
 from selfright.models.source import Scope, Source
 from selfright.ops import Ops, Tensor
@@ -61,6 +62,7 @@ class _SparseAttention(LatentAttention):
 class DeepseekV32(DeepseekV3):
     architectures: ClassVar[Sequence[str]] = ("DeepseekV32ForCausalLM",)
     model_types: ClassVar[Sequence[str]] = ("deepseek_v32",)
+    gguf = DEEPSEEK_V32
 
     def __init__(self, source: Source) -> None:
         self.selected = Handover()
@@ -91,6 +93,7 @@ class DeepseekV32(DeepseekV3):
 class GlmMoeDsa(DeepseekV32):
     architectures = ("GlmMoeDsaForCausalLM",)
     model_types = ("glm_moe_dsa",)
+    gguf = GLM_MOE_DSA
     defaults: ClassVar = {"indexer_rope_interleave": True, "rms_norm_eps": 1e-5}
 
     def indexer(self, scope: Scope, index: int) -> _Indexer | None:

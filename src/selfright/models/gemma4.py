@@ -9,6 +9,7 @@ from selfright.models import gemma4_blocks as blocks
 from selfright.models.blocks import FeedForward, GatedMLP, Handover, Layer, Mixer, RMSNorm
 from selfright.models.blocks.experts import check_router, load_experts
 from selfright.models.blocks.rope import RopeSettings
+from selfright.models.gemma4_gguf import GEMMA4
 from selfright.models.llama import Llama
 from selfright.models.source import Scope, Source
 from selfright.models.vision.gemma4 import Gemma4Tower
@@ -20,6 +21,7 @@ from selfright.weights.precision import mlp_output_role
 class Gemma4(Llama):
     architectures = ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
     model_types = ("gemma4", "gemma4_text")
+    gguf = GEMMA4
     defaults: ClassVar = {
         "head_dim": 256,
         "num_key_value_heads": 4,

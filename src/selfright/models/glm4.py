@@ -2,14 +2,46 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from selfright.models import gguf_names as names
 from selfright.models.blocks import FeedForward, Layer, Mixer, SandwichLayer
 from selfright.models.blocks.experts import grouped_mixture
-from selfright.models.llama import Llama
+from selfright.models.llama import GGUF_MODULES, Llama
 from selfright.models.phi3 import Phi3
 from selfright.models.source import Scope, Source
+from selfright.protocol.errors import CheckpointError
+from selfright.weights.gguf.layout import GgufLayout
+
+_GGUF_SANDWICH = {
+    "mlp.gate_up_proj": "ffn_up",
+    "post_self_attn_layernorm": "post_attention_norm",
+    "post_mlp_layernorm": "post_ffw_norm",
+}
+
+
+def _attention_in_gguf(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "attention_bias": "blk.0.attn_q.bias" in config["_tensors"],
+        "partial_rotary_factor": config.get("partial_rotary_factor", 1.0),
+    }
+
+
+def _dense_in_gguf(config: Mapping[str, Any]) -> dict[str, Any]:
+    if "mrope_section" in (config["rope_scaling"] or ()):  # its heads are in another order
+        raise CheckpointError("GGUF files of GLM-4V are not supported. Use one of GLM-4.")
+    return _attention_in_gguf(config)
+
+
+def _experts_in_gguf(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        **_attention_in_gguf(config),
+        **names.grouped_defaults(config),
+        "first_k_dense_replace": config.get("first_k_dense_replace", 0),
+        "use_qk_norm": "blk.0.attn_q_norm.weight" in config["_tensors"],
+    }
 
 
 class Glm(Phi3):
@@ -36,6 +68,12 @@ class Glm(Phi3):
 class Glm4(Glm):
     architectures = ("Glm4ForCausalLM",)
     model_types = ("glm4",)
+    gguf = GgufLayout(
+        "glm4",
+        "glm4",
+        GGUF_MODULES | names.in_layers(_GGUF_SANDWICH),
+        implied=_dense_in_gguf,
+    )
 
     def layer(self, scope: Scope, index: int) -> Layer:
         return SandwichLayer(
@@ -48,6 +86,13 @@ class Glm4(Glm):
 class Glm4Moe(Llama):
     architectures = ("Glm4MoeForCausalLM",)
     model_types = ("glm4_moe",)
+    gguf = GgufLayout(
+        "glm4moe",
+        "glm4_moe",
+        GGUF_MODULES | names.POST_ATTENTION_NORM | names.GROUPED_MODULES,
+        names.GROUPED_SETTINGS | {"leading_dense_block_count": "first_k_dense_replace"},
+        _experts_in_gguf,
+    )
     defaults: ClassVar = {
         "num_key_value_heads": 8,
         "n_shared_experts": 1,

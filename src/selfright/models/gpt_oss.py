@@ -2,20 +2,66 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import numpy as np
+
+from selfright.models import gguf_names as names
 from selfright.models.blocks import FeedForward, Mixer
 from selfright.models.blocks.experts import MixtureOfExperts, check_router
-from selfright.models.llama import Llama
+from selfright.models.llama import GGUF_MODULES, Llama
 from selfright.models.source import Scope, split_heads
 from selfright.ops import Clamp, Expert, Router
-from selfright.ops.matrices import Linear, Vector
+from selfright.ops.matrices import Dense, Linear, Matrix, Rows, Vector
+from selfright.weights.gguf.layout import GgufLayout, StoredLayer
+from selfright.weights.gguf.restoring import joined, require
+
+_GGUF_NAMES = {
+    "self_attn.sinks": "attn_sinks",
+    "mlp.router": "ffn_gate_inp",
+    "mlp.experts.down_proj": "ffn_down_exps",
+    "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
+}
+
+
+def _implied_by_gguf(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The first files do not state `truncate`."""
+    rope = config["rope_scaling"]
+    return {"rope_scaling": rope and rope | {"truncate": False}}
+
+
+def _gates_and_ups(layer: StoredLayer) -> Matrix:
+    gates = layer["ffn_gate_exps.weight"]
+    return joined([gates, layer["ffn_up_exps.weight"]], gates.outputs)
+
+
+def _gate_and_up_biases(layer: StoredLayer) -> Matrix:
+    gates, ups = layer["ffn_gate_exps.bias"], layer["ffn_up_exps.bias"]
+    require(ups, (ups.outputs, ups.inputs) == (gates.outputs, gates.inputs))
+
+    def read(start: int, stop: int) -> Rows:
+        pairs = np.stack([gates.decode(start, stop), ups.decode(start, stop)], axis=-1)
+        return Rows(pairs.reshape(stop - start, -1))
+
+    return Matrix(gates.name, gates.outputs, 2 * gates.inputs, Dense("float32"), read)
 
 
 class GptOss(Llama):
     architectures = ("GptOssForCausalLM",)
     model_types = ("gpt_oss",)
+    gguf = GgufLayout(
+        "gpt-oss",
+        "gpt_oss",
+        GGUF_MODULES | names.POST_ATTENTION_NORM | names.in_layers(_GGUF_NAMES),
+        names.EXPERT_SETTINGS,
+        implied=_implied_by_gguf,
+        restored={
+            "model.layers.*.mlp.experts.gate_up_proj": _gates_and_ups,
+            "model.layers.*.mlp.experts.gate_up_proj_bias": _gate_and_up_biases,
+        },
+    )
     defaults: ClassVar = {
         "head_dim": 64,
         "num_key_value_heads": 8,

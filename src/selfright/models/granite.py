@@ -11,14 +11,24 @@ from dataclasses import replace
 from functools import cached_property
 
 from selfright.models.blocks import RMSNorm
-from selfright.models.llama import Llama
+from selfright.models.llama import LLAMA_GGUF, Llama
 from selfright.models.source import Scope, Source
 from selfright.ops import Attention, Ops, Tensor
+
+GGUF_MULTIPLIERS = {
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
 
 
 class Granite(Llama):
     architectures = ("GraniteForCausalLM",)
     model_types = ("granite",)
+    gguf = replace(
+        LLAMA_GGUF, architecture="granite", model_type="granite", settings=GGUF_MULTIPLIERS
+    )
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)

@@ -6,6 +6,7 @@ from selfright.models.blocks import FeedForward, GatedMLP, Mixer
 from selfright.models.blocks.experts import MixtureOfExperts, check_router, load_experts, unstacked
 from selfright.models.blocks.mamba import Mamba, MambaKeys
 from selfright.models.granite import Granite
+from selfright.models.mamba_gguf import GRANITE_HYBRID
 from selfright.models.source import Scope, Source, split_outputs
 from selfright.ops import Expert, Rope, Router
 from selfright.weights.precision import mlp_output_role
@@ -25,6 +26,7 @@ _ATTENDS = {"attention": True, "full_attention": True, "mamba": False, "linear_a
 class GraniteMoeHybrid(Granite):
     architectures = ("GraniteMoeHybridForCausalLM",)
     model_types = ("granitemoehybrid",)
+    gguf = GRANITE_HYBRID
     # Those of rope and Mamba are stated even if no layer has any.
     inert_settings = ("rope_*", "mamba_*", "time_step_*", "num_experts_per_tok")
 

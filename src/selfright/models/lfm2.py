@@ -17,6 +17,7 @@ from selfright.models.blocks import (
 )
 from selfright.models.blocks.experts import MixtureOfExperts
 from selfright.models.blocks.shard import Shard
+from selfright.models.lfm2_gguf import LFM2, LFM2_MOE
 from selfright.models.llama import Llama
 from selfright.models.source import Scope, Source, outputs_of, split_outputs, values_of
 from selfright.ops import Ops, Router, Tensor
@@ -51,6 +52,7 @@ class _ShortConvolution:
 class Lfm2(Llama):
     architectures: ClassVar[Sequence[str]] = ("Lfm2ForCausalLM",)
     model_types: ClassVar[Sequence[str]] = ("lfm2",)
+    gguf = LFM2
     defaults: ClassVar = {
         "norm_eps": 1e-5,
         "rope_theta": 1e6,
@@ -123,6 +125,7 @@ class Lfm2(Llama):
 class Lfm2Moe(Lfm2):
     architectures = ("Lfm2MoeForCausalLM",)
     model_types = ("lfm2_moe",)
+    gguf = LFM2_MOE
 
     def mlp_width(self) -> int:
         return self.settings.size("intermediate_size")

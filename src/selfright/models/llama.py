@@ -41,13 +41,14 @@ GGUF_MODULES = {
     "model.norm": "output_norm",
     "lm_head": "output",
 }
+# Mistral's files call themselves llama too.
+LLAMA_GGUF = GgufLayout("llama", "llama", GGUF_MODULES, interleaved=("q_proj", "k_proj"))
 
 
 class Llama(Transformer):
     architectures: ClassVar[Sequence[str]] = ("LlamaForCausalLM",)
     model_types: ClassVar[Sequence[str]] = ("llama",)
-    # Mistral's files call themselves llama too.
-    gguf = GgufLayout("llama", "llama", GGUF_MODULES, interleaved=("q_proj", "k_proj"))
+    gguf = LLAMA_GGUF
     # Where the layers and the head may lie, the published name first.
     body_names: tuple[str, ...] = ("model", "")
     head_names: tuple[str, ...] = ("lm_head",)

@@ -2,22 +2,59 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from selfright.models import gguf_names as names
 from selfright.models.blocks import FeedForward, GatedMLP, Mixer, RMSNorm
 from selfright.models.blocks.experts import MixtureOfExperts, check_router, load_experts
 from selfright.models.blocks.rope import RopeSettings
+from selfright.models.llama import GGUF_MODULES
 from selfright.models.smollm3 import SmolLM3
 from selfright.models.source import Scope, Source
 from selfright.ops import Rope, Router
+from selfright.ops.matrices import Matrix
+from selfright.protocol.errors import CheckpointError
+from selfright.weights.gguf.layout import GgufLayout, StoredLayer
+from selfright.weights.gguf.restoring import joined
 from selfright.weights.precision import mlp_output_role
+
+
+def _implied_by_gguf(config: Mapping[str, Any]) -> dict[str, Any]:
+    if "num_local_experts" not in config:
+        raise CheckpointError("Of llama4, Selfright reads only GGUF files with experts.")
+    return {"use_qk_norm": config["num_local_experts"] != 128}  # which is Maverick
+
+
+def _gates_and_ups(layer: StoredLayer) -> Matrix:
+    parts = [layer["ffn_gate_exps.weight"], layer["ffn_up_exps.weight"]]
+    return joined(parts, layer.config["num_local_experts"])
 
 
 class Llama4(SmolLM3):
     architectures = ("Llama4ForCausalLM", "Llama4ForConditionalGeneration")
     model_types = ("llama4", "llama4_text")
+    gguf = GgufLayout(
+        "llama4",
+        "llama4_text",
+        GGUF_MODULES
+        | names.mlp_names("feed_forward")
+        | names.mlp_names("feed_forward.experts", "_exps")
+        | names.mlp_names("feed_forward.shared_expert", "_shexp")
+        | names.in_layers({"feed_forward.router": "ffn_gate_inp"}),
+        settings={
+            "expert_count": "num_local_experts",
+            "expert_used_count": "num_experts_per_tok",
+            "expert_feed_forward_length": "intermediate_size",
+            "feed_forward_length": "intermediate_size_mlp",
+            "interleave_moe_layer_step": "interleave_moe_layer_step",
+            "attention.rope_pattern": "no_rope_layers",
+        },
+        implied=_implied_by_gguf,
+        restored={"model.layers.*.feed_forward.experts.gate_up_proj": _gates_and_ups},
+    )
     defaults: ClassVar = {
         "head_dim": 128,
         "num_key_value_heads": 8,

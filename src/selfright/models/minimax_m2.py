@@ -5,17 +5,27 @@ from __future__ import annotations
 from functools import cached_property
 from typing import ClassVar
 
+from selfright.models import gguf_names as names
 from selfright.models.blocks import FeedForward
 from selfright.models.blocks.experts import MixtureOfExperts
 from selfright.models.blocks.rope import RopeSettings
-from selfright.models.llama import Llama
+from selfright.models.llama import GGUF_MODULES, Llama
 from selfright.models.source import Scope, Source
 from selfright.ops import Rope, Router
+from selfright.weights.gguf.layout import GgufLayout
 
 
 class MiniMaxM2(Llama):
     architectures = ("MiniMaxM2ForCausalLM",)
     model_types = ("minimax_m2",)
+    gguf = GgufLayout(
+        "minimax-m2",
+        "minimax_m2",
+        GGUF_MODULES
+        | names.numbered_expert_names("block_sparse_moe")
+        | names.in_layers({"block_sparse_moe.e_score_correction_bias": "exp_probs_b.bias"}),
+        names.EXPERT_SETTINGS,
+    )
     defaults: ClassVar = {"head_dim": 128, "num_key_value_heads": 8, "rope_theta": 5e6}
     inert_settings = ("shared_moe_mode", "layernorm_linear_attention_beta")  # it has neither block
     has_qk_norms = qk_norms_span_heads = True

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from selfright.models.blocks import Mixer
 from selfright.models.blocks.rope import RopeSettings
+from selfright.models.llama import LLAMA_GGUF
 from selfright.models.mistral import Mistral
 from selfright.models.settings import Settings, text_settings
 from selfright.models.source import Scope, Source
@@ -18,9 +19,24 @@ from selfright.ops import Rope
 _GROWTH = "llama_4_scaling_beta"
 
 
+def _implied_by_gguf(config: Mapping[str, Any]) -> dict[str, Any]:
+    if "_gain" not in config:
+        return {}
+    return {
+        "rope_scaling": config["rope_scaling"] | {"mscale": 1, "mscale_all_dim": config["_gain"]}
+    }
+
+
 class Ministral3(Mistral):
     architectures = ("Ministral3ForCausalLM", "Mistral3ForConditionalGeneration")
     model_types = ("ministral3", "mistral3")
+    gguf = replace(
+        LLAMA_GGUF,
+        architecture="mistral3",
+        model_type="ministral3",
+        settings={"rope.scaling.yarn_log_multiplier": "_gain"},
+        implied=_implied_by_gguf,
+    )
     defaults: ClassVar = {"head_dim": 128, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
     body_names = ("language_model.model", "model", "model.language_model", "language_model", "")
     head_names = ("language_model.lm_head", "lm_head")

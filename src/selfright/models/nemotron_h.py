@@ -17,6 +17,7 @@ from selfright.models.blocks.experts import (
 )
 from selfright.models.blocks.mamba import Mamba, MambaKeys
 from selfright.models.blocks.shard import Shard
+from selfright.models.mamba_gguf import NEMOTRON_H
 from selfright.models.source import Scope, Source
 from selfright.models.transformer import Transformer
 from selfright.ops import Attention, Expert, Ops, Tensor
@@ -72,6 +73,7 @@ class _MixerAlone(Layer):
 class NemotronH(Transformer):
     architectures = ("NemotronHForCausalLM",)
     model_types = ("nemotron_h",)
+    gguf = NEMOTRON_H
     inert_settings = (
         *("rope_theta", "partial_rotary_factor", "*norm_eps", "mamba_proj_bias"),  # never read
         *("chunk_size", "moe_shared_expert_overlap", "residual_in_fp32"),  # how, and not what

@@ -2,23 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from selfright.models.blocks import Layer, SandwichLayer
 from selfright.models.blocks.rope import RopeSettings
-from selfright.models.llama import Llama
+from selfright.models.gguf_names import SANDWICH_NORMS, layer_types
+from selfright.models.llama import GGUF_MODULES, Llama
 from selfright.models.source import Scope
 from selfright.ops import Ops, Rope, Tensor
+from selfright.weights.gguf.layout import GgufLayout
 
 
 def _unchanged(ops: Ops, x: Tensor) -> Tensor:
     return x
 
 
+def _implied_by_gguf(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Olmo 3's files call themselves olmo2."""
+    if "sliding_window" not in config:
+        return {}
+    kinds = layer_types(config.get("_slides", ()), "sliding_attention")
+    return {"model_type": "olmo3", "layer_types": kinds or None}
+
+
 class Olmo2(Llama):
     architectures = ("Olmo2ForCausalLM",)
     model_types = ("olmo2",)
+    gguf = GgufLayout(
+        "olmo2",
+        "olmo2",
+        GGUF_MODULES | SANDWICH_NORMS,
+        {"attention.sliding_window_pattern": "_slides"},
+        _implied_by_gguf,
+    )
     defaults: ClassVar = {"rms_norm_eps": 1e-5}
     has_qk_norms = qk_norms_span_heads = True
 

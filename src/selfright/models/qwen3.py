@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from selfright.models.blocks import FeedForward
 from selfright.models.blocks.experts import MixtureOfExperts
+from selfright.models.gguf_names import EXPERT_MODULES, EXPERT_SETTINGS
 from selfright.models.llama import GGUF_MODULES
 from selfright.models.qwen2 import QwenWindows
 from selfright.models.source import Scope
@@ -27,18 +28,8 @@ class Qwen3Moe(Qwen3):
     gguf = GgufLayout(
         "qwen3moe",
         "qwen3_moe",
-        GGUF_MODULES
-        | {
-            "model.layers.*.mlp.gate": "blk.*.ffn_gate_inp",
-            "model.layers.*.mlp.experts.gate_proj": "blk.*.ffn_gate_exps",
-            "model.layers.*.mlp.experts.up_proj": "blk.*.ffn_up_exps",
-            "model.layers.*.mlp.experts.down_proj": "blk.*.ffn_down_exps",
-        },
-        settings={
-            "expert_count": "num_experts",
-            "expert_used_count": "num_experts_per_tok",
-            "expert_feed_forward_length": "moe_intermediate_size",
-        },
+        GGUF_MODULES | EXPERT_MODULES,
+        EXPERT_SETTINGS,
         implied=lambda config: {"norm_topk_prob": True},
     )
     defaults: ClassVar = QwenWindows.defaults

@@ -20,6 +20,7 @@ from selfright.models.blocks.experts import MixtureOfExperts
 from selfright.models.blocks.shard import Shard
 from selfright.models.draft_head import HeadNames
 from selfright.models.llama import Llama
+from selfright.models.qwen3_5_gguf import QWEN3_5, QWEN3_5_MOE
 from selfright.models.source import Scope, Source, split_heads
 from selfright.models.vision.qwen import three_axis_rope
 from selfright.models.vision.qwen3 import Qwen3_5Tower
@@ -35,6 +36,7 @@ class Qwen3_5(Llama):
         "Qwen3_5ForConditionalGeneration",
     )
     model_types: ClassVar[Sequence[str]] = ("qwen3_5", "qwen3_5_text")
+    gguf = QWEN3_5
     defaults: ClassVar = {"head_dim": 256, "partial_rotary_factor": 0.25}
     body_names = ("model.language_model", "model", "language_model", "")
     has_qk_norms = True
@@ -93,6 +95,7 @@ class Qwen3_5Moe(Qwen3_5):
         "Qwen3_5MoeForConditionalGeneration",
     )
     model_types: ClassVar[Sequence[str]] = ("qwen3_5_moe", "qwen3_5_moe_text")
+    gguf = QWEN3_5_MOE
 
     def mlp(self, scope: Scope, index: int) -> FeedForward:
         self.settings.only("mlp_only_layers", [])

@@ -6,6 +6,7 @@ from selfright.models.blocks import FeedForward
 from selfright.models.blocks.delta_net import GatedDeltaNet
 from selfright.models.llama import Llama
 from selfright.models.qwen3_5 import Qwen3_5Moe
+from selfright.models.qwen3_5_gguf import QWEN3_NEXT
 from selfright.models.source import Scope, split_heads
 from selfright.ops.matrices import Linear
 
@@ -25,6 +26,7 @@ class _FusedDeltaNet(GatedDeltaNet):
 class Qwen3Next(Qwen3_5Moe):
     architectures = ("Qwen3NextForCausalLM",)
     model_types = ("qwen3_next",)
+    gguf = QWEN3_NEXT
     delta_net = _FusedDeltaNet
 
     def mlp(self, scope: Scope, index: int) -> FeedForward:

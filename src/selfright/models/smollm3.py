@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar
 
-from selfright.models.llama import Llama
+from selfright.models.llama import LLAMA_GGUF, Llama
 from selfright.ops import Rope
 
 
 class SmolLM3(Llama):
     architectures: ClassVar[Sequence[str]] = ("SmolLM3ForCausalLM",)
     model_types: ClassVar[Sequence[str]] = ("smollm3",)
+    gguf = replace(
+        LLAMA_GGUF,
+        architecture="smollm3",
+        model_type="smollm3",
+        settings={"attention.rope_pattern": "no_rope_layers"},
+    )
     defaults: ClassVar = {"num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True}
     inert_settings: ClassVar[Sequence[str]] = ("max_window_layers",)  # its config began as Qwen's
 

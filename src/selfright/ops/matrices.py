@@ -7,7 +7,7 @@ built and measured without its weights, and loaded a few rows at a time.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -69,6 +69,7 @@ class Coded:
 Format = Dense | Fp8 | Affine | Coded
 
 _CHUNK = 32  # inputs whose codes are stored together
+_LONGEST_GAP = 512  # unwanted outputs that are read, to spare a second read
 # Twice the values of a four-bit float, which makes them whole.
 E2M1_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 MXFP4, NVFP4 = Coded(E2M1_LEVELS, 32, "e8m0"), Coded(E2M1_LEVELS, 16, "e4m3")
@@ -88,6 +89,15 @@ class Rows:
         return Rows(
             self.values[outputs], *(part if part is None else part[outputs] for part in per_group)
         )
+
+    @staticmethod
+    def join(pieces: Sequence[Rows]) -> Rows:
+        if len(pieces) == 1:
+            return pieces[0]
+        fields = zip(*(vars(piece).values() for piece in pieces), strict=True)
+        values, *per_group = (None if each[0] is None else np.concatenate(each) for each in fields)
+        assert values is not None
+        return Rows(values, *per_group)
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,43 +152,62 @@ class Matrix:
         if isinstance(self.format, Coded) and start % _CHUNK:
             return self.uncoded().columns(start, stop)
         format = _cut_format(self.format, start, stop) if self.input_order is None else None
+        return replace(
+            self._inputs_in([range(start, stop)], format),
+            name=f"{self.name}[:, {start}:{stop}]",
+            part=replace(self.origin, inputs=self.origin.inputs[start:stop]),
+        )
+
+    def reorder_inputs(self, order: Ints) -> Matrix:
+        """Its inputs as len(order) equal runs, in this order. The format is as for `columns`."""
+        width, format = self.inputs // len(order), self.format
+        if np.array_equal(order, np.arange(len(order))):
+            return self
+        if isinstance(format, Coded) and width % _CHUNK:
+            return self.uncoded().reorder_inputs(order)
+        runs = [range(at * width, (at + 1) * width) for at in order.tolist()]
+        reordered = _cut_format(format, width, self.inputs + width)
+        return self._inputs_in(runs, reordered if self.input_order is None else None)
+
+    def _inputs_in(self, runs: Sequence[range], format: Format | None) -> Matrix:
+        """No group or span of `format` crosses one of its own. None gives float32."""
+        inputs = sum(map(len, runs))
+
+        def pick(values: NDArray[Any]) -> NDArray[Any]:
+            return np.concatenate([values[:, run.start : run.stop] for run in runs], axis=1)
+
+        def cut(table: NDArray[Any] | None, old: int | None, new: int | None) -> Any:
+            firsts = pick(np.arange(self.inputs)[None])[0, :: new or inputs]
+            return None if table is None else table.take(firsts // (old or self.inputs), axis=1)
 
         def read(first: int, last: int) -> Rows:
             if format is None:
-                return Rows(self.decode(first, last)[:, start:stop].copy())
+                return Rows(pick(self.decode(first, last)))
             rows = self.read(first, last)
-            values = rows.values[:, start:stop].copy()
+            values = pick(rows.values)
             if isinstance(format, Dense) or isinstance(self.format, Dense):
                 return Rows(values)
-
-            def cut(table: NDArray[Any] | None, old: int | None, new: int | None) -> Any:
-                kept = np.arange(start, stop, new or stop) // (old or stop)
-                return None if table is None else table.take(kept, axis=1)
-
             groups, factors = (self.format.group, format.group), None
             if isinstance(format, Coded) and isinstance(self.format, Coded):
                 factors = cut(rows.factors, self.format.span, format.span)
             return Rows(values, cut(rows.scales, *groups), cut(rows.offsets, *groups), factors)
 
-        return replace(
-            self,
-            name=f"{self.name}[:, {start}:{stop}]",
-            inputs=stop - start,
-            format=format or Dense("float32"),
-            read=read,
-            input_order=None,
-            part=replace(self.origin, inputs=self.origin.inputs[start:stop]),
-        )
+        held = format or Dense("float32")
+        return replace(self, inputs=inputs, format=held, read=read, input_order=None)
 
     def take(self, outputs: Ints, label: str) -> Matrix:
         """The given outputs, in the given order."""
 
-        def read(start: int, stop: int) -> Rows:
-            wanted = outputs[start:stop]
+        def read_near(wanted: Ints) -> Rows:
             first = int(wanted.min())
             return self.read(first, int(wanted.max()) + 1).take(wanted - first)
 
-        part = replace(self.origin, outputs=np.asarray(self.origin.outputs, np.int32)[outputs])
+        def read(start: int, stop: int) -> Rows:
+            wanted = outputs[start:stop]
+            leaps = np.flatnonzero(np.abs(np.diff(wanted)) > _LONGEST_GAP) + 1
+            return Rows.join([read_near(near) for near in np.split(wanted, leaps)])
+
+        part = replace(self.origin, outputs=_indices(self.origin.outputs, outputs))
         name = f"{self.name}[{label}]"
         return replace(self, name=name, outputs=len(outputs), read=read, part=part)
 
@@ -227,6 +256,12 @@ class Linear:
 
 def widen_bfloat16(values: NDArray[np.uint16]) -> Floats:
     return (values.astype(np.uint32) << 16).view(np.float32)
+
+
+def _indices(among: range | Ints, chosen: Ints) -> Ints:
+    if isinstance(among, range):  # it may be a whole stack of experts, too long to spell out
+        return np.asarray(among.start + among.step * chosen, np.int32)
+    return among[chosen]
 
 
 def _cut_format(format: Format, start: int, stop: int) -> Format | None:

@@ -109,6 +109,13 @@ RECIPES = {
         family=True,
         wrong={"sliding_window": WINDOW + 1, "rope_parameters.sliding_attention.rope_theta": 9e3},
     ),
+    # As published, which llama.cpp's converter needs: no bias, and no scale.
+    "lfm2_moe_plain": Recipe(
+        "Lfm2MoeForCausalLM",
+        {**LLAMA, **_LFM2, **EXPERTS, "num_experts": 8, "num_dense_layers": 1},
+        weights=_LFM2_NORMS,
+        wide=True,
+    ),
     "nemotron_nano": Recipe(
         "NemotronHForCausalLM",
         {**_NEMOTRON, "hybrid_override_pattern": "M-M*E"},

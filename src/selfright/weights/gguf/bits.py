@@ -27,6 +27,6 @@ def fields(packed: Bytes, run: int, bits: int) -> Bytes:
     return found.view(np.uint8).reshape(len(packed), -1)
 
 
-def per_block(codes: NDArray[Any], scales: NDArray[Any], factors: Floats) -> Rows:
+def per_block(codes: NDArray[Any], scales: NDArray[Any], factors: NDArray[Any]) -> Rows:
     """Codes, in words of any size, under signed bytes for scales and a factor for each block."""
     return Rows(codes.view(np.uint8), scales.astype(np.int8), None, factors)

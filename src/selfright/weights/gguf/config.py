@@ -28,6 +28,11 @@ _SETTINGS = {
     "attention.sliding_window": "sliding_window",
     "rope.freq_base": "rope_theta",
 }
+# These may be lists, most of them with an entry for each layer.
+_LISTS = (
+    *("feed_forward_length", "attention.head_count_kv", "attention.sliding_window_pattern"),
+    *("attention.rope_pattern", "attention.indexer.types"),
+)
 _ROPE_SCALING = {
     "rope.scaling.factor": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
@@ -53,12 +58,17 @@ CONTROL_TOKEN, USER_DEFINED_TOKEN = 3, 4  # in tokenizer.ggml.token_type
 
 def find_layout(file: GgufFile, layouts: Iterable[GgufLayout]) -> GgufLayout:
     name = file.need("general.architecture", str)
-    known = {layout.architecture: layout for layout in layouts}
-    layout = known.get(name)
-    if layout and ("expert_count" in layout.settings or not file.get(f"{name}.expert_count", int)):
-        return layout
+    known: dict[str, list[GgufLayout]] = {}
+    for layout in layouts:
+        for architecture in (layout.architecture, *layout.other_architectures):
+            known.setdefault(architecture, []).append(layout)
+    # Mixtral's files call themselves llama.
+    has_experts = bool(file.get(f"{name}.expert_count", int))
+    by_experts = {"expert_count" in layout.settings: layout for layout in known.get(name, ())}
+    if found := by_experts.get(has_experts) or by_experts.get(True):
+        return found
     raise CheckpointError(
-        f"{file.path} has the architecture {name!r}{' with experts' if layout else ''}, and "
+        f"{file.path} has the architecture {name!r}{' with experts' if by_experts else ''}, and "
         f"Selfright reads GGUF files of {', '.join(sorted(known))}. "
         "Use the model's safetensors checkpoint."
     )
@@ -67,27 +77,44 @@ def find_layout(file: GgufFile, layouts: Iterable[GgufLayout]) -> GgufLayout:
 def model_config(
     file: GgufFile, tensors: Mapping[str, GgufTensor], layout: GgufLayout
 ) -> dict[str, Any]:
-    family = layout.architecture
+    family = file.need("general.architecture", str)
     config = _numbers(file, family, {**_SETTINGS, **layout.settings})
     hidden = file.need(f"{family}.embedding_length", int)
     heads = file.need(f"{family}.attention.head_count", int)
     if not 0 < heads <= hidden or "token_embd.weight" not in tensors:
         raise damaged(file.path, "it lacks attention heads, or the tensor token_embd.weight")
-    head_dim = config.setdefault("head_dim", hidden // heads)
+    head_dim = file.get(f"{family}.attention.key_length", int) or hidden // heads
     turned = file.get(f"{family}.rope.dimension_count", int) or head_dim
     config |= {
         "model_type": layout.model_type,
+        "head_dim": head_dim,
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": "blk.0.attn_output.bias" in tensors,
-        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
+        "attention_bias": any(name.endswith(".attn_output.bias") for name in tensors),
+        "mlp_bias": any(name.endswith(".ffn_up.bias") for name in tensors),
         "rope_scaling": _rope_scaling(file, family, tensors),
         "bos_token_id": file.get("tokenizer.ggml.bos_token_id", int),
         "eos_token_id": file.get("tokenizer.ggml.eos_token_id", int),
+        "_tensors": tensors.keys(),
     }
     if turned != head_dim:
         config["partial_rotary_factor"] = turned / head_dim
-    return {**config, **layout.implied(config)}
+    if (sections := file.get(f"{family}.rope.dimension_sections", np.ndarray)) is not None:
+        shares = {"mrope_section": sections[:3].tolist()}
+        config["rope_scaling"] = (config["rope_scaling"] or {}) | shares
+    if file.get(f"{family}.attention.causal", bool) is False:
+        config["is_causal"] = False
+    if growth := _numbers(file, family, {"attention.temperature_scale": "llama_4_scaling_beta"}):
+        config["rope_scaling"] = (config["rope_scaling"] or {}) | growth
+    try:
+        if drafting := file.get(f"{family}.nextn_predict_layers", int):  # they come last
+            config["num_hidden_layers"] -= drafting
+        config |= layout.implied(config)
+    except CheckpointError:
+        raise
+    except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+        raise damaged(file.path, f"its settings are not those of {family} ({error!r})") from None
+    return {key: value for key, value in config.items() if not key.startswith("_")}
 
 
 def generation_config(file: GgufFile) -> dict[str, Any]:
@@ -112,6 +139,8 @@ def _rope_scaling(
     file: GgufFile, family: str, tensors: Mapping[str, GgufTensor]
 ) -> dict[str, Any] | None:
     scaling = _numbers(file, family, _ROPE_SCALING)
+    if file.get(f"{family}.rope.scaling.yarn_truncate", bool) is False:
+        scaling["truncate"] = False
     always, short, long = (_floats(tensors[n]) if n in tensors else None for n in ROPE_TENSORS)
     if always:
         # Llama 3's scaling arrives as a divisor for each frequency, which long-rope can express.
@@ -135,10 +164,12 @@ def _rope_scaling(
 
 def _numbers(file: GgufFile, prefix: str, names: dict[str, str]) -> dict[str, Any]:
     """The numbers under these keys, by their new names. A zero means that it is not set."""
-    numbers = {}
+    numbers: dict[str, Any] = {}
     for key, name in names.items():
         value = file.metadata.get(f"{prefix}.{key}", 0)
-        if not isinstance(value, int | float):
+        if isinstance(value, np.ndarray) and key in _LISTS:
+            value = (value.astype(int) if value.dtype == bool else value).tolist()
+        elif not isinstance(value, int | float):
             raise damaged(file.path, f"its {prefix}.{key} is not a number")
         if value:
             # The shortest decimal that has this float32's value: 0.95, not 0.949999988.
