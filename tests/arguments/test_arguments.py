@@ -467,3 +467,10 @@ def test_a_bad_config_file_is_refused_with_its_name_and_line(tmp_path, content, 
     with pytest.raises(ConfigError, match=words) as refusal:
         config(f"--config {tmp_path}/c.yaml")
     assert "c.yaml" in str(refusal.value) and "hunter2" not in str(refusal.value)
+
+
+def test_the_start_of_one_option_stands_for_it():
+    assert config("--max_model 64 --tensor-parallel=2") == config("--max-model-len 64 -tp 2")
+    for line in ("--max-num 4", "--api-k hunter2"):
+        with pytest.raises(ConfigError, match="There is no option"):
+            config(line)

@@ -294,3 +294,8 @@ def test_a_client_reads_the_variable_as_the_server_does(monkeypatch, variable):
     monkeypatch.setenv("VLLM_API_KEY", variable)
     assert clients_key(None) == options_of().api_key[0] == "k"
     assert clients_key("") is None
+
+
+def test_vllm_s_limit_on_prompts_is_read(monkeypatch):
+    monkeypatch.setenv("VLLM_MAX_COMPLETION_PROMPTS", "2")
+    assert options_of().max_prompts == 2

@@ -205,7 +205,7 @@ def test_a_chain_outlives_its_deleted_start(client, same_prompt):
 
 def test_a_background_response_finishes_alone(client, spec):
     started = client.responses.create(input="Hi", background=True, extra_body=forced("Done."))
-    assert started.status == "in_progress"
+    assert started.status == "queued"
     wait_until(lambda: client.responses.retrieve(started.id).status == "completed")
     assert client.responses.cancel(started.id).output_text == "Done."
     spec.validate(started.to_dict(), "Response")
@@ -250,6 +250,7 @@ def test_a_background_stream_can_be_resumed_and_cancelled(client, tiny, spec):
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"background": True, "store": False}, "store"),
+        ({"input": [{"type": "message", "role": "user"}]}, "input[0].content"),
     ],
 )
 def test_a_bad_request_names_its_field(tiny, spec, fields, param):

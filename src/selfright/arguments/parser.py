@@ -10,10 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, ClassVar, NoReturn
 
-from selfright.arguments import engine_options, llama_cpp, values, vllm_only
+from selfright.arguments import engine_options, llama_cpp, removed, values, vllm_only
 from selfright.arguments.engine_args import EngineArgs
 from selfright.arguments.flags import Flag, spelled, unknown_option
 from selfright.protocol.errors import ConfigError
+
+_SECRET_OPTIONS = ("--api-key", "--hf-token")
 
 
 class ArgumentParser(argparse.ArgumentParser):
@@ -32,9 +34,9 @@ class ArgumentParser(argparse.ArgumentParser):
         """The options that were given."""
         if ArgumentParser.before_parsing:
             ArgumentParser.before_parsing(self)
-        words, known = [with_dashes(word) for word in argv], [a.dest for a in self._actions]
+        words, known = [self._completed(word) for word in argv], [a.dest for a in self._actions]
         for before, word in pairwise(["", *words]):
-            if self._would_misread(word) and before not in ("--api-key", "--hf-token"):
+            if self._would_misread(word) and before not in _SECRET_OPTIONS:
                 typed = word.partition("=")[0]
                 raise unknown_option(typed[1:].replace("-", "_"), known, typed)
         given, rest = self.parse_known_args(words)
@@ -44,6 +46,19 @@ class ArgumentParser(argparse.ArgumentParser):
         if rest:
             self.error(f"{rest[0]!r} follows no option that takes it")
         return {name: value for name, value in vars(given).items() if value is not None}
+
+    def _completed(self, word: str) -> str:
+        """As in vLLM, the start of just one long option stands for it.
+
+        argparse would also complete a name that we refuse, and a key's, which `ps` would then show.
+        """
+        start, equals, value = with_dashes(word).partition("=")
+        is_refused = start in llama_cpp.INSTEAD or start[2:].replace("-", "_") in removed.INSTEAD
+        if re.fullmatch(r"--[a-z][a-z-]+", start) and not is_refused:
+            found = {o for a in self._actions for o in a.option_strings if o.startswith(start)}
+            if len(found) == 1 and found.isdisjoint(_SECRET_OPTIONS):
+                start = found.pop()
+        return start + equals + value
 
     def _would_misread(self, word: str) -> bool:
         """Whatever allow_abbrev says, argparse completes a short option, or splits a longer one."""

@@ -11,9 +11,9 @@ from functools import partial
 from ssl import SSLContext
 from typing import Any
 
-from selfright.arguments import secrets
+from selfright.arguments import secrets, values
 from selfright.arguments.engine_args import AsyncEngineArgs
-from selfright.arguments.flags import read_value
+from selfright.arguments.flags import read_value, read_variable
 from selfright.arguments.parser import read_command_line
 from selfright.cli.served_models import check_adapters, list_models, memory_budget, wants_a_pool
 from selfright.protocol.config import EngineConfig
@@ -103,4 +103,6 @@ def server_options(given: dict[str, Any]) -> ServerOptions:
         keys = read_value("VLLM_API_KEY", secrets.keys, os.environ["VLLM_API_KEY"])
     host = (given["host"] or "").strip() or os.environ.get("SELFRIGHT_HOST", "").strip()
     host = host or (EVERY_ADDRESS if keys else LOOPBACK)
-    return replace(ServerOptions(**given), api_key=keys, host=host)
+    prompts = read_variable("VLLM_MAX_COMPLETION_PROMPTS", values.size.between(1))
+    prompts = prompts or given["max_prompts"]
+    return replace(ServerOptions(**given), api_key=keys, host=host, max_prompts=prompts)

@@ -89,9 +89,7 @@ def _prompts(body: CompletionRequest, limit: int) -> list[dict[str, Any]]:
     tensors = [body.prompt_embeds] if isinstance(body.prompt_embeds, str) else body.prompt_embeds
     if not tensors:
         if body.prompt is None:
-            raise RequestError(
-                "Either prompt or prompt_embeds must be provided and non-empty.", "prompt"
-            )
+            raise RequestError("prompt is required, unless there are prompt_embeds.", "prompt")
         return read_prompts(body.prompt, "prompt", limit)
     if body.echo:
         raise RequestError("prompt_embeds is not compatible with echo.", "echo")

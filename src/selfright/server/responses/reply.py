@@ -48,7 +48,7 @@ def new_response(
         "object": "response",
         "created_at": int(time.time()),
         "completed_at": None,
-        "status": "in_progress",
+        "status": "queued" if body.background else "in_progress",
         "error": None,
         "incomplete_details": None,
         "model": model,
@@ -105,7 +105,9 @@ class ResponseReply:
 
     async def events(self) -> AsyncGenerator[list[bytes], None]:
         """Up to the end of the output. `finish` makes the last event, once the reply is stored."""
-        yield [self._about_response("created"), self._about_response("in_progress")]
+        created = self._about_response("created")
+        self._response["status"] = "in_progress"
+        yield [created, self._about_response("in_progress")]
         async for delta in self._generation:
             if events := self._add(delta):
                 yield events

@@ -88,6 +88,7 @@ class _Conversation:
             if required(item.role, f"{where}.role") == "assistant":
                 self._assistant(unless="content").update(said)
             else:
+                required(item.content, f"{where}.content")
                 self.messages.append({"role": item.role, **said})
         elif kind == "agent_message":  # from another agent, who stands in the user's place
             parts = _parts(item.content, f"{where}.content")
