@@ -25,9 +25,10 @@ def main():
     parser.add_argument("--resume", action="store_true", help="keep the results that there are")
     parser.add_argument("--failed", action="store_true", help="keep all of them but the failures")
     parser.add_argument("-k", default="", help="only the server tests with this in their name")
+    parser.add_argument("--chat-model", default=stand_ins.CHAT_MODEL, help="a size of SmolLM2")
     options = parser.parse_args()
     workspace.prepare()
-    stand_ins.prepare()
+    stand_ins.prepare(options.chat_model)
     short = [name for name in options.only if not CHECKS[name](options)]
     print(f"The results are in {workspace.CACHE}.")
     sys.exit(f"Short of the mark: {', '.join(short)}." if short else 0)

@@ -9,7 +9,6 @@ from selfright.utils.network_utils import get_open_port
 
 from benchmarks.workspace import shared_file
 from scripts.vllm_check.server import serving
-from scripts.vllm_check.stand_ins import CHAT_MODEL
 from scripts.vllm_check.workspace import CACHE, SELFRIGHT_RUN, Results, run_as_vllm
 from selfright.weights.hub.resolution import resolve
 
@@ -17,7 +16,7 @@ _QUESTIONS, _SHOTS, _REPLY_TOKENS = 50, 2, 96
 
 
 def check_lm_eval(options):
-    model, port, results = resolve(CHAT_MODEL), str(get_open_port()), Results("lm-eval")
+    model, port, results = resolve(options.chat_model), str(get_open_port()), Results("lm-eval")
     results.start(options)
     if "in process" not in results.settled():
         results.add("in process", "passed", _evaluate("vllm", f"pretrained={model}", "auto"))

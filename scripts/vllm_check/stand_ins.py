@@ -28,8 +28,8 @@ _OTHERS = {
 _DEFAULT_REPLY_TOKENS = 256  # so small a model may otherwise repeat itself to the context's end
 
 
-def prepare():
-    chat = _chat_model()
+def prepare(chat_model):
+    chat = _chat_model(chat_model)
     for name in _CHAT_NAMES.split():
         _link(SOURCE / name, chat)
     _link(SOURCE / "facebook/opt-125m", _with_opts_start_token(chat))
@@ -44,8 +44,8 @@ def _link(link, target):
     link.symlink_to(target)
 
 
-def _chat_model():
-    original, folder = resolve(CHAT_MODEL), CACHE / "chat-model"
+def _chat_model(name):
+    original, folder = resolve(name), CACHE / "chat-model"
     for file in original.iterdir():
         if file.name != "generation_config.json":
             _link(folder / file.name, file)
