@@ -75,6 +75,18 @@ void Batch::check_pages(const Cache& cache, std::span<const int> windows) const 
   }
 }
 
+void Batch::check_encoder_pages(const Cache& cache) const {
+  check(encoder_lengths.size() == computed.size() &&
+            encoder_pages.size() == sequences() * encoder_pages_width,
+        "cross-attention needs encoder_pages and encoder_lengths for each sequence");
+  check_indices(encoder_lengths, 1, encoder_pages_width * cache.page_size + 1, "encoder length");
+  for (int sequence = 0; sequence < sequences(); ++sequence) {
+    const size_t needed = divide_up(encoder_lengths[sequence], cache.page_size);
+    check_indices(encoder_pages.subspan(sequence * encoder_pages_width, needed), 0,
+                  cache.pages.entries(), "encoder page");
+  }
+}
+
 void Batch::check_states(const Cache& cache) const {
   check(state_in.size() == computed.size() && state_out.size() == tokens.size(),
         "this model needs a state_in for each sequence and a state_out for each row");

@@ -39,6 +39,7 @@ struct Batch {
   void prepare(const Needs& needs);
   // These check, and prepare the memory that the batch is to write.
   void check_pages(const Cache& cache, std::span<const int> windows) const;
+  void check_encoder_pages(const Cache& cache) const;
   void check_states(const Cache& cache) const;
 
   Ints tokens;
@@ -46,6 +47,9 @@ struct Batch {
   Ints computed;
   Ints pages;
   size_t pages_width = 0;
+  Ints encoder_pages;
+  size_t encoder_pages_width = 0;
+  Ints encoder_lengths;
   Ints outputs;
   Ints rope_positions;
   Ints state_in;

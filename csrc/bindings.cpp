@@ -61,6 +61,12 @@ void run(Program& program, nb::handle source, nb::handle pause) {
     batch.pages = {pages.data(), pages.size()};
     batch.pages_width = pages.shape(1);
   }
+  if (const auto pages = fields.array<int32_t, 2>(source.attr("encoder_pages"), "encoder_pages");
+      pages.is_valid()) {
+    batch.encoder_pages = {pages.data(), pages.size()};
+    batch.encoder_pages_width = pages.shape(1);
+  }
+  batch.encoder_lengths = fields.span(source, "encoder_lengths");
   batch.outputs = fields.span(source, "outputs");
   batch.rope_positions = fields.span<int32_t, 2>(source, "rope_positions");
   batch.state_in = fields.span(source, "state_in");

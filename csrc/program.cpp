@@ -67,6 +67,7 @@ void Program::append(const std::string& name, const std::string& place,
     check(kept == 0 || kept == layer->window, label, ": its table keeps only ", kept, " tokens");
     paged_ = true;
   }
+  crosses_ |= name.starts_with("cross_");
   stateful_ |= operation.state != nullptr;
 }
 
@@ -136,6 +137,7 @@ void Program::check_loaded() const {
 void Program::check_batch(Batch& batch) const {
   batch.prepare(needs_);
   if (paged_) batch.check_pages(device_->cache, needs_.windows);
+  if (crosses_) batch.check_encoder_pages(device_->cache);
   if (stateful_) batch.check_states(device_->cache);
   for (const bool selected : {false, true}) {
     const size_t rows = (selected ? batch.outputs : batch.tokens).size();

@@ -60,6 +60,7 @@ class Program {
   std::map<std::string, double> seconds_;
   int merged_[2] = {1, 1};  // what the counts of tokens, and of outputs, must be multiples of
   bool paged_ = false;
+  bool crosses_ = false;  // it reads an encoder's output
   bool stateful_ = false;
 
   std::unique_ptr<Region> arena_;  // reserved at the first run, so that measuring is free

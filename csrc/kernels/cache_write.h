@@ -44,7 +44,7 @@ float narrow(const float* x, int size, Cached* out) {
 }
 
 template <class Cached>
-void write_cache(ThreadPool& pool, const Batch& batch, const PagedLayer& layer, View k, View v) {
+void write_rows(ThreadPool& pool, const Batch& batch, const PagedLayer& layer, View k, View v) {
   const int chunks = divide_up(batch.rows(), kStrip);
   pool.run(size_t(chunks) * layer.kv_heads, [&](size_t task) {
     const int head = int(task / chunks);

@@ -27,6 +27,7 @@ struct Attention {
   View ahead = {};
   // The positions that each row sees, in a latent layer. Spans then divide this list.
   View selected = {};
+  Batch::Ints lengths = {};  // if given, all of a sequence's rows see that many tokens
 };
 
 template <class Cached>
@@ -111,6 +112,7 @@ class AttentionPass {
   };
 
   Range seen_by(int row) const {
+    if (!spec_.lengths.empty()) return {0, spec_.lengths[batch_.sequence_of[row]]};
     const int position = batch_.positions[row];
     if (spec_.selected.data) return {0, std::min(position + 1, spec_.selected.width)};
     const int later = batch_.row_starts[batch_.sequence_of[row] + 1] - 1 - row;
@@ -227,7 +229,7 @@ class AttentionPass {
 void attend(ThreadPool& pool, const Batch& batch, const PagedLayer& layer, const Attention& spec,
             View q, View k, View v, View out) {
   with_cached(layer, [&]<class Cached>(Cached) {
-    write_cache<Cached>(pool, batch, layer, k, v);
+    write_rows<Cached>(pool, batch, layer, k, v);
     AttentionPass<Cached>(batch, layer, spec, q, out).run(pool);
   });
 }
@@ -243,6 +245,55 @@ void paged_attention(Step& step, View q, View k, View v, Attention spec, const f
   attend(step.pool, step.batch, layer, spec, q, k, v, out);
 }
 OPERATION(paged_attention);
+
+void write_cache(Step& step, View k, View v, Attention, const std::string&, const PagedLayer& layer,
+                 View) {
+  with_cached(layer, [&]<class Cached>(Cached) {
+    write_rows<Cached>(step.pool, step.batch, layer, k, v);
+  });
+}
+OPERATION(write_cache);
+
+PagedLayer in_encoder_pages(PagedLayer layer, const Batch& batch) {
+  layer.page_table = batch.encoder_pages.data();
+  layer.table_width = batch.encoder_pages_width;
+  return layer;
+}
+
+void cross_attention(Step& step, View q, Attention spec, const std::string&, const PagedLayer& own,
+                     View out) {
+  const PagedLayer layer = in_encoder_pages(own, step.batch);
+  spec.lengths = step.batch.encoder_lengths;
+  with_cached(layer, [&]<class Cached>(Cached) {
+    AttentionPass<Cached>(step.batch, layer, spec, q, out).run(step.pool);
+  });
+}
+OPERATION(cross_attention);
+
+void cross_scores(Step& step, View q, Attention spec, const std::string&, int head, int width,
+                  const PagedLayer& own, View out) {
+  const PagedLayer layer = in_encoder_pages(own, step.batch);
+  with_cached(layer, [&]<class Cached>(Cached) {
+    step.pool.run(q.rows, [&](size_t row) {
+      const int sequence = step.batch.sequence_of[row];
+      const int length = std::min(step.batch.encoder_lengths[sequence], width);
+      for (int t = 0; t < length; t += kLanes) {
+        const StripPlace strip = layer.strip(layer.pages_of(sequence), head, t);
+        const Cached* keys = reinterpret_cast<const Cached*>(strip.keys) + t % kStrip;
+        F32 sum = {};
+        for (int d = 0; d < layer.key_dim; ++d) {
+          sum = fma(splat(q.row(row)[d]), load_cached(keys + d * kStrip), sum);
+        }
+        if constexpr (sizeof(Cached) == 1) sum *= load(strip.scales + t % kStrip);
+        for (int i = 0; i < std::min(kLanes, length - t); ++i) {
+          out.row(row)[t + i] = sum[i] * spec.scale;
+        }
+      }
+      std::fill(out.row(row) + length, out.row(row) + width, -kInfinity);
+    });
+  });
+}
+OPERATION(cross_scores);
 
 // Each of the result's heads is a's head, then b's.
 View join_heads(ThreadPool& pool, View a, View b, int heads, Scratch& scratch) {

@@ -78,7 +78,7 @@ inline void list_best(std::span<const float> scores, int count, float* positions
 template <class Cached>
 void select_from(Step& step, View q, View k, View weights, const PagedLayer& layer, View out) {
   const Batch& batch = step.batch;
-  write_cache<Cached>(step.pool, batch, layer, k, {});
+  write_rows<Cached>(step.pool, batch, layer, k, {});
   const auto context = [&](int row) { return batch.positions[row] + 1; };
   // A row that takes all of its context needs no scores.
   const auto scored = [&](int row) { return context(row) > out.width ? context(row) : 0; };

@@ -80,6 +80,20 @@ void merge_rows(Step&, View x, int factor, View out) {
 }
 OPERATION(merge_rows);
 
+void strided_windows(Step& step, View even, View odd, View out) {
+  const Batch& batch = step.batch;
+  for_rows(step.pool, out.rows, out.width, [&](int row) {
+    const bool is_first = row == batch.row_starts[batch.sequence_of[row]];
+    float* to = out.row(row);
+    for (int i = 0; i < even.width; ++i) {
+      *to++ = is_first ? 0 : odd.row(row - 1)[i];
+      *to++ = even.row(row)[i];
+      *to++ = odd.row(row)[i];
+    }
+  });
+}
+OPERATION(strided_windows);
+
 // It stands for all_reduce, all_gather, send and receive.
 void exchange(Step&, const Exchange& call, View x, View out) { call(x, out); }
 OPERATION(exchange);

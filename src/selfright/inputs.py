@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 
 class _PromptOptions(TypedDict, total=False):
-    multi_modal_data: dict[str, Any]  # {"image": a PIL image, or a list of them}
+    multi_modal_data: dict[str, Any]  # {"image": a PIL image or a list}, or {"audio": a sound}
     mm_processor_kwargs: dict[str, Any]  # {"max_pixels": the area that its images shrink to}
     cache_salt: str  # only requests with the same salt share cached prefixes
 
@@ -31,4 +31,11 @@ class EmbedsPrompt(_TokensOptions):
     prompt_embeds: Any  # a torch tensor or an array, of [tokens, width]
 
 
-PromptType = str | list[int] | TextPrompt | TokensPrompt | EmbedsPrompt
+class ExplicitEncoderDecoderPrompt(TypedDict):
+    encoder_prompt: str | list[int] | TextPrompt | TokensPrompt
+    decoder_prompt: str | list[int] | TextPrompt | TokensPrompt | None  # how the output begins
+
+
+PromptType = (
+    str | list[int] | TextPrompt | TokensPrompt | EmbedsPrompt | ExplicitEncoderDecoderPrompt
+)

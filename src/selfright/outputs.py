@@ -64,6 +64,9 @@ class RequestOutput:
     finished: bool
     metrics: RequestMetrics | None = None
     num_cached_tokens: int | None = None
+    # What an encoder-decoder model's encoder read, if that was text. `prompt` is the decoder's.
+    encoder_prompt: str | None = None
+    encoder_prompt_token_ids: list[int] | None = None
 
 
 @dataclass
@@ -156,3 +159,41 @@ class PoolingRequestOutput(Generic[_Output]):
 
 
 EmbeddingRequestOutput = ClassificationRequestOutput = ScoringRequestOutput = PoolingRequestOutput
+
+
+@dataclass
+class TranscriptWord:
+    word: str
+    start: float  # seconds
+    end: float
+
+
+@dataclass
+class TranscriptSegment:
+    """A phrase or a sentence; or, if no times were asked for, a whole piece of the recording."""
+
+    id: int
+    seek: int  # where its piece starts, in hundredths of a second
+    start: float
+    end: float
+    text: str
+    tokens: list[int]
+    # These four are of its whole piece.
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+    logprobs: list[float]  # of `tokens`
+    words: list[TranscriptWord] | None  # if their times were asked for
+
+
+@dataclass
+class Transcript:
+    text: str
+    language: str | None  # the code of the one spoken; None if it was to be detected in silence
+    duration: float
+    segments: list[TranscriptSegment]
+
+    @property
+    def words(self) -> list[TranscriptWord]:
+        return [word for segment in self.segments for word in segment.words or ()]

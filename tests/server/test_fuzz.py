@@ -16,7 +16,7 @@ EXAMPLES = int(os.environ.get("SELFRIGHT_FUZZ_EXAMPLES", fewer(15)))
 OPERATIONS = {
     route.handler: route
     for route in reversed(ROUTES)
-    if (route.bodies or "{" in route.path) and route.path != "/scale_elastic_ep"
+    if (route.bodies or "{" in route.path) and route.path != "/scale_elastic_ep" and not route.form
 }
 POOLING = {route.handler for route in embeddings.ROUTES + scoring.ROUTES}
 

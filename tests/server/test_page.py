@@ -320,7 +320,7 @@ def test_the_reference_asks_for_the_key_and_sends_its_sample(browser, site):
 
 def test_every_sample_for_a_model_is_accepted(pool):
     for route in ROUTES:
-        sample = SAMPLES[route.bodies[0]] if route.bodies else {}
+        sample = SAMPLES[route.bodies[0]] if route.bodies and not route.form else {}
         if sample.get("model", "") is None and route.path != "/classify":  # none here has a head
             pools = route.handler.__module__.startswith("selfright.server.pooling")
             reply = pool.http.post(route.path, json=sample | {"model": "embed" if pools else None})

@@ -26,6 +26,7 @@ from selfright.outputs import (
     PoolingRequestOutput,
     RequestOutput,
     ScoringOutput,
+    Transcript,
 )
 from selfright.pooling_params import PoolingParams, PoolingTask
 from selfright.protocol import checks
@@ -187,6 +188,22 @@ class LLM(RefusedMethods, TrainingMethods):
                 outputs += found
                 bar.advance(len(found))
         return outputs
+
+    def transcribe(
+        self, audio: Any, *, use_tqdm: UseTqdm = True, **options: Any
+    ) -> list[Transcript]:
+        """What is said in a recording of any length, or in each of a list of them.
+
+        A recording is a path, a file's bytes, or (samples, rate). The options are `task`,
+        `language`, `prompt`, `timestamps` ("segment" or "word") and `temperature`.
+        """
+        from selfright.api.transcribing import transcribe
+        from selfright.frontend.transcription.job import TranscriptionOptions
+
+        recordings = [("audio", audio)]
+        if isinstance(audio, list):
+            recordings = [(f"audio[{index}]", each) for index, each in enumerate(audio)]
+        return transcribe(self._engine, recordings, TranscriptionOptions(**options), use_tqdm)
 
     def encode(
         self,

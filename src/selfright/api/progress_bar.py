@@ -33,13 +33,19 @@ class ProgressBar:
 
 @contextmanager
 def progress_bar(use_tqdm: UseTqdm, prompts: int) -> Iterator[ProgressBar]:
-    if not use_tqdm:
-        yield ProgressBar(None)
-        return
-    make = use_tqdm if callable(use_tqdm) else _tqdm
-    bar = make(total=prompts, desc="Processed prompts", unit="prompt", dynamic_ncols=True)
-    try:
+    with open_bar(use_tqdm, total=prompts, desc="Processed prompts", unit="prompt") as bar:
         yield ProgressBar(bar)
+
+
+@contextmanager
+def open_bar(use_tqdm: UseTqdm, **options: Any) -> Iterator[Any]:
+    """None if no bar is wanted."""
+    if not use_tqdm:
+        yield None
+        return
+    bar = (use_tqdm if callable(use_tqdm) else _tqdm)(**options, dynamic_ncols=True)
+    try:
+        yield bar
     finally:
         bar.close()
 

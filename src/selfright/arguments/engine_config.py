@@ -94,6 +94,7 @@ def build_config(args: EngineOptions, ignored: list[str]) -> EngineConfig:
         max_lora_rank=args.max_lora_rank,
         max_image_bytes=args.max_image_bytes,
         max_image_pixels=args.max_image_pixels,
+        max_audio_seconds=args.max_audio_seconds,
         allowed_media_domains=tuple(args.allowed_media_domains or ()),
         allowed_local_media_path=args.allowed_local_media_path or None,
         **_threads(args),

@@ -243,6 +243,9 @@ class EngineOptions:
     max_image_pixels: int = _option(
         "Chat", _COUNT, "the most pixels in an image", _DEFAULTS.max_image_pixels
     )
+    max_audio_seconds: int = _option(
+        "Chat", _COUNT, "the longest recording to transcribe", _DEFAULTS.max_audio_seconds
+    )
     allowed_media_domains: list[str] | None = _option(
         "Chat", values.texts, "the hosts that images may be fetched from (default: none)"
     )

@@ -90,12 +90,19 @@ def read_command_line(
     flags: Sequence[Flag],
     model_help: str,
     several_models: bool = False,
+    operand: Flag | None = None,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """With the engine's options as they were given. `several_models` go to the flag `models`."""
-    usage = f"%(prog)s [MODEL{' ...' if several_models else ''}] [options]"
-    parser = ArgumentParser(prog=prog, description=description, usage=usage)
-    count = "*" if several_models else "?"
-    parser.add_argument("model_tag", nargs=count, metavar="MODEL", help=model_help)
+    """With the engine's options as they were given. `several_models` go to the flag `models`.
+
+    An `operand` is one of the command's own values, and stands where the model otherwise does.
+    """
+    first = operand.name.upper() if operand else f"[MODEL{' ...' if several_models else ''}]"
+    parser = ArgumentParser(prog=prog, description=description, usage=f"%(prog)s {first} [options]")
+    if operand:
+        parser.add_argument(operand.name, metavar=first, help=operand.help)
+    else:
+        count = "*" if several_models else "?"
+        parser.add_argument("model_tag", nargs=count, metavar="MODEL", help=model_help)
     parser.add_argument(
         "--config", metavar="FILE", action="append", help="YAML options; the command line wins"
     )
@@ -123,6 +130,8 @@ def read_command_line(
         )
 
     own_values = {name: flag.read(given.pop(name, None)) for name, flag in own.items()}
+    if operand:
+        own_values[operand.name] = operand.read(given.pop(operand.name))
     return given, own_values
 
 

@@ -80,6 +80,9 @@ class Batch:
     embeddings: Floats | None = None  # [len(embedded_rows), width]
     inputs: Mapping[str, Floats] = field(default_factory=dict)  # each [rows, width], for Ops.input
     adapters: Ints | None = None  # [sequences]: each one's adapter slot, or -1
+    # For cross-attention: the pages that hold each sequence's encoder's output, and its rows.
+    encoder_pages: Ints | None = None  # [sequences, any width]
+    encoder_lengths: Ints | None = None  # [sequences]
 
 
 @dataclass(slots=True)

@@ -18,6 +18,7 @@ _COMMANDS = {
     "serve": "serve a model over the OpenAI and Anthropic APIs",
     "chat": "talk to a model, here or on a running server",
     "complete": "continue a text, or fill in its middle",
+    "transcribe": "write what is said in a recording, as text or subtitles",
     "doctor": "check this host, and whether a model fits it, without loading anything",
     "run": "run a program written for vLLM, with Selfright in its place",
     "map": "add a model's replies or embeddings to a table",

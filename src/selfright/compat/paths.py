@@ -115,7 +115,7 @@ REFUSED = {
         "config": "KVEventsConfig KVTransferConfig",
         "config.kv_transfer": "KVTransferConfig",
     },
-    "Prompts are text, token ids and images": {
+    "Give a prompt your own file, or its samples or frames": {
         "assets.audio": "AudioAsset",
         "assets.video": "VideoAsset",
         "multimodal.media.audio": "load_audio",

@@ -202,12 +202,12 @@ class Engine:
         """Waits for the start, and raises its cause if it fails."""
         if self._preparer is None:
             try:
+                from selfright.frontend.requests.encoder_prompts import preparer_for
                 from selfright.frontend.requests.pooling_request import PoolingPreparer
-                from selfright.frontend.requests.preparation import Preparer
 
                 tokenizer = self.tokenizer  # while the workers load
                 ready = self.supervisor.started.result()
-                kind = PoolingPreparer if ready.pooling_tasks else Preparer
+                kind = PoolingPreparer if ready.pooling_tasks else preparer_for(ready)
                 with self._setup:
                     self._preparer = self._preparer or kind(self.config, ready, tokenizer)
             except BaseException:

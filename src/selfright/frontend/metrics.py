@@ -237,7 +237,7 @@ class Metrics:
         if previous_at:
             self._inter_token.observe(now - previous_at)
         else:
-            self._prompt_tokens.inc(len(request.prompt_token_ids))
+            self._prompt_tokens.inc(request.input_tokens)
             self._cached_tokens.inc(choice.cached_tokens)
             self._first_token.observe(now - request.arrived_at)
 
@@ -252,10 +252,10 @@ class Metrics:
         self._decode_time.observe(decode_time)
         if len(choice.tokens) > 1:
             self._per_token.observe(decode_time / (len(choice.tokens) - 1))
-        self._prompt_length.observe(len(request.prompt_token_ids))
+        self._prompt_length.observe(request.input_tokens)
         self._output_length.observe(len(choice.tokens))
         self._inference_time.observe(choice.last_token_at - choice.scheduled_at)
-        self._computed.observe(len(request.prompt_token_ids) - choice.cached_tokens)
+        self._computed.observe(request.input_tokens - choice.cached_tokens)
         self._preemptions.observe(choice.preemptions)
         if request.max_tokens:
             self._max_tokens.observe(request.max_tokens)

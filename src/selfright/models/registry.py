@@ -33,6 +33,7 @@ ENTRY_POINT_GROUP = "selfright.models"
 _POOLING_HEADS = ("Model", "ForSequenceClassification", "ForTokenClassification")
 
 _BUILT_IN = (
+    "bart:Bart",
     "bert:Bert",
     "bert:Roberta",
     "deepseek_v3:DeepseekV3",
@@ -81,6 +82,8 @@ _BUILT_IN = (
     "rotary_bert:Gte",
     "rotary_bert:NomicBert",
     "smollm3:SmolLM3",
+    "t5:T5",
+    "whisper:Whisper",
 )
 
 
@@ -174,9 +177,17 @@ def check_architecture(checkpoint: Checkpoint, config: EngineConfig) -> str:
     )
 
 
+def family_of(checkpoint: Checkpoint, config: EngineConfig) -> type[Transformer]:
+    return _family_and_settings(checkpoint, config)[0]
+
+
 def pooling_of(checkpoint: Checkpoint, config: EngineConfig) -> PoolingSpec | None:
     """None if the model is to generate."""
     family, settings = _family_and_settings(checkpoint, config)
+    if family.has_encoder:
+        if config.runner == "pooling" or config.convert != "auto":
+            raise ConfigError("An encoder-decoder model cannot pool. Drop --runner and --convert.")
+        return None
     return pooling_spec(checkpoint.path, checkpoint.config, config, family.is_encoder(settings))
 
 
@@ -235,6 +246,9 @@ def _built_in(architecture: str) -> type[Transformer] | None:
 
 
 def _forms(family: type[Transformer]) -> Iterator[tuple[str, str]]:
+    if family.has_encoder:  # it only generates
+        yield from map(split_architecture, family.architectures)
+        return
     for stem, head in map(split_architecture, family.architectures):
         yield from ((stem, each) for each in (head, *_POOLING_HEADS))
 

@@ -39,6 +39,7 @@ class Transformer(ABC):
     # Patterns of keys that change nothing in this family, though their names suggest otherwise.
     inert_settings: ClassVar[Sequence[str]] = ()
     causal: ClassVar[bool] = True
+    has_encoder: ClassVar[bool] = False  # see EncoderDecoder
 
     hidden: int  # the width of what passes between layers
     layers: Sequence[Layer]

@@ -9,7 +9,7 @@ implementation by the method's name. See docs/adding-an-operation.md.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from selfright.ops.matrices import Floats, Ints, Linear, Matrix, Vector
@@ -342,6 +342,46 @@ class Ops:
         self._uses(scratch=k.width + v.width)
         return _attended(q, k, v, spec)
 
+    def name_last_cache(self, name: str) -> None:
+        """Names the latest attention's layer of cache, for the next three operations to use."""
+        call = next(c for c in reversed(self.recording.calls) if isinstance(c.cache, Paged))
+        assert isinstance(call.cache, Paged)
+        call.cache = replace(call.cache, name=name)
+
+    @operation
+    def write_cache(self, k: Tensor, v: Tensor, spec: Attention, name: str) -> Tensor:
+        """Writes k and v to the named layer of cache, as paged_attention would. Returns k."""
+        _same_size("k", k.width, spec.kv_heads * spec.head_dim)
+        _same_size("v", v.width, k.width)
+        self._uses(_named_layer(spec, name))
+        return k
+
+    @operation
+    def cross_attention(self, q: Tensor, spec: Attention, name: str) -> Tensor:
+        """Each row sees all that its sequence's `encoder_pages` hold in the named layer."""
+        _divide("heads", spec.heads, spec.kv_heads)
+        _same_size("q", q.width, spec.heads * spec.head_dim)
+        self._uses(_named_layer(spec, name))
+        return q.like()
+
+    @operation
+    def cross_scores(self, q: Tensor, spec: Attention, name: str, head: int, width: int) -> Tensor:
+        """One head's scores in that attention, before the softmax, padded with minus infinity."""
+        _same_size("q", q.width, spec.head_dim)
+        _expect(0 <= head < spec.kv_heads, f"there is no head {head} of keys")
+        self._uses(_named_layer(spec, name))
+        return q.like(width)
+
+    @operation
+    def strided_windows(self, even: Tensor, odd: Tensor) -> Tensor:
+        """What a convolution of three taps and a stride of two reads, as [width, taps].
+
+        Row r's taps are odd[r - 1], even[r] and odd[r]. A step's sequence starts after zeros.
+        """
+        _per_token(even)
+        _same_size("odd", odd.width, even.width)
+        return even.like(3 * even.width)
+
     @operation
     def causal_conv(self, x: Tensor, weight: Vector, bias: Vector | None = None) -> Tensor:
         """silu of a depthwise convolution over time; weight is [width, taps], oldest tap first."""
@@ -529,3 +569,8 @@ def _attended(
     _same_size("k", k.width, spec.kv_heads * spec.head_dim)
     _same_size("v", v.width, spec.kv_heads * (value_dim or spec.head_dim))
     return q.like(spec.heads * (value_dim or spec.head_dim))
+
+
+def _named_layer(spec: Attention, name: str) -> Paged:
+    _expect(spec.window is None, "it cannot have a window")
+    return Paged(spec.kv_heads, spec.head_dim, spec.head_dim, name=name)

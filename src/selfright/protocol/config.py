@@ -91,5 +91,6 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_images_per_prompt: int = 16
     max_image_bytes: int = 20 * 2**20
     max_image_pixels: int = 64_000_000
+    max_audio_seconds: int = 4 * 3600
     allowed_media_domains: tuple[str, ...] = ()
     allowed_local_media_path: str | None = None

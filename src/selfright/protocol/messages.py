@@ -8,6 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from selfright.protocol.config import EngineConfig
+from selfright.protocol.encoder_decoder import EncoderInput, EncoderLimits, SpeechRules
 from selfright.protocol.image_geometry import AnyGeometry
 
 
@@ -75,6 +76,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, we
     grammar_seconds: float = 10.0  # the longest that it may take to compile
     repetition: Repetition | None = None
     thinking: ThinkingBudget | None = None
+    no_repeat_ngram: int = 0  # no run of this many tokens comes twice; 0 for no such rule
+    speech: SpeechRules | None = None
 
 
 class Image(msgspec.Struct, frozen=True):
@@ -138,6 +141,7 @@ class SequenceSpec(msgspec.Struct, kw_only=True, omit_defaults=True):
     choice: int = 0
     output: list[int] = []
     images: list[Image] = []
+    encoder_input: EncoderInput | None = None  # for an encoder-decoder model
     cache_salt: str | None = None
     supplied: SuppliedRows | None = None  # `cache_salt` must then stand for them too
     priority: int = 0  # lower goes first, under the priority policy
@@ -212,6 +216,7 @@ class Ready(msgspec.Struct, tag=True):
     image_geometry: AnyGeometry | None = None  # None if the model takes no images
     supplied_width: int = 0  # of the embeddings that a prompt may bring; 0 if it may not
     weight_files: dict[str, int] = {}  # each one's path, and its time when it was fingerprinted
+    encoder_limits: EncoderLimits | None = None  # of an encoder-decoder model
 
 
 class Loading(msgspec.Struct, tag=True):
@@ -253,6 +258,7 @@ class Update(msgspec.Struct, omit_defaults=True):
     preemptions: int = 0  # since its last update
     fault: Fault | None = None
     pooled: Pooled | None = None  # with finish "stop"
+    starts: list[int] | None = None  # with the finish, for all of the output: see SpeechRules
 
 
 class Stats(msgspec.Struct, omit_defaults=True):

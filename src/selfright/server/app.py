@@ -22,6 +22,7 @@ from selfright.server.http.failures import HttpError, openai_envelope
 from selfright.server.http.record import begin_record, note_error
 from selfright.server.http.replies import json_reply
 from selfright.server.models.interface import Models
+from selfright.server.openai import audio
 from selfright.server.openai import routes as openai
 from selfright.server.operations import administration, monitoring, openapi, training
 from selfright.server.page import routes as page
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 
 _MODULES = (
     *(openai, responses, anthropic, tokenizing, inference, embeddings, cohere, scoring),
-    invocations,
+    *(audio, invocations),
     *(file_routes, batch_routes, monitoring, administration, training),
 )
 _API = [endpoint for module in _MODULES for endpoint in module.ROUTES]

@@ -97,7 +97,7 @@ class Generation:
         self.requests = requests
         self.params: SamplingParams = requests[0].params
         # These are up to date with every delta. A prompt's logprobs come with its first.
-        self.usage = Usage(sum(len(request.prompt_token_ids) for request in requests))
+        self.usage = Usage(sum(request.input_tokens for request in requests))
         self.prompt_logprobs: dict[int, PromptLogprobs] = {}
         self.first_content_at = 0.0  # as RequestMetrics has its times
         self._chats = chats

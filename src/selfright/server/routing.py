@@ -17,6 +17,7 @@ from selfright.sampling_params import MOST_ENTRIES
 from selfright.server.http.access import Keys, caller
 from selfright.server.http.failures import HttpError, openai_envelope
 from selfright.server.http.fields import to_body
+from selfright.server.http.form_body import parse_form
 from selfright.server.http.json_body import parse_json
 from selfright.server.http.record import access_log, current_record, note_error
 from selfright.server.http.replies import json_reply
@@ -36,7 +37,8 @@ class Call:
 
     service: Service  # of its model, once that has been picked
 
-    def __init__(self, models: Models, http: Request) -> None:
+    def __init__(self, models: Models, http: Request, upload: _Upload | None = None) -> None:
+        self._upload = upload
         self.models = models
         self.options = models.options
         self.http = http  # for the headers, the path and the query; its body is read, as a rule
@@ -47,6 +49,11 @@ class Call:
         name = model if isinstance(model, str) else self.http.query_params.get("model")
         self.service = self._held.enter_context(closing(await self.models.acquire(name))).service
         return self.service
+
+    def hold(self, size: int) -> None:
+        """Counts as in flight what the body has become, where that is much larger."""
+        if self._upload:
+            self._upload.count(size)
 
     def continue_in(self, task: asyncio.Future[Any]) -> None:
         """For work that outlasts the reply: its model stays loaded until `task` ends."""
@@ -74,6 +81,7 @@ class Endpoint:
     envelope: Callable[[HttpError], dict[str, Any]] = openai_envelope
     public: bool = False  # needs no key
     needs_model: bool = True  # has its model picked for it, by the `model` of its body
+    form: bool = False  # its body is a multipart form, and not JSON
     reads_own_body: bool = False  # with `body_chunks`, and under limits of its own
     # Narrows `bodies`, given the body's fields, where those alone do not tell the forms apart.
     choose: Callable[[Service, Container[str]], Sequence[type[msgspec.Struct]]] | None = None
@@ -123,7 +131,7 @@ class EndpointApp:
 
     async def _answer(self, request: Request, upload: _Upload, send: Send) -> None:
         large_request.set(upload.size > _SMALL_BODY)
-        with closing(Call(self._models, request)) as call:
+        with closing(Call(self._models, request, upload)) as call:
             try:
                 response = await self._endpoint.handler(call, *await self._arguments(call, upload))
             except _Disconnected:
@@ -136,20 +144,22 @@ class EndpointApp:
         """The body, if there is one. As a rule, a malformed one has no model loaded for it."""
         endpoint, body = self._endpoint, None
         if endpoint.choose:
-            parsed = await _run(self._parse, upload)
+            parsed = await _run(self._parse, call, upload)
             fields = parsed if isinstance(parsed, dict) else {}
             kinds = endpoint.choose(await call.pick(fields.get("model")), fields)
             body = await _run(to_body, parsed, kinds)
         else:
             if endpoint.bodies:
-                body = await _run(lambda: to_body(self._parse(upload), endpoint.bodies))
+                body = await _run(lambda: to_body(self._parse(call, upload), endpoint.bodies))
             if endpoint.needs_model:
                 await call.pick(getattr(body, "model", None))
         if body and getattr(body, "request_id", "") is None and (record := current_record.get()):
             body.request_id = record.id
         return [] if body is None else [body]
 
-    def _parse(self, upload: _Upload) -> Any:
+    def _parse(self, call: Call, upload: _Upload) -> Any:
+        if self._endpoint.form:
+            return parse_form(upload.take(), call.http.headers.get("content-type", ""))
         options = self._models.options
         return parse_json(
             upload.take(), options.max_json_depth, options.max_json_items, MOST_ENTRIES
@@ -194,20 +204,22 @@ class _Upload:
         self.size = 0
 
     async def read(self, request: Request) -> None:
-        models, options = self._models, self._models.options
         self._check_size(int(request.headers.get("content-length", 0)))
-        async for chunk in body_chunks(options, request):
+        async for chunk in body_chunks(self._models.options, request):
+            self._check_size(self.size + len(chunk))
             self._chunks.append(chunk)
-            self.size += len(chunk)
-            models.bytes_in_flight += len(chunk)
-            self._check_size(self.size)
-            crowded = models.bytes_in_flight > max(options.max_bytes_in_flight, self.size)
-            if crowded and self.size > _SMALL_BODY:
-                raise HttpError(
-                    503,
-                    f"The server already holds {options.max_bytes_in_flight} bytes of requests "
-                    "(--max-bytes-in-flight). Try again shortly.",
-                )
+            self.count(len(chunk))
+
+    def count(self, size: int) -> None:
+        models, limit = self._models, self._models.options.max_bytes_in_flight
+        self.size += size
+        models.bytes_in_flight += size
+        if models.bytes_in_flight > max(limit, self.size) and self.size > _SMALL_BODY:
+            raise HttpError(
+                503,
+                f"The server already holds {limit} bytes of requests (--max-bytes-in-flight). "
+                "Try again shortly.",
+            )
 
     def take(self) -> bytes:
         chunks, self._chunks = self._chunks, []

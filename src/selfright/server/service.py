@@ -224,14 +224,17 @@ class Service:
             raise at_index(error, len(requests), len(prompts), place) from None
         return requests
 
-    def submit(self, requests: Sequence[Request]) -> OutputStream:
-        """Starts all of the prepared requests, or none. They share no cache with another key's."""
+    def submit(self, requests: Sequence[Request], admitted: bool = False) -> OutputStream:
+        """Starts all of the prepared requests, or none. They share no cache with another key's.
+
+        The queue's limit does not refuse those that go on with work that it has `admitted`.
+        """
         for request in requests:
             request.cache_salt = callers_salt(request.cache_salt)
             request.tenant = caller.get()
             request.background = in_background.get()
         note_work(self.engine, requests)
-        queue_limit = None if in_background.get() else self.options.max_num_queued_reqs
+        queue_limit = None if admitted or in_background.get() else self.options.max_num_queued_reqs
         return OutputStream(self.engine, requests, queue_limit)
 
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from selfright.protocol.errors import RequestError
 from selfright.protocol.messages import SequenceSpec, Sibling, Stats, Step, Update
 from selfright.protocol.progress import ProgressPage
+from selfright.worker.execution.encoder import Encoder
 from selfright.worker.execution.runner import Outcome, Runner
 from selfright.worker.execution.sampler import fail
 from selfright.worker.scheduling.cost_model import CostModel
@@ -163,11 +164,21 @@ class StepLoop:
                 f"A prompt of {len(spec.prompt)} tokens and max_tokens {spec.sampling.max_tokens} "
                 f"do not fit the context of {self.context} tokens."
             )
-        for tokens in (spec.prompt, spec.output, *(sibling.output for sibling in spec.siblings)):
+        read = spec.encoder_input.tokens if spec.encoder_input else []
+        for tokens in (
+            read,
+            spec.prompt,
+            spec.output,
+            *(sibling.output for sibling in spec.siblings),
+        ):
             if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocab_size:
                 return f"A token id is outside the range 0 to {self.vocab_size - 1}."
         if spec.images and not self.runner.images:
             return "This model takes no images, or was started with --language-model-only."
+        if self.runner.encoder and (problem := self.runner.encoder.problem(spec)):
+            return problem
+        if spec.encoder_input and not self.runner.encoder:
+            return "This model has no encoder."
         if spec.adapter and not self.runner.adapters:
             return "Adapters are off. Start the engine with --enable-lora."
         if spec.pooling is None:
@@ -182,6 +193,8 @@ class StepLoop:
 
     def _encode(self, updates: list[Update]) -> bool:
         """Gives the encoder a slice, if it has work. A failure is added to `updates`."""
+        if self.runner.encoder:
+            return self._encode_inputs(self.runner.encoder, updates)
         images = self.runner.images
         sequence = images and images.choose(self.scheduler.running)
         if not (images and sequence):
@@ -191,6 +204,23 @@ class StepLoop:
         if failure := self.runner.encode(images, sequence):
             self._retire(sequence)
             updates.append(failure)
+        if self._progress:
+            self._progress.running = []
+        return True
+
+    def _encode_inputs(self, encoder: Encoder, updates: list[Update]) -> bool:
+        if not (sequences := encoder.choose(self.scheduler.running)):
+            return False
+        if self._progress:
+            self._progress.running = [sequence.id for sequence in sequences]
+        try:
+            for sequence in sequences if encoder.advance() else ():
+                self.scheduler.commit_encoded(sequence)
+                self.scheduler.stats.tokens += sequence.encoder_rows
+        except Exception as error:
+            for sequence in sequences:
+                self._retire(sequence, failed=True)
+                updates.append(fail(Update(sequence.id, sequence.output_length), error))
         if self._progress:
             self._progress.running = []
         return True

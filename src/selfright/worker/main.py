@@ -155,6 +155,7 @@ def _start(
             image_geometry=model.vision.geometry if model.vision else None,
             supplied_width=width,
             weight_files=weight_files,
+            encoder_limits=plan.target.encoder_limits,
         )
     )
     return loop, early

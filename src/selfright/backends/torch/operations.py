@@ -270,6 +270,38 @@ class Reference(Exchanges):
             )
         return Wide(result)
 
+    def write_cache(
+        self, k: Wide, v: Wide, spec: Attention, name: str, cache: Sequence[PagedRows]
+    ) -> Wide:
+        for layer, rows in zip(cache, (k, v), strict=True):
+            for span in self._step.spans:
+                layer.write(span.new_places, rows.heads(spec.kv_heads, spec.head_dim)[span.rows])
+        return k
+
+    def cross_attention(
+        self, q: Wide, spec: Attention, name: str, cache: Sequence[PagedRows]
+    ) -> Wide:
+        queries, result = q.heads(spec.heads, spec.head_dim), q.blank(q.width)
+        for rows, places in self._step.encoder_places():
+            keys, values = (layer.read(places) for layer in cache)
+            for row in range(rows.start, rows.stop):  # there may be more of them than of keys
+                result[row] = attend(queries[row, None], keys, values, spec.scale, causal=False)[0]
+        return Wide(result)
+
+    def cross_scores(
+        self, q: Wide, spec: Attention, name: str, head: int, width: int, cache: Sequence[PagedRows]
+    ) -> Wide:
+        result = q.blank(width) - torch.inf
+        for rows, places in self._step.encoder_places():
+            keys = cache[0].read(places[:width])[:, head]
+            result[rows, : len(keys)] = q.data[rows] @ keys.T * spec.scale
+        return Wide(result)
+
+    def strided_windows(self, even: Wide, odd: Wide) -> Wide:
+        before = odd.data.roll(1, 0)
+        before[indices(self._step.batch.row_starts[:-1])] = 0
+        return Wide(torch.stack([before, even.data, odd.data], 2))
+
     def causal_conv(
         self, x: Wide, weight: Vector, cache: Sequence[StateSlots], bias: Vector | None = None
     ) -> Wide:

@@ -62,6 +62,7 @@ class Step:
     def __init__(self, batch: Batch, needs: Needs, cache: CacheLayers, drawn: int = 0) -> None:
         self.batch = batch
         self._page_size, states = cache.page_size, cache.states
+        self._pages = cache.pages
         self._spans: dict[int, list[Span]] = {}
         rows, starts = len(batch.tokens), batch.row_starts
         lengths = np.diff(starts)
@@ -121,6 +122,19 @@ class Step:
             state_out = self.state_out[start:stop].tolist()
             spans.append(Span(slice(start, stop), places, int(self.state_in[s]), state_out))
         return self._spans.setdefault(table, spans)
+
+    def encoder_places(self) -> list[tuple[slice, torch.Tensor]]:
+        """Each sequence's rows, and the places in the cache of its encoder's output."""
+        table, size, found = self.batch.encoder_pages, self._page_size, []
+        lengths = _check_shape("encoder_lengths", self.batch.encoder_lengths, len(self.spans))
+        if table is None or table.ndim != 2 or len(table) != len(lengths):
+            raise ValueError("encoder_pages must have a row for each sequence")
+        check_range("encoder_lengths", lengths, 1, table.shape[1] * size + 1)
+        for span, pages, length in zip(self.spans, table, lengths.tolist(), strict=True):
+            places = np.add.outer(pages.astype(np.int64) * size, np.arange(size)).ravel()[:length]
+            check_range("encoder_pages", places // size, 0, self._pages)
+            found.append((span.rows, indices(places)))
+        return found
 
     def _page_tables(self, needs: Needs, cache: CacheLayers) -> list[PageTable]:
         batch, count, tables = self.batch, len(needs.windows), []

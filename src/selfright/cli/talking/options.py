@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from selfright.arguments import engine_options, secrets, values
 from selfright.arguments.engine_args import AsyncEngineArgs, EngineArgs
@@ -14,6 +14,9 @@ from selfright.arguments.parser import parse_command_line
 from selfright.cli.talking.model import Model
 from selfright.protocol.errors import ConfigError
 from selfright.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from selfright.frontend.engine import Engine
 
 _DEFAULT_URL = "http://localhost:8000/v1"
 _SAMPLING = [
@@ -54,19 +57,24 @@ def open_model(args: EngineArgs, given: dict[str, Any]) -> Model:
     return _open_on_server(args, given, sampling)
 
 
-def _open_here(args: EngineArgs, given: dict[str, Any], sampling: dict[str, Any]) -> Model:
-    from selfright.cli.talking.local_model import LocalModel
+def quiet_engine(args: EngineArgs) -> Engine:
     from selfright.frontend.engine import Engine
 
-    for name in ("model_name", "api_key"):
-        if given[name] is not None:
-            raise ConfigError(f"{spelled(name)} is for a server. Drop it, or add --url.")
     config = args.create_engine_config()  # it logs the options that have no effect
     # The engine's account of its start would bury the reply. The worker reads the variable.
     if not os.environ.get("VLLM_LOGGING_LEVEL") and not args.enable_log_requests:
         os.environ["VLLM_LOGGING_LEVEL"] = "WARNING"
         logging.getLogger("selfright").setLevel(logging.WARNING)
-    engine = Engine(config, log_requests=args.enable_log_requests)
+    return Engine(config, log_requests=args.enable_log_requests)
+
+
+def _open_here(args: EngineArgs, given: dict[str, Any], sampling: dict[str, Any]) -> Model:
+    from selfright.cli.talking.local_model import LocalModel
+
+    for name in ("model_name", "api_key"):
+        if given[name] is not None:
+            raise ConfigError(f"{spelled(name)} is for a server. Drop it, or add --url.")
+    engine = quiet_engine(args)
     return LocalModel(
         engine, sampling, given.get("chat_template_kwargs"), given.get("reasoning_parser")
     )

@@ -33,6 +33,8 @@ class GenerationRequest(Request):
     sampling: Sampling
     tokenizer: Tokenizer | None  # None if nothing is to be decoded
     stops: StopStrings
+    encoder_prompt: str | None = None
+    opens_text: bool = False  # its output follows no text, so a space does not lead it
 
     _prompt_logprobs: PromptLogprobs | None = None
     _changed: dict[int, Choice] = field(default_factory=dict)
@@ -86,6 +88,7 @@ class GenerationRequest(Request):
                 self._add_token(choice, update.tokens[at], logprobs, stops)
                 if choice.finish_reason:
                     break
+            choice.starts = update.starts
             if added := len(choice.tokens) - known:
                 self._note_tokens(choice, added, now)
             if update.finish in ("stop", "length") and not choice.finish_reason:
@@ -136,6 +139,8 @@ class GenerationRequest(Request):
             self.finished,
             replace(self.timings),
             self._cached_tokens or 0,
+            self.encoder_prompt,
+            (self.encoder_input.tokens or None) if self.encoder_input else None,
         )
 
     def _add_token(
@@ -146,7 +151,9 @@ class GenerationRequest(Request):
         if self.tokenizer is not None and (not stops or self.params.include_stop_str_in_output):
             if choice.detokenizer is None:
                 choice.detokenizer = Detokenizer(self.tokenizer, self.params, self.stops)
-            choice.new_text.append(choice.detokenizer.add(token))
+            text = choice.detokenizer.add(token)
+            is_first = self.opens_text and not choice.tokens
+            choice.new_text.append(text.removeprefix(" ") if is_first else text)
         choice.tokens.append(token)
         if ranking:
             choice.logprobs.append(ranking)

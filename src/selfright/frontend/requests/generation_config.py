@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from selfright.frontend.requests.decoder_settings import DecoderSettings
 from selfright.frontend.requests.generation_keys import (
     HARMLESS,
     HONOURED,
@@ -48,6 +49,7 @@ class GenerationConfig:
     max_tokens: int | None  # for every request; only the operator can set one, not a checkpoint
     max_length: int | None = None  # of a prompt and its reply together
     banned: tuple[tuple[int, ...], ...] = ()  # runs of tokens
+    decoder: DecoderSettings = DecoderSettings()  # noqa: RUF009 (it is frozen)
 
     @classmethod
     def settle(cls, config: EngineConfig, ready: Ready, *eos: int | None) -> GenerationConfig:
@@ -55,6 +57,10 @@ class GenerationConfig:
         chosen = _chosen(config)
         stated = ready.generation_config or _in_model_config(ready.model_config)
         settings = _merged(stated if config.generation_config == "auto" else {}, chosen)
+        decoder = DecoderSettings()
+        if ready.encoder_limits:
+            configs = ready.model_config | ready.generation_config
+            decoder, settings = DecoderSettings.take(settings, configs)
         defaults, rules = _parse(settings)
         if config.skip_tokenizer_init and defaults.pop("stop", None):
             logger.warning("The generation config's stop_strings have no effect with no tokenizer.")
@@ -76,6 +82,7 @@ class GenerationConfig:
             defaults.get("max_tokens") if "max_new_tokens" in chosen else None,
             None if rules.max_length == _UNSET_MAX_LENGTH else rules.max_length,
             tuple(word for word in words if max(word) < ready.vocab_size),
+            decoder,
         )
 
     def banned_for(self, params: SamplingParams) -> tuple[tuple[int, ...], ...]:
@@ -112,24 +119,24 @@ def with_defaults(
 
 def check_options(config: EngineConfig) -> None:
     """Refuses a bad option or a local model's own file now, not once the weights have loaded."""
-    chosen = _chosen(config)
-    _parse(chosen)
-    file = Path(config.model) / _FILE
-    if config.generation_config == "auto" and file.is_file():
-        try:
-            _parse(_merged(read_json(file), chosen))
-        except ConfigError:
-            if _generates(config):
-                raise
+    chosen, file = _chosen(config), Path(config.model) / _FILE
+    stated = read_json(file) if config.generation_config == "auto" and file.is_file() else {}
+    _parse({key: value for key, value in chosen.items() if key not in DecoderSettings.KEYS})
+    try:
+        _parse(_merged(stated, chosen))
+    except ConfigError:
+        if _is_a_decoder_alone(config):
+            raise
 
 
-def _generates(config: EngineConfig) -> bool:
-    from selfright.models.registry import pooling_of, read_checkpoint
+def _is_a_decoder_alone(config: EngineConfig) -> bool:
+    """Other models read fewer of the keys, or more."""
+    from selfright.models.registry import family_of, pooling_of, read_checkpoint
 
     with suppress(CheckpointError):  # the worker reports it
-        return (
-            pooling_of(read_checkpoint(config.model, "auto", config.hf_overrides), config) is None
-        )
+        checkpoint = read_checkpoint(config.model, "auto", config.hf_overrides)
+        is_alone = not family_of(checkpoint, config).has_encoder
+        return is_alone and pooling_of(checkpoint, config) is None
     return False
 
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from selfright.outputs import CompletionOutput, RequestMetrics, SampleLogprobs
+from selfright.protocol.encoder_decoder import EncoderInput
 from selfright.protocol.errors import SelfrightError
 from selfright.protocol.messages import Adapter, Image, SequenceSpec, SuppliedRows, Update
 from selfright.system import log
@@ -39,6 +40,7 @@ class Choice:
     last_token_at: float = 0.0
     detokenizer: Detokenizer | None = None
     new_text: list[str] = field(default_factory=list)  # since the caller last took an output
+    starts: list[int] | None = None  # as in an Update
     taken_tokens: int = 0
     taken: CompletionOutput | None = None  # the last cumulative output
 
@@ -57,6 +59,7 @@ class Request(ABC):
     choices: list[Choice]
     prompt: str | None = None
     images: list[Image] = field(default_factory=list)
+    encoder_input: EncoderInput | None = None
     max_tokens: int = 0
     supplied: SuppliedRows | None = None
     end_tokens: frozenset[int] = frozenset()  # the model's own, unless they are ignored
@@ -82,6 +85,11 @@ class Request(ABC):
     @property
     def finished(self) -> bool:
         return not self._unfinished
+
+    @property
+    def input_tokens(self) -> int:
+        """With those that an encoder reads."""
+        return len(self.prompt_token_ids) + (self.encoder_input.length if self.encoder_input else 0)
 
     @property
     def has_grammar(self) -> bool:
@@ -124,6 +132,7 @@ class Request(ABC):
             prompt=self.prompt_token_ids,
             adapter=self.adapter,
             images=self.images,
+            encoder_input=self.encoder_input,
             cache_salt=self.cache_salt,
             priority=self.priority,
             supplied=self.supplied,

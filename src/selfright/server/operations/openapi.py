@@ -56,9 +56,8 @@ def _describe(endpoints: Sequence[Endpoint]) -> dict[str, Any]:
         }
         if forms := [by_kind[kind] for kind in endpoint.bodies]:
             schema = forms[0] if len(forms) == 1 else {"anyOf": forms}
-            content = {
-                "application/json": {"schema": schema, "example": SAMPLES[endpoint.bodies[0]]}
-            }
+            kind = "multipart/form-data" if endpoint.form else "application/json"
+            content = {kind: {"schema": schema, "example": SAMPLES[endpoint.bodies[0]]}}
             operation["requestBody"] = {"required": True, "content": content}
         paths.setdefault(path, {})[endpoint.method.lower()] = operation
     return {

@@ -7,6 +7,7 @@ from typing import Any
 from selfright.server import bodies
 from selfright.server.anthropic.bodies import MessagesRequest
 from selfright.server.batches.batch_routes import BatchRequest
+from selfright.server.openai import audio
 from selfright.server.operations import administration, training
 from selfright.server.pooling import cohere, embeddings, scoring
 from selfright.server.responses.bodies import ResponsesRequest
@@ -30,6 +31,8 @@ _FOR_A_MODEL: dict[type, dict[str, Any]] = {
     cohere.CohereEmbedRequest: {"texts": [_TEXT]},
     scoring.ScoreRequest: {"queries": _QUESTION, "documents": _TEXT},
     scoring.RerankRequest: {"query": _QUESTION, "documents": [_TEXT]},
+    audio.TranscriptionRequest: {"response_format": "json"},
+    audio.TranslationRequest: {"response_format": "json"},
 }
 SAMPLES: dict[type, dict[str, Any]] = {
     **{kind: {"model": None, **sample} for kind, sample in _FOR_A_MODEL.items()},

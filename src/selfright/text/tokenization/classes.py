@@ -28,6 +28,8 @@ _FIXED_CLASSES = {
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5"),
 }
 _USUAL_CLASSES = {
+    "bart": "Roberta",
+    "t5": "T5",
     **dict.fromkeys(("gpt2", "opt"), "GPT2"),
     **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2"),
     "qwen3_5_text": "Qwen3_5",
@@ -43,6 +45,7 @@ _USUAL_TOKENS: dict[tuple[str | None, ...], dict[str, str]] = {
     (None, "GPT2"): dict.fromkeys(("bos", "eos", "unk"), _END_OF_TEXT),
     ("Qwen2", "Qwen3_5"): dict.fromkeys(("eos", "unk", "pad"), _END_OF_TEXT),
     ("Bert",): {role: f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")},
+    ("T5",): {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"},
     ("Llama",): {"bos": "<s>", "eos": "</s>", "unk": "<unk>"},
     ("Gemma",): {role: f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
     ("Roberta", "XLMRoberta"): {
@@ -94,6 +97,9 @@ def apply_settings(
         for step in _steps(backend, pre_tokenizers.Metaspace):
             step.prepend_scheme = "never"
         backend.decoder = decoders.Metaspace(SPACE, "never")
+    elif kind == "T5" and isinstance(backend.model, models.Unigram):
+        steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE, "always")]
+        backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     elif kind == "Llama" and getattr(backend.model, "byte_fallback", False):
         _space_as_llama(backend, prefix is not False, bool(settings.get("legacy")))
 

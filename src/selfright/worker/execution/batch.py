@@ -12,6 +12,15 @@ from selfright.models.interface import StepTokens, TokenInput
 from selfright.ops.matrices import Ints
 
 
+def page_rows(allocations: Sequence[Allocation]) -> Ints:
+    """As a batch lists them: table by table, a row for each sequence."""
+    rows = [row for table in zip(*(a.tables for a in allocations), strict=True) for row in table]
+    pages = np.empty((len(rows), max(map(len, rows))), np.int32)
+    for index, row in enumerate(rows):
+        pages[index, : len(row)] = row
+    return pages
+
+
 class BatchBuilder:
     def __init__(self, token_inputs: Mapping[str, TokenInput]) -> None:
         self._token_inputs = token_inputs
@@ -43,17 +52,11 @@ class BatchBuilder:
 
     def build(self) -> Batch:
         allocations = self._holdings
-        rows = [
-            row for table in zip(*(a.tables for a in allocations), strict=True) for row in table
-        ]
-        pages = np.empty((len(rows), max(map(len, rows))), np.int32)
-        for index, row in enumerate(rows):
-            pages[index, : len(row)] = row
         batch = Batch(
             np.array(self.tokens, np.int32),
             np.array(self._row_starts, np.int32),
             np.array(self._computed, np.int32),
-            pages,
+            page_rows(allocations),
             np.array(self._outputs, np.int32),
         )
         if allocations[0].own_state != NO_STATE:

@@ -9,6 +9,7 @@ from selfright.backends import create_backend
 from selfright.backends.interface import Backend, BackendOptions, Footprint, Program
 from selfright.models.blocks.shard import Shard
 from selfright.models.draft_head import DraftHead
+from selfright.models.encoder_decoder import EncoderDecoder
 from selfright.models.interface import Model, Outputs
 from selfright.models.registry import build_model
 from selfright.models.transformer import Transformer
@@ -17,6 +18,7 @@ from selfright.ops.recording import Windows
 from selfright.ops.tables import assign_tables, choose_tables
 from selfright.parallel.sharding import shard_model
 from selfright.protocol.config import EngineConfig
+from selfright.protocol.encoder_decoder import EncoderLimits
 from selfright.protocol.progress import MAX_RUNNING
 from selfright.weights.checkpoint import Checkpoint
 from selfright.worker.scheduling.scheduler import StepLimits
@@ -37,6 +39,13 @@ class Recording:
     whole: Model | None = None  # of which `model` may be a shard
     windows: Windows = (None,)
     draft_head: tuple[DraftHead, Program] | None = None  # whole, on the leading rank
+    # Those of an encoder-decoder model.
+    encoder_program: Program | None = None
+    alignment_program: Program | None = None
+
+    @property
+    def encoder_limits(self) -> EncoderLimits | None:
+        return self.model.limits if isinstance(self.model, EncoderDecoder) else None
 
     def footprint(self) -> Footprint:
         """With a page for each of its tables counted as one."""
@@ -121,7 +130,11 @@ def record(
     if isinstance(whole, Transformer) and (head := whole.draft_head) and shard.leads:
         drafting = backend.record(head.forward, limits.rows, MOST_DRAFTED)
         recording = replace(recording, draft_head=(head, drafting))
-    return recording
+    if not isinstance(model, EncoderDecoder):
+        return recording
+    encoder = backend.record(model.encode, model.limits.length, 1)
+    scorer = backend.record(model.score_alignment, context, 1) if model.limits.aligns else None
+    return replace(recording, encoder_program=encoder, alignment_program=scorer)
 
 
 def _adapter_bytes(backend: Backend, config: EngineConfig, model: Model) -> int:

@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from selfright.models.encoder_decoder import EncoderDecoder
 from selfright.ops.matrices import Floats
 from selfright.protocol.errors import RankLostError
 from selfright.protocol.messages import Update
+from selfright.worker.execution.alignment import Aligner
 from selfright.worker.execution.batch import BatchBuilder
 from selfright.worker.execution.embeddings import supply_adapted_rows, supply_prompt_rows
+from selfright.worker.execution.encoder import Encoder
 from selfright.worker.execution.images import ImageEncoder
 from selfright.worker.execution.pooled_results import PoolReader
 from selfright.worker.execution.recording import Recording
@@ -45,6 +48,12 @@ class Runner:
         self.images: ImageEncoder | None = None
         if model.vision and recording.vision_program:
             self.images = ImageEncoder(model.vision, recording.vision_program)
+        self.encoder: Encoder | None = None
+        self._aligner: Aligner | None = None
+        if isinstance(model, EncoderDecoder) and recording.encoder_program:
+            self.encoder = Encoder(model, recording.encoder_program)
+            if recording.alignment_program:
+                self._aligner = Aligner(model, program, recording.alignment_program)
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
         """It raises only for what no one sequence can be blamed for."""
@@ -86,6 +95,8 @@ class Runner:
             if self.images and any(chunk.sequence.spec.images for chunk in launched):
                 self.images.place(batch, launched)
             supply_prompt_rows(batch, launched)
+            if self.encoder:
+                self.encoder.place(batch, [chunk.sequence for chunk in launched])
             if embedded:
                 supply_adapted_rows(batch, embedded)
             self._program.run(batch)
@@ -111,6 +122,8 @@ class Runner:
         if not launched:
             return []
         updates = self.pooling.read(launched) if self.pooling else self.sampler.sample(launched)
+        if self._aligner:
+            self._aligner.read(launched, updates)
         return list(zip(launched, updates, strict=True))
 
     def kernel_time(self) -> KernelTime:

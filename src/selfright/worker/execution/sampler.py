@@ -10,6 +10,7 @@ from selfright.protocol.errors import RequestError, RequestFailedError
 from selfright.protocol.messages import Fault, Sampling, TokenLogprobs, Update
 from selfright.worker.sampling.grammar import MaskPending
 from selfright.worker.sampling.rules import Rules
+from selfright.worker.sampling.speech import in_form
 from selfright.worker.scheduling.sequence import Chunk, Sequence
 
 _Turn = tuple[Chunk, Update, int]  # the int is its next row of logits
@@ -114,7 +115,7 @@ class Sampler:
         for turn in turns:
             chunk, update, row = turn
             try:
-                draws.append(self._rules(chunk.sequence).draw(row))
+                draws.append(self._next_draw(chunk.sequence, row))
                 drawing.append(turn)
             except MaskPending:
                 pass
@@ -137,6 +138,12 @@ class Sampler:
             except Exception as error:
                 fail(update, error)
         return following
+
+    def _next_draw(self, sequence: Sequence, row: int) -> Draw:
+        draw, speech = self._rules(sequence).draw(row), sequence.spec.sampling.speech
+        if speech is None:
+            return draw
+        return in_form(draw, speech, sequence.tokens[sequence.prompt_length :], self._program)
 
     def _rules(self, sequence: Sequence) -> Rules:
         if sequence.rules is None:

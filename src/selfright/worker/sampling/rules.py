@@ -120,7 +120,8 @@ class Rules:
         if self._grammar:
             mask = self._grammar.mask()[: self._mask_words]  # llguidance may add a spare word
             draw.allowed = mask if self._lists.allowed is None else mask & self._lists.allowed
-        if self._lists.word_endings or position <= self._sampling.min_tokens:
+        has_bans = self._lists.word_endings or self._sampling.no_repeat_ngram
+        if has_bans or position <= self._sampling.min_tokens:
             draw.banned = self._banned(position)
         if self._thought and (token := self._thought.forced) is not None:
             only = _bitmask([token], 32 * self._mask_words)
@@ -159,4 +160,7 @@ class Rules:
                 opening = tuple(self._tokens[len(self._tokens) - length :])
                 if opening in lists.word_endings:
                     banned.append(lists.word_endings[opening])
+        if (size := self._sampling.no_repeat_ngram) and size <= len(self._tokens):
+            runs = np.lib.stride_tricks.sliding_window_view(np.array(self._tokens, np.int32), size)
+            banned.append(runs[(runs[:, :-1] == runs[-1, 1:]).all(axis=1), -1])
         return np.concatenate(banned) if any(map(len, banned)) else None

@@ -67,6 +67,10 @@ class Scheduler(Seating):
         if sequence.alone:
             sequence.alone = sequence.output_length < sequence.spec.alone_until
 
+    def commit_encoded(self, sequence: Sequence) -> None:
+        assert sequence.encoder_output is not None
+        self.cache.commit(sequence.encoder_output, sequence.encoder_rows)
+
     def _schedule_in_turn(self) -> list[Chunk]:
         self._live_steps += 1
         is_due = self._live_steps > _LIVE_STEPS_IN_A_ROW
@@ -153,6 +157,8 @@ class Scheduler(Seating):
             admitted = self.admit(background)
             if admitted is None or admitted.alone:
                 break
+            if admitted.encoder_output and admitted.awaits_encoder:  # it reads several at once
+                continue
             if not (chunk := self._catch_up(admitted, budget)):
                 break
             chunks.append(chunk)

@@ -55,7 +55,8 @@ class Seating:
             self.queue.remove(sequence.share, sequence.arrival)
 
     def audit(self) -> None:
-        self.cache.audit([sequence.allocation for sequence in self.running])
+        encoded = [sequence.encoder_output for sequence in self.running if sequence.encoder_output]
+        self.cache.audit([*(sequence.allocation for sequence in self.running), *encoded])
         slots = (sequence.adapter_slot for sequence in self.running)
         self._adapters.audit(slot for slot in slots if slot != NO_ADAPTER)
         assert self.running == sorted(self.running, key=_order), "running is out of order"
@@ -153,6 +154,8 @@ class Seating:
                     continue
             match = self._match(sequence)
             # Waiting for another's pages is how the choices of one request share their prompt.
+            if (encoded := self._match_encoded(sequence)) and encoded.next_is_pending:
+                continue
             if not self.cache.is_coming(self._keys(sequence), match, len(sequence.tokens)):
                 yield sequence, match
 
@@ -212,11 +215,20 @@ class Seating:
     def _fits(self, sequence: Sequence, seats: int) -> bool:
         if len(self.running) + seats > self._seats:
             return False
-        return self.cache.has_room(self._match(sequence), len(sequence.tokens), len(self.running))
+        match, length, spare = self._match(sequence), len(sequence.tokens), len(self.running)
+        if encoded := self._match_encoded(sequence):
+            spare += self.cache.tables.pages(length)
+            return self.cache.has_room(encoded, sequence.encoder_rows, spare)
+        return self.cache.has_room(match, length, spare)
 
     def _start(self, sequence: Sequence) -> bool:
         if len(self.running) >= self._seats:
             return False
+        if (encoded := self._match_encoded(sequence)) and sequence.encoder_keys:
+            if not self._fits(sequence, seats=1):  # then so do its own pages, below
+                return False
+            keys, rows = sequence.encoder_keys, sequence.encoder_rows
+            sequence.encoder_output = self.cache.acquire(keys, encoded, rows)
         match = self._match(sequence)
         # A page is left for each running sequence, or the newcomer would soon be preempted.
         allocation = self.cache.acquire(
@@ -239,18 +251,33 @@ class Seating:
     def _keys(self, sequence: Sequence) -> PageKeys:
         if sequence.keys is None:
             spec, page_size = sequence.spec, self.cache.page_size
+            given = spec.encoder_input  # such a model takes no adapter
+            scope = b"decoder" + given.digest if given else identity(spec.adapter)
             sequence.keys = PageKeys(
-                sequence.tokens, page_size, spec.cache_salt, spec.images, identity(spec.adapter)
+                sequence.tokens, page_size, spec.cache_salt, spec.images, scope
             )
         return sequence.keys
 
     def _match(self, sequence: Sequence) -> Match:
         return self.cache.match(self._keys(sequence), sequence.first_output_row)
 
+    def _match_encoded(self, sequence: Sequence) -> Match | None:
+        """Of the pages of its encoder's output. If any is missing, all are written again."""
+        if (given := sequence.spec.encoder_input) is None:
+            return None
+        if sequence.encoder_keys is None:
+            size, salt = self.cache.page_size, sequence.spec.cache_salt
+            rows = sequence.encoder_rows = self.cache.tables.pages(given.length) * size
+            sequence.encoder_keys = PageKeys([0] * rows, size, salt, (), b"encoder" + given.digest)
+        return self.cache.match(sequence.encoder_keys, sequence.encoder_rows)
+
     def _unseat(self, sequence: Sequence, failed: bool = False) -> None:
         self.running.remove(sequence)
         self.queue.release(sequence.share)
         self.cache.release(sequence.allocation, failed)
+        if sequence.encoder_output:
+            self.cache.release(sequence.encoder_output, failed)
+            sequence.encoder_output = None
         self._adapters.release(sequence.adapter_slot)
         del sequence.allocation, sequence.adapter_slot
 

@@ -14,6 +14,7 @@ from selfright.system.fair_queue import Share
 if TYPE_CHECKING:
     from selfright.models.interface import Encoded
     from selfright.models.pooling.pooler import Pooling
+    from selfright.ops.matrices import Floats
     from selfright.worker.sampling.grammar import Grammar
     from selfright.worker.sampling.rules import Rules
 
@@ -44,6 +45,12 @@ class Sequence:
         self.pool: Pooling | None = None  # in place of sampling
         self.pooled_until = 0  # the first position that the pool has yet to get
         self.encoded: dict[int, Encoded] = {}  # the images that it is about to read, by their start
+        # An encoder's output has pages of its own, all of which count as full.
+        self.encoder_keys: PageKeys | None = None
+        self.encoder_rows = 0
+        self.encoder_output: Allocation | None = None  # only while it is running
+        speech = spec.sampling.speech  # entry i has the queries that gave output token i
+        self.queries: list[Floats] | None = [] if speech and speech.aligns else None
         self.grammar: Grammar | None = None
         self.rules: Rules | None = None
         # Entry i scores prompt token i + 1. None if they are not wanted, or already sent.
@@ -74,10 +81,14 @@ class Sequence:
     @property
     def awaits_encoder(self) -> bool:
         """Only while it is running."""
+        if self.encoder_output:
+            return self.encoder_output.computed < self.encoder_rows
         return bool(self.spec.images) and self.readable() <= self.allocation.computed
 
     def readable(self) -> int:
         """Its known tokens end here, or else the input that an encoder has yet to give begins."""
+        if self.encoder_output and self.awaits_encoder:
+            return 0
         image = self.next_to_encode()
         return image.start if image else len(self.tokens)
 
@@ -101,9 +112,11 @@ class Sequence:
         """The first position whose result is still needed: no prefix hit may pass it."""
         if self.pool and self.pooled_until < self.pool.positions.stop:
             return self.pooled_until
-        if self.prompt_logprobs is None:
-            return len(self.tokens) - 1
-        return len(self.prompt_logprobs)
+        if self.prompt_logprobs is not None:
+            return len(self.prompt_logprobs)
+        if self.queries is not None:
+            return self.prompt_length - 1 + len(self.queries)
+        return len(self.tokens) - 1
 
 
 @dataclass(slots=True, eq=False)

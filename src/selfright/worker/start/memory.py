@@ -38,6 +38,7 @@ class Needs:
     windows: Windows = (None,)
     whole_rows: int = 0
     expert_bytes: int = 0  # that can be left on disk
+    encoder_rows: int = 0  # the most in an encoder's output, which each sequence holds too
 
     @property
     def scope(self) -> str:
@@ -46,7 +47,7 @@ class Needs:
     def pages(self, tokens: int) -> int:
         """That one sequence of this length needs."""
         tables = Tables(self.page_size, self.windows, self.whole_rows)
-        return -(-tables.most_pages(tokens) // len(self.windows))
+        return -(-tables.most_pages(tokens) // len(self.windows)) + tables.pages(self.encoder_rows)
 
     def longest(self, pages: int, context: int) -> int:
         """The most of `context` that one sequence can have, in that many pages."""

@@ -36,6 +36,8 @@ class Replica:
     def needs(self, config: EngineConfig, slots: int) -> Needs:
         leader = [part.footprint() for part in (self.target, self.draft) if part]
         needs = needs_of(config, leader, self.followers, slots, self.target.windows)
+        if encoder := self.target.encoder_limits:
+            return replace(needs, encoder_rows=encoder.length)
         return replace(needs, whole_rows=whole_rows(self.target.model))
 
     @property

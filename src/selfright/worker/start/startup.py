@@ -84,7 +84,7 @@ def load(
     if isinstance(cache, LastingCache):
         cache.adopt(plan.site.resets)
     # On the host, before the next step.
-    needs_tokens = draft or target.draft_head or model.token_inputs
+    needs_tokens = draft or target.draft_head or model.token_inputs or target.encoder_program
     overlaps = hasattr(target.program, "start_sample") and not (needs_tokens or model.pooler)
     runner = Runner(target, adapters, on_gpu=config.backend == "cuda")
     if isinstance(proposer, HeadProposer):
@@ -140,6 +140,8 @@ def warm_up(loop: StepLoop) -> Fault | None:
             draw_options={"temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.1},
             logprobs=1,
         )
+    if loop.runner.encoder:
+        spec.encoder_input = loop.runner.encoder.blank_input()
     loop.submit([spec])
     while loop.busy:
         for update in loop.step().updates:
