@@ -16,6 +16,12 @@ def test_sinks_are_computed_by_the_reference_and_the_log_says_so(name, caplog):
     assert "no CUDA kernel for paged_attention with sinks" in caplog.text
 
 
+@pytest.mark.parametrize("name", ["mamba-odd", "gated-conv", "sparse-float16"])
+def test_recurrent_and_sparse_layers_keep_their_cache_on_the_device(name, caplog):
+    assert_close(CASES[name].run("cuda", chunks=(11,)), CASES[name].expected)
+    assert "no CUDA kernel for" in caplog.text
+
+
 def test_whole_steps_run_without_graphs_when_kernels_are_missing(monkeypatch, caplog):
     """Between them, these read drawn tokens, adapters, both kinds of cache and earlier kernels."""
     expected, tokens = decode(MODEL.start(backend_for("torch")), overlapped=False)
