@@ -371,3 +371,16 @@ def test_a_custom_tools_input_is_held_to_its_pattern_with_no_quotes(model, allow
         written = "</think>" * (turn.expected.thinking is Thinking.OPEN) + written
         assert allowed(turn, written) == fits
         assert message(turn, *written)[2] == [("f", {"input": text})] * 2
+
+
+@pytest.mark.parametrize("name", ["trl/smolvlm", "trl/llava_next"])
+def test_a_template_that_reads_only_parts_gets_them(model, name):
+    image = {"type": "image_url", "image_url": {"url": "data:,"}}
+    chat = [
+        {"role": "system", "content": "text-1"},
+        {"role": "user", "content": [image, "text-2"]},
+        {"role": "assistant", "content": ["text-3", "text-4"]},
+        {"role": "user", "content": "text-5"},
+    ]
+    shown = re.findall(r"<image>|(?<=text-)\d", render_chat(model(name), chat).text)
+    assert shown == ["1", "<image>", *"2345"]

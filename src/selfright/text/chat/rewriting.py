@@ -14,7 +14,7 @@ from selfright.protocol.errors import RequestError
 from selfright.text.chat.conversation import text_part, texts_joined
 from selfright.text.chat.coverage import Piece
 from selfright.text.chat.template_traits import Traits
-from selfright.text.chat.tool_prompt import AFTER_RESULTS, IDENTITY, tool_instructions
+from selfright.text.chat.tool_prompt import AFTER_RESULTS, tool_instructions, whole_system_text
 from selfright.text.parsers.tool_format import Call, ToolFormat
 from selfright.text.templates.template import Message
 
@@ -188,7 +188,7 @@ def _in_order(turns: list[Message], order: TurnOrder) -> list[Message]:
 def _with_system_text(turns: list[Message], text: str) -> list[Message]:
     if turns[0]["role"] == "system":
         return [_joined(turns[0], [text_part(text)]), *turns[1:]]
-    return [{"role": "system", "content": [text_part(f"{IDENTITY} {text}")]}, *turns]
+    return [{"role": "system", "content": [text_part(whole_system_text(text))]}, *turns]
 
 
 def _with_calls_as_text(
@@ -270,7 +270,9 @@ def _with_one_system_turn(turns: list[Message], traits: Traits) -> list[Message]
 def _for_template(turn: Message, traits: Traits) -> Message:
     parts = turn["content"]
     message = dict(turn)
-    if all("text" in part for part in parts):
+    if traits.only_parts:  # some read only the first
+        message["content"] = texts_joined(parts) or [text_part("")]
+    elif all("text" in part for part in parts):
         if not (traits.parts and len(parts) > 1):
             message["content"] = "\n".join(part["text"] for part in parts)
     elif not traits.parts:

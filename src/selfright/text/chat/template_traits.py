@@ -34,6 +34,7 @@ _TOOL = {
 @dataclass(frozen=True)
 class Traits:
     parts: bool  # takes content as a list of parts, and so can place images
+    only_parts: bool  # shows nothing of content that is a string
     system: bool
     late_system: bool  # shows a second system message too, where it stands
     developer: bool  # names that role, and shows it
@@ -52,7 +53,10 @@ class Traits:
 
 @lru_cache(maxsize=16)
 def traits_of(template: ChatTemplate) -> Traits:
+    only_parts = False
+
     def render(*messages: Message, tools: list[Any] | None = None) -> str:
+        messages = tuple(map(_in_parts, messages)) if only_parts else messages
         try:
             return template.render(messages, tools, True, False, {"bos_token": "", "eos_token": ""})
         except TemplateLimitError:
@@ -68,6 +72,9 @@ def traits_of(template: ChatTemplate) -> Traits:
         text = render(_USER, turn, *results, tools=[_TOOL])
         return text if _FIRST in text and _SECOND in text else ""
 
+    said = {"role": "user", "content": _FIRST}
+    plain, in_parts = render(said), render(_in_parts(said))
+    only_parts = _FIRST not in plain and _FIRST in in_parts
     arguments: Any = {"a": _FIRST}
     string_arguments = not with_calls(arguments)
     if string_arguments:
@@ -75,15 +82,14 @@ def traits_of(template: ChatTemplate) -> Traits:
     with_empty, with_null = with_calls(arguments), with_calls(arguments, content=None)
     first, second = ({"role": "system", "content": text} for text in (_FIRST, _SECOND))
     two_systems = render(first, _USER, _ASSISTANT, second, _USER).partition(_ANSWER)
-    plain = render({"role": "user", "content": _FIRST})
     developer = first | {"role": "developer"}
     names_developer = re.search(r"""["']developer["']""", template.source) is not None
     bare_tool = {"type": "function", "function": {"name": _NAME}}
-    parts = plain != "" and render({"role": "user", "content": [text_part(_FIRST)]}) == plain
     with_thought = with_calls(arguments, content="text", reasoning=_ANSWER)
     with_part = with_calls(arguments, content=[{"type": "thinking", "thinking": _ANSWER}])
     return Traits(
-        parts=parts,
+        parts=only_parts or (plain != "" and in_parts == plain),
+        only_parts=only_parts,
         system=_FIRST in render(first, _USER),
         late_system=_FIRST in two_systems[0] and _SECOND in two_systems[2],
         developer=names_developer and _FIRST in render(developer, _USER),
@@ -101,3 +107,8 @@ def traits_of(template: ChatTemplate) -> Traits:
         and _ANSWER in with_part
         and "'thinking'" not in with_part,  # or it only printed the list
     )
+
+
+def _in_parts(message: Message) -> Message:
+    content = message["content"]
+    return message | {"content": [text_part(content)]} if isinstance(content, str) else message

@@ -9,8 +9,7 @@ from typing import Any
 
 from selfright.text.parsers.tool_format import Call, ToolFormat, to_json
 
-IDENTITY = "You are a helpful assistant."  # where the request has no system text
-# Said in the system text instead, it makes a small model call more, and still not stop.
+# In the system text alone, such advice does not stop a small model from calling again.
 AFTER_RESULTS = "If this is all that you need, answer in plain text now."
 
 
@@ -21,5 +20,12 @@ def tool_instructions(tools: list[dict[str, Any]], tool_format: ToolFormat) -> s
     return (
         f"You have access to these tools:\n{listing}\n\n"
         f"If one of the tools fits the request, reply with a call:\n{example}\n\n"
-        "Answer general knowledge questions directly, without a tool."
+        "Answer general knowledge questions in plain text, without a tool."
+    )
+
+
+def whole_system_text(instructions: str) -> str:
+    """For a request that has none. Under the instructions alone, a small model calls too seldom."""
+    return (
+        f"You are a helpful assistant. {instructions} Answer from a tool's result once you have it."
     )
