@@ -47,15 +47,16 @@ class Modules:
                 self._patterns.append(re.compile("|".join(globs)))
             else:
                 self._runs.add(entry)
-        self._ends = {run.rpartition(".")[2] for run in self._runs}
+        self._lengths: dict[str, set[int]] = {}  # of the runs that end in each part
+        for run in self._runs:
+            self._lengths.setdefault(run.rpartition(".")[2], set()).add(run.count(".") + 1)
 
     def __contains__(self, module: str) -> bool:
         parts = module.split(".")
         for end, part in enumerate(parts, 1):
-            if part in self._ends and any(
-                ".".join(parts[start:end]) in self._runs for start in range(end)
-            ):
-                return True
+            for length in self._lengths.get(part, ()):
+                if ".".join(parts[max(end - length, 0) : end]) in self._runs:
+                    return True
         return any(pattern.match(module) for pattern in self._patterns)
 
 
