@@ -1,5 +1,7 @@
-"""Faults that no setting can plant, and spellings that transformers no longer saves."""
+"""The attention-only families: faults that no setting can plant, and their published forms."""
 
+import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -7,10 +9,12 @@ import pytest
 
 from selfright.models.blocks import Handover
 from selfright.ops import record
+from selfright.ops.matrices import Vector
 from selfright.protocol.errors import CheckpointError
 from selfright.weights.checkpoint import Checkpoint
 from tests.models.support import build, logprobs
 from tests.support.checkpoints import edited_copy, random_checkpoint, reference
+from tests.support.wide import wide_only
 
 EXACT = 0.001
 
@@ -129,3 +133,41 @@ def test_gemma_4_skips_its_towers_and_the_projections_of_keys_that_are_shared(tm
 def test_a_form_that_is_not_implemented_is_named(recipe, overrides, message):
     with pytest.raises(CheckpointError, match=message):
         build(random_checkpoint(recipe), hf_overrides=overrides, load_format="dummy")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "google--gemma-4-E2B-it",
+        *wide_only("google--gemma-4-26B-A4B", "nvidia--Gemma-4-31B-IT-NVFP4"),
+        *wide_only("meta-llama--Llama-4-Scout-17B-16E-Instruct", "meta-models--Muse-Glimmer-30B"),
+        *wide_only("MiniMaxAI--MiniMax-M2.7", "XiaomiMiMo--MiMo-V2-Flash"),
+    ],
+)
+def test_a_published_language_model_has_as_many_weights_as_in_transformers(shared_data, name):
+    import torch
+    import transformers
+
+    file, floats = (
+        shared_data / "configs" / "current" / f"{name}.json",
+        {"quantization_config": None},
+    )
+    model = build(file, load_format="dummy", language_model_only=True, hf_overrides=floats)
+    used = {each for call in record(model.forward).calls for each in call.weights()}
+    # Those that no checkpoint stores bear the name of their block.
+    stored = [
+        each
+        for each in used
+        if not each.name.endswith(("v_norm", "qk_norm", "self_attn", "embed_tokens"))
+    ]
+    ours = sum(
+        each.size if isinstance(each, Vector) else each.outputs * each.inputs for each in stored
+    )
+
+    config = json.loads(file.read_text())
+    config.pop("quantization_config", None)
+    kind = getattr(transformers, config["architectures"][0])
+    with torch.device("meta"):
+        theirs = kind(kind.config_class(**config)).state_dict()
+    skipped = "vision|audio|multi_modal" + ("|lm_head" if config.get("tie_word_embeddings") else "")
+    assert ours == sum(each.numel() for key, each in theirs.items() if not re.search(skipped, key))

@@ -7,6 +7,7 @@ from selfright import LLM, SamplingParams
 from selfright.backends.cpu.native import supported_isas
 from selfright.weights.hub.resolution import resolve
 from tests.models.support import of_next_tokens, reported, transformers_logprobs
+from tests.support.wide import wide_only
 
 MEAN_ERROR = 0.02  # nats
 PARAMS = SamplingParams(max_tokens=16, seed=1, ignore_eos=True, prompt_logprobs=0, logprobs=0)
@@ -47,6 +48,9 @@ def test_smollm(smollm, smollm_reference, text, isa, monkeypatch):
     assert_matches(smollm, smollm_reference, text)
 
 
-def test_gpt2(text):
-    folder = resolve("openai-community/gpt2")
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", *wide_only("allenai/OLMo-2-0425-1B-Instruct")]
+)
+def test_other_families(name, text):
+    folder = resolve(name)
     assert_matches(folder, load_reference(folder), text)

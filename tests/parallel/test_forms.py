@@ -81,6 +81,8 @@ def named(value):
         *wide_only((MOE, {"tensor": 2}), (LATENT, {"tensor": 2}), (HYBRID, {"tensor": 2})),
         (MOE, {"tensor": 2, "expert": True, "pipeline": 2, "data": 2}),
         (LATENT, {"tensor": 4, "expert": True}),
+        # Keys and per-layer embeddings cross a stage, and a norm spans the ranks' heads.
+        *wide_only(("gemma4", {"tensor": 2, "pipeline": 2}), ("olmo3", {"tensor": 2})),
         (HYBRID, {"tensor": 2, "expert": True, "pipeline": 2}),
     ],
     ids=named,

@@ -114,22 +114,16 @@ def test_another_tokenizers_ids_are_told_from_a_models_own(smollm, sources, shar
     assert passed <= len(texts) // 4  # and one that does not is enough to refuse a request
 
 
+PIECED = ["mixtral", *wide_only("mistral3", "ministral", "ministral3")]
+BYTEWISE = ["granite", *wide_only("glm", "glm4", "glm4_moe", "glm4_moe_lite", "olmo2", "olmo3")]
+BYTEWISE += wide_only("minimax_m2", "mimo_v2_flash")
+
+
 @pytest.mark.parametrize(
     ("model_type", "source", "kind", "prefix"),
     [
-        *(
-            (name, "pieces", "LlamaTokenizer", False)
-            for name in ("mixtral", "mistral3", *wide_only("ministral", "ministral3"))
-        ),
-        *(
-            (name, "bytes", "GPT2Tokenizer", True)
-            for name in (
-                "granite",
-                "olmo3",
-                "minimax_m2",
-                *wide_only("glm", "glm4", "glm4_moe", "glm4_moe_lite", "olmo2", "mimo_v2_flash"),
-            )
-        ),
+        *((name, "pieces", "LlamaTokenizer", False) for name in PIECED),
+        *((name, "bytes", "GPT2Tokenizer", True) for name in BYTEWISE),
     ],
 )
 def test_some_model_types_overrule_the_class(sources, model_type, source, kind, prefix, tmp_path):

@@ -1,4 +1,4 @@
-"""GLM-4 to GLM-4.7, dense and mixture-of-experts. Rope turns half of each head."""
+"""GLM-4 to GLM-4.7, dense and mixture-of-experts."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from selfright.models import gguf_names as names
 from selfright.models.blocks import FeedForward, Layer, Mixer, SandwichLayer
 from selfright.models.blocks.experts import grouped_mixture
+from selfright.models.deepseek_v3 import DeepseekV3
 from selfright.models.llama import GGUF_MODULES, Llama
 from selfright.models.phi3 import Phi3
 from selfright.models.source import Scope, Source
@@ -45,7 +46,7 @@ def _experts_in_gguf(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Glm(Phi3):
-    """Its MLP is fused as Phi-3's is."""
+    """Rope turns half of each head, and the MLP is fused as Phi-3's is."""
 
     architectures = ("GlmForCausalLM",)
     model_types = ("glm",)
@@ -115,3 +116,11 @@ class Glm4Moe(Llama):
             return super().mlp(scope, index)
         scale = settings.number("routed_scaling_factor", 1.0)
         return grouped_mixture(scope, settings, scale, self.activation)
+
+
+class Glm4MoeLite(DeepseekV3):
+    """GLM-4.7-Flash."""
+
+    architectures = ("Glm4MoeLiteForCausalLM",)
+    model_types = ("glm4_moe_lite",)
+    defaults: ClassVar = {"first_k_dense_replace": 1, "n_shared_experts": 1, "rms_norm_eps": 1e-5}

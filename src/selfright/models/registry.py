@@ -47,6 +47,7 @@ _BUILT_IN = (
     "glm4:Glm",
     "glm4:Glm4",
     "glm4:Glm4Moe",
+    "glm4:Glm4MoeLite",
     "gpt2:GPT2",
     "gpt_oss:GptOss",
     "granite:Granite",
@@ -85,6 +86,13 @@ _BUILT_IN = (
     "t5:T5",
     "whisper:Whisper",
 )
+# Widely used families that are not built in, and what each would need.
+_LACKING = {
+    **dict.fromkeys(("DeepseekV4", "DeepseekV41"), "compressed attention and hyper-connections"),
+    "Glm5Next": "Kimi delta attention and hyper-connections",
+    "KimiK3": "Kimi delta attention and attention residuals",
+    **dict.fromkeys(("MiniMaxM3", "MiniMaxM3Sparse"), "block-sparse attention"),
+}
 
 
 class ModelRegistry:
@@ -170,8 +178,10 @@ def check_architecture(checkpoint: Checkpoint, config: EngineConfig) -> str:
     named = ", ".join(architectures) or f"model_type {checkpoint.config.get('model_type')!r}"
     built_in = (name for family in _families() for name in family.architectures)
     known = sorted({*built_in, *_entry_points(), *config.model_classes})
+    lacking = _LACKING.get(split_architecture(named)[0])
+    cause = f": it needs {lacking}, which Selfright lacks" if lacking else ""
     raise CheckpointError(
-        f"The architecture in config.json ({named}) is not supported. The known ones are "
+        f"The architecture in config.json ({named}) is not supported{cause}. The known ones are "
         f"{', '.join(known)}, and their embedding and classification forms. "
         "Another package can add one with ModelRegistry.register_model."
     )

@@ -150,6 +150,21 @@ RECIPES = {
         family=True,
         wrong={"routed_scaling_factor": 1.4, "norm_topk_prob": False},
     ),
+    "glm4_moe_lite": Recipe(
+        "Glm4MoeLiteForCausalLM",
+        {
+            **LLAMA,
+            **EXPERTS,
+            "num_key_value_heads": 4,
+            "n_routed_experts": 8,
+            "q_lora_rank": 96,
+            "kv_lora_rank": 64,
+            "qk_nope_head_dim": 32,
+            "qk_rope_head_dim": 16,
+            "v_head_dim": 48,
+        },
+        wide=True,
+    ),
     "llama4": Recipe(
         "Llama4ForConditionalGeneration",
         _LLAMA4,
