@@ -69,8 +69,8 @@ def use_gpu(slot: int = 0, slots: int = 1) -> str:
         )
     cuda.set_device(slot)
     return (
-        f"Running on GPU {slot}, {cuda.get_device_name()}. The kernels are untested on hardware: "
-        "docs/gpu.md says how to check them."
+        f"Running on GPU {slot}, {cuda.get_device_name()}. The kernels have been tested only on an "
+        "H100: docs/gpu.md says how to check them."
     )
 
 

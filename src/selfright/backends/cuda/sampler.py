@@ -84,9 +84,7 @@ def _enqueue_some(
     filters = any(0 < d.top_k < width for d in warm), any(d.top_p < 1 for d in warm)
     for by_chance, wanted in enumerate(filters):
         for digit in range(sampler.DIGITS.value if wanted else 0):
-            device.launch(
-                sampler.tally, grid, *state, digit, BY_CHANCE=by_chance, **shape, num_warps=8
-            )
+            device.launch(sampler.tally, grid, *state, digit, BY_CHANCE=by_chance, **shape)
     if warm:
         device.launch(sampler.weigh, grid, *state, **shape)
     device.launch(sampler.choose, grid[:1], *raw, *state, results, results.stride(0), **shape)

@@ -6,13 +6,15 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from selfright.backends.interface import Batch
 from selfright.models.interface import Model
 from selfright.ops import record
-from selfright.ops.matrices import Floats, Ints, LowRank, Matrix
+from selfright.ops.matrices import Floats, LowRank, Matrix
 from selfright.ops.recording import Call
 from selfright.protocol.errors import CheckpointError, ConfigError
 from selfright.protocol.progress import ProgressPage
@@ -108,7 +110,7 @@ def supply_adapted_rows(batch: Batch, by_sequence: dict[int, Floats]) -> None:
     _supply(batch, rows, np.concatenate(list(by_sequence.values())))
 
 
-def _supply(batch: Batch, rows: Ints, values: Floats) -> None:
+def _supply(batch: Batch, rows: NDArray[Any], values: Floats) -> None:
     if batch.embedded_rows is not None and batch.embeddings is not None:
         free = ~np.isin(rows, batch.embedded_rows)
         rows = np.concatenate([batch.embedded_rows, rows[free]])
