@@ -32,7 +32,10 @@ def prepare(chat_model):
     chat = _chat_model(chat_model)
     for name in _CHAT_NAMES.split():
         _link(SOURCE / name, chat)
-    _link(SOURCE / "facebook/opt-125m", _with_opts_start_token(chat))
+    _link(
+        SOURCE / "facebook/opt-125m",
+        _with_opts_start_token(resolve(chat_model.removesuffix("-Instruct"))),
+    )
     for name, model in _OTHERS.items():
         _link(SOURCE / name, resolve(model))
     _write_adapter(json.loads((chat / "config.json").read_text()))
@@ -55,13 +58,13 @@ def _chat_model(name):
     return folder
 
 
-def _with_opts_start_token(chat):
-    """Tests count on OPT's tokenizer, which puts </s> before each text."""
+def _with_opts_start_token(base):
+    """Tests count on a model that goes on with any text, and on OPT's </s> before each."""
     folder = CACHE / "start-token-model"
     for name in ("config.json", "generation_config.json", "model.safetensors"):
-        _link(folder / name, chat / name)
+        _link(folder / name, base / name)
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        (folder / name).write_text((chat / name).read_text().replace("<|endoftext|>", "</s>"))
+        (folder / name).write_text((base / name).read_text().replace("<|endoftext|>", "</s>"))
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     start = ("</s>", tokenizer.token_to_id("</s>"))
     tokenizer.post_processor = processors.TemplateProcessing("</s> $A", special_tokens=[start])
