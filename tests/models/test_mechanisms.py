@@ -10,7 +10,7 @@ import pytest
 from selfright.models.blocks import Handover
 from selfright.ops import record
 from selfright.ops.matrices import Vector
-from selfright.protocol.errors import CheckpointError
+from selfright.protocol.errors import CheckpointError, ConfigError
 from selfright.weights.checkpoint import Checkpoint
 from tests.models.support import build, logprobs
 from tests.support.checkpoints import edited_copy, random_checkpoint, reference
@@ -86,6 +86,11 @@ def test_weighing_llama_4s_experts_after_they_run_is_noticed():
     model = build(random_checkpoint("llama4"), dtype="float32")
     model.layers[1] = replace(model.layers[1], mlp=replace(model.layers[1].mlp, weigh_inputs=None))
     assert errors("llama4", model).mean() > 10 * EXACT
+
+
+def test_muse_glimmer_refuses_a_prompts_own_embeddings():
+    with pytest.raises(ConfigError, match="--enable-prompt-embeds"):
+        build(random_checkpoint("muse_glimmer"), enable_prompt_embeds=True)
 
 
 def test_olmo_3s_published_rope_scaling_stretches_only_the_full_layers(tmp_path):

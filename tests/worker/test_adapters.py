@@ -14,6 +14,7 @@ from tests.backends.cpu.support import FLOAT32, matrix_of, stored
 from tests.models.support import transformers_model
 from tests.support.checkpoints import random_checkpoint, reference
 from tests.support.step_loop import Client, adapter_in, sequence, start_loop
+from tests.support.wide import wide_only
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 MLP = ["gate_proj", "up_proj", "down_proj"]
@@ -21,6 +22,7 @@ TARGETS = {
     "llama": [*ATTENTION, *MLP, "lm_head"],
     "phi3": ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"],
     "gemma3": ATTENTION + MLP,
+    **dict.fromkeys(wide_only("gemma4"), (*ATTENTION, *MLP, "per_layer_input_gate")),
     "qwen3_moe": ATTENTION,
     "deepseek_v3": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"],
     "qwen3_5": r".*language_model.*\.(\w+_proj|in_proj_\w+)",

@@ -10,6 +10,7 @@ from selfright.models.blocks.rope import RopeSettings
 from selfright.models.llama import Llama
 from selfright.models.source import Scope, Source
 from selfright.ops import Attention, Ops, Rope, Tensor
+from selfright.protocol.errors import ConfigError
 
 
 class MuseGlimmer(Llama):
@@ -27,6 +28,8 @@ class MuseGlimmer(Llama):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
+        if source.config.enable_prompt_embeds:  # which would be normalised, as a token's are
+            raise ConfigError("Muse Glimmer does not support --enable-prompt-embeds.")
         self.cap_logits()
         source.ignored.extend(f"*vision_{part}.*" for part in ("tower", "adapter", "projection"))
         self.embedding_norm = RMSNorm.unweighted(self.body / "embed_tokens", self.hidden, self.eps)
