@@ -1,6 +1,7 @@
 """Same request, same bits: tokens and logprobs never depend on what else the engine is doing."""
 
 import json
+import os
 import random
 import tempfile
 from functools import cache
@@ -25,6 +26,7 @@ from selfright.text.grammar import compile_grammar
 from selfright.worker.loop import StepLoop
 from selfright.worker.overlap import OverlappedLoop
 from selfright.worker.speculation.draft_model import DraftModelProposer
+from tests.support.backend import BACKEND
 from tests.support.checkpoint_recipes import IMAGE_TOKEN
 from tests.support.checkpoints import BRIEF_FAMILIES, FAMILIES, random_checkpoint
 from tests.support.pictures import tile
@@ -235,6 +237,24 @@ def test_resumed_by_a_new_worker(setup):
     for reply, whole, cut in zip(resumed, setup.alone, cuts, strict=True):
         assert (reply.tokens, reply.logprobs) == (whole.tokens, whole.logprobs[cut:])
         assert reply.finish == whole.finish
+
+
+KEPT = ["qwen3_5/default/images", "llama/default/adapters", "llama/int8-cache/long"]
+
+
+@pytest.mark.parametrize("setup", SETUPS if WIDE else KEPT, indirect=True)
+def test_from_an_adopted_cache_and_from_disk(setup, tmp_path):
+    if BACKEND != "cpu":
+        pytest.skip("a GPU keeps its cache in neither way")
+    disk = {"kv_offloading_bytes": 1 << 30, "kv_offloading_dir": str(tmp_path)}
+    with open(os.memfd_create("cache")) as file:
+        first = setup.client(cache_file=file.fileno(), **disk)
+        first.run(*setup.specs)
+        first.loop.close()
+        for options in ({"cache_file": file.fileno()}, disk):
+            again = setup.client(**options).run(*setup.specs)
+            assert again == setup.alone
+            assert again[0].cached_tokens >= len(setup.specs[0].prompt) - 24
 
 
 class Oracle:

@@ -1,24 +1,18 @@
 """Step loops in this process whose cache outlasts them, in a file or a folder."""
 
 import os
-from dataclasses import replace
 
-from selfright.protocol.config import EngineConfig
-from selfright.worker.start.plan import make_plan
-from selfright.worker.start.site import Site
-from selfright.worker.start.startup import load, warm_up
+from selfright.worker.start.startup import warm_up
 from tests.support.checkpoints import random_checkpoint
-from tests.support.step_loop import Client, sequence
+from tests.support.step_loop import Client, sequence, start_loop
 from tests.test_same_bits import tokens
 
 
-def start(family="llama", file=None, folder=None, resets=0, **options):
-    options = {"threads": 1, "speculative": None, "num_gpu_blocks_override": 64, **options}
+def start(family="llama", file=None, folder=None, **options):
+    options = {"backend": "cpu", "num_gpu_blocks_override": 64, **options}
     if folder:
         options = {"kv_offloading_bytes": 1 << 30, "kv_offloading_dir": str(folder), **options}
-    config = EngineConfig(model=str(random_checkpoint(family)), **options)
-    site = replace(Site.whole(config), cache_file=file, resets=resets)
-    loop = load(make_plan(config, site=site))
+    loop = start_loop(random_checkpoint(family), cache_file=file, **options)
     assert warm_up(loop) is None
     return Client(loop)
 

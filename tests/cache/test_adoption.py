@@ -8,7 +8,11 @@ import pytest
 from msgspec.structs import replace
 
 from selfright.cache import lasting
+from selfright.protocol.config import SpeculativeConfig
 from tests.cache.support import flip, request, start
+from tests.support.step_loop import sequence
+from tests.support.wide import fewer
+from tests.test_same_bits import tokens
 
 FAMILIES = ["llama", "gemma3", "deepseek_v3", "qwen3_5"]
 
@@ -21,10 +25,10 @@ def file(monkeypatch):
     os.close(descriptor)
 
 
-def abandon(client, spec, tokens):
+def abandon(client, spec, count):
     """Leaves a step that has run but was never committed. Returns the spec that resumes it."""
     client.submit(spec)
-    while len(client.replies[spec.id].tokens) < tokens:
+    while len(client.replies[spec.id].tokens) < count:
         client.step()
     client.loop.runner.run(client.loop.scheduler.schedule())
     return replace(spec, output=client.replies[spec.id].tokens)
@@ -46,7 +50,7 @@ def test_all_that_was_committed_is_adopted(family, dtype, file):
 def test_whatever_was_scribbled_on_is_computed_again(family, file):
     rng, hits = random.Random(0), []
     [whole] = start(family).run(request())
-    for _ in range(12):
+    for _ in range(fewer(18)):
         os.ftruncate(file, 0)
         cut = rng.randint(1, 18)
         resumed = abandon(start(family, file, max_num_seqs=1), request(), cut)
@@ -59,6 +63,34 @@ def test_whatever_was_scribbled_on_is_computed_again(family, file):
         assert (reply.tokens, reply.logprobs) == (whole.tokens, whole.logprobs[cut:])
         hits.append(client.totals["prefix_hits"])
     assert min(hits) < 96 and max(hits) > 0
+
+
+@pytest.mark.parametrize("family", ["gemma3", "mistral", "qwen3_5"])
+def test_deaths_among_preemptions_drafts_and_reads_from_disk(family, file, tmp_path):
+    rng, alone, stems = random.Random(0), start(family), [tokens(seed, 120) for seed in (1, 2, 3)]
+    options = {"num_gpu_blocks_override": 14, "states": 6, "max_num_batched_tokens": 40}
+    options |= {"speculative": SpeculativeConfig(), "folder": tmp_path}
+    live, hits = {}, 0
+    for turn in range(fewer(45)):
+        client = start(family, file, **options)
+        for id in range(10 * turn, 10 * turn + 4 - len(live)):
+            prompt = rng.choice(stems)[: rng.randint(1, 120)] + [7, 8, 9] * rng.randint(0, 5)
+            spec = sequence(id, prompt, rng.randint(1, 50), temperature=0.0, logprobs=0)
+            live[id] = spec, alone.run(spec)[0]
+        client.submit(*(spec for spec, _ in live.values()))
+        for _ in range(rng.randint(1, 30)):
+            client.step()
+        client.loop.runner.run(client.loop.scheduler.schedule())
+        client.loop.scheduler.cache._ask("flush", [])  # a dead worker's threads would be gone
+        hits += client.totals["prefix_hits"]
+        for id, (spec, whole) in list(live.items()):
+            reply, done = client.replies[id], len(spec.output)
+            assert reply.logprobs == whole.logprobs[done : len(reply.tokens)]
+            assert reply.tokens == whole.tokens[: len(reply.tokens)] and not reply.fault
+            live[id] = replace(spec, output=reply.tokens), whole
+            if reply.finish:
+                del live[id]
+    assert hits
 
 
 @pytest.mark.parametrize("was_seen", [False, True])

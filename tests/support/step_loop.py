@@ -1,5 +1,6 @@
 """Drives the worker's step loop in this process, and collects what it reports."""
 
+import dataclasses
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -11,14 +12,17 @@ from selfright.protocol.messages import Adapter, Fault, Pooled, Sampling, Sequen
 from selfright.sampling_params import SamplingParams
 from selfright.weights.lora.adapter import LoraAdapter
 from selfright.worker.start.plan import make_plan
+from selfright.worker.start.site import Site
 from selfright.worker.start.startup import load
 from tests.support.backend import on_the_backend
 
 
-def start_loop(folder, states=None, **options):
+def start_loop(folder, states=None, cache_file=None, resets=0, **options):
     """With one thread and no speculation, unless `options` say otherwise."""
     options = on_the_backend({"threads": 1, "speculative": None, **options})
-    plan = make_plan(EngineConfig(model=str(folder), **options))
+    config = EngineConfig(model=str(folder), **options)
+    site = dataclasses.replace(Site.whole(config), cache_file=cache_file, resets=resets)
+    plan = make_plan(config, site=site)
     if states and plan.settled.states:
         plan.settled = replace(plan.settled, states=states)
     return load(plan)
