@@ -38,6 +38,7 @@ def build_config(args: EngineOptions, ignored: list[str]) -> EngineConfig:
     images, backend = _image_limit(args), _backend(args.device)
     takes_none = "max_images_per_prompt" in images and not any(images.values())
     text_only = args.language_model_only or takes_none
+    projector = {"mmproj": args.mmproj} if args.mmproj and not text_only else {}
     if args.enforce_eager and backend != "cuda":
         logger.info("--enforce-eager has no effect: only a GPU uses graphs.")
     policy: Any = args.scheduling_policy
@@ -58,7 +59,9 @@ def build_config(args: EngineOptions, ignored: list[str]) -> EngineConfig:
         revision=args.revision or None,
         download_dir=args.download_dir or None,
         load_format=_load_format(args.load_format),
-        hf_overrides=(args.hf_overrides or {}) | _image_area(args.mm_processor_kwargs or {}),
+        hf_overrides=(args.hf_overrides or {})
+        | _image_area(args.mm_processor_kwargs or {})
+        | projector,
         generation_config=args.generation_config,
         override_generation_config=args.override_generation_config or {},
         chat_template=args.chat_template or None,

@@ -74,6 +74,9 @@ class EngineOptions:
     override_generation_config: dict[str, Any] | None = _option(
         "Model", values.json_object, "values that replace those sampling defaults"
     )
+    mmproj: str | None = _option(
+        "Model", values.text, "the GGUF file with a GGUF model's vision tower"
+    )
     language_model_only: bool = _option("Model", values.switch, "load no vision tower", False)
     enable_prompt_embeds: bool = _option(
         "Model", values.switch, "let a prompt bring its own embeddings", False

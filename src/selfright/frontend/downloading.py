@@ -30,6 +30,9 @@ def with_local_paths(config: EngineConfig) -> EngineConfig:
     tokenizer = None
     if config.tokenizer not in (None, config.model) and not config.skip_tokenizer_init:
         tokenizer = str(local(str(config.tokenizer), weights=False))
+    if projector := config.hf_overrides.get("mmproj"):
+        found = {"mmproj": str(local(str(projector)).absolute())}
+        config = replace(config, hf_overrides=config.hf_overrides | found)
     model = str(resolve_model(config, partial(_check, replace(config, tokenizer=tokenizer))))
     speculative = config.speculative
     if speculative and speculative.model:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
 from selfright.models.blocks import Angles, Layer
 from selfright.models.interface import constant_input
+from selfright.models.llama import GGUF_MODULES
 from selfright.models.qwen2 import Qwen2
 from selfright.models.qwen3 import Qwen3, Qwen3Moe
 from selfright.models.source import Source
@@ -15,6 +16,7 @@ from selfright.models.vision.qwen import three_axis_rope
 from selfright.models.vision.qwen2_5 import Qwen2_5Tower
 from selfright.models.vision.qwen3 import Qwen3Tower
 from selfright.ops import Ops, Rope, Tensor
+from selfright.weights.gguf.layout import GgufLayout
 
 _BODY_NAMES = ("model.language_model", "model", "language_model", "")
 
@@ -22,6 +24,7 @@ _BODY_NAMES = ("model.language_model", "model", "language_model", "")
 class Qwen2_5VL(Qwen2):
     architectures = ("Qwen2_5_VLForConditionalGeneration",)
     model_types = ("qwen2_5_vl",)
+    gguf = GgufLayout("qwen2vl", "qwen2_5_vl", GGUF_MODULES)
     defaults: ClassVar = {**Qwen2.defaults, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
     body_names = _BODY_NAMES
 
@@ -48,6 +51,7 @@ class _LayerAfterFeatures(Layer):
 class Qwen3VL(Qwen3):
     architectures = ("Qwen3VLForConditionalGeneration",)
     model_types = ("qwen3_vl",)
+    gguf = GgufLayout("qwen3vl", "qwen3_vl", GGUF_MODULES)
     defaults: ClassVar = {**Qwen3.defaults, "rope_theta": 5e5}
     body_names = _BODY_NAMES
 
@@ -71,6 +75,7 @@ class Qwen3VL(Qwen3):
 class Qwen3VLMoe(Qwen3VL, Qwen3Moe):
     architectures = ("Qwen3VLMoeForConditionalGeneration",)
     model_types = ("qwen3_vl_moe",)
+    gguf = replace(Qwen3Moe.gguf, architecture="qwen3vlmoe", model_type="qwen3_vl_moe")
     defaults: ClassVar = {**Qwen3Moe.defaults, "rope_theta": 5e5, "norm_topk_prob": True}
 
     def __init__(self, source: Source) -> None:

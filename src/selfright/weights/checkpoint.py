@@ -21,6 +21,7 @@ from selfright.weights.overrides import overridden
 if TYPE_CHECKING:
     from selfright.weights.gguf.layout import GgufLayout
     from selfright.weights.gguf.model import GgufWeights
+    from selfright.weights.gguf.projector import WithProjector
 
 # ModelOpt keeps its settings in a file of their own, as the first GPTQ and AWQ checkpoints did.
 _QUANTIZATION_FILES = {
@@ -61,9 +62,10 @@ class Checkpoint:
     ) -> None:
         self.path = Path(path)
         self.load_format = load_format
-        self._gguf: GgufWeights | None = None
+        self._gguf: GgufWeights | WithProjector | None = None
         self._matrices: dict[tuple[str, int, int, bool], Matrix] = {}
         self.generation_config: dict[str, Any] = {}
+        projector = (hf_overrides or {}).get("mmproj")
         if self.path.is_dir():
             config = self._read_folder()
         elif self.path.suffix == ".json":
@@ -72,7 +74,13 @@ class Checkpoint:
             from selfright.weights.gguf.model import GgufWeights
 
             self._gguf = GgufWeights(self.path, gguf_layouts)
+            if projector:
+                from selfright.weights.gguf.projector import WithProjector
+
+                self._gguf = WithProjector(self._gguf, Path(projector))
             config, self.generation_config = self._gguf.config, self._gguf.generation_config
+        if projector and not self._gguf:
+            raise CheckpointError(f"--mmproj goes with a GGUF file, and {self.path} is none.")
         fitting = ("gguf",) if self._gguf else ("safetensors", "pt")
         if load_format not in ("auto", "dummy", *fitting):
             raise CheckpointError(

@@ -9,7 +9,7 @@ _SCALING = {"image_mean": [0.5, 0.45, 0.4], "image_std": [0.3, 0.25, 0.35]}
 _TOWER = {
     "hidden_size": 64,
     "intermediate_size": 96,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 3,  # llama.cpp's converter numbers a projector's matrices as layers
     "num_attention_heads": 2,
 }
 # Large enough to show beside the patches' own embeddings.

@@ -146,8 +146,12 @@ class GgufWeights:
         head_dim = self.config["head_dim"]
         if type(head_dim) is not int or head_dim <= 0 or head_dim % 2 or outputs % head_dim:
             raise damaged(self.files[0], f"{name} cannot be cut into heads of {head_dim}")
-        pairs = np.arange(outputs, dtype=np.int32).reshape(-1, head_dim // 2, 2)
-        return pairs.transpose(0, 2, 1).ravel()
+        return separated_halves(outputs, head_dim)
+
+
+def separated_halves(outputs: int, head_dim: int) -> Ints:
+    pairs = np.arange(outputs, dtype=np.int32).reshape(-1, head_dim // 2, 2)
+    return pairs.transpose(0, 2, 1).ravel()
 
 
 def _scaled(matrix: Matrix, factors: Matrix) -> Matrix:

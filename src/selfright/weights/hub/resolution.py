@@ -290,7 +290,9 @@ def _check_gguf(remote: Remote, shards: list[str], check: Check) -> None:
 def _only_gguf(path: Path) -> Path:
     """A folder that holds one GGUF model and no config stands for that model."""
     if path.is_dir() and not (path / "config.json").exists():
-        firsts = {gguf_shards(file.name)[0] for file in path.glob("*.gguf")}
+        firsts = {
+            gguf_shards(file.name)[0] for file in path.glob("*.gguf") if "mmproj" not in file.name
+        }
         if len(firsts) == 1:
             return path / firsts.pop()
     return path
