@@ -258,7 +258,7 @@ def test_gemma_fills_in_what_its_multimodal_configs_leave_out(tmp_path):
     Gemma3Config(text_config=text).to_json_file(tmp_path / "full.json", use_diff=False)
 
     def summary(file):
-        model = build(file, load_format="dummy")
+        model = build(file, load_format="dummy", language_model_only=True)
         mixers = [layer.mixer for layer in model.layers]
         return (
             context_limit(Checkpoint(file)),

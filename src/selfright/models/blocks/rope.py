@@ -181,7 +181,6 @@ class _Kind(NamedTuple):
 
 _KINDS = {
     "default": _Kind(_default),
-    "mrope": _Kind(_default),  # Qwen2.5-VL's name for it
     "linear": _Kind(_linear),
     "llama3": _Kind(_llama3, ("low_freq_factor", "high_freq_factor")),
     "yarn": _Kind(
@@ -190,4 +189,5 @@ _KINDS = {
     ),
     "longrope": _Kind(_longrope, ("attention_factor", "long_factor", "short_factor")),
     "proportional": _Kind(_proportional),
+    "mrope": _Kind(_default),  # Qwen2.5-VL's name for the default
 }
