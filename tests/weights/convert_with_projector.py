@@ -19,8 +19,10 @@ def convert(folder, output):
     (folder / "tokenizer.json").write_text(json.dumps(saved))
     # The converter knows only the published names and shapes.
     file = folder / "model.safetensors"
-    tensors = {n: t.mT.contiguous() if ".experts." in n else t for n, t in load_file(file).items()}
-    if architecture.startswith("Gemma"):
+    tensors = load_file(file)
+    if architecture.startswith("Qwen"):
+        tensors = {n: t.mT.contiguous() if ".experts." in n else t for n, t in tensors.items()}
+    if architecture.startswith("Gemma3"):
         tensors = {n.replace("_tower.", "_tower.vision_model."): t for n, t in tensors.items()}
     save_file(tensors, file)
     # The published files of SmolVLM and Mistral Small 3.1 call their language models llama.

@@ -20,10 +20,13 @@ from tests.support.checkpoints import random_checkpoint
 from tests.support.wide import WIDE
 from tests.weights.gguf_files import write_gguf
 
+_GEMMA4 = {"max_pixels": 70 * 12**2, "vision_config": {"rms_norm_eps": 0.1}}
 # Each recipe, and those of its settings that no published model has and so GGUF cannot hold.
 CONVERTED = {
     "idefics3": {},
     "gemma3_vision": {"layer_types": ["sliding_attention", "full_attention"]},
+    "gemma4_vision": _GEMMA4,
+    "gemma4_moe_vision": _GEMMA4,
     "mistral3_vision": {},
     "qwen2_5_vl": {"min_pixels": 56**2, "max_pixels": 224**2},
     "qwen3_vl": {"min_pixels": 64**2, "max_pixels": 256**2},

@@ -11,6 +11,7 @@ import numpy as np
 
 from selfright.models.blocks import Angles, Layer, RMSNorm, SandwichLayer, run_layers
 from selfright.models.interface import Encoded, Patches
+from selfright.models.settings import text_settings
 from selfright.models.source import Scope, Source, constant
 from selfright.models.vision.tower import CHANNELS, Tower, encoder_linear, grid_rope, sum_of_rows
 from selfright.ops import Activation, Attention, Ops, Rope, Tensor
@@ -63,7 +64,7 @@ class Gemma4Tower(Tower):
     def __init__(self, source: Source, text_hidden: int) -> None:
         super().__init__(source, text_hidden)
         model, settings, hidden = self.model, self.settings, self.hidden
-        text, token = model.section("text_config"), model.token_id("image_token_id", 258880)
+        text, token = text_settings(model.values, {}), model.token_id("image_token_id", 258880)
         merge = settings.count("pooling_kernel_size", 3)
         area = self.processor.count("max_soft_tokens", 280) * (merge * self.patch) ** 2
         self.geometry = FullGeometry(

@@ -83,6 +83,9 @@ class WithProjector:
         if name.removesuffix(".weight").endswith(self._kind.interleaved):
             head_dim = outputs // self.config["vision_config"]["num_attention_heads"]
             matrix = matrix.take(separated_halves(outputs, head_dim), "rope")
+        if self._kind.channels_last and stored == "v.patch_embd.weight":
+            order = np.arange(inputs, dtype=np.int32).reshape(-1, 3).T.ravel()
+            matrix = replace(matrix, input_order=lambda: order)
         return replace(matrix, name=name, part=None)
 
     def vector(self, name: str, size: int) -> Vector:
@@ -109,7 +112,9 @@ class WithProjector:
 
     def _stored_name(self, name: str) -> str | None:
         """None if it is not the tower's."""
-        module, _, kind = name.replace("_weight", ".weight").rpartition(".")
+        if name in self._modules:
+            return self._modules[name]
+        module, _, kind = name.rpartition(".")
         layer = _LAYER.search(module)
         stored = self._modules.get(module) or self._modules.get(_LAYER.sub("*", module))
         if stored is None:
@@ -123,7 +128,8 @@ class WithProjector:
     def _use(self, stored: str, outputs: int, inputs: int) -> Matrix:
         """A convolution's last dimensions are its inputs together."""
         tensor = self._tensors.use(stored)
-        if math.prod(tensor.shape) != outputs * inputs or outputs not in (1, tensor.shape[0]):
+        leading = (math.prod(tensor.shape[:cut]) for cut in range(len(tensor.shape)))
+        if math.prod(tensor.shape) != outputs * inputs or outputs not in leading:
             raise misshapen(stored, tensor.path, tensor.shape, (outputs, inputs))
         return replace(tensor, shape=(outputs, inputs)).matrix()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +16,8 @@ Config = dict[str, Any]
 
 @dataclass(frozen=True)
 class ProjectorKind:
-    # transformers' modules, and their names in the file. "*" is a layer's number.
+    # transformers' modules or lone tensors, and their names in the file.
+    # "*" is a layer's number.
     modules: Mapping[str, str]
     tokens: Mapping[str, str]  # keys of the config, and how their tokens are spelled
     # Adds the kind's own keys to a config that has those of every kind.
@@ -23,6 +25,7 @@ class ProjectorKind:
     # The language model's, if its file does not tell it from that of a model that cannot see.
     architecture: str | None = None
     interleaved: tuple[str, ...] = ()  # modules in which the two halves of each head are
+    channels_last: bool = False  # in a patch, as transformers has it; the file has them first
     offsets: Mapping[str, float] = field(default_factory=dict)  # added to these modules' weights
 
 
@@ -60,6 +63,17 @@ _QWEN_TOKENS = {
     "image_token_id": "<|image_pad|>",
     "video_token_id": "<|video_pad|>",
 }
+_GEMMA4_PROJECTIONS = {**_qkv("self_attn.{}_proj"), "self_attn.o_proj": "attn_out", **_gated("mlp")}
+_GEMMA4_LAYER = {
+    **_GEMMA4_PROJECTIONS,  # their bounds
+    **{f"{name}.linear": stored for name, stored in _GEMMA4_PROJECTIONS.items()},
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "input_layernorm": "ln1",
+    "post_attention_layernorm": "attn_post_norm",
+    "pre_feedforward_layernorm": "ln2",
+    "post_feedforward_layernorm": "ffn_post_norm",
+}
 _GEMMA_NORM = "multi_modal_projector.mm_soft_emb_norm"
 
 
@@ -70,6 +84,19 @@ def _side(config: Config) -> int:
 def _gemma3(file: GgufFile, config: Config) -> None:
     merge = file.get("clip.vision.projector.scale_factor", int) or 4
     config["mm_tokens_per_image"] = (_side(config) // merge) ** 2
+
+
+def _gemma4(file: GgufFile, config: Config) -> None:
+    tower, shapes = config["vision_config"], {name: shape for name, shape, *_ in file.table}
+    tower |= {
+        "head_dim": tower["hidden_size"] // tower["num_attention_heads"],
+        "position_embedding_size": math.prod(shapes.get("v.position_embd.weight", ())[1:-1]),
+        "use_clipped_linears": "v.blk.0.attn_q.input_min" in shapes,
+        "standardize": "v.std_bias" in shapes,
+    }
+    # No file says so, but only the models with embeddings for each layer read images causally.
+    if not config.get("hidden_size_per_layer_input"):
+        config["use_bidirectional_attention"] = "vision"
 
 
 def _idefics3(file: GgufFile, config: Config) -> None:
@@ -124,7 +151,7 @@ KINDS = {
         {
             **_under("vision_tower.vision_model", _SIGLIP),
             _GEMMA_NORM: "mm.soft_emb_norm",
-            "multi_modal_projector.mm_input_projection": "mm.input_projection",
+            "multi_modal_projector.mm_input_projection_weight": "mm.input_projection.weight",
         },
         # Some files lack the third mark's own token. Its rows are replaced, so any serves.
         {
@@ -134,6 +161,21 @@ KINDS = {
         },
         _gemma3,
         offsets={_GEMMA_NORM: 1.0},
+    ),
+    "gemma4v": ProjectorKind(
+        {
+            **_under(
+                "model.vision_tower",
+                _layers("encoder.layers", _GEMMA4_LAYER)
+                | {"patch_embedder.input_proj": "v.patch_embd"}
+                | {"patch_embedder.position_embedding_table": "v.position_embd.weight"}
+                | {"std_bias": "v.std_bias", "std_scale": "v.std_scale"},
+            ),
+            "model.embed_vision.embedding_projection": "mm.input_projection",
+        },
+        {"boi_token_id": "<|image>", "eoi_token_id": "<image|>", "image_token_id": "<|image|>"},
+        _gemma4,
+        channels_last=True,
     ),
     "idefics3": ProjectorKind(
         {
