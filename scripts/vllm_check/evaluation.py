@@ -23,7 +23,9 @@ def check_lm_eval(options):
     score, texts = results.read()["in process"]["message"]
     with serving([*SELFRIGHT_RUN, "vllm", "serve", model, "--port", port]):
         url = f"http://127.0.0.1:{port}/v1/completions"
-        http_score, http_texts = _evaluate("local-completions", f"model={model},base_url={url}", 25)
+        # As text: the client's transformers would drop SmolLM2's rule for digits.
+        arguments = f"model={model},base_url={url},tokenized_requests=False"
+        http_score, http_texts = _evaluate("local-completions", arguments, 25)
     same = sum(text == http_texts[question] for question, text in texts.items())
     print(f"In process: {score}\nOver HTTP:  {http_score}")
     distinct = len({text for text in texts.values() if text.strip()})  # empty ones prove nothing
