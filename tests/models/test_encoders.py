@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from selfright import LLM
-from selfright.protocol.errors import CheckpointError
+from selfright.protocol.errors import CheckpointError, RequestFailedError
 from selfright.protocol.messages import Pooling, SequenceSpec
 from selfright.weights.hub.resolution import resolve
 from tests.models.support import build
@@ -29,6 +29,7 @@ FAMILIES = {
     "NomicBert": {},
     "Gte": {},
 }
+BROKEN_TOKEN = 999
 NER = "dslim/bert-base-NER"
 NEWS = "Zoë Wolfgang-Okonkwo 🙂 left  New York for Angela Merkel Barack Obama's Deutsche Bahn."
 
@@ -231,6 +232,7 @@ def tagger(folder):
     model.bert.embeddings.word_embeddings.weight *= 20  # or all words would get one label
     model.bert.embeddings.LayerNorm.weight *= 3
     model.bert.encoder.layer[0].attention.output.dense.weight *= 0.1
+    model.bert.embeddings.word_embeddings.weight[BROKEN_TOKEN] = np.nan
     model.save_pretrained(folder)
     source = resolve("sentence-transformers/all-MiniLM-L6-v2")
     for name in ("tokenizer.json", "tokenizer_config.json"):
@@ -256,6 +258,9 @@ def test_entities_and_offsets_are_those_of_the_pipeline(name, tmp_path):
             for side in ("left", "right")
         }
         assert "offsets" not in ask([101, 2000, 102])["data"][0]
+        if name == "random":
+            failure = ask([[101, 102], [101, BROKEN_TOKEN, 102]], 500)["error"]["message"]
+            assert "At index 1: " in failure and "NaN" in failure
         for bad in ("", "word " * 600):
             assert "At index 2: " in ask(["Paris", "Rome", bad], 400)["error"]["message"]
 
@@ -275,7 +280,19 @@ def test_entities_and_offsets_are_those_of_the_pipeline(name, tmp_path):
         assert entity == {"label": expected["entity_group"], "score": score, **place}
 
 
+def test_an_input_that_fails_in_the_model_is_named(tmp_path):
+    with LLM(tagger(tmp_path)) as llm, pytest.raises(RequestFailedError, match=r"^Prompt 1 of 2: "):
+        encoded(llm, None, [[101, 102], [101, BROKEN_TOKEN, 102]])
+
+
 if WIDE:
+
+    @pytest.mark.parametrize("family", ["MPNet", "ModernBert"])
+    def test_split_over_ranks(family, tmp_path):
+        model = saved(f"{family}Model", tmp_path, **FAMILIES[family])
+        options = {"dtype": "float32", "skip_tokenizer_init": True, "tensor_parallel_size": 2}
+        with LLM(tmp_path, **options) as llm:
+            assert_match(encoded(llm, "token_embed", PROMPTS, use_activation=False), model)
 
     def test_real_distilbert():
         import transformers

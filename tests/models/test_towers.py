@@ -4,6 +4,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
+from selfright import LLM, SamplingParams
 from selfright.media.image_request import read_videos
 from selfright.media.images import ImageInputs
 from selfright.protocol.config import EngineConfig
@@ -13,6 +14,7 @@ from tests.models.support import (
     build,
     logprobs,
     of_next_tokens,
+    reported,
     transformers_logprobs,
     transformers_model,
 )
@@ -23,7 +25,7 @@ from tests.support.step_loop import Client, sequence, start_loop
 from tests.support.wide import wide_only
 
 EXACT = 0.001
-ROUNDED = 0.15
+IN_INT8 = 0.3  # the mean error. Narrow random weights suffer far more than real ones
 PICTURES = [picture(30, 70), picture(200, 115)]
 VIDEO_TOKEN = 6
 QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -134,7 +136,7 @@ def test_images_match(family):
 
     known = len(prompt) - 1
     _, in_int8 = our_logprobs(folder, prompt, images, quantization="int8")
-    assert np.abs(in_int8 - expected)[:known].mean() < 2 * ROUNDED
+    assert np.abs(in_int8 - expected)[:known].mean() < IN_INT8
     _, turned = attached(folder, text, [PICTURES[0], PICTURES[1].rotate(180)])
     _, other = our_logprobs(folder, prompt, turned, dtype="float32")
     assert np.abs(other - expected)[:known].max() > 0.5
@@ -159,6 +161,19 @@ def test_experts_that_are_stored_transposed(tmp_path):
     save_file(tensors | turned, folder / "model.safetensors")
     tokens, expected = reference("qwen3_moe_stacked")
     assert turned and np.abs(logprobs(build(folder), tokens) - expected).max() < EXACT
+
+
+@pytest.mark.parametrize("family", ["gemma3_vision", *wide_only("qwen3_vl")])
+@pytest.mark.parametrize("ranks", ["pipeline_parallel_size", *wide_only("tensor_parallel_size")])
+def test_split_over_ranks(family, ranks):
+    folder, text = random_checkpoint(family), f"See {PLACEHOLDERS[family]} here."
+    _, expected = our_logprobs(folder, *attached(folder, text, PICTURES[1:]), dtype="float32")
+    request = {"prompt": text, "multi_modal_data": {"image": PICTURES[1]}}
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0, logprobs=0)
+    options = {"max_num_batched_tokens": 20, "max_num_seqs": 2, ranks: 2}
+    with LLM(folder, dtype="float32", **options) as llm:
+        _, actual = reported(llm.generate(request, params, use_tqdm=False)[0])
+    assert np.abs(actual[:-1] - expected[:-4]).max() < EXACT
 
 
 def test_a_request_for_few_pixels_gets_one_tile():

@@ -83,6 +83,29 @@ void every_thread_joins_in(ThreadPool& pool) {
   }
 }
 
+// Another thread uses the pool during each pause, and a pause may give its run up.
+void paused_runs(ThreadPool& pool) {
+  int pauses = 0;
+  const selfright::Pauses pausing([&] {
+    std::thread([&] { chained_runs(pool, 5); }).join();
+    if (++pauses == 3) throw std::runtime_error("on purpose");
+  });
+  std::vector<int> calls(200 * pool.threads());
+  const auto task = [&](size_t index) {
+    nap();
+    ++calls[index];
+  };
+  try {
+    while (pauses < 3) pool.run(calls.size(), task);
+    expect(false, "a pause's exception reaches the caller");
+  } catch (const std::runtime_error&) {
+    std::fill(calls.begin(), calls.end(), 0);
+  }
+  pool.run(calls.size(), task);
+  expect(pauses > 3, "a long run pauses");
+  expect(std::ranges::all_of(calls, [](int n) { return n == 1; }), "each paused task runs once");
+}
+
 }  // namespace
 
 int main() {
@@ -92,6 +115,7 @@ int main() {
     chained_runs(pool, 3000);
     failing_runs(pool);
     every_thread_joins_in(pool);
+    paused_runs(pool);
     std::thread([&] { chained_runs(pool, 100); }).join();
     expect(std::any_of(page, page + 8, [](std::byte b) { return b != std::byte{0}; }),
            "work advances the progress counter");

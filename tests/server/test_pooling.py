@@ -33,6 +33,13 @@ def test_dropped_names_of_use_activation_are_refused(embedder, name):
         assert error["param"] == name and "use use_activation" in error["message"]
 
 
+def test_a_bad_document_is_named_by_its_own_index(embedder):
+    body = {"query": QUERY, "documents": [*DOCUMENTS, ""]}
+    assert refusal(embedder.http.post("/rerank", json=body))["message"].startswith(
+        "At document 3: "
+    )
+
+
 def test_embeddings_are_the_same_in_every_form(embedder, spec):
     reply = post(embedder, EMBED, input=DOCUMENTS)
     spec.validate(reply, "CreateEmbeddingResponse")

@@ -54,6 +54,19 @@ def test_others_get_a_token_in_every_step_meanwhile(client):
     assert len(client.replies[1].tokens) == 3
 
 
+def test_a_slice_leaves_less_of_a_step_for_prompts(client, monkeypatch):
+    costs = client.loop.cost_model
+    costs.row_seconds, costs.observe = 0.005, lambda *_: None
+    tower = Tower(client)
+    tower.open.clear()
+    client.submit(pictured(1, 1), sequence(2, [7, 8], 30))
+    client.step()
+    client.submit(sequence(3, range(10, 240), 1))
+    monkeypatch.setattr(slices, "SLICE_SECONDS", 0.15)
+    assert client.step().stats.tokens <= 31 < costs.smooth_seconds / costs.row_seconds
+    tower.open.set()
+
+
 def test_an_image_is_encoded_once_for_each_salt(client):
     tower = Tower(client)
     client.run(pictured(1, 1), pictured(2, 1, lead=(10, 11)))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from selfright.api.progress_bar import UseTqdm, progress_bar
 from selfright.outputs import CompletionOutput, RequestOutput
 from selfright.protocol import checks
-from selfright.protocol.errors import RequestError
+from selfright.protocol.errors import RequestError, RequestFailedError
 from selfright.sampling_params import RequestOutputKind
 
 if TYPE_CHECKING:
@@ -46,7 +46,14 @@ class OfflineRunner:
                 message = f"{_row_name(index, len(prompts), source)}{request}"
                 raise RequestError(message, request.param, request.code)
             requests.append(request)
-        outputs = dict(self._complete(requests, use_tqdm))
+        try:
+            outputs = dict(self._complete(requests, use_tqdm))
+        except RequestFailedError as error:
+            for index, request in enumerate(requests):
+                if request.error is error:
+                    error.args = (f"{_row_name(index, len(prompts), source)}{error}",)
+                    break
+            raise
         return [outputs[index] for index in range(len(requests))]
 
     def as_completed(

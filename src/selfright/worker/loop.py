@@ -114,6 +114,7 @@ class StepLoop:
         updates, self._refusals = self._refusals, []
         masks_made = self.grammars.masks_made
         encoded = self._encode(updates)
+        self.cost_model.encoder_seconds = time.perf_counter() - started if encoded else 0.0
         if outcomes := self._advance():
             updates += [update for chunk, update in outcomes if self._report(chunk, update)]
             for chunk, update in outcomes:

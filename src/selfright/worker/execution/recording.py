@@ -108,7 +108,7 @@ def record(
         fingerprint = f"{fingerprint}-{shard.label}"
     options = replace(options, fingerprint=fingerprint, model_path=str(checkpoint.path))
     backend = create_backend(config.backend, options)
-    limits = step_limits(config, model, context)
+    limits = step_limits(config, whole, context)  # only one rank has the tower, but all must agree
     # Ranks share their page tables, so those are chosen for the whole model.
     windows = () if shard.is_whole else choose_tables(ops.record(whole.forward), context)
 

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from selfright.backends.interface import Batch, Program
 
-# With a smooth step of the scheduler, it comes to under half a second.
+# A third of a smooth step, which it counts towards.
 SLICE_SECONDS = 0.1
 
 Result = TypeVar("Result")

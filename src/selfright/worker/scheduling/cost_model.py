@@ -35,6 +35,7 @@ class CostModel:
         self.row_seconds = 0.0  # outside attention, in a step of many rows
         self.pair_seconds = 0.0
         self.floor_seconds = 0.0  # a step of one row: reading the weights
+        self.encoder_seconds = 0.0  # that an encoder has already taken of this step
         self.free_rows = 4.0  # the rows whose arithmetic takes as long as that reading
         self.free_attention_rows = float(_CACHE_READ_ROWS)  # the same, for reading a context
 
@@ -116,8 +117,9 @@ class Budget:
         self._spent_rows = 0
         self._bulk_seconds = _BULK_SECONDS
         self._decoding = decoding = sum(cost_model.seconds(chunk.start, 1) for chunk in decodes)
+        left = cost_model.smooth_seconds - cost_model.encoder_seconds
         # However many streams there are, prompts get a third of the time.
-        self._smooth_seconds = max(cost_model.smooth_seconds - decoding, decoding / 2)
+        self._smooth_seconds = max(left - decoding, decoding / 2)
 
     def shorten(self, short_reply: bool) -> None:
         """For a step that reads the prompts of a large request, or of one tenant among several."""
