@@ -14,6 +14,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otl
 from tests.support.checkpoints import random_checkpoint
 from tests.support.server import Server, wait_until
 from tests.support.traffic import COMPLETIONS, connect, data_of, paused, refusal, wait_for_load
+from tests.support.wide import wide_only
 
 ASK = {"prompt": [5, 6, 7], "max_tokens": 4, "ignore_eos": True, "temperature": 0.5}
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
@@ -91,7 +92,7 @@ def attributes(holder):
     return {a.key: getattr(a.value, a.value.WhichOneof("value")) for a in holder.attributes}
 
 
-@pytest.mark.parametrize("receiver", [grpc_receiver, http_receiver])
+@pytest.mark.parametrize("receiver", [grpc_receiver, *wide_only(http_receiver)])
 def test_a_receiver_gets_the_spans_under_the_callers_trace_with_the_recovery(receiver):
     flags = ("--skip-tokenizer-init", "--kv-cache-memory-bytes", "16M", "--enable-log-requests")
     env = {"no_proxy": "*", "no_grpc_proxy": "127.0.0.1", "SELFRIGHT_FREEZE_TIMEOUT": "600"}

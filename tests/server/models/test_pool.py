@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.lora import write_adapter
 from tests.support.checkpoints import random_checkpoint
 from tests.support.server import Server, last_words, wait_until
-from tests.support.traffic import CHAT, COMPLETIONS, HELLO, data_of, post, refusal
+from tests.support.traffic import CHAT, COMPLETIONS, HELLO, data_of, post, refusal, wait_for_load
 from tests.support.wide import WIDE
 
 ASK = {"prompt": [5, 6], "max_tokens": 6, "ignore_eos": True, "seed": 1, "logprobs": 0}
@@ -200,3 +200,29 @@ if WIDE:
             random_checkpoint("llama"), "--pinned-models", server.model, *BARE, *flags[:1], "200M"
         )
         assert "--models-memory" in words and "cannot run" in words
+
+    def test_a_batch_gives_way_and_a_model_that_gives_up_can_be_loaded_again(tmp_path):
+        second = json.dumps({"model": str(random_checkpoint("qwen3")), "served-model-name": "b"})
+        flags = ("--models", second, "--models-max", 1, "--batch-dir", tmp_path, *BARE)
+        env = {"SELFRIGHT_FREEZE_TIMEOUT": "600", "SELFRIGHT_MAX_RESTARTS": "0"}
+        with (
+            Server(random_checkpoint("llama"), *flags, env=env) as server,
+            server.openai() as client,
+        ):
+            expected = bits(server, None)
+            workers(server)[0].suspend()
+            line = json.dumps({"custom_id": "a", "url": COMPLETIONS, "body": ASK})
+            file = client.files.create(file=("in.jsonl", line.encode()), purpose="batch")
+            made = client.batches.create(
+                input_file_id=file.id, endpoint=COMPLETIONS, completion_window="24h"
+            )
+            wait_for_load(server, 1)
+            assert bits(server, "b") and loaded(server) == {"b"}
+
+            workers(server)[0].kill()
+            wait_until(lambda: states(server)["b"] == "failed")
+            error = refusal(server.http.post(COMPLETIONS, json=ASK | {"model": "b"}), 500)
+            assert "SIGKILL" in error["message"]
+            output = wait_until(lambda: client.batches.retrieve(made.id).output_file_id)
+            assert client.files.content(output).json()["response"]["body"]["choices"] == expected
+            assert post(server, "/models/load", model="b") and bits(server, "b")
