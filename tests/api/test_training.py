@@ -14,7 +14,7 @@ from selfright.weights.files.safetensors import read_safetensors
 from tests.support.checkpoints import edited_copy, random_checkpoint
 from tests.support.server import Server, wait_until
 from tests.support.traffic import COMPLETIONS, post, refusal
-from tests.support.wide import wide_only
+from tests.support.wide import wide_only, wide_test
 
 OPTIONS = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": "16M", "threads": 1}
 PROMPT = {"prompt_token_ids": list(range(5, 45))}  # with whole pages, which are cached
@@ -137,6 +137,7 @@ def test_a_request_mixes_two_versions_only_if_it_was_kept_across_a_pause(trained
     llm.shutdown()
 
 
+@wide_test
 def test_the_routes(trained, tmp_path):
     _, folder, expected = trained
     flags = ("--skip-tokenizer-init", "--kv-cache-memory-bytes", "16M", "--enable-sleep-mode")

@@ -11,6 +11,7 @@ from selfright.server.app import ROUTES
 from selfright.server.operations.samples import SAMPLES
 from tests.support.server import Server, wait_until
 from tests.support.traffic import CHAT, paused, wait_for_load
+from tests.support.wide import wide_only, wide_test
 
 KEY = "s3cret-ü"
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>bold</b> &amp;'
@@ -222,7 +223,11 @@ def test_a_tool_call_takes_its_result_on_a_narrow_screen(page):
 
 @pytest.mark.parametrize(
     ("field", "value"),
-    [("max-tokens", "0"), ("temperature", "1e9"), ("extra", "{"), ("extra", '{"top_p": 7}')],
+    [
+        ("max-tokens", "0"),
+        ("temperature", "1e9"),
+        *wide_only(("extra", "{"), ("extra", '{"top_p": 7}')),
+    ],
 )
 def test_a_bad_option_is_opened_with_its_error(page, field, value):
     page.fill(f"#{field}", value)
@@ -259,6 +264,7 @@ def test_a_restarted_server_is_unreachable_and_then_current(browser, tiny_model)
                 assert re.fullmatch(r"M[\d.]+,100.0( [HV][\d.]+)+", path) and "V9.1" in path
 
 
+@wide_test
 def test_the_menu_picks_a_model_and_the_list_loads_one(browser, pool):
     with opened(browser, pool.url) as page:
         page.wait_for_selector("#models li:has-text('broken') .state.failed")
@@ -274,6 +280,7 @@ def test_the_menu_picks_a_model_and_the_list_loads_one(browser, pool):
         page.wait_for_selector("#notice:has-text('--skip-tokenizer-init')")
 
 
+@wide_test
 def test_an_image_is_sent_and_a_recording_becomes_text(browser, tiny):
     """The tiny model takes neither, so its status and the transcript are supplied here."""
 

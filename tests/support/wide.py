@@ -13,3 +13,9 @@ def wide_only(*cases):
 def fewer(count):
     """How many of a test's examples or rounds to run."""
     return count if WIDE else -(-count // 3)
+
+
+def wide_test(test):
+    """For a whole test that needs servers or workers of its own."""
+    test.__test__ = WIDE
+    return test

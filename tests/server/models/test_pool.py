@@ -12,7 +12,7 @@ from benchmarks.lora import write_adapter
 from tests.support.checkpoints import random_checkpoint
 from tests.support.server import Server, last_words, wait_until
 from tests.support.traffic import CHAT, COMPLETIONS, HELLO, data_of, post, refusal, wait_for_load
-from tests.support.wide import WIDE
+from tests.support.wide import wide_test
 
 ASK = {"prompt": [5, 6], "max_tokens": 6, "ignore_eos": True, "seed": 1, "logprobs": 0}
 BARE = ("--skip-tokenizer-init", "--kv-cache-memory-bytes", "16M", "--threads", 1)
@@ -110,6 +110,7 @@ def test_a_model_that_cannot_run_says_why_and_displaces_nobody(pool):
     assert "data-parallel-size" in refusal(scaling)["message"]
 
 
+@wide_test
 def test_an_adapter_outlasts_its_model_and_a_batch_finds_both(pool, tmp_path):
     path = str(write_adapter(random_checkpoint("qwen3"), tmp_path / "red", 4, 0, gain=1))
     adding = {"model": "other", "lora_path": path}
@@ -137,13 +138,15 @@ def test_an_adapter_outlasts_its_model_and_a_batch_finds_both(pool, tmp_path):
     assert pool.http.post("/v1/unload_lora_adapter", json={"lora_name": "red"}).is_success
 
 
+@wide_test
 def test_mixed_requests_all_succeed_with_room_for_two_of_three(pool):
-    names = random.Random(0).choices(["chat", "embed", "other"], k=200 if WIDE else 12)
+    names = random.Random(0).choices(["chat", "embed", "other"], k=200)
     with ThreadPoolExecutor(8) as clients:
         replies = list(clients.map(lambda name: json.dumps(bits(pool, name)), names))
     assert len(set(zip(names, replies, strict=True))) == 3 and len(workers(pool)) <= 2
 
 
+@wide_test
 def test_a_pinned_model_stays_an_idle_one_leaves_and_all_is_behind_the_key():
     first, second = (str(random_checkpoint(family)) for family in ("llama", "qwen3_5"))
     flags = ("--models", second, "--pinned-models", first, "--sleep-idle-seconds", 0.3)
@@ -172,57 +175,57 @@ def test_a_pinned_model_stays_an_idle_one_leaves_and_all_is_behind_the_key():
     assert all(line.startswith("INFO") for line in server.log.splitlines()), server.log
 
 
-if WIDE:
-
-    def test_memory_decides_who_stays_and_a_wait_for_it_ends():
-        models = [json.dumps({"model": str(random_checkpoint("llama")), "served-model-name": "b"})]
-        flags = ("--models-memory", "500M", "--models-wait-timeout", 8, *BARE)
-        env = {"SELFRIGHT_FREEZE_TIMEOUT": "600"}
-        with Server(random_checkpoint("llama"), "--models", *models, *flags, env=env) as server:
-            expected = bits(server, "b")
-            [worker] = workers(server)
-            worker.suspend()
-            with server.http.stream(
-                "POST", COMPLETIONS, json=ASK | {"model": "b", "stream": True}
-            ) as s:
-                assert (
-                    "other models"
-                    in refusal(server.http.post(COMPLETIONS, json=ASK), 503)["message"]
-                )
-                worker.resume()
-                assert data_of(s.iter_lines())
-            assert bits(server, None) == expected and loaded(server) == {server.model}
-
-            server.process.send_signal(signal.SIGHUP)
-            wait_until(lambda: "Reloaded" in server.log)
-            assert bits(server, "b") == expected
-        words = last_words(
-            random_checkpoint("llama"), "--pinned-models", server.model, *BARE, *flags[:1], "200M"
-        )
-        assert "--models-memory" in words and "cannot run" in words
-
-    def test_a_batch_gives_way_and_a_model_that_gives_up_can_be_loaded_again(tmp_path):
-        second = json.dumps({"model": str(random_checkpoint("qwen3")), "served-model-name": "b"})
-        flags = ("--models", second, "--models-max", 1, "--batch-dir", tmp_path, *BARE)
-        env = {"SELFRIGHT_FREEZE_TIMEOUT": "600", "SELFRIGHT_MAX_RESTARTS": "0"}
-        with (
-            Server(random_checkpoint("llama"), *flags, env=env) as server,
-            server.openai() as client,
-        ):
-            expected = bits(server, None)
-            workers(server)[0].suspend()
-            line = json.dumps({"custom_id": "a", "url": COMPLETIONS, "body": ASK})
-            file = client.files.create(file=("in.jsonl", line.encode()), purpose="batch")
-            made = client.batches.create(
-                input_file_id=file.id, endpoint=COMPLETIONS, completion_window="24h"
+@wide_test
+def test_memory_decides_who_stays_and_a_wait_for_it_ends():
+    models = [json.dumps({"model": str(random_checkpoint("llama")), "served-model-name": "b"})]
+    flags = ("--models-memory", "500M", "--models-wait-timeout", 8, *BARE)
+    env = {"SELFRIGHT_FREEZE_TIMEOUT": "600"}
+    with Server(random_checkpoint("llama"), "--models", *models, *flags, env=env) as server:
+        expected = bits(server, "b")
+        [worker] = workers(server)
+        worker.suspend()
+        with server.http.stream(
+            "POST", COMPLETIONS, json=ASK | {"model": "b", "stream": True}
+        ) as s:
+            assert (
+                "other models" in refusal(server.http.post(COMPLETIONS, json=ASK), 503)["message"]
             )
-            wait_for_load(server, 1)
-            assert bits(server, "b") and loaded(server) == {"b"}
+            worker.resume()
+            assert data_of(s.iter_lines())
+        assert bits(server, None) == expected and loaded(server) == {server.model}
 
-            workers(server)[0].kill()
-            wait_until(lambda: states(server)["b"] == "failed")
-            error = refusal(server.http.post(COMPLETIONS, json=ASK | {"model": "b"}), 500)
-            assert "SIGKILL" in error["message"]
-            output = wait_until(lambda: client.batches.retrieve(made.id).output_file_id)
-            assert client.files.content(output).json()["response"]["body"]["choices"] == expected
-            assert post(server, "/models/load", model="b") and bits(server, "b")
+        server.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: "Reloaded" in server.log)
+        assert bits(server, "b") == expected
+    words = last_words(
+        random_checkpoint("llama"), "--pinned-models", server.model, *BARE, *flags[:1], "200M"
+    )
+    assert "--models-memory" in words and "cannot run" in words
+
+
+@wide_test
+def test_a_batch_gives_way_and_a_model_that_gives_up_can_be_loaded_again(tmp_path):
+    second = json.dumps({"model": str(random_checkpoint("qwen3")), "served-model-name": "b"})
+    flags = ("--models", second, "--models-max", 1, "--batch-dir", tmp_path, *BARE)
+    env = {"SELFRIGHT_FREEZE_TIMEOUT": "600", "SELFRIGHT_MAX_RESTARTS": "0"}
+    with (
+        Server(random_checkpoint("llama"), *flags, env=env) as server,
+        server.openai() as client,
+    ):
+        expected = bits(server, None)
+        workers(server)[0].suspend()
+        line = json.dumps({"custom_id": "a", "url": COMPLETIONS, "body": ASK})
+        file = client.files.create(file=("in.jsonl", line.encode()), purpose="batch")
+        made = client.batches.create(
+            input_file_id=file.id, endpoint=COMPLETIONS, completion_window="24h"
+        )
+        wait_for_load(server, 1)
+        assert bits(server, "b") and loaded(server) == {"b"}
+
+        workers(server)[0].kill()
+        wait_until(lambda: states(server)["b"] == "failed")
+        error = refusal(server.http.post(COMPLETIONS, json=ASK | {"model": "b"}), 500)
+        assert "SIGKILL" in error["message"]
+        output = wait_until(lambda: client.batches.retrieve(made.id).output_file_id)
+        assert client.files.content(output).json()["response"]["body"]["choices"] == expected
+        assert post(server, "/models/load", model="b") and bits(server, "b")
