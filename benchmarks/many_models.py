@@ -185,11 +185,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="of each timing")
     parser.add_argument("--seconds", type=float, default=3, help="for each rate; 0 skips that part")
     parser.add_argument("--requests", type=int, default=200, help="in turns; 0 skips that part")
-    parser.add_argument("--without", nargs="*", default=[], choices=["speech"], help="leave out")
     arguments = parser.parse_args()
     listed = yaml.safe_load(Path(retrieval.__file__).with_suffix(".yaml").read_text())["models"]
     models = {entry["served-model-name"]: entry["model"] for entry in listed}
-    models = {n: path for n, path in models.items() if n not in arguments.without}
     models["chat"], results = arguments.model, {}
     if arguments.seconds:
         results |= side_by_side(models, arguments.threads, arguments.rounds, arguments.seconds)
