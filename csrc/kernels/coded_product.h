@@ -50,9 +50,9 @@ struct HeldGroup {
                        INLINED { sums[r][v] = pinned(dot_bytes(sums[r][v], held, four)); });
     }
     UNROLL for (int r = 0; r < kRows; ++r) {
-      const auto stated = [&](size_t at) INLINED { return splat(load<float>(x + r * stride + at)); };
-      const F32 x_scale = stated(offsetof(BlockHeader, scale));
-      const F32 scaled_sum = stated(offsetof(BlockHeader, scaled_sum));
+      const std::byte* header = x + r * stride;
+      const F32 x_scale = splat(load<float>(header + offsetof(BlockHeader, scale)));
+      const F32 scaled_sum = splat(load<float>(header + offsetof(BlockHeader, scaled_sum)));
       UNROLL for (int v = 0; v < kVectors; ++v) {
         float* total = totals + r * kPanel + v * kLanes;
         const F32 sum = fma(to_float(sums[r][v]), x_scale * scales[v], load(total));
@@ -81,7 +81,8 @@ __attribute__((noinline)) void coded_pass(const IntegerOperands& operands, int p
   const U8 table = repeat_table(in.layout.coding.table.data());
   const auto fetch = [&](const std::byte* from, int lines) INLINED {
     UNROLL for (int line = 0; line < lines; ++line) {
-      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(from) + ahead + line * kCacheLine));
+      const uintptr_t address = uintptr_t(from) + ahead + line * kCacheLine;
+      __builtin_prefetch(reinterpret_cast<const void*>(address));
     }
   };
 
@@ -107,7 +108,8 @@ __attribute__((noinline)) void coded_pass(const IntegerOperands& operands, int p
           UNROLL for (int v = 0; v < Group::kVectors; ++v) {
             const std::byte* header = chunk + g * header_bytes;
             group.scales[v] = read_scales(type, header, own_factors, first + v);
-            group.offsets[v] = kShape.offsets ? read_offsets(header, own_factors, first + v) : F32{};
+            group.offsets[v] =
+                kShape.offsets ? read_offsets(header, own_factors, first + v) : F32{};
           }
           UNROLL for (int v = 0; v < Group::kVectors; ++v) {
             const std::byte* lines = chunk + kGroups * header_bytes + (first + v) * kVectorBytes;

@@ -1,9 +1,9 @@
 // Reads the parts of a panel in Format::coded.
 //
 // A panel is a row of spans. A span is a line of float32 factors for its scales, another for its
-// offsets if it has any, and then its chunks. A chunk is 32 inputs: each group's scales and offsets,
-// and then a line for each bit of a code. The first lines hold each code's low two or four bits,
-// and the others what is left of it.
+// offsets if it has any, and then its chunks. A chunk is 32 inputs: each group's scales and
+// offsets, and then a line for each bit of a code. The first lines hold each code's low two or four
+// bits, and the others what is left of it.
 #pragma once
 
 #include "kernels/tiles.h"

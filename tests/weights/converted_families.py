@@ -6,16 +6,20 @@ The tests compare each file with transformers. To compare them with llama.cpp it
 """
 
 import json
+import math
 import os
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import llama_cpp
 from benchmarks.servers import Server
 from tests.models.support import build, logprobs
-from tests.support.checkpoints import random_checkpoint, reference
+from tests.support.checkpoint_recipes import ALL_RECIPES
+from tests.support.checkpoints import random_checkpoint
+from tests.support.recipes import rope
 
 # Each recipe, and those of its settings that no published model has and so GGUF cannot hold.
 CONVERTED = {
@@ -36,15 +40,19 @@ CONVERTED = {
     "deepseek_v3": ("rope_parameters",),
     "gemma4": (),
     "gemma4_moe": (),
+    "ministral3": (),
     "ministral3_text": (),
+    "gemma4_unified": (),
     "glm4": (),
     "glm4_moe": (),
     "olmo2": (),
     "olmo3": (),
     "minimax_m2": (),
+    "muse_glimmer": (),
     "llama4": ("attention_chunk_size", "floor_scale", "attn_scale"),
     "qwen3_next": ("mlp_only_layers",),
     "lfm2": (),
+    "lfm3": (),
     "lfm2_moe_plain": (),
     "nemotron_super": (),
     "nemotron_lightning": (),
@@ -53,6 +61,25 @@ CONVERTED = {
     "deepseek_v32": (),
     "glm_moe_dsa": ("mlp_layer_types",),
 }
+_LOCAL, _FULL = "sliding_attention", "full_attention"
+_SQUARE_HEADS = {"linear_key_head_dim": 32, "mlp_only_layers": []}
+# What llama.cpp assumes of a family, where its recipe has another value on purpose.
+_AS_PUBLISHED = {
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_next"), _SQUARE_HEADS),
+    "qwen3_moe": {"mlp_only_layers": []},
+    "gemma3": {"num_hidden_layers": 6, "layer_types": [_LOCAL] * 5 + [_FULL]},
+    "gemma4": {"layer_types": [_LOCAL, _LOCAL, _FULL] * 2},
+    "gemma4_unified": {"num_hidden_layers": 6, "final_logit_softcapping": 30.0},
+    "olmo3": {"num_hidden_layers": 4, "layer_types": [_LOCAL] * 3 + [_FULL]},
+    "smollm3": {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "use_sliding_window": False},
+    "llama4": {"num_hidden_layers": 4, "no_rope_layer_interval": 4},
+    "granite_hybrid_dense": {"intermediate_size": 96, "mamba_proj_bias": False},
+    "gpt_oss": rope("default"),  # it rounds the ends of YaRN's ramp, as the original does not
+}
+# llama.cpp 9222 has no sparse attention and no Muse or LFM3, and wants Phi-3's own vocabulary.
+_NOT_FOR_LLAMA_CPP = ("deepseek_v32", "glm_moe_dsa", "muse_glimmer", "lfm3", "phi3_longrope")
+# It takes this from its command line, whatever the file says.
+_OPTIONS = {"qwen2_yarn": "--yarn-beta-fast 4"}
 _LENGTHS = (1, 9, 48, 100)
 _TOLERANCE = 0.01
 
@@ -75,6 +102,7 @@ def overrides(recipe):
 def _difference(program, path, tokens):
     ours = logprobs(build(path), tokens)
     options = "-t 1 -np 1 -c 256 -fa off -ctk f32 -ctv f32 --fit off --no-warmup --offline"
+    options += " " + _OPTIONS.get(path.stem, "")
     differences = []
     with Server("llama.cpp", [program, "-m", str(path), *options.split()]) as server:
         server.wait()
@@ -87,21 +115,31 @@ def _difference(program, path, tokens):
     return max(differences)
 
 
+def _as_published(name, folder):
+    from tests.support import checkpoint_builder
+
+    recipe = ALL_RECIPES[name]
+    ALL_RECIPES[name] = replace(recipe, settings=recipe.settings | _AS_PUBLISHED.get(name, {}))
+    checkpoint_builder.build(name, folder / name)
+    return folder / name
+
+
 def compare(program, *recipes):
     """Neither side is given the settings that a file cannot hold."""
-    recipes, agree = recipes or CONVERTED, True
+    recipes = recipes or [each for each in CONVERTED if each not in _NOT_FOR_LLAMA_CPP]
+    tokens, worst = [(37 * index * index + 11) % 500 + 7 for index in range(max(_LENGTHS))], 0
     with tempfile.TemporaryDirectory() as folder:
-        convert(folder, map(random_checkpoint, recipes), OLDER_LLAMA_CPP="1")
+        sources = [_as_published(recipe, Path(folder, "sources")) for recipe in recipes]
+        convert(folder, sources, OLDER_LLAMA_CPP="1")
         for recipe in recipes:
-            path, tokens = Path(folder, f"{recipe}.gguf"), reference(recipe)[0].tolist()
             try:
-                difference = _difference(program, path, tokens)
+                difference = _difference(program, Path(folder, f"{recipe}.gguf"), tokens)
                 print(f"{recipe}: logprobs differ by up to {difference:.4f}", flush=True)
-                agree &= difference < _TOLERANCE
-            except (SystemExit, ValueError) as error:
-                print(f"{recipe}: not run: {str(error)[-600:]}", flush=True)
-                agree = False
-    return agree
+            except RuntimeError as error:
+                difference = math.inf
+                print(f"{recipe}: not run: {error}", flush=True)
+            worst = max(worst, difference)
+    return worst < _TOLERANCE
 
 
 if __name__ == "__main__":

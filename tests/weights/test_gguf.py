@@ -106,12 +106,13 @@ def test_generation_defaults_and_every_end_of_a_turn(tmp_path):
         "general.sampling.top_p": 0.95,
         "general.sampling.top_k": 20,
         "general.sampling.temp": 0.0,
+        "tokenizer.ggml.suppress_tokens": [3],
         "tokenizer.ggml.tokens": ["<|eot_id|>", "</s>", "<|im_end|>", "<|start|>"],
         "tokenizer.ggml.token_type": [3, 3, 1, 3],
         "tokenizer.ggml.eos_token_id": 1,
     }
     checkpoint = read_checkpoint(write_gguf(tmp_path / "a.gguf", {}, metadata=metadata))
-    sampling = {"top_p": 0.95, "top_k": 20, "temperature": 0}
+    sampling = {"top_p": 0.95, "top_k": 20, "temperature": 0, "suppress_tokens": [3]}
     assert checkpoint.generation_config == sampling | {"eos_token_id": [1, 0]}
 
     metadata["tokenizer.ggml.tokens"] = ["<|end|>", "<|return|>", "a", "<|call|>"]

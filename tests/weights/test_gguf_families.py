@@ -4,23 +4,28 @@ import gguf
 import numpy as np
 import pytest
 
+from selfright.models.blocks.shard import Shard
 from selfright.models.registry import read_checkpoint
-from selfright.ops.matrices import NVFP4, Coded
+from selfright.ops.matrices import NVFP4, Coded, Dense
 from selfright.protocol.errors import CheckpointError
 from tests.models.support import build, logprobs
+from tests.support.checkpoint_recipes import RECIPES
 from tests.support.checkpoints import random_checkpoint, reference
 from tests.weights.converted_families import CONVERTED, convert, overrides
 from tests.weights.gguf_files import write_gguf
+
+TESTED = [recipe for recipe in CONVERTED if recipe in RECIPES]
+FLOAT32 = Dense("float32")
 
 
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
     output = tmp_path_factory.mktemp("converted")
-    convert(output, map(random_checkpoint, CONVERTED))
+    convert(output, map(random_checkpoint, TESTED))
     return output
 
 
-@pytest.mark.parametrize("recipe", CONVERTED)
+@pytest.mark.parametrize("recipe", TESTED)
 def test_what_llama_cpp_converts_matches_transformers(recipe, converted):
     error = converted / f"{recipe}.error"
     assert not error.exists(), error.read_text()
@@ -72,6 +77,9 @@ def test_what_is_put_back_together_keeps_each_parts_codes(recipe, converted, tmp
     np.testing.assert_allclose(logprobs(coded, tokens), logprobs(plain, tokens), atol=1e-4)
     wide = [each for each in matrices_in(coded.layers, {}) if not isinstance(each.format, Coded)]
     assert [each.name for each in wide if each.inputs % 32 == 0 and ".T" not in each.name] == []
+    second_rank = [part.share(Shard(1, 2)) for at in coded.layers for part in (at.mixer, at.mlp)]
+    widened = [each.name for each in matrices_in(second_rank, {}) if each.format == FLOAT32]
+    assert widened == [each.name for each in wide if each.format == FLOAT32]
 
 
 def test_layers_for_drafting_are_left_out(converted, tmp_path):

@@ -9,20 +9,12 @@ from selfright.models import gguf_names as names
 from selfright.models.llama import GGUF_MODULES
 from selfright.weights.gguf.layout import GgufLayout
 
-_STILL = 1e20  # a frequency with a divisor above this stands still
-
 
 def _implied(config: Mapping[str, Any]) -> dict[str, Any]:
     slides, widths = config["_slides"], config["intermediate_size"]
     kv_heads = config["num_key_value_heads"]
     kv_heads = kv_heads if isinstance(kv_heads, list) else [kv_heads] * len(slides)
     of_kind = dict(zip(slides, kv_heads, strict=True))
-    divisors = config["rope_scaling"]["short_factor"]
-    full = {
-        "rope_type": "proportional",
-        "rope_theta": config["rope_theta"],
-        "partial_rotary_factor": sum(divisor < _STILL for divisor in divisors) / len(divisors),
-    }
     return {
         "layer_types": names.layer_types(slides, "sliding_attention"),
         "head_dim": config["_local_head_dim"],
@@ -34,12 +26,7 @@ def _implied(config: Mapping[str, Any]) -> dict[str, Any]:
         "use_double_wide_mlp": isinstance(widths, list) and widths[0] != widths[-1],
         "hidden_size_per_layer_input": config.get("hidden_size_per_layer_input", 0),
         "enable_moe_block": "num_experts" in config,
-        "rope_parameters": {
-            "full_attention": full,
-            "sliding_attention": {"rope_theta": config["_local_theta"]},
-        },
-        "rope_scaling": None,
-        "rope_theta": None,
+        **names.two_ropes(config),
     }
 
 
@@ -71,13 +58,12 @@ GEMMA4 = GgufLayout(
     },
     settings={
         **names.EXPERT_SETTINGS,
+        **names.WINDOW_SETTINGS,
         "expert_used_count": "top_k_experts",
         "final_logit_softcapping": "final_logit_softcapping",
         "embedding_length_per_layer_input": "hidden_size_per_layer_input",
         "attention.shared_kv_layers": "num_kv_shared_layers",
-        "attention.sliding_window_pattern": "_slides",
         "attention.key_length_swa": "_local_head_dim",
-        "rope.freq_base_swa": "_local_theta",
     },
     implied=_implied,
     spare=("blk.*.attn_[kv].*", "blk.*.attn_k_norm.*"),  # of layers that read another's keys

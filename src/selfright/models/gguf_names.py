@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+_STILL = 1e20  # a frequency with a divisor above this stands still
+
 
 def in_layers(names: Mapping[str, str], body: str = "model") -> dict[str, str]:
     return {f"{body}.layers.*.{ours}": f"blk.*.{theirs}" for ours, theirs in names.items()}
@@ -38,6 +40,22 @@ def largest(setting: int | list[int]) -> int:
     return max(setting) if isinstance(setting, list) else setting
 
 
+def two_ropes(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A proportional rope, which is stored as divisors, and the plain one of sliding layers."""
+    divisors = config["rope_scaling"]["short_factor"]
+    full = {
+        "rope_type": "proportional",
+        "rope_theta": config["rope_theta"],
+        "partial_rotary_factor": sum(divisor < _STILL for divisor in divisors) / len(divisors),
+    }
+    ropes = {"full_attention": full, "sliding_attention": {"rope_theta": config["_local_theta"]}}
+    return {"rope_parameters": ropes, "rope_scaling": None, "rope_theta": None}
+
+
+WINDOW_SETTINGS = {
+    "attention.sliding_window_pattern": "_slides",
+    "rope.freq_base_swa": "_local_theta",
+}
 # Where a layer's second norm is not called ffn_norm.
 POST_ATTENTION_NORM = in_layers({"post_attention_layernorm": "post_attention_norm"})
 # Of layers with a norm on both sides of each half, under Gemma's names.

@@ -27,9 +27,9 @@ _GGUF_NAMES = {
 
 
 def _implied_by_gguf(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The first files do not state `truncate`."""
+    """The first files do not state `truncate`. One that states no YaRN has none."""
     rope = config["rope_scaling"]
-    return {"rope_scaling": rope and rope | {"truncate": False}}
+    return {"rope_scaling": rope and rope | {"truncate": False}, "rope_parameters": None}
 
 
 def _gates_and_ups(layer: StoredLayer) -> Matrix:

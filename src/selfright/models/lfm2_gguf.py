@@ -1,4 +1,4 @@
-"""LFM2's GGUF files."""
+"""The GGUF files of LFM2 and LFM3."""
 
 from __future__ import annotations
 
@@ -24,6 +24,17 @@ def _implied_with_experts(config: Mapping[str, Any]) -> dict[str, Any]:
     return _implied(config) | {
         "num_dense_layers": config.get("num_dense_layers", 0),
         "use_expert_bias": any(names.layers_with(config, "exp_probs_b.bias")),
+    }
+
+
+def _implied_for_lfm3(config: Mapping[str, Any]) -> dict[str, Any]:
+    implied = _implied(config)
+    kinds = zip(implied["layer_types"], config["_slides"], strict=True)
+    return implied | {
+        "layer_types": ["sliding_attention" if slides else kind for kind, slides in kinds],
+        "use_sandwich_norm": any(names.layers_with(config, "post_ffw_norm.weight")),
+        "use_attention_gate": any(names.layers_with(config, "attn_gate.weight")),
+        **names.two_ropes(config),
     }
 
 
@@ -65,4 +76,21 @@ LFM2_MOE = GgufLayout(
         "leading_dense_block_count": "num_dense_layers",
     },
     _implied_with_experts,
+)
+LFM3 = GgufLayout(
+    "lfm3",
+    "lfm3",
+    {
+        **LFM2.modules,
+        "model.embedding_norm": "output_norm",
+        **names.in_layers(
+            {
+                "post_operator_norm": "post_attention_norm",
+                "post_ffn_norm": "post_ffw_norm",
+                "self_attn.gate_proj": "attn_gate",
+            }
+        ),
+    },
+    {**LFM2.settings, **names.WINDOW_SETTINGS},
+    _implied_for_lfm3,
 )

@@ -9,6 +9,7 @@ from typing import ClassVar
 from selfright.models.blocks import Layer, Mixer, SandwichLayer
 from selfright.models.blocks.rope import RopeSettings
 from selfright.models.lfm2 import Lfm2
+from selfright.models.lfm2_gguf import LFM3
 from selfright.models.source import Scope
 from selfright.ops import Rope
 
@@ -16,6 +17,7 @@ from selfright.ops import Rope
 class Lfm3(Lfm2):
     architectures = ("Lfm3ForCausalLM",)
     model_types = ("lfm3",)
+    gguf = LFM3
     defaults: ClassVar = {
         "norm_eps": 1e-5,
         "tie_word_embeddings": True,

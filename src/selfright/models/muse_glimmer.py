@@ -2,20 +2,50 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from selfright.models.blocks import Layer, Mixer, Norm, RMSNorm
 from selfright.models.blocks.rope import RopeSettings
-from selfright.models.llama import Llama
+from selfright.models.gguf_names import SANDWICH_NORMS, WINDOW_SETTINGS, in_layers, layer_types
+from selfright.models.llama import GGUF_MODULES, Llama
 from selfright.models.source import Scope, Source
 from selfright.ops import Attention, Ops, Rope, Tensor
 from selfright.protocol.errors import ConfigError
+from selfright.weights.gguf.layout import GgufLayout
+
+_GGUF_MODULES = GGUF_MODULES | SANDWICH_NORMS | in_layers({"self_attn.gate_proj": "attn_gate"})
+
+
+def _implied_by_gguf(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The queries' factor is stored as a norm's weights, which are zeros before a download."""
+    factor = float(config["_tensors"]["blk.0.attn_q_norm.weight"].matrix().decode()[0, 0])
+    return {
+        "layer_types": layer_types(config["_slides"], "sliding_attention"),
+        "layer_rope_theta": [slides * config["rope_theta"] for slides in config["_slides"]],
+        "qk_scale_factor": factor or None,
+    }
 
 
 class MuseGlimmer(Llama):
     architectures = ("MuseGlimmerForConditionalGeneration",)
     model_types = ("muse_glimmer", "muse_glimmer_text")
+    gguf = GgufLayout(
+        "muse-glimmer",
+        "muse_glimmer_text",
+        _GGUF_MODULES,
+        settings={
+            "final_logit_softcapping": "final_logit_softcapping",
+            "logit_scale": "output_multiplier",
+            **WINDOW_SETTINGS,
+        },
+        implied=_implied_by_gguf,
+        interleaved=("q_proj", "k_proj"),
+        norm_offset=1.0,
+        offset_norms="layernorm",
+        spare=("blk.*.attn_[qk]_norm.weight",),
+    )
     defaults: ClassVar = {
         "head_dim": 128,
         "num_key_value_heads": 2,
@@ -23,7 +53,7 @@ class MuseGlimmer(Llama):
         "sliding_window": 2048,
         "final_logit_softcapping": 20.0,
     }
-    body_names = ("model.language_model", "language_model", "")
+    body_names = ("model.language_model", "language_model", "model", "")
     activation_key = "hidden_activation"
 
     def __init__(self, source: Source) -> None:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from selfright.models.blocks import Layer, SandwichLayer
 from selfright.models.blocks.rope import RopeSettings
-from selfright.models.gguf_names import SANDWICH_NORMS, layer_types
+from selfright.models.gguf_names import SANDWICH_NORMS, WINDOW_SETTINGS, layer_types
 from selfright.models.llama import GGUF_MODULES, Llama
 from selfright.models.source import Scope
 from selfright.ops import Ops, Rope, Tensor
@@ -34,7 +34,7 @@ class Olmo2(Llama):
         "olmo2",
         "olmo2",
         GGUF_MODULES | SANDWICH_NORMS,
-        {"attention.sliding_window_pattern": "_slides"},
+        WINDOW_SETTINGS,
         _implied_by_gguf,
     )
     defaults: ClassVar = {"rms_norm_eps": 1e-5}

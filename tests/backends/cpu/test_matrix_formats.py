@@ -24,13 +24,16 @@ from tests.backends.cpu.support import (
     stored,
     times,
 )
+from tests.support.wide import wide_only
 
 pytestmark = pytest.mark.parametrize("isa", ISAS)
 
 BFLOAT16 = Dense("bfloat16")
 WHOLE = 1 << 20  # a group that takes in all the inputs
 GGUF = {kind.name: kind.format for kind in TYPES.values()}
-CODED = list(dict.fromkeys(format for format in GGUF.values() if isinstance(format, Coded)))
+# One for each kernel. The others differ from these only in their levels.
+_CODED = ("Q2_K", "Q3_K", "IQ2_XXS", "NVFP4", "MXFP4", "IQ4_NL", "Q4_K", "Q5_0", "Q5_K", "Q6_K")
+CODED = [GGUF[name] for name in (*_CODED, *wide_only("Q4_0", "IQ1_M", "IQ2_S", "IQ3_S", "IQ4_XS"))]
 FORMATS = [
     *map(Dense, ("float32", "float16", "bfloat16")),
     *map(Fp8, (4, 128, WHOLE)),

@@ -95,7 +95,7 @@ def model_config(
         "rope_scaling": _rope_scaling(file, family, tensors),
         "bos_token_id": file.get("tokenizer.ggml.bos_token_id", int),
         "eos_token_id": file.get("tokenizer.ggml.eos_token_id", int),
-        "_tensors": tensors.keys(),
+        "_tensors": tensors,
     }
     if turned != head_dim:
         config["partial_rotary_factor"] = turned / head_dim
@@ -121,6 +121,8 @@ def generation_config(file: GgufFile) -> dict[str, Any]:
     config = _numbers(file, "general.sampling", _SAMPLING)
     if file.metadata.get("general.sampling.temp") == 0:  # here, a zero is a setting
         config["temperature"] = 0.0
+    if (banned := file.get("tokenizer.ggml.suppress_tokens", np.ndarray)) is not None:
+        config["suppress_tokens"] = banned.tolist()
     ends = [file.get(f"tokenizer.ggml.{end}_token_id", int) for end in ("eos", "eot", "eom")]
     tokens = file.get("tokenizer.ggml.tokens", Strings)
     kinds = file.get("tokenizer.ggml.token_type", np.ndarray)

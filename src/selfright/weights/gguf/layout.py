@@ -35,13 +35,14 @@ class GgufLayout:
     # number is left out.
     modules: Mapping[str, str]
     # The family's own metadata, after "ARCHITECTURE.", and their keys in config.json. A key that
-    # starts with "_" is only for `implied`, as is "_tensors", which has the tensors' names.
+    # starts with "_" is only for `implied`, as is "_tensors", which has the file's by name.
     settings: Mapping[str, str] = field(default_factory=dict)
     # From the config so far, the keys that no file holds because llama.cpp knows them.
     implied: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda config: {}
     # Modules in which the two halves of each head are interleaved.
     interleaved: tuple[str, ...] = ()
-    norm_offset: float = 0.0  # added to each norm's weights
+    norm_offset: float = 0.0  # added to the weights of each module whose name ends with the next
+    offset_norms: str = "norm"
     # Tensors that the converter changes in any other way, and what makes each again.
     restored: Mapping[str, Restorer] = field(default_factory=dict)
     other_architectures: tuple[str, ...] = ()

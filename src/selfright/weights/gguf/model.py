@@ -79,9 +79,8 @@ class GgufWeights:
 
     def vector(self, name: str, size: int) -> Vector:
         matrix, order = self._find(name, size), self._rope_order(name, size)
-        shifted = (
-            name.endswith("norm.weight") and _LAYER.sub("*", name) not in self._layout.restored
-        )
+        is_restored = _LAYER.sub("*", name) in self._layout.restored
+        shifted = name.endswith(f"{self._layout.offset_norms}.weight") and not is_restored
 
         def read() -> Floats:
             values: Floats = matrix.decode().ravel()
