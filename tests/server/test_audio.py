@@ -161,3 +161,18 @@ def test_other_mistakes_say_what_to_send(whisper, tiny, short):
     assert WHISPER in cause(post(whisper, short[0], model="whisper-1"), 404)
     assert ROUTE in cause(whisper.http.post("/v1/completions", json={"prompt": "Hello"}))
     assert "does not take sound" in cause(post(tiny, short[0]))
+
+
+if WIDE:
+
+    def test_t5_completes_over_http():
+        body = {"prompt": "translate English to German: The house is small.", "temperature": 0}
+        with Server("google/flan-t5-small") as t5:
+            reply = t5.http.post("/v1/completions", json=body).json()
+            assert reply["choices"][0]["text"].startswith("Das Haus")
+            assert reply["usage"]["prompt_tokens"] == 12  # with the decoder's first
+            beams = t5.http.post("/v1/completions", json=body | {"use_beam_search": True, "n": 2})
+            assert beams.json()["choices"][0]["text"].strip().startswith("Das Haus")
+            echo = t5.http.post("/v1/completions", json=body | {"echo": True})
+            assert (echo.status_code, echo.json()["error"]["param"]) == (400, "echo")
+            assert t5.http.post("/v1/completions/render", json=body).status_code == 400

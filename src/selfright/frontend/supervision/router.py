@@ -132,6 +132,7 @@ def _prefix_blocks(request: Request) -> list[int]:
     """Chained hashes of the prompt's whole blocks. A collision costs a cache miss and no more."""
     tokens, blocks = request.prompt_token_ids, []
     key = hash((request.cache_salt, request.adapter, *(image.digest for image in request.images)))
+    key = hash((key, request.encoder_input and request.encoder_input.digest))
     for start in range(0, len(tokens) - _BLOCK + 1, _BLOCK):
         key = hash((key, *tokens[start : start + _BLOCK]))
         blocks.append(key)

@@ -57,6 +57,8 @@ def prepare_completions(service: Service, body: CompletionRequest, reply_id: str
     """One request for each prompt. It blocks, so it belongs in a thread."""
     options = service.options
     sampling = body.sampling()
+    if body.echo and service.engine.supervisor.started.result().encoder_limits:
+        raise RequestError("An encoder-decoder model's output does not follow its prompt.", "echo")
     if _only_echoes(body):
         if body.logprob_token_ids:
             raise RequestError(

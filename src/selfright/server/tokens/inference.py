@@ -140,6 +140,8 @@ async def _render_chat(call: Call, body: bodies.ChatCompletionRequest) -> Respon
 def _as_generate_body(request: Request, body: bodies.GenerationBody) -> dict[str, Any]:
     if body.use_beam_search:
         raise RequestError("use_beam_search has no place in a rendered request.", "use_beam_search")
+    if request.encoder_input:
+        raise RequestError("An encoder-decoder model's prompt cannot be rendered.", "model")
     params = request.params
     sampling = {name: getattr(params, name) for name in GenerateSampling.__struct_fields__}
     if wanted := params.structured_outputs:
