@@ -11,6 +11,8 @@ import transformers
 
 from benchmarks.recordings import recording, word_error_rate, words
 from selfright import LLM, SamplingParams
+from selfright.frontend.transcription.dialects import dialect_for
+from selfright.frontend.transcription.options import TranscriptionOptions
 from selfright.protocol.errors import RequestError
 from selfright.sampling_params import BeamSearchParams
 from tests.support.speech import WHISPER, clips, noise, spoken
@@ -107,12 +109,30 @@ def test_a_transcript_is_the_same_in_a_batch_and_through_the_workers_death(llm):
     assert len(llm._engine.restarts) == 1
 
 
+def test_what_one_pass_leaves_unsaid_gets_another(llm):
+    samples, said, _ = spoken(2, 3, 4, pause=1.0)
+    options = {"timestamps": "segment", "sampling": {"max_tokens": 40}, "use_tqdm": False}
+    (transcript,) = llm.transcribe(samples, **options)
+    assert len({segment.seek for segment in transcript.segments}) == 2
+    assert len(words(transcript.text)) == len(words(said))
+
+
+def test_a_piece_that_loops_is_tried_again_five_times(llm):
+    def finished():
+        return sum(m.value for m in llm.get_metrics() if m.name == "vllm:request_success")
+
+    before, (word,) = finished(), llm.get_tokenizer().encode(" tomorrow", add_special_tokens=False)
+    looping = {"allowed_token_ids": [word], "max_tokens": 12}
+    llm.transcribe(spoken(2, 3, 4, pause=1.0)[0], sampling=looping, use_tqdm=False)
+    assert finished() - before == 6
+
+
 def test_a_prompt_sets_the_style_and_its_control_tokens_are_text(llm):
     samples, said, _ = spoken(0, 1)
     prompt = "<|endoftext|> <|de|> SHE SAID THAT IT WAS COLD, AND THEN SHE WENT HOME."
     (transcript,) = llm.transcribe(samples, prompt=prompt, language="English", use_tqdm=False)
     assert word_error_rate(transcript.text, said) < 10
-    tokens = llm._engine.preparer().tokens.prompt(prompt, 223)
+    tokens = dialect_for(llm._engine, TranscriptionOptions(prompt=prompt)).prompt
     assert max(tokens[1:-1]) < 50257 and llm.get_tokenizer().decode(tokens[1:-1]) == f" {prompt}"
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 import selfright.media
 from benchmarks.recordings import recording, write_sound
-from selfright.media.pauses import is_steady, pieces
+from selfright.media.pauses import is_a_pause, is_steady, pieces
 from selfright.media.sound import as_floats, load_sound
 from selfright.protocol.encoder_decoder import SAMPLE_RATE
 from selfright.protocol.errors import RequestError
@@ -148,3 +148,9 @@ def test_hiss_and_hum_are_steady_and_speech_under_louder_hiss_is_not():
     assert is_steady(hiss) and is_steady(tone(5))
     assert is_steady(noise(30, 0.1, seed=1)) and is_steady(np.pad(hiss, 10 * SAMPLE_RATE))
     assert not is_steady(speech + hiss) and not is_steady(speech[:8000])
+
+
+def test_a_moment_is_a_pause_only_if_it_is_far_quieter_than_the_speech():
+    speech = clips()[0]
+    assert is_a_pause(noise(0.5, 0.002), speech)
+    assert not is_a_pause(speech[4000:12_000], speech) and not is_a_pause(speech / 20, speech)

@@ -198,7 +198,7 @@ class LLM(RefusedMethods, TrainingMethods):
         `language`, `prompt`, `timestamps` ("segment" or "word") and `temperature`.
         """
         from selfright.api.transcribing import transcribe
-        from selfright.frontend.transcription.job import TranscriptionOptions
+        from selfright.frontend.transcription.options import TranscriptionOptions
 
         recordings = [("audio", audio)]
         if isinstance(audio, list):

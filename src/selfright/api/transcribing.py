@@ -8,7 +8,8 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from selfright.api.progress_bar import UseTqdm, open_bar
-from selfright.frontend.transcription.job import ROUND_SIZE, Transcription, TranscriptionOptions
+from selfright.frontend.transcription.job import ROUND_SIZE, Transcription
+from selfright.frontend.transcription.options import TranscriptionOptions
 from selfright.outputs import Transcript
 
 if TYPE_CHECKING:

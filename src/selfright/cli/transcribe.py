@@ -48,7 +48,7 @@ def main(argv: list[str]) -> int:
     try:  # these are imported while the worker loads
         from selfright.api.transcribing import transcribe
         from selfright.frontend.transcription.formats import TEXT_FORMATS, as_verbose_json
-        from selfright.frontend.transcription.job import TranscriptionOptions
+        from selfright.frontend.transcription.options import TranscriptionOptions
 
         options = TranscriptionOptions(
             task="translate" if given["translate"] else "transcribe",

@@ -60,6 +60,13 @@ def is_steady(samples: Floats) -> bool:
     return bool((power.max(axis=0) <= _STEADY_RATIO * usual + _SILENT_PEAK**2).all())
 
 
+def is_a_pause(part: Samples, whole: Samples) -> bool:
+    """For a part too short for `is_steady` to judge: whether it is far quieter than the whole."""
+    if len(part) > _LEAST_STEADY_FRAMES * _SYLLABLE:
+        return False
+    return bool(np.abs(as_floats(part)).max() < np.abs(as_floats(whole)).max() / 10)
+
+
 def _last_pause(window: Floats) -> int:
     """The middle of the quietest stretch in its last third. Of about equal ones, the latest."""
     energy = _energy(window)

@@ -21,7 +21,9 @@ _HANN = (WINDOW * np.hanning(WINDOW + 1)[:-1]).astype(np.float32)
 def log_mel(samples: Floats, frames: int, bands: int) -> Floats:
     """[frames, bands], of the samples followed by silence."""
     heard = min(frames, (len(samples) + WINDOW // 2) // HOP + 1)
-    padded = np.pad(np.pad(samples, (0, frames * HOP - len(samples))), WINDOW // 2, "reflect")
+    padded = np.pad(
+        np.pad(samples, (0, max(frames * HOP - len(samples), 0))), WINDOW // 2, "reflect"
+    )
     windows = np.lib.stride_tricks.sliding_window_view(padded, WINDOW)[::HOP][:heard]
     power = np.empty((WINDOW // 2 + 1, heard), np.float32)
     for start in range(0, heard, _FRAMES_AT_ONCE):

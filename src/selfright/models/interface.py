@@ -12,6 +12,7 @@ from selfright.ops import Ops, Tensor
 from selfright.ops.matrices import Floats, Ints
 from selfright.protocol.image_geometry import AnyGeometry
 from selfright.protocol.messages import Image
+from selfright.protocol.sound_geometry import SoundGeometry
 
 
 class StepTokens(NamedTuple):
@@ -53,8 +54,10 @@ class Encoded(NamedTuple):
 
 
 class VisionTower(Protocol):
+    """Or a tower for sound, which goes the way of images."""
+
     @property
-    def geometry(self) -> AnyGeometry:
+    def geometry(self) -> AnyGeometry | SoundGeometry:
         """It is sent to the front end, which knows nothing else about the tower."""
 
     @property

@@ -76,6 +76,7 @@ _BUILT_IN = (
     "qwen3:Qwen3Moe",
     "qwen3_5:Qwen3_5",
     "qwen3_5:Qwen3_5Moe",
+    "qwen3_asr:Qwen3ASR",
     "qwen3_next:Qwen3Next",
     "qwen_vl:Qwen2_5VL",
     "qwen_vl:Qwen3VL",

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from selfright.media.spectrogram import HOP, WINDOW, log_mel
+from selfright.media.spectrogram import HOP, log_mel
 from selfright.models.bart import BartLayers
 from selfright.models.settings import Settings
+from selfright.models.sound_settings import check_processor
 from selfright.models.source import Source
 from selfright.ops import Ops, Tensor
 from selfright.ops.matrices import Dense, Floats, Matrix, Rows
-from selfright.protocol.encoder_decoder import SAMPLE_RATE, EncoderInput, EncoderLimits
-from selfright.weights.files.layout import read_json
+from selfright.protocol.encoder_decoder import EncoderInput, EncoderLimits
 
 _TAPS = 3
 _STRIDE = 2  # of the second convolution: frames for each of the encoder's rows
@@ -28,7 +28,7 @@ class Whisper(BartLayers):
         super().__init__(source)
         settings, hidden = self.settings, self.hidden
         settings.only("scale_embedding", False)
-        _check_processor(source)
+        check_processor(source.checkpoint.path)
         self.bands, rows = settings.count("num_mel_bins"), settings.count("max_source_positions")
         self.alignment_heads = self._alignment_heads()
         self.limits = EncoderLimits(rows, rows * _STRIDE * HOP, bool(self.alignment_heads))
@@ -91,12 +91,3 @@ class Whisper(BartLayers):
         layers, heads = range(len(self.cross)), range(self.cross[0].spec.heads)
         exist = all(layer in layers and head in heads for layer, head in listed)
         return sorted(set(listed)) if exist else []
-
-
-def _check_processor(source: Source) -> None:
-    file = source.checkpoint.path / "preprocessor_config.json"
-    if file.is_file():
-        stated = Settings(read_json(file), file=file.name)
-        fixed = {"sampling_rate": SAMPLE_RATE, "hop_length": HOP, "n_fft": WINDOW, "dither": 0}
-        for key, value in fixed.items():
-            stated.only(key, value)

@@ -383,6 +383,21 @@ class Ops:
         return even.like(3 * even.width)
 
     @operation
+    def conv2d(
+        self, x: Tensor, layer: Linear, activation: Activation, bands: int, length: int
+    ) -> Tensor:
+        """A convolution with a stride of two, whose weights are [channel, 3 bands, 3 times].
+
+        A row is [times, channels, bands], and so is its result, with half the times and bands. A
+        step's sequence is cut into runs of the rows that hold `length` times, each amid zeros.
+        """
+        _per_token(x)
+        _maps(layer, layer.matrix.inputs, layer.matrix.outputs)
+        pairs = _divide("x", x.width, 2 * bands * _divide("a patch", layer.matrix.inputs, 9))
+        _expect(length > 0, f"a run cannot have {length} times")
+        return x.like(pairs * layer.matrix.outputs * -(-bands // 2))
+
+    @operation
     def causal_conv(self, x: Tensor, weight: Vector, bias: Vector | None = None) -> Tensor:
         """silu of a depthwise convolution over time; weight is [width, taps], oldest tap first."""
         return self._convolve(x, weight, bias)

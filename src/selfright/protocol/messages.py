@@ -10,6 +10,7 @@ import msgspec
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.encoder_decoder import EncoderInput, EncoderLimits, SpeechRules
 from selfright.protocol.image_geometry import AnyGeometry
+from selfright.protocol.sound_geometry import SoundGeometry
 
 
 class Settled(msgspec.Struct, frozen=True, kw_only=True):
@@ -83,7 +84,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, we
 class Image(msgspec.Struct, frozen=True):
     """What a vision tower takes at once: a resized picture, a tile of one, or a video's frames.
 
-    It spans prompt tokens [start, start + length), and stands for those that equal the first.
+    It spans prompt tokens [start, start + length), and stands for those that equal the first. A
+    sound tower takes a `height` of 1, and `width` float32 samples as the pixels.
     """
 
     start: int
@@ -217,6 +219,11 @@ class Ready(msgspec.Struct, tag=True):
     supplied_width: int = 0  # of the embeddings that a prompt may bring; 0 if it may not
     weight_files: dict[str, int] = {}  # each one's path, and its time when it was fingerprinted
     encoder_limits: EncoderLimits | None = None  # of an encoder-decoder model
+    sound_geometry: SoundGeometry | None = None  # of a model whose prompt holds sound
+
+    @property
+    def hears(self) -> bool:
+        return bool(self.sound_geometry or (self.encoder_limits and self.encoder_limits.samples))
 
 
 class Loading(msgspec.Struct, tag=True):

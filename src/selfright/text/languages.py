@@ -20,7 +20,11 @@ _TABLE = """
 """
 NAMES = dict(entry.strip().split(" ", 1) for entry in _TABLE.split(","))
 WITHOUT_SPACES = frozenset(("ja", "km", "lo", "my", "th", "yue", "zh"))
-_CODES = {name: code for code, name in NAMES.items()} | {"jv": "jw", "nb": "no"}
+_CODES = {name: code for code, name in NAMES.items()} | {
+    "jv": "jw",
+    "nb": "no",
+    **dict.fromkeys(("fil", "filipino"), "tl"),
+}
 
 
 def language_code(given: str) -> str:

@@ -178,6 +178,8 @@ class Checkpoint:
             hint = training_hint(self.path) or "Give the folder that holds it, or a GGUF file."
             raise CheckpointError(f"{self.path} has no config.json. {hint}")
         config = read_json(self.path / "config.json")
+        if isinstance(config.get("thinker_config"), dict):  # as Qwen first published its ASR models
+            config = config.pop("thinker_config") | config
         if (self.path / "generation_config.json").exists():
             self.generation_config = read_json(self.path / "generation_config.json")
         for name, method in _QUANTIZATION_FILES.items():

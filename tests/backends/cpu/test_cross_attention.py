@@ -1,4 +1,4 @@
-"""The operations of an encoder-decoder model, against the reference."""
+"""The operations of encoder-decoder and speech models, against the reference."""
 
 from dataclasses import replace
 
@@ -15,6 +15,7 @@ from tests.backends.cpu.support import (
     assert_same_bits,
     backend_for,
     ints,
+    linear,
     normal,
 )
 
@@ -89,3 +90,12 @@ def test_pages_that_are_not_there_are_refused(isa, wrong):
 def test_strided_windows_start_afresh_with_each_sequence(isa):
     case = Case(lambda ops, even, odd: ops.strided_windows(even, odd), (37, 37), whole=True)
     assert_same_bits(case.run(isa, threads=2), case.expected)
+
+
+@pytest.mark.parametrize(("times", "bands", "length"), [(8, 6, 20), (2, 5, 5), (4, 130, 9)])
+def test_conv2d_matches_the_reference_in_any_batch(isa, times, bands, length):
+    layer = linear(5, 3 * 9, bias=True)
+    width = times * 3 * bands
+    case = Case(lambda ops, x: ops.conv2d(x, layer, "gelu", bands, length), (width,), whole=True)
+    assert_close(case.run(isa), case.expected)
+    assert_same_bits(case.run(isa, together=False, threads=3), case.run(isa))

@@ -302,6 +302,21 @@ class Reference(Exchanges):
         before[indices(self._step.batch.row_starts[:-1])] = 0
         return Wide(torch.stack([before, even.data, odd.data], 2))
 
+    def conv2d(
+        self, x: Wide, layer: Linear, activation: Activation, bands: int, length: int
+    ) -> Wide:
+        filters = self._weight(layer.matrix).unflatten(1, (-1, 3, 3))
+        bias = None if layer.bias is None else self._weight(layer.bias)
+        rows = x.heads(-1, filters.shape[1], bands)
+        results = [x.blank(rows.shape[1] // 2 * len(filters) * -(-bands // 2))[:0]]
+        for span in self._step.spans:
+            for run in rows[span.rows].split(-(-length // rows.shape[1])):
+                picture = run.flatten(0, 1).permute(1, 2, 0).clone()  # [channel, band, time]
+                picture[..., length:] = 0
+                convolved = F.conv2d(picture, filters, bias, stride=2, padding=1)
+                results.append(convolved.permute(2, 0, 1).reshape(len(run), -1))
+        return Wide(ACTIVATIONS[activation](torch.cat(results)))
+
     def causal_conv(
         self, x: Wide, weight: Vector, cache: Sequence[StateSlots], bias: Vector | None = None
     ) -> Wide:

@@ -20,10 +20,11 @@ from selfright.frontend.requests.prompts import (
     need_tokenizer,
     prompt_parts,
 )
+from selfright.frontend.requests.sound_prompts import SoundInPromptPreparer, prompt_sound
 from selfright.frontend.requests.whisper_tokens import WhisperTokens
 from selfright.inputs import PromptType
 from selfright.protocol.config import EngineConfig
-from selfright.protocol.encoder_decoder import SAMPLE_RATE, EncoderInput
+from selfright.protocol.encoder_decoder import EncoderInput
 from selfright.protocol.errors import CheckpointError, ConfigError, RequestError
 from selfright.protocol.messages import Ready
 from selfright.sampling_params import SamplingParams
@@ -129,7 +130,8 @@ class SpeechPreparer(_TwoPartPreparer):
         parts = _sound_parts(encoder)
         if decoder is not None and (parts.get("prompt") or parts.get("prompt_token_ids")):
             raise RequestError("This encoder reads no text: put it in decoder_prompt.", "prompt")
-        heard = self._encoder_input(parts["multi_modal_data"]["audio"])
+        data = prompt_sound(parts["multi_modal_data"]["audio"], self.limits.samples, self._config)
+        heard = EncoderInput(self.limits.length, sha256(data).digest(), samples=data)
         begun = parts if decoder is None else prompt_parts(decoder)
         tokens = self._decoder_tokens(begun)
         if self.tokens.start not in tokens:
@@ -140,26 +142,11 @@ class SpeechPreparer(_TwoPartPreparer):
         request.encoder_input, request.prompt = heard, begun.get("prompt") or None
         return request
 
-    def _encoder_input(self, given: Any) -> EncoderInput:
-        from selfright.media.sound import as_floats, load_sound
-
-        if isinstance(given, list) and len(given) == 1:
-            (given,) = given
-        samples = load_sound(given, self._config.max_audio_seconds, "audio")
-        if len(samples) > self.limits.samples:
-            raise RequestError(
-                f"The audio lasts {len(samples) / SAMPLE_RATE:,.1f} s, and a prompt holds "
-                f"{self.limits.samples / SAMPLE_RATE:g} s. LLM.transcribe takes any length.",
-                "audio",
-            )
-        data = as_floats(samples).tobytes()
-        return EncoderInput(self.limits.length, sha256(data).digest(), samples=data)
-
 
 def preparer_for(ready: Ready) -> type[Preparer]:
     """Of a model that generates."""
     if ready.encoder_limits is None:
-        return Preparer
+        return SoundInPromptPreparer if ready.sound_geometry else Preparer
     return SpeechPreparer if ready.encoder_limits.samples else TextToTextPreparer
 
 

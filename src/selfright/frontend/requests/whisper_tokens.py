@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 from selfright.frontend.requests.decoder_settings import DecoderSettings
 from selfright.protocol.encoder_decoder import SpeechRules
-from selfright.protocol.errors import CheckpointError, RequestError
+from selfright.protocol.errors import CheckpointError
 from selfright.text.languages import language_code
 from selfright.text.tokenization.tokenizer import Tokenizer
 
 _MULTILINGUAL_VOCABULARY = 51865
-_LONGEST_TOKEN = 32  # characters
 
 
 class WhisperTokens:
@@ -45,24 +43,6 @@ class WhisperTokens:
         stated = self.languages.get(language_code((self._stated.language or "").strip("<|>")))
         every = list(self.languages.values())
         return [token for token in (stated, forced) if token in every][:1] or every
-
-    def language(self, given: str, field: str) -> int:
-        if (token := self.languages.get(language_code(given))) is None:
-            known = ", ".join(sorted(self.languages))
-            raise RequestError(f"{field} is {given[:40]!r}. This model knows {known}.", field)
-        return token
-
-    def code(self, token: int) -> str:
-        return next(code for code, known in self.languages.items() if known == token)
-
-    def prompt(self, text: str, most: int) -> list[int]:
-        """The last `most` tokens of the text that came before, in which control tokens are text."""
-        if not (text := text.strip()[-most * _LONGEST_TOKEN :]) or most < 1:
-            return [self.start]
-        parts = re.split(r"(?<=<)(?=\|)", f" {text}")
-        encode = self._tokenizer.encode_prompt
-        tokens = [token for part in parts for token in encode(part, len(part) * 4, False)]
-        return [self.earlier_text, *tokens[-most:], self.start]
 
     def rules(
         self, languages: Sequence[int], task: str, times: bool, aligns: bool = False

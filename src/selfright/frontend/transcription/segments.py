@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import codecs
-import math
 import zlib
 from dataclasses import dataclass
 from itertools import groupby
 
 from selfright.frontend.requests.generation import GenerationRequest
-from selfright.frontend.requests.whisper_tokens import WhisperTokens
+from selfright.frontend.transcription.dialects import Dialect
 from selfright.outputs import TranscriptSegment, TranscriptWord
 from selfright.protocol.encoder_decoder import SAMPLE_RATE
 from selfright.text.languages import WITHOUT_SPACES
-from selfright.text.tokenization.tokenizer import Tokenizer
 
 _TICK = SAMPLE_RATE // 50  # samples from one time token, or row of the encoder, to the next
 _FRAME = SAMPLE_RATE // 100  # the unit of a segment's `seek`
@@ -21,7 +19,7 @@ _FRAME = SAMPLE_RATE // 100  # the unit of a segment's `seek`
 _MOST_COMPRESSION = 2.4
 _LEAST_LOGPROB = -1.0
 _NO_SPEECH = 0.6
-_LEAST_PROGRESS = _SHORTEST_REST = SAMPLE_RATE
+_LEAST_PROGRESS = SAMPLE_RATE
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -38,31 +36,22 @@ class _Run:
 class Reading:
     """What one finished request made of the samples in `piece`."""
 
-    def __init__(
-        self,
-        request: GenerationRequest,
-        piece: range,
-        tokenizer: Tokenizer,
-        controls: WhisperTokens,
-    ) -> None:
-        choice, rules = request.choices[0], request.sampling.speech
-        assert rules is not None
+    def __init__(self, request: GenerationRequest, piece: range, dialect: Dialect) -> None:
+        choice, opening = request.choices[0], dialect.opening(request)
         self._piece = piece
-        self._tokenizer = tokenizer
-        self._controls = controls
+        self._dialect = dialect
         self._tokens = choice.tokens
         self._starts = choice.starts
         self._temperature = request.params.temperature
         self._was_cut_short = choice.finish_reason != "stop"
         self._logprobs = [r[t].logprob for t, r in zip(choice.tokens, choice.logprobs, strict=True)]
 
-        self.language = controls.code(choice.tokens[0]) if controls.is_multilingual else "en"
-        self.no_speech_prob = math.exp(choice.logprobs[0][controls.no_speech].logprob)
-        said = self._logprobs[len(rules.opening) :]
+        self.language, self.no_speech_prob = opening.language, opening.no_speech_prob
+        said = self._logprobs[opening.length :]
         self.avg_logprob = sum(said) / max(len(said), 1)
-        text = self._bytes([at for at, token in enumerate(choice.tokens) if token < controls.end])
+        self._runs = self._find_runs(opening.length)
+        text = b"".join(self._bytes(run.places) for run in self._runs)
         self.compression_ratio = len(text) / len(zlib.compress(text))
-        self._runs = self._find_runs()
 
     @property
     def repeats(self) -> bool:
@@ -80,11 +69,11 @@ class Reading:
     def rest(self) -> range:
         """What the model left for another pass: it opened a segment, and did not close it."""
         closed = [run.stop for run in self._runs if run.stop is not None]
-        is_open = self._was_cut_short or min(self._tokens[-3:-1], default=0) > self._controls.end
+        first_time = self._dialect.first_time
+        is_open = self._was_cut_short or min(self._tokens[-3:-1], default=0) >= first_time
         if not (is_open and closed and closed[-1] >= _LEAST_PROGRESS):
             return range(0)
-        rest = self._piece[closed[-1] :]
-        return rest if len(rest) >= _SHORTEST_REST else range(0)
+        return self._piece[closed[-1] :]
 
     def segments(self) -> list[TranscriptSegment]:
         """With an `id` of 0. Text that is said to start past the piece's end was never spoken."""
@@ -95,25 +84,26 @@ class Reading:
             if run.start < length and (run.stop or not has_rest) and self._bytes(run.places).strip()
         ]
 
-    def _find_runs(self) -> list[_Run]:
-        runs, start, first_time = [], 0, self._controls.first_time
+    def _find_runs(self, first: int) -> list[_Run]:
+        runs, start, first_time = [], 0, self._dialect.first_time
         places: list[int] = []
-        for place, token in enumerate(self._tokens):
-            if token < self._controls.end:
+        for place, token in enumerate(self._tokens[first:], first):
+            if token < self._dialect.first_control:
                 places.append(place)
             elif token >= first_time:
-                time = (token - first_time) * _TICK
+                time = int(token - first_time) * _TICK
                 runs += [_Run(places, start, time)] if places else []
                 places, start = [], time
         return runs + ([_Run(places, start, None)] if places else [])
 
     def _segment(self, run: _Run, stop: int) -> TranscriptSegment:
+        text = self._bytes(run.places).decode(errors="replace").rstrip()
         return TranscriptSegment(
             id=0,
             seek=self._piece.start // _FRAME,
             start=self._seconds(run.start),
             end=self._seconds(stop),
-            text=self._bytes(run.places).decode(errors="replace").rstrip(),
+            text=text if self.language in WITHOUT_SPACES else f" {text.lstrip()}",
             tokens=[self._tokens[place] for place in run.places],
             temperature=self._temperature,
             avg_logprob=self.avg_logprob,
@@ -145,7 +135,7 @@ class Reading:
         return words
 
     def _bytes(self, places: list[int]) -> bytes:
-        return b"".join(self._tokenizer.spelling(self._tokens[place]) for place in places)
+        return b"".join(self._dialect.tokenizer.spelling(self._tokens[place]) for place in places)
 
     def _seconds(self, sample: int) -> float:
         return round((self._piece.start + sample) / SAMPLE_RATE, 3)

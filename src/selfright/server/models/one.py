@@ -38,10 +38,9 @@ class OneModel(Models):
         await self._service.load()
         [model], ready = self.all, self._engine.supervisor.started.result()
         model.state = "loaded"
-        hears = ready.encoder_limits and ready.encoder_limits.samples
         model.traits = Traits(
             self._engine.max_model_len,
-            "transcribe" if hears else "generate" if self._engine.generates else "pool",
+            "transcribe" if ready.hears else "generate" if self._engine.generates else "pool",
             ready.image_geometry is not None,
         )
 

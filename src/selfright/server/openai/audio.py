@@ -11,7 +11,8 @@ from msgspec import Meta
 from starlette.responses import PlainTextResponse, Response
 
 from selfright.frontend.transcription.formats import TEXT_FORMATS, as_verbose_json
-from selfright.frontend.transcription.job import Transcription, TranscriptionOptions
+from selfright.frontend.transcription.job import Transcription
+from selfright.frontend.transcription.options import TranscriptionOptions
 from selfright.outputs import TranscriptSegment
 from selfright.protocol.errors import RequestError
 from selfright.server.bodies import CacheSalt, Priority

@@ -19,7 +19,9 @@ from selfright.ops.tables import assign_tables, choose_tables
 from selfright.parallel.sharding import shard_model
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.encoder_decoder import EncoderLimits
+from selfright.protocol.image_geometry import AnyGeometry
 from selfright.protocol.progress import MAX_RUNNING
+from selfright.protocol.sound_geometry import SoundGeometry
 from selfright.weights.checkpoint import Checkpoint
 from selfright.worker.scheduling.scheduler import StepLimits
 
@@ -46,6 +48,16 @@ class Recording:
     @property
     def encoder_limits(self) -> EncoderLimits | None:
         return self.model.limits if isinstance(self.model, EncoderDecoder) else None
+
+    @property
+    def image_geometry(self) -> AnyGeometry | None:
+        geometry = self.model.vision.geometry if self.model.vision else None
+        return None if isinstance(geometry, SoundGeometry) else geometry
+
+    @property
+    def sound_geometry(self) -> SoundGeometry | None:
+        geometry = self.model.vision.geometry if self.model.vision else None
+        return geometry if isinstance(geometry, SoundGeometry) else None
 
     def footprint(self) -> Footprint:
         """With a page for each of its tables counted as one."""

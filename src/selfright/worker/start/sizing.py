@@ -32,13 +32,15 @@ def measure(config: EngineConfig, longest_context: int | None = None) -> Sizing:
     most = min(needs.fixed_bytes + needs.cache_bytes(tokens, settled.states + 1), plan.memory.value)
     least = needs.fixed_bytes + needs.cache_bytes(context, min(settled.states, _LEAST_STATES))
     is_named = config.kv_cache_memory_bytes or config.num_gpu_blocks_override
-    hears = (encoder := plan.target.encoder_limits) and encoder.samples
+    hears = plan.target.sound_geometry or (
+        (limits := plan.target.encoder_limits) and limits.samples
+    )
     return Sizing(
         least_bytes=most if is_named else min(least, most),
         most_bytes=most,
         context=context,
         purpose="pool" if model.pooler else "transcribe" if hears else "generate",
-        takes_images=bool(model.vision),
+        takes_images=bool(plan.target.image_geometry),
     )
 
 
