@@ -22,10 +22,10 @@ def check_lm_eval(options):
         results.add("in process", "passed", _evaluate("vllm", f"pretrained={model}", "auto"))
     score, texts = results.read()["in process"]["message"]
     with serving([*SELFRIGHT_RUN, "vllm", "serve", model, "--port", port]):
-        url = f"http://127.0.0.1:{port}/v1/completions"
-        # As text: the client's transformers would drop SmolLM2's rule for digits.
-        arguments = f"model={model},base_url={url},tokenized_requests=False"
-        http_score, http_texts = _evaluate("local-completions", arguments, 25)
+        url = f"http://127.0.0.1:{port}/v1/chat/completions"
+        # As chats: a client that tokenises with transformers would drop SmolLM2's rule for digits.
+        arguments = f"model={model},base_url={url},num_concurrent=25"
+        http_score, http_texts = _evaluate("local-chat-completions", arguments, 1)
     same = sum(text == http_texts[question] for question, text in texts.items())
     print(f"In process: {score}\nOver HTTP:  {http_score}")
     distinct = len({text for text in texts.values() if text.strip()})  # empty ones prove nothing
