@@ -471,6 +471,12 @@ def test_a_bad_config_file_is_refused_with_its_name_and_line(tmp_path, content, 
 
 def test_the_start_of_one_option_stands_for_it():
     assert config("--max_model 64 --tensor-parallel=2") == config("--max-model-len 64 -tp 2")
+    assert config("--hf-overr.vocab_size 9") == config("--hf-overrides.vocab_size 9")
     for line in ("--max-num 4", "--api-k hunter2"):
         with pytest.raises(ConfigError, match="There is no option"):
             config(line)
+
+
+def test_a_value_that_begins_like_an_option_is_left_alone():
+    given, _ = parse_command_line(["m", "--served-model-name", "--max_len is what?"], "p", "")
+    assert given.create_engine_config().served_model_names[0] == "--max_len is what?"

@@ -34,7 +34,7 @@ class ArgumentParser(argparse.ArgumentParser):
         """The options that were given."""
         if ArgumentParser.before_parsing:
             ArgumentParser.before_parsing(self)
-        words, known = [self._completed(word) for word in argv], [a.dest for a in self._actions]
+        words, known = [self.completed(word) for word in argv], [a.dest for a in self._actions]
         for before, word in pairwise(["", *words]):
             if self._would_misread(word) and before not in _SECRET_OPTIONS:
                 typed = word.partition("=")[0]
@@ -47,18 +47,18 @@ class ArgumentParser(argparse.ArgumentParser):
             self.error(f"{rest[0]!r} follows no option that takes it")
         return {name: value for name, value in vars(given).items() if value is not None}
 
-    def _completed(self, word: str) -> str:
+    def completed(self, word: str) -> str:
         """As in vLLM, the start of just one long option stands for it.
 
         argparse would also complete a name that we refuse, and a key's, which `ps` would then show.
         """
-        start, equals, value = with_dashes(word).partition("=")
+        start, *rest = re.split("([=.])", with_dashes(word), maxsplit=1)
         is_refused = start in llama_cpp.INSTEAD or start[2:].replace("-", "_") in removed.INSTEAD
-        if re.fullmatch(r"--[a-z][a-z-]+", start) and not is_refused:
+        if re.fullmatch(r"--[a-z][a-z\d-]+", start) and not is_refused:
             found = {o for a in self._actions for o in a.option_strings if o.startswith(start)}
             if len(found) == 1 and found.isdisjoint(_SECRET_OPTIONS):
                 start = found.pop()
-        return start + equals + value
+        return "".join([start, *rest])
 
     def _would_misread(self, word: str) -> bool:
         """Whatever allow_abbrev says, argparse completes a short option, or splits a longer one."""
@@ -112,7 +112,7 @@ def read_command_line(
         flag.add_to(parser)
     known = vllm_only.FLAGS | engine_options.FLAGS | own
 
-    words, nested = take_dotted(argv, known)
+    words, nested = take_dotted([parser.completed(word) for word in argv], known)
     given = parser.parse(words)
     tag = given.pop("model_tag", None)
     model, *others = tag if tag and several_models else [tag]
@@ -136,7 +136,8 @@ def read_command_line(
 
 
 def with_dashes(word: str) -> str:
-    return re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word)
+    """A word with more after the name, such as a question about an option, is a value."""
+    return re.sub(r"^--[\w-]+(?=[=.+]|\Z)", lambda name: name[0].replace("_", "-"), word)
 
 
 def take_dotted(
