@@ -89,3 +89,11 @@ def test_bad_embeddings_are_refused(obliging, tiny, embed):
             in refusal(obliging.http.post(COMPLETIONS, json=good | more))["message"]
         )
     assert "--enable-prompt-embeds" in refusal(tiny.http.post(COMPLETIONS, json=good))["message"]
+
+
+def test_embeddings_count_as_no_token_for_a_penalty(obliging, embed):
+    """They have the id 0, which is "!" in many vocabularies."""
+    favoured = {"logit_bias": {0: 100, 39: 80}, "repetition_penalty": 2, "temperature": 0}
+    asked = {"max_tokens": 2, "ignore_eos": True, "return_token_ids": True, **favoured}
+    reply = post(obliging, COMPLETIONS, prompt_embeds=saved(embed("Cork")), **asked)
+    assert reply["choices"][0]["token_ids"] == [0, 39]

@@ -90,7 +90,9 @@ class Rules:
         self._lists = lists = _lists_of(sampling, vocab_size)
         self._draw = draw = plain_draw(sampling, vocab_size)
         draw.logprobs = -1 if sampling.logprobs is None else sampling.logprobs
-        draw.prompt_length = self._prompt_length
+        supplied = spec.supplied.positions if spec.supplied else []  # their ids stand for nothing
+        self._history_start = len(supplied)
+        draw.prompt_length = self._prompt_length - len(supplied)
         draw.allowed = lists.allowed
         if sampling.logit_bias:
             draw.bias_ids, draw.bias_values = lists.bias_ids, lists.bias_values
@@ -98,7 +100,7 @@ class Rules:
         self._history: Ints | None = None
         if draw.presence_penalty or draw.frequency_penalty or draw.repetition_penalty != 1:
             self._history = np.empty(self._prompt_length + sampling.max_tokens + 1, np.int32)
-            self._history[: len(self._tokens)] = self._tokens
+            self._history[len(supplied) : len(tokens)] = np.delete(tokens, supplied)
 
         self._mask_words = -(-vocab_size // 32)
         self._grammar = grammar
@@ -116,7 +118,7 @@ class Rules:
         if draw.temperature:
             draw.uniform = uniform(self._sampling.seed, self._choice, position)
         if self._history is not None:
-            draw.history = self._history[:length]
+            draw.history = self._history[self._history_start : length]
         if self._grammar:
             mask = self._grammar.mask()[: self._mask_words]  # llguidance may add a spare word
             draw.allowed = mask if self._lists.allowed is None else mask & self._lists.allowed
