@@ -114,6 +114,9 @@ class ThoughtMarkers(NamedTuple):
     start: str
     ends: tuple[str, ...]  # the first is written when the budget is spent
     begun: bool | None = None  # whether the prompt ends inside a thought; None to read it there
+    # Patterns, if every part of a reply has a header. That of a thought fills the group `thought`.
+    header: str = ""
+    answer_end: str = ""
 
 
 def _temperature(name: str, value: Any) -> float:

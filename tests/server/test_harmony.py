@@ -39,6 +39,8 @@ def test_chat(harmony):
             "Easy.",
             "Two.",
         )
+        stopped = client.chat.completions.create(**ask, extra_body=ANSWER, stop=["final", "."])
+        assert stopped.choices[0].message.content == "Two"
         assert 4 < whole.usage.completion_tokens_details.reasoning_tokens < 10
         chunks = client.chat.completions.create(**ask, extra_body=ANSWER, stream=True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "Two."

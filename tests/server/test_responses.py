@@ -141,6 +141,13 @@ def test_a_named_tool_and_a_schema_are_enforced(both, client):
             "output"
         ]
         assert (called["name"], json.loads(called["arguments"])) == ("set", {"on": 7})
+    counts = {
+        both(client, tools=tools, tool_choice=choice, max_output_tokens=1)["usage"]["input_tokens"]
+        for choice in ("auto", allowed | {"mode": "auto"})
+    }
+    assert len(counts) == 1  # one prompt, and so one cached prefix
+    with pytest.raises(openai.BadRequestError, match="'set', which is not among"):
+        client.responses.create(input="Hi", tools=[PING], tool_choice=allowed | {"mode": "auto"})
     wanted = {"format": {"type": "json_schema", "name": "x", "schema": schema}}
     assert json.loads(both(client, text=wanted)["output"][0]["content"][0]["text"]) == {"on": 7}
 

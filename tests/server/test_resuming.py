@@ -151,3 +151,12 @@ def test_only_a_client_that_asks_for_sse_gets_id_lines(tiny):
     ids = [line.removeprefix("id: ") for line in text.splitlines() if line.startswith("id: ")]
     assert ids == [chunk["event_id"] for chunk in data_of(text.splitlines())]
     assert "event_id" not in streamed(tiny, COMPLETIONS, prompt="One", n=17, max_tokens=1)[0]
+
+
+def test_a_stream_outlasts_the_unloading_of_its_model(pool):
+    request = {"model": "other", "prompt": [5, 6], "return_token_ids": True, **SHORT}
+    chunks = streamed(pool, COMPLETIONS, **request)
+    assert pool.http.post("/models/unload", json={"model": "other"}).is_success
+    assert joined(chunks[:1] + rest(pool, COMPLETIONS, request, chunks[0])) == joined(chunks)
+    elsewhere = resumed(pool, COMPLETIONS, request | {"model": "chat"}, chunks[0]["event_id"])
+    assert refusal(elsewhere, 409)["code"] == "stream_mismatch"

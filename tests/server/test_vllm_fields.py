@@ -151,6 +151,7 @@ ON_ONE_ROUTE = {
     },
     RESPONSES: {
         "background": (True, {}),
+        "enable_response_messages": (True, {}),
         "include": (["message.output_text.logprobs"], {}),
         "instructions": ("Be brief.", {}),
         "max_output_tokens": (2, {}),

@@ -279,3 +279,24 @@ def test_a_start_token_outlasts_truncation_and_is_not_echoed(tiny_model, tmp_pat
             [choice] = post(server, COMPLETIONS, **request, **cut)["choices"]
             assert (choice["text"], choice["logprobs"]["tokens"]) == ("".join(tokens), tokens)
             assert choice["logprobs"]["text_offset"][-1] == len("".join(tokens[:-1]))
+
+
+def test_a_response_can_list_its_raw_messages(obliging):
+    said = {"structured_outputs": {"choice": ["<think>Hm.</think>Café 🦞"]}, "seed": 1}
+    chat = post(
+        obliging, CHAT, messages=HELLO, return_token_ids=True, return_prompt_text=True, **said
+    )
+    asked = {"input": HELLO, "enable_response_messages": True, **said}
+    whole = post(obliging, "/v1/responses", **asked)
+    kind = {"type": "raw_message_tokens"}
+    prompt = {"message": chat["prompt_text"], "tokens": chat["prompt_token_ids"]}
+    output = {"message": "<think>Hm.</think>Café 🦞", "tokens": chat["choices"][0]["token_ids"]}
+    events = obliging.http.post("/v1/responses", json=asked | {"stream": True}).text
+    last = json.loads(events.rpartition("data: ")[2])["response"]
+    for found in (whole, last, obliging.http.get(f"/v1/responses/{whole['id']}").json()):
+        assert (found["input_messages"], found["output_messages"]) == (
+            [kind | prompt],
+            [kind | output],
+        )
+    hidden = post(obliging, "/v1/responses", include_reasoning=False, **asked)
+    assert "Hm" not in hidden["output_messages"][0]["message"]

@@ -384,3 +384,32 @@ def test_a_template_that_reads_only_parts_gets_them(model, name):
     ]
     shown = re.findall(r"<image>|(?<=text-)\d", render_chat(model(name), chat).text)
     assert shown == ["1", "<image>", *"2345"]
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "content", "stops"),
+    [
+        *(
+            (word, f"{ANALYSIS}{ANALYSIS}{FINAL}A {word} b", "A ", True)
+            for word in ("final", "assistant", "analysis", "Hm", "<", "\n")
+        ),
+        (
+            "end",
+            f"<|channel|>commentary<|message|>A<|end|><|start|>assistant{FINAL}b",
+            "A\nb",
+            False,
+        ),
+        ("to", f"{ANALYSIS}<|channel|>commentary to=functions.get_time json{TIME}", "", False),
+        ("at", "No header at all", "No header", True),
+        ("<|start|>", f"{ANALYSIS}{FINAL}A", "", True),
+    ],
+)
+def test_a_stop_string_is_not_meant_for_harmonys_headers(model, stop, text, content, stops):
+    tokenizer = model(GPT_OSS)
+    turn = ChatFormat(tokenizer).prepare(ASK, tools=TOOLS)
+    marks = {"keep_special_tokens": turn.keep_special_tokens}
+    params = SamplingParams(stop=stop, thought_markers=turn.expected.thought_markers, **marks)
+    detokenizer = Detokenizer(tokenizer, params)
+    shown = map(detokenizer.add, tokenizer.encode(text, add_special_tokens=False))
+    assert message(turn, *shown, detokenizer.finish())[1] == content
+    assert (detokenizer.stop == stop) == stops

@@ -452,3 +452,18 @@ def test_unknown_parsers_and_broken_plugins_are_named(tokenizer):
         ChatFormat(tokenizer, reasoning_parser="nope")
     with pytest.raises(ConfigError, match=r"missing\.py could not be loaded"):
         ChatFormat(tokenizer, plugins=["missing.py"])
+
+
+@pytest.mark.parametrize(
+    ("rest", "arguments"),
+    [
+        ('"input": {"text": "a"}', {"text": "a"}),
+        ('"id": "1", "params": {"text": "a"}', {"text": "a"}),
+        ('"words": "a"', {"words": "a"}),  # the client can then say what is wrong
+        ('"arguments": []', {}),
+    ],
+)
+def test_arguments_in_an_unusual_place_are_not_lost(rest, arguments):
+    expected = ExpectedReply(tool_format=FORMATS["hermes"], tools=TOOLS)
+    text = f'<tool_call>{{"name": "get-it", {rest}}}</tool_call>'
+    assert parse(expected, text) == parse(expected, text, [1]) == [Call("get-it", arguments)]

@@ -141,6 +141,7 @@ def test_an_unfinished_thought_is_carried_on(templates, with_template, name):
         (True, "END", "a END b</think>c END d", "a END b</think>c "),
         (False, "\n", "<think>\na\n</think>\n\nb\nc", "<think>\na\n</think>\n\nb"),
         (False, "END", "a END b", "a "),
+        (None, "END", "<think>a END b", "<think>a "),  # a completion
         (True, "</think>", "a</think>b", "a"),
     ],
 )

@@ -8,6 +8,7 @@ from transformers.utils.chat_parsing import parse_response
 
 from selfright.protocol.errors import ConfigError, RequestError
 from selfright.text.chat.reply import ChatFormat
+from selfright.text.grammar import compile_grammar
 from selfright.text.parsers.events import ToolCall
 from selfright.text.tokenization.tokenizer import Tokenizer
 from tests.text.real_templates import chat_template, response_template
@@ -193,7 +194,7 @@ def test_it_is_read_from_the_tokenizers_settings(pieces_folder, tmp_path):
     turn = chat.prepare(ASK, tools=TOOLS)
     assert turn.keep_special_tokens == ("<|end|>",)
     assert message(turn, "<call get_time>{}<|end|>") == ("", "", [("get_time", {})])
-    with pytest.raises(RequestError, match=r"tools cannot be enforced.* not how to write one"):
+    with pytest.raises(RequestError, match=r"tools cannot be enforced.* not show how to write"):
         chat.prepare(ASK, tools=TOOLS, tool_choice="required")
 
 
@@ -231,3 +232,33 @@ def test_a_pattern_that_runs_away_fails_its_own_request(declaring, monkeypatch):
     turn = ChatFormat(declaring(declared)).prepare(ASK, tools=TOOLS)
     with pytest.raises(RequestError, match="response template took over"):
         message(turn, "a" * 200 + "!")
+
+
+def showing(call):
+    calls = f"{{% for c in m.tool_calls %}}{call}{{% endfor %}}"
+    turns = f"{{% for m in messages %}}{{{{ m.content }}}}{calls};{{% endfor %}}"
+    return "{{ tools | tojson }}" + turns + "{{ '<ai>' if add_generation_prompt }}"
+
+
+@pytest.mark.parametrize("form", ["minicpm5", "json"])
+def test_an_unfamiliar_format_is_enforced_as_the_chat_template_writes_it(declaring, admits, form):
+    if form == "json":
+        template = showing("<call {{ c.function.name }}>{{ c.function.arguments | tojson }}</call>")
+        tokenizer = declaring(with_calls(content="json"), template)
+        text = CALL('{"city": "Oslo", "days": 3, "zip": "12"}') + "<call get_time>{}</call>"
+    else:
+        tokenizer = declaring(response_template(form), chat_template(f"trl/{form}"))
+        values = {"city": "Oslo", "days": 3, "zip": 12}
+        text = "".join(f'<param name="{key}">{value}</param>' for key, value in values.items())
+        text = (
+            f'<function name="get_weather">{text}</function>\n<function name="get_time"></function>'
+        )
+    calls = [("get_weather", {"city": "Oslo", "days": 3, "zip": "12"}), ("get_time", {})]
+    strict = [tool["function"] | {"strict": True} for tool in TOOLS]
+    for options in ({"tools": TOOLS, "tool_choice": "required"}, {"tools": strict}):
+        turn = ChatFormat(tokenizer).prepare(ASK, **options)
+        source = compile_grammar(turn.structured_outputs)
+        assert admits(source, text)
+        assert at_every_split(turn, text) == ("", "", calls)
+        assert not admits(source, text.replace("days", "weeks"))
+        assert admits(source, "Hello") == ("tool_choice" not in options)

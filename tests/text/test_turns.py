@@ -286,3 +286,40 @@ def test_a_continued_message_carries_on_where_it_was(with_template, prefill, sta
         continue_final_message=True,
     )
     assert turn.expected.thinking is state
+
+
+def test_a_tool_that_is_not_allowed_cannot_be_called(chat, admits):
+    allowed = {"type": "allowed_tools", "mode": "auto", "tools": tools()[1:]}
+    turn = chat.prepare(ASK, tools=tools(), tool_choice=allowed)
+    source, write = compile_grammar(turn.structured_outputs), turn.expected.tool_format.write
+    assert admits(source, "Hello") and admits(source, write([Call("ping", {})]))
+    assert not admits(source, write([GOOD]))
+
+
+def test_a_loose_tool_beside_a_strict_one_keeps_its_arguments(chat, admits):
+    pair = {"properties": {"to": {"enum": ["a"]}, "at": {"type": "integer"}}, "required": ["to"]}
+    referred = {"$ref": "#/$defs/Pair", "$defs": {"Pair": pair}}
+    offered = [{"name": "f", "parameters": pair}, {"name": "g", "parameters": referred}]
+    turn = chat.prepare(ASK, tools=[*offered, {"name": "ping", "strict": True}])
+    source, write = compile_grammar(turn.structured_outputs), turn.expected.tool_format.write
+    for name in "fg":
+        assert admits(source, write([Call(name, {"to": "a", "at": 1})]))
+    assert not admits(source, write([Call("f", {"at": 1})]))
+
+
+def test_a_loose_tool_that_takes_any_arguments_still_does(with_template, admits):
+    anything = {"name": "f", "parameters": {"properties": {}, "additionalProperties": True}}
+    turn = ChatFormat(with_template(BARE)).prepare(ASK, tools=[anything, *tools(strict=True)])
+    text = turn.expected.tool_format.write([Call("f", {"a": 1})])
+    assert admits(compile_grammar(turn.structured_outputs), text)
+
+
+@pytest.mark.parametrize(("template", "calls"), [(BARE, 0), ("{{ tools | tojson }}" + BARE, 1)])
+def test_a_model_that_never_learnt_calls_has_only_the_offered_tools(with_template, template, calls):
+    turn = ChatFormat(with_template(template)).prepare(ASK, tools=tools())
+    text = turn.expected.tool_format.write([Call("tool_name", {"parameter": "value"})])
+    for pieces in ([text], text):
+        parser = turn.parser()
+        events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish(True)
+        assert parser.calls == calls
+        assert "".join(getattr(event, "text", "") for event in events) == ("" if calls else text)

@@ -15,12 +15,7 @@ from msgspec.structs import replace
 
 from selfright.outputs import CompletionOutput, PromptLogprobs, SampleLogprobs
 from selfright.protocol.errors import RequestError
-from selfright.sampling_params import (
-    RequestOutputKind,
-    SamplingParams,
-    StructuredOutputsParams,
-    ThoughtMarkers,
-)
+from selfright.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from selfright.server.beams import BeamOutputs, beam_params
 from selfright.server.bodies import ChatCompletionRequest, GenerationBody
 from selfright.server.chat_data import ChatDataLimit
@@ -29,12 +24,12 @@ from selfright.server.service import Service, check_count, prompt_field
 from selfright.text.chat.prompt import template_variables
 from selfright.text.chat.reply import PreparedChat
 from selfright.text.parsers.events import Content, Event, Reasoning, ToolCall, joined_calls
-from selfright.text.parsers.reasoning import Thinking
 from selfright.text.parsers.reply_parser import ReplyParser
 
 if TYPE_CHECKING:
     from selfright.frontend.requests.request import Request
     from selfright.frontend.stream import OutputStream
+    from selfright.text.tokenization.tokenizer import Tokenizer
 
 # transformers reads these from the same keywords as a template's variables.
 _TOKENIZER_OPTIONS = ("padding", "truncation", "max_length", "return_tensors")
@@ -198,6 +193,12 @@ class Generation:
         return events, "tool_calls" if has_called else reason
 
 
+def prompt_text(tokenizer: Tokenizer, request: Request) -> str:
+    if request.prompt is None or request.params.truncate_prompt_tokens is not None:
+        return str(tokenizer.decode(request.prompt_token_ids))
+    return request.prompt
+
+
 async def start_chat(
     service: Service, body: ChatCompletionRequest, reply_id: str, prompts_only: bool = False
 ) -> Generation:
@@ -232,20 +233,18 @@ def prepare_chat(
     )
     params.structured_outputs = chat.structured_outputs
     params.keep_special_tokens = chat.keep_special_tokens
-    if (thoughts := chat.expected.reasoning_format) and (ends := chat.expected.thought_ends):
-        begun = chat.expected.thinking is Thinking.OPEN
-        params.thought_markers = ThoughtMarkers(thoughts.start, ends, begun)
-    else:
+    params.thought_markers = chat.expected.thought_markers
+    if params.thought_markers is None:
         params.thinking_token_budget = None  # the reply has no reasoning
     prompt: dict[str, Any] = {"prompt": chat.prompt.text}
     if embeddings.blocks:
         spliced = embeddings.prompt(service, chat.prompt.text, bool(body.add_special_tokens))
         prompt = {"prompt_embeds": spliced}
     if body.kv_transfer_params and (ids := body.kv_transfer_params.prompt_token_ids) is not None:
-        if not service.options.enable_prompt_token_ids or chat.prompt.images:
+        if not service.options.enable_prompt_token_ids or chat.prompt.images or embeddings.blocks:
             raise RequestError(
                 "kv_transfer_params.prompt_token_ids needs --enable-prompt-token-ids, "
-                "and messages with no images.",
+                "and messages with no images or embeddings.",
                 "kv_transfer_params.prompt_token_ids",
             )
         prompt = {"prompt_token_ids": ids}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from selfright.text.markers import MARKERS
 from selfright.text.stop_strings import StopStrings
-from selfright.text.thought_tracker import ThoughtTracker
+from selfright.text.thought_tracker import tracker_for
 
 if TYPE_CHECKING:
     from selfright.sampling_params import SamplingParams
@@ -36,7 +36,8 @@ class Detokenizer:
         self._unstoppable = params.min_tokens  # tokens still to come that no stop string may end
         self._prefix = self._stops.start
         self._held = ""
-        self._thought = params.thought_markers and ThoughtTracker(params.thought_markers)
+        self._thought = tracker_for(params.thought_markers) if self._stops else None
+        self._marks = (*params.keep_special_tokens, *([self._thought.end] if self._thought else ()))
 
     def add(self, token_id: int) -> str:
         """The text that this token releases. Nothing follows once `stop` is set."""
@@ -85,7 +86,7 @@ class Detokenizer:
         return token if self._include_stop else (self._held + unshown)[: -len(match)]
 
     def _release(self, text: str) -> str:
-        """A stop string is meant for the answer, unless it spells out the end of the thought."""
+        """A stop string is meant for the answer, unless it spells out a mark of the format."""
         thought = self._thought
         answered = thought.add(text) - len(text) if thought else 0  # before this text
         for count, character in enumerate(text, 1):
@@ -93,7 +94,11 @@ class Detokenizer:
             match = self._prefix.match
             if match is None or self._unstoppable >= 0:
                 continue
-            if not thought or len(match) <= answered + count or thought.end in match:
+            if (
+                not thought
+                or len(match) <= answered + count
+                or any(m in match for m in self._marks)
+            ):
                 self.stop = match
                 text = self._held + text[:count]
                 return text if self._include_stop else text[: -len(self.stop)]

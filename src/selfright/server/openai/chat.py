@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from selfright.protocol.errors import RequestError
 from selfright.server.bodies import BatchChatRequest, ChatCompletionRequest
-from selfright.server.generation import Delta, Generation, prepare_chat
+from selfright.server.generation import Delta, Generation, prepare_chat, prompt_text
 from selfright.server.http.replies import check_reply_size, encoded
 from selfright.server.openai.chunks import ReplyWriter, reply_header, token_names
 from selfright.server.openai.logprobs import chat_logprobs, prompt_logprobs
@@ -129,11 +129,7 @@ class _Reply:
     def about_prompt(self) -> dict[str, Any]:
         """Null in the reply to several conversations."""
         body, (request, *others) = self._body, self._generation.requests
-        text = None
-        if body.return_prompt_text:
-            text = request.prompt
-            if text is None or body.truncate_prompt_tokens is not None:
-                text = self._service.tokenizer.decode(request.prompt_token_ids)
+        text = prompt_text(self._service.tokenizer, request) if body.return_prompt_text else None
         with_ids = body.return_token_ids and not others
         return {
             "prompt_token_ids": request.prompt_token_ids if with_ids else None,

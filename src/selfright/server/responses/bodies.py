@@ -121,16 +121,14 @@ class ResponsesRequest(SingleReplyBody, kw_only=True):
     store: bool | None = None
     background: bool | None = None
     metadata: Metadata | None = None
+    enable_response_messages: bool | None = None
 
     REFUSED: ClassVar[dict[str, str]] = {
         **SingleReplyBody.REFUSED,
         "conversation": "use previous_response_id",
         "prompt": "send the prompt's text as instructions or input",
         "messages": "send them as input",
-        **dict.fromkeys(
-            ("enable_response_messages", "previous_input_messages"),
-            "a conversation is its input and output items",
-        ),
+        "previous_input_messages": "a conversation is its input and output items",
     }
 
     @property

@@ -16,6 +16,7 @@ from selfright.server.http.failures import HttpError, openai_envelope
 from selfright.server.http.replies import encoded, event
 from selfright.server.openai.logprobs import TokenNames, chat_logprobs
 from selfright.server.responses.bodies import ResponsesRequest
+from selfright.server.responses.raw_messages import RawMessages
 from selfright.server.responses.tools import ToolSet
 from selfright.text.parsers.events import Content, Reasoning, ToolCall, joined_calls
 
@@ -81,12 +82,18 @@ class ResponseReply:
     """Each method that changes the response returns the events that tell of it."""
 
     def __init__(
-        self, response: Object, generation: Generation, tools: ToolSet, names: TokenNames
+        self,
+        response: Object,
+        generation: Generation,
+        tools: ToolSet,
+        names: TokenNames,
+        raw: RawMessages | None = None,
     ) -> None:
         self._response = response
         self._generation = generation
         self._tools = tools
         self._names = names
+        self._raw = raw
         self._sequence = 0
         self._open: Object | None = None  # the message or reasoning item that is being written
         self._texts: list[str] = []  # its text so far
@@ -128,6 +135,8 @@ class ResponseReply:
 
     def _add(self, delta: Delta) -> list[bytes]:
         self._note_logprobs(delta)
+        if self._raw:
+            self._raw.add(delta.token_ids)
         events = []
         for part in delta.events:
             events += self._call(part) if isinstance(part, ToolCall) else self._write(part)
@@ -235,6 +244,8 @@ class ResponseReply:
         events = self._close("completed" if status == "completed" else "incomplete")
         usage = self._generation.usage
         self._response["status"] = status
+        if self._raw:
+            self._response |= self._raw.finish()
         self._response["usage"] = {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},

@@ -15,6 +15,7 @@ from selfright.server.http.failures import HttpError
 from selfright.server.http.replies import EventStream, json_reply
 from selfright.server.openai.logprobs import TokenNames
 from selfright.server.responses.bodies import Item, ResponsesRequest
+from selfright.server.responses.raw_messages import RawMessages
 from selfright.server.responses.reply import ResponseReply, new_response, response_id_of
 from selfright.server.responses.request import input_items, is_reference, to_chat_request
 from selfright.server.responses.run import Run
@@ -53,7 +54,9 @@ async def create(call: Call, body: ResponsesRequest) -> Response:
         error.param = "input" if error.param == "messages" else error.param
         raise
     response = new_response(body, tools, response_id, model, generation)
-    reply = ResponseReply(response, generation, tools, TokenNames(service.tokenizer))
+    tokenizer, [request] = service.tokenizer, generation.requests
+    raw = RawMessages(tokenizer, request) if body.enable_response_messages else None
+    reply = ResponseReply(response, generation, tools, TokenNames(tokenizer), raw)
     run = Run(reply, generation, store, stored if body.store is not False else None)
     if body.background:
         room = service.engine.max_model_len - generation.usage.prompt_tokens

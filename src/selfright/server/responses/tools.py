@@ -73,26 +73,33 @@ class ToolSet:
     def for_chat(self) -> tuple[list[Object] | None, Object | str]:
         """The tools and the tool choice, as chat completions have them."""
         choice = self._choice
-        names = list(self._offered)
         chosen: Object | str
         if isinstance(choice, str):
             chosen = choice
         elif choice.type == "allowed_tools":
-            allowed = set(map(_name_of, required(choice.tools, "tool_choice.tools")))
+            listed: list[ResponseTool] = required(choice.tools, "tool_choice.tools")
+            allowed = {_name_of(tool) for tool in listed if not _is_hosted(tool)}
+            known = {
+                n for tool, group, _ in self._offered.values() for n in (_name_of(tool), group)
+            }
+            for unknown in filter(None, allowed - known):
+                raise RequestError(
+                    f"tool_choice names {unknown[:100]!r}, which is not among the tools.",
+                    "tool_choice",
+                )
             names = [
-                name
+                {"name": name}
                 for name, (tool, namespace, _) in self._offered.items()
                 if _name_of(tool) in allowed or (namespace and namespace in allowed)
             ]
-            chosen = choice.mode or "auto"
+            chosen = {"type": "allowed_tools", "mode": choice.mode, "tools": names}
         else:
             wanted = client_tool_name(choice.type) or required(choice.name, "tool_choice.name")
             inner = (name for name, (tool, *_) in self._offered.items() if tool.name == wanted)
             name = wanted if wanted in self._offered else next(inner, wanted)
             chosen = {"type": "function", "function": {"name": name}}
         functions, introduced = [], set()
-        for name in names:
-            tool, namespace, purpose = self._offered[name]
+        for name, (tool, namespace, purpose) in self._offered.items():
             functions.append(_function(name, tool, None if namespace in introduced else purpose))
             introduced.add(namespace)
         return functions or None, chosen

@@ -135,11 +135,11 @@ class ChatFormat:
             thought = self._thought(grammar, thoughts, thinking)
             if thoughts.channels and (resumed or not continue_final_message):
                 header = _header(grammar, thoughts.channels)
+        # A model that never learnt calls does not know when to stop making them, and invents names.
+        traits = traits_of(compile_template(source))
+        knows_calls = traits.tools or traits.calls
         if constrained and (thought or header or covers_all or choice.tools):
-            # A model that never learnt calls does not know when to stop making them.
-            traits = traits_of(compile_template(source))
-            several = choice.parallel and (traits.tools or traits.calls)
-            allowed = replace(choice, parallel=several)
+            allowed = replace(choice, parallel=choice.parallel and knows_calls)
             answer = _answer(grammar, structured_outputs, allowed, calls, header)
             whole = grammar.compile(f"{thought} ({answer})")
             structured_outputs = StructuredOutputsParams(grammar=whole)
@@ -150,6 +150,7 @@ class ChatFormat:
             tools=choice.schemas,
             parallel=choice.parallel,
             enforced=choice.enforced,
+            only_offered=choice.narrowed or not knows_calls,
             resumed=resumed,
         )
         begun = thoughts.channels.begun_in(prompt.text) if thoughts and thoughts.channels else ""

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from selfright.protocol.errors import RequestError
 from selfright.text.grammar.builder import Grammar
+from selfright.text.parsers.parameter_types import ANY, declared_names, parameter_types
 from selfright.text.parsers.parameters import branches
 
 _OPENS_AN_OBJECT = {
@@ -28,10 +29,12 @@ class ToolChoice:
     tools: dict[str, dict[str, Any]]  # the functions that may be called, by name
     required: bool
     parallel: bool
+    narrowed: bool = False  # the prompt lists other tools too
 
     @property
     def enforced(self) -> bool:
-        return self.required or any(tool.get("strict") for tool in self.tools.values())
+        is_strict = any(tool.get("strict") for tool in self.tools.values())
+        return self.required or self.narrowed or is_strict
 
     @property
     def schemas(self) -> dict[str, dict[str, Any]]:
@@ -52,6 +55,7 @@ class ToolChoice:
 
 def read_tool_choice(choice: Any, offered: list[dict[str, Any]], parallel: bool) -> ToolChoice:
     tools = {tool["function"]["name"]: tool["function"] for tool in offered}
+    listed = len(tools)
     if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
         allowed = choice.get("allowed_tools", choice)
         if not isinstance(allowed, Mapping) or not isinstance(allowed.get("tools"), list):
@@ -65,7 +69,8 @@ def read_tool_choice(choice: Any, offered: list[dict[str, Any]], parallel: bool)
         _refuse("it must be 'auto', 'none', 'required' or a named function")
     if choice == "required" and not tools:
         _refuse("it demands a call, but there are no tools")
-    return ToolChoice({} if choice == "none" else tools, choice == "required", parallel)
+    tools = {} if choice == "none" else tools
+    return ToolChoice(tools, choice == "required", parallel, narrowed=0 < len(tools) < listed)
 
 
 def _refuse(problem: str) -> NoReturn:
@@ -93,14 +98,25 @@ def _closed(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _names_and_types(schema: dict[str, Any]) -> dict[str, Any]:
-    """Types stay, since some formats write a string differently from other values."""
-    properties = schema.get("properties")
-    if not isinstance(properties, dict):
+    """Types stay, since some formats write a string differently from other values.
+
+    So does `required`: parameters come in their order, and one that is passed over is lost.
+    """
+    names, required = declared_names(schema), schema.get("required")
+    if not names and not isinstance(schema.get("properties"), dict):
         return {}
 
     def loosened(name: str) -> dict[str, Any]:
         types = [branch.get("type") for branch in branches(schema, name)]
         known = types and all(kind in _TYPES for kind in types)
-        return {"type": sorted(set(map(str, types)))} if known else {}
+        found = set(map(str, types)) if known else parameter_types(schema, name)
+        return {} if found == ANY else {"type": sorted(found)}
 
-    return {"properties": {name: loosened(name) for name in properties}}
+    is_open = (
+        "patternProperties" in schema or schema.get("additionalProperties", False) is not False
+    )
+    return {
+        "properties": {name: loosened(name) for name in names},
+        "required": [name for name in names if isinstance(required, list) and name in required],
+        "additionalProperties": is_open,
+    }

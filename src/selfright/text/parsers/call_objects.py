@@ -12,6 +12,7 @@ from selfright.text.parsers.json_values import (
     read_key,
     read_value,
 )
+from selfright.text.parsers.parameter_types import declared_names
 from selfright.text.parsers.reader import MalformedError, Reader, Reading
 from selfright.text.parsers.tool_format import CallPiece, Emit, Schemas, call_from_object
 
@@ -45,14 +46,22 @@ def read_call(reader: Reader, tools: Schemas, emit: Emit, tagged: bool = True) -
         members = inner
     if not _is_name(members.get("name"), tools, tagged):
         raise MalformedError
-    declared = tools.get(members["name"], {}).get("properties")
+    declared = declared_names(tools.get(members["name"], {}))
     given = next((members[key] for key in ARGUMENT_KEYS if key in members), None)
     if given is None and declared:
         if not tagged:
             raise MalformedError
-        if isinstance(declared, dict):  # they may stand beside the name
-            given = {k: v for k, v in members.items() if k in declared and k != "name"}
-    emit(call_from_object({"name": members["name"], "arguments": given}))
+        given = _misplaced_arguments(members, declared)
+    emit(call_from_object({"name": members["name"], "arguments": {} if given == [] else given}))
+
+
+def _misplaced_arguments(members: dict[str, Any], declared: list[str]) -> dict[str, Any]:
+    """They may stand beside the name, or under another key, such as "input"."""
+    if beside := {key: members[key] for key in members if key in declared and key != "name"}:
+        return beside
+    others = {key: members[key] for key in members if key not in (*_LABELS, *ARGUMENT_KEYS)}
+    objects = [value for value in others.values() if isinstance(value, dict)]
+    return objects[0] if len(objects) == 1 else others
 
 
 def read_calls(reader: Reader, tools: Schemas, emit: Emit, tagged: bool = True) -> Reading[None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from selfright.text.parsers.delimiter import NEVER, any_of, literally
+from selfright.text.parsers.delimiter import any_of
 from selfright.text.parsers.events import Content, Reasoning
 from selfright.text.parsers.reader import Reading
 from selfright.text.parsers.reasoning import Channels
@@ -26,9 +26,7 @@ class ChannelParser(ReplyParser):
     ) -> None:
         super().__init__(expected, token_bytes)
         self._channels = channels
-        calls = expected.tool_format
-        opening = calls and (calls.opening.pattern if calls.opening else literally(calls.openers))
-        self._call_opening = any_of(opening or NEVER)
+        self._call_opening = any_of(expected.call_opening)
         openings = (channels.thought.opening, channels.answer.opening, channels.anchor)
         self._openings = any_of(self._call_opening.pattern, *openings)
         self._seen: set[type[Content | Reasoning]] = set()
@@ -81,3 +79,5 @@ class ChannelParser(ReplyParser):
         yield from reader.pass_to(any_of(f"(?:{closing}){fits}"), write, spare_cut_off=True)
         if not (yield from reader.read_match(close)):
             yield from reader.pass_on((), write)
+            if kind is Content and self._blanks and not self._after_marker:  # no mark follows them
+                self._events.append(Content("".join(self._blanks)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from selfright.protocol.errors import RequestError
 from selfright.text.grammar.builder import Grammar
@@ -11,26 +12,34 @@ from selfright.text.parsers.delimiter import plain_text, unescaped
 from selfright.text.parsers.reader import MalformedError, Reader, Reading
 from selfright.text.parsers.reasoning import Channels, ReasoningFormat
 from selfright.text.parsers.response_template import Field, ResponseTemplate
+from selfright.text.parsers.shown_spelling import shown_spelling
+from selfright.text.parsers.spelling import Spelling
 from selfright.text.parsers.tool_format import Call, Emit, Schemas, ToolFormat, whole_calls
 
 _EXAMPLE = Call("get_weather", {"city": "Oslo", "days": 3})
-_EXAMPLE_TOOL = {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
+_LISTS = {"hours": [1, {"at": "noon", "dry": True}]}
+_TYPES = {"city": "string", "days": "integer", "hours": "array"}
+_EXAMPLE_TOOL = {"properties": {name: {"type": kind} for name, kind in _TYPES.items()}}
 _UNWRITABLE = (
-    "this model's response_template says how to read a call, but not how to write one. "
-    "If its format is built in, name it with --tool-call-parser"
+    "this model's response_template says how to read a call, and its chat template does not "
+    "show how to write one. If its format is built in, name it with --tool-call-parser"
 )
 
 
 class DeclaredTools(ToolFormat):
-    """`twin` is the format that the chat template suggests, if it writes what this one reads."""
+    """`twin` is the format that the chat template suggests, if it writes what this one reads.
+
+    With none, calls are written as the chat template itself writes them.
+    """
 
     name = "hf"
 
     def __init__(self, field: Field, shown: ToolFormat) -> None:
-        super().__init__()
+        super().__init__(shown.template)
+        self._field = field
         self._calls = DeclaredCalls(field)
         self.opening = self._calls.opening
-        self.twin = shown if self._reads(shown.write([_EXAMPLE])) else None
+        self.twin = shown if self._reads(shown, [_EXAMPLE]) else None
         patterns = (field.opening, field.closing, field.content_args.tag_pattern or "")
         self.markers = (*map(unescaped, patterns), *sum(field.content_args.string_delims, ()))
         self.markers += self.twin.markers if self.twin else ()
@@ -39,22 +48,28 @@ class DeclaredTools(ToolFormat):
         return self._calls.read(reader, tools, emit)
 
     def write(self, calls: Sequence[Call]) -> str:
-        if self.twin is None:
-            raise RequestError(f"The chat template has no place for calls, and {_UNWRITABLE}.")
-        return self.twin.write(calls)
+        if (writer := self.twin or self._spelling) is None:
+            raise RequestError(f"Tools and calls cannot be shown to the model: {_UNWRITABLE}.")
+        return writer.write(calls)
 
     def grammar(self, grammar: Grammar, tools: Schemas, parallel: bool) -> dict[str, str]:
-        if self.twin is None:
+        if self.twin:
+            return self.twin.grammar(grammar, tools, parallel)
+        if self._spelling is None:
             grammar.refuse(_UNWRITABLE)
-        return self.twin.grammar(grammar, tools, parallel)
+        return {self._spelling.opener: self._spelling.after_opener(grammar, tools, parallel)}
 
-    def _reads(self, text: str) -> bool:
-        found = self._calls.opening.search(text)
+    @cached_property
+    def _spelling(self) -> Spelling | None:
+        guess = shown_spelling(self._field, self.template)
+        calls = [_EXAMPLE, Call(_EXAMPLE.name, {}), Call(_EXAMPLE.name, _LISTS)]
+        return guess if guess and self._reads(guess, calls) else None
+
+    def _reads(self, writer: ToolFormat | Spelling, calls: list[Call]) -> bool:
+        found = self._calls.opening.search(text := writer.write(calls))
         try:
             tools = {_EXAMPLE.name: _EXAMPLE_TOOL}
-            return bool(
-                found and whole_calls(text[found.start() :], self.read, tools) == [_EXAMPLE]
-            )
+            return bool(found and whole_calls(text[found.start() :], self.read, tools) == calls)
         except MalformedError:
             return False
 

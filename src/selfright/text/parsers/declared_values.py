@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
+
+from msgspec.structs import replace
 
 from selfright.text.parsers.delimiter import NEVER, any_of
 from selfright.text.parsers.json_values import read_value
@@ -20,26 +23,41 @@ _PLACEHOLDER = re.compile(r"\{(\w+(?:\.\w+)*)\}")
 
 def calls_in(field: Field, text: str, groups: dict[str, Any], tools: Schemas) -> list[Call]:
     """`groups` are those that the field's patterns captured."""
+    options = field.content_args
+    calls = _calls(field, options, text, groups)
+    if options.value_parser_by:  # the model has said which values are strings
+        return calls
+    written, parser = calls, options.value_parser
+    if parser and parser.name == "json" and parser.args.allow_non_json:  # 42 may mean "42"
+        as_text = replace(options, value_parser=replace(parser, name="text"))
+        with suppress(MalformedError):
+            written = _calls(field, as_text, text, groups)
+    pairs = zip(calls, written, strict=False)
+    return [_typed(call, bare, tools.get(call.name, {})) for call, bare in pairs]
+
+
+def _calls(field: Field, options: ContentOptions, text: str, groups: dict[str, Any]) -> list[Call]:
     try:
-        value = _value(text, ValueParser(field.content, field.content_args))
+        value = _value(text, ValueParser(field.content, options))
         if field.transform_each:
             value = [_transformed(field.transform, groups | item) for item in value]
         elif field.transform is not None:
             value = _transformed(field.transform, groups | {"content": value})
         listed = value if isinstance(value, list) else [value]
-        calls = [call_from_object(call.get("function", call)) for call in listed]
+        return [call_from_object(call.get("function", call)) for call in listed]
     except (AttributeError, LookupError, TypeError, ValueError):  # it has another shape
         raise MalformedError from None
-    if field.content_args.value_parser_by:  # the model has said which values are strings
-        return calls
-    return [_typed(call, tools.get(call.name, {})) for call in calls]
 
 
-def _typed(call: Call, tool: dict[str, Any]) -> Call:
+def _typed(call: Call, written: Call, tool: dict[str, Any]) -> Call:
+    """`written` is the same call, with each value as text if strings are written bare."""
+
     def typed(key: str, value: Any) -> Any:
         types = parameter_types(tool, key)
-        is_settled = not isinstance(value, str) or "string" in types
-        return value if is_settled else typed_value(value, branches(tool, key), types)
+        if isinstance(value, str) == ("string" in types):
+            return value
+        text = value if isinstance(value, str) else written.arguments.get(key)
+        return typed_value(text, branches(tool, key), types) if isinstance(text, str) else value
 
     return Call(call.name, {key: typed(key, value) for key, value in call.arguments.items()})
 

@@ -37,8 +37,9 @@ def parameter_types(tool: dict[str, Any], name: str) -> Types:
     return walk.allowed(tool, lambda schema: walk.of_member(schema, name), _NONE) or ANY
 
 
-def declared_names(tool: dict[str, Any]) -> set[str]:
-    names: set[str] = set()
+def declared_names(tool: dict[str, Any]) -> list[str]:
+    """In the schema's order."""
+    names: dict[str, Any] = {}
 
     def note(schema: dict[str, Any]) -> Types:
         if isinstance(properties := schema.get("properties"), dict):
@@ -46,7 +47,7 @@ def declared_names(tool: dict[str, Any]) -> set[str]:
         return ANY
 
     _Walk(tool).allowed(tool, note, ANY)
-    return names
+    return list(names)
 
 
 class _Walk:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from selfright.sampling_params import ThoughtMarkers
+from selfright.text.parsers.delimiter import NEVER, literally
 from selfright.text.parsers.events import Content, Event, Reasoning, ToolCall
 from selfright.text.parsers.reader import MalformedError, Reader, Reading
 from selfright.text.parsers.reasoning import ReasoningFormat, Thinking
@@ -24,6 +26,7 @@ class ExpectedReply:
     tools: Schemas = field(default_factory=dict)
     parallel: bool = True  # otherwise calls after the first are left out
     enforced: bool = False  # a grammar holds what follows the reasoning
+    only_offered: bool = False  # a call of any other name is content
     resumed: bool = False  # the prompt ends in mid-thought, so blanks at the start count
 
     @property
@@ -33,6 +36,27 @@ class ExpectedReply:
         if self.tool_format is None or self.enforced:  # or a call could slip past the grammar
             return (self.reasoning_format.end,)
         return (self.reasoning_format.end, *self.tool_format.ends_thinking)
+
+    @property
+    def call_opening(self) -> str:
+        """A pattern."""
+        if (calls := self.tool_format) is None:
+            return NEVER
+        return calls.opening.pattern if calls.opening else literally(calls.openers) or NEVER
+
+    @property
+    def thought_markers(self) -> ThoughtMarkers | None:
+        """None if the reply has no reasoning."""
+        if (thoughts := self.reasoning_format) is None or not self.thought_ends:
+            return None
+        markers = ThoughtMarkers(thoughts.start, self.thought_ends, self.thinking is Thinking.OPEN)
+        if (parts := thoughts.channels) is None:
+            return markers
+        openings = (
+            f"{self.call_opening}|(?P<thought>{parts.thought.opening})|{parts.answer.opening}"
+        )
+        header = rf"(?:\s*(?:{parts.anchor}))?\s*(?:{openings})"
+        return markers._replace(header=header, answer_end=parts.answer.closing)
 
     def counting(self, openers: tuple[str, ...]) -> tuple[str, ...]:
         """Without those that would let a call slip past the grammar."""
@@ -185,7 +209,8 @@ class ReplyParser:
     def _new_call(self, name: str) -> ToolCall:
         """One that is to be left out gets an index past the last."""
         assert self._expected.tool_format is not None
-        if name != name.encode(errors="replace").decode():
+        is_unknown = self._expected.only_offered and name not in self._expected.tools
+        if is_unknown or name != name.encode(errors="replace").decode():
             raise MalformedError
         self._after_call = True
         # Text on both sides of a call stays apart: one of the two runs of blanks is kept.

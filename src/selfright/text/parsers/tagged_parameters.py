@@ -58,7 +58,7 @@ class TaggedParameters:
             emit(CallPiece(name, text))
 
         tool = tools.get(name, {})
-        awaited, before = declared_names(tool), "{"
+        awaited, before = set(declared_names(tool)), "{"
         while True:
             yield from reader.pass_to(self._next, len) if self._skips_text else reader.spaces()
             if not (found := (yield from reader.read_match(self._head))):
