@@ -56,12 +56,12 @@ def main() -> None:
     )
     parser.add_argument("--streams", type=int, default=16, help="long streams; 0 skips them")
     parser.add_argument("--context", type=int, default=3000, help="their prompts' tokens")
-    parser.add_argument("--ranks", type=int, default=1, help="the tensor-parallel size")
+    parser.add_argument("--ranks", type=int, default=1, help="the stages of a pipeline")
     arguments = parser.parse_args()
     subject, results = Subject.named(arguments.model), []
     cases = [(1, _SHORT_PROMPT, arguments.rounds), (4, _SHORT_PROMPT, arguments.rounds)]
     cases += [(arguments.streams, arguments.context, 1)]
-    flags = "--tensor-parallel-size", str(arguments.ranks)
+    flags = "--pipeline-parallel-size", str(arguments.ranks)
     threads = max(arguments.threads // arguments.ranks, 1)
     for precision in arguments.precision:
         print(f"{subject.name}, {precision}: seconds from SIGKILL to a stream's next token")

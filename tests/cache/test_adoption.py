@@ -11,7 +11,7 @@ from selfright.cache import lasting
 from selfright.protocol.config import SpeculativeConfig
 from tests.cache.support import flip, request, start
 from tests.support.step_loop import sequence
-from tests.support.wide import fewer
+from tests.support.wide import fewer, wide_only
 from tests.test_same_bits import tokens
 
 FAMILIES = ["llama", "gemma3", "deepseek_v3", "qwen3_5"]
@@ -46,7 +46,7 @@ def test_all_that_was_committed_is_adopted(family, dtype, file):
     assert client.totals["prefix_hits"] == (112 if family == "qwen3_5" else 114)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", *wide_only("llama", "deepseek_v3")])
 def test_whatever_was_scribbled_on_is_computed_again(family, file):
     rng, hits = random.Random(0), []
     [whole] = start(family).run(request())
@@ -65,7 +65,7 @@ def test_whatever_was_scribbled_on_is_computed_again(family, file):
     assert min(hits) < 96 and max(hits) > 0
 
 
-@pytest.mark.parametrize("family", ["gemma3", "mistral", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", *wide_only("mistral")])
 def test_deaths_among_preemptions_drafts_and_reads_from_disk(family, file, tmp_path):
     rng, alone, stems = random.Random(0), start(family), [tokens(seed, 120) for seed in (1, 2, 3)]
     options = {"num_gpu_blocks_override": 14, "states": 6, "max_num_batched_tokens": 40}

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from selfright.cache.allocation import Allocation
 from selfright.cache.keys import PageKeys
@@ -43,10 +43,12 @@ class OffloadingCache(LastingCache):
         self._found: WeakKeyDictionary[PageKeys, Future[list[bytes]]] = WeakKeyDictionary()
         self._look_ups: deque[tuple[float, Future[list[bytes]]]] = deque()  # that may be under way
         self._restoring: tuple[PageKeys, Iterator[bool]] | None = None
+        self._sought: WeakSet[PageKeys] = WeakSet()  # no others are worth writing
         self._awaited = False  # in this step
         self._unsaved: list[tuple[PageKeys, int, list[int]]] = []
 
     def expect(self, keys: PageKeys, limit: int) -> None:
+        self._sought.add(keys)
         if not (reach := self._pages_within(limit)) or self._disk_is_stuck():
             return
         _ = keys[reach - 1]  # so that the reader's thread only reads them
@@ -120,6 +122,8 @@ class OffloadingCache(LastingCache):
 
     def _save(self, allocation: Allocation) -> None:
         """Once the step's pages are sealed."""
+        if allocation.keys not in self._sought:
+            return
         pages = allocation.computed // self.page_size
         ends = {pages, *(at // self.page_size for at in allocation.snapshot_positions)}
         self._unsaved.append((allocation.keys, pages, sorted(ends)))

@@ -123,6 +123,8 @@ def record(
     limits = step_limits(config, whole, context)  # only one rank has the tower, but all must agree
     # Ranks share their page tables, so those are chosen for the whole model.
     windows = () if shard.is_whole else choose_tables(ops.record(whole.forward), context)
+    if isinstance(whole, Transformer) and whole.draft_head:
+        windows = (None,)  # the head's own program reads a batch's pages as one table
 
     def forward(operations: ops.Ops) -> Outputs:
         nonlocal windows
