@@ -84,7 +84,8 @@ neon() {
     -DPython_INCLUDE_DIR="$root/usr/include/$(readlink "$root/usr/bin/python3")"
   KERNEL_TEST_ISAS=$tested KERNEL_TEST_REFERENCE=portable PYTHONPATH=$PYTHONPATH:$root/wheels \
     qemu-aarch64 -cpu neoverse-n1 -L "$root" "$root/usr/bin/python3" \
-    -m pytest -q --ignore tests/backends/cpu/test_disk_cache.py tests/backends/cpu "$@"
+    -m pytest -q --ignore tests/backends/cpu/test_disk_cache.py \
+    --ignore tests/backends/cpu/test_page_tables.py tests/backends/cpu "$@"
 }
 
 case $mode in

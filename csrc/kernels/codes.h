@@ -20,7 +20,8 @@ INLINE U8 read_codes(int bits, const std::byte* lines, int word) {
     const U16 stored = load<U16>(lines + (first_line + word * width / 8) * kPanelLine);
     const int from = word * width % 8;
     const U16 moved = from >= to ? stored >> (from - to) : stored << (to - from);
-    return moved & uint16_t(0x0101 * ((1 << width) - 1) << to);
+    const uint16_t mask = uint16_t(0x0101 * ((1 << width) - 1) << to);
+    return moved & mask;
   };
   const int low = low_bits(bits);
   return U8(bits > low ? field(0, low, 0) | field(low, bits - low, low) : field(0, low, 0));
