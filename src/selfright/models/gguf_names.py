@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from selfright.ops.matrices import Matrix
+from selfright.weights.gguf.layout import StoredLayer
+from selfright.weights.gguf.restoring import joined
+
 _STILL = 1e20  # a frequency with a divisor above this stands still
 
 
@@ -23,6 +27,12 @@ def numbered_expert_names(module: str) -> dict[str, str]:
     """As Mixtral names them."""
     experts = mlp_names(f"{module}.experts", "_exps", ("w1", "w3", "w2"))
     return experts | in_layers({f"{module}.gate": "ffn_gate_inp"})
+
+
+def gates_and_ups(layer: StoredLayer) -> Matrix:
+    """One stack of experts, in which each has its gate and then its up projection."""
+    parts = [layer["ffn_gate_exps.weight"], layer["ffn_up_exps.weight"]]
+    return joined(parts, layer.config["num_local_experts"])
 
 
 def layer_types(marks: Iterable[Any], marked: str, other: str = "full_attention") -> list[str]:

@@ -75,7 +75,6 @@ class GptOss(Llama):
             "truncate": False,
         },
     }
-    inert_settings = ("experts_per_token",)  # it repeats num_experts_per_tok
 
     def window(self, index: int) -> int | None:
         slides = self.layer_is(index, "sliding_attention", default=index % 2 == 0)

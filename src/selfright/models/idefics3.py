@@ -12,7 +12,7 @@ class Idefics3(Llama):
     model_types = ("idefics3", "smolvlm")
     body_names = ("model.text_model", "text_model", "model")
     # Only the tower reads the first. The others were left by the code that trained it.
-    inert_settings = ("scale_factor", "pixel_shuffle_factor", "neftune_noise_alpha")
+    inert_settings = ("scale_factor", "pixel_shuffle_factor")
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)

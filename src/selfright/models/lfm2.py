@@ -59,8 +59,6 @@ class Lfm2(Llama):
         "tie_word_embeddings": True,
         "block_ffn_dim_multiplier": 1.0,
     }
-    # Copies of other keys, under the names of Liquid's own code.
-    inert_settings = ("block_norm_eps", "conv_dim*", "num_heads")
     final_norm_name = "embedding_norm"
     eps_key = "norm_eps"
 

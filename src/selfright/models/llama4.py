@@ -15,10 +15,8 @@ from selfright.models.llama import GGUF_MODULES
 from selfright.models.smollm3 import SmolLM3
 from selfright.models.source import Scope, Source
 from selfright.ops import Rope, Router
-from selfright.ops.matrices import Matrix
 from selfright.protocol.errors import CheckpointError
-from selfright.weights.gguf.layout import GgufLayout, StoredLayer
-from selfright.weights.gguf.restoring import joined
+from selfright.weights.gguf.layout import GgufLayout
 from selfright.weights.precision import mlp_output_role
 
 
@@ -26,11 +24,6 @@ def _implied_by_gguf(config: Mapping[str, Any]) -> dict[str, Any]:
     if "num_local_experts" not in config:
         raise CheckpointError("Of llama4, Selfright reads only GGUF files with experts.")
     return {"use_qk_norm": config["num_local_experts"] != 128}  # which is Maverick
-
-
-def _gates_and_ups(layer: StoredLayer) -> Matrix:
-    parts = [layer["ffn_gate_exps.weight"], layer["ffn_up_exps.weight"]]
-    return joined(parts, layer.config["num_local_experts"])
 
 
 class Llama4(SmolLM3):
@@ -53,7 +46,7 @@ class Llama4(SmolLM3):
             "attention.rope_pattern": "no_rope_layers",
         },
         implied=_implied_by_gguf,
-        restored={"model.layers.*.feed_forward.experts.gate_up_proj": _gates_and_ups},
+        restored={"model.layers.*.feed_forward.experts.gate_up_proj": names.gates_and_ups},
     )
     defaults: ClassVar = {
         "head_dim": 128,
@@ -62,8 +55,10 @@ class Llama4(SmolLM3):
         "rope_theta": 500000.0,
         "attention_chunk_size": 8192,
     }
-    # Each is read where a layer of its kind exists.
-    inert_settings = ("attn_temperature_tuning", "attn_scale", "floor_scale")
+    inert_settings = (
+        *("attn_temperature_tuning", "attn_scale", "floor_scale"),  # of layers without rope, if any
+        "nope_layer_interval",  # in the first configs, beside the list that it gives
+    )
     body_names = ("language_model.model", "model", "")
     head_names = ("language_model.lm_head", "lm_head")
 

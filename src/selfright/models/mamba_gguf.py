@@ -78,11 +78,6 @@ def _shared(layer: StoredLayer, kind: str) -> Matrix:
     return layer[f"ffn_{kind}{'_shexp' if layer.config['num_local_experts'] else ''}.weight"]
 
 
-def _gates_and_ups(layer: StoredLayer) -> Matrix:
-    parts = [layer["ffn_gate_exps.weight"], layer["ffn_up_exps.weight"]]
-    return joined(parts, layer.config["num_local_experts"])
-
-
 NEMOTRON_H = GgufLayout(
     "nemotron_h",
     "nemotron_h",
@@ -138,7 +133,7 @@ GRANITE_HYBRID = GgufLayout(
     LLAMA_GGUF.interleaved,
     restored={
         "model.layers.*.mamba.A_log": _a_log,
-        "model.layers.*.block_sparse_moe.input_linear.weight": _gates_and_ups,
+        "model.layers.*.block_sparse_moe.input_linear.weight": names.gates_and_ups,
         "model.layers.*.shared_mlp.input_linear.weight": lambda layer: joined(
             [_shared(layer, "gate"), _shared(layer, "up")]
         ),

@@ -15,7 +15,7 @@ class QwenWindows(Llama):
     """Qwen's sliding window is off unless asked for, and then spares the first layers."""
 
     defaults: ClassVar = {"sliding_window": 4096}
-    # Without use_sliding_window.
+    # Without use_sliding_window, which a config may leave out.
     inert_settings: ClassVar[Sequence[str]] = ("sliding_window", "max_window_layers", "layer_types")
 
     def window(self, index: int) -> int | None:

@@ -19,6 +19,7 @@ class Qwen3(QwenWindows):
     model_types = ("qwen3",)
     gguf = GgufLayout("qwen3", "qwen3", GGUF_MODULES)
     defaults: ClassVar = {**QwenWindows.defaults, "head_dim": 128}
+    inert_settings = (*QwenWindows.inert_settings, "*qk_*norm")  # it always has them
     has_qk_norms = True
 
 

@@ -159,7 +159,8 @@ def build_model(checkpoint: Checkpoint, config: EngineConfig, max_model_len: int
         # A model that is cut short for a trial may lose every layer that reads some key.
         if "num_hidden_layers" not in checkpoint.overrides:
             family, _ = _family_and_settings(checkpoint, config)
-            check_unread(text_settings(checkpoint.config, {}), read, family.inert_settings)
+            stated = text_settings(checkpoint.config, {})
+            check_unread(stated, read, family.inert_settings, max_model_len)
     if source.pooling and model.pooler is None:
         raise ConfigError(f"{name} cannot pool. Pass --runner generate.")
     checkpoint.check_all_used(ignore=source.ignored)

@@ -36,7 +36,7 @@ class NomicBert(_RotaryBert):
     architectures = ("NomicBertModel", "NomicBertForMaskedLM")
     model_types = ("nomic_bert",)
     # Ways to compute the same, the context's length, and scaling that starts only past it.
-    inert_settings = ("fused_*", "*_positions", "rotary_scaling_factor", "reorder_and_upcast_attn")
+    inert_settings = ("*_positions", "rotary_scaling_factor")
     body_names = ("", "nomic_bert", "bert")
     names = Names(
         embedding_norm="emb_ln",
@@ -87,7 +87,7 @@ class Gte(_RotaryBert):
     # Its first releases called it New.
     architectures = ("GteModel", "GteForMaskedLM", "NewModel", "NewForMaskedLM")
     model_types = ("gte", "new")
-    inert_settings = ("use_memory_efficient_attention", "logn_attention_clip1")
+    inert_settings = ("logn_attention_clip1",)
     body_names = ("", "new", "gte")
     names = Names(
         query="attention.qkv_proj",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import sys
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,8 +16,9 @@ from selfright.ops import Ops, StateSpace, Tensor
 from selfright.ops.matrices import Linear
 from selfright.weights.precision import with_role
 
-# As Python writes it, and as transformers does.
-_NO_LIMITS = ([0, math.inf], [0, {"__float__": "Infinity"}])
+# JSON has no infinity, so each writer has its own.
+_INFINITIES = (math.inf, {"__float__": "Infinity"}, "Infinity", None, 1e308, sys.float_info.max)
+_NO_LIMITS = [[0, each] for each in _INFINITIES]
 
 
 class MambaKeys(NamedTuple):
