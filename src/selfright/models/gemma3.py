@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, ClassVar
 
 from selfright.models.blocks import Layer, RMSNorm, SelfAttention
-from selfright.models.blocks.rope import RopeSettings
 from selfright.models.interface import constant_input
 from selfright.models.llama import GGUF_MODULES, Llama
 from selfright.models.settings import Settings
 from selfright.models.source import Scope, Source
 from selfright.models.vision.siglip import Gemma3Tower
 from selfright.models.vision.tower import see_whole_images
-from selfright.ops import Attention, Ops, Rope, Tensor
+from selfright.ops import Attention, Ops, Tensor
 from selfright.weights.gguf.layout import GgufLayout
 
 
@@ -112,11 +110,5 @@ class Gemma3(Llama):
         slides = self.layer_is(index, "sliding_attention", default=(index + 1) % period > 0)
         return self.settings.size("sliding_window") if slides else None
 
-    def rope_of(self, index: int) -> Rope:
-        return self.rope if self.window(index) is None else self.local_rope
-
-    @cached_property
-    def local_rope(self) -> Rope:
-        theta = self.settings.number("rope_local_base_freq", 10000.0)
-        settings = RopeSettings.of_windows(self.settings, theta)
-        return settings.build(self.head_dim, self.source.max_model_len)
+    def window_theta(self) -> float:
+        return self.settings.number("rope_local_base_freq", 10000.0)

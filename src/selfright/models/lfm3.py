@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property
 from typing import ClassVar
 
 from selfright.models.blocks import Layer, Mixer, SandwichLayer
-from selfright.models.blocks.rope import RopeSettings
 from selfright.models.lfm2 import Lfm2
 from selfright.models.lfm2_gguf import LFM3
 from selfright.models.source import Scope
-from selfright.ops import Rope
 
 
 class Lfm3(Lfm2):
@@ -66,13 +63,8 @@ class Lfm3(Lfm2):
         slides = self._kind(index) == "sliding_attention"
         return self.settings.size("sliding_window") if slides else None
 
-    @cached_property
-    def _window_rope(self) -> Rope:
-        rope = RopeSettings.of_windows(self.settings, 1e4)
-        return rope.build(self.head_dim, self.source.max_model_len)
-
-    def rope_of(self, index: int) -> Rope:
-        return self._window_rope if self.window(index) else self.rope
+    def window_theta(self) -> float:
+        return 1e4
 
     def mlp_width(self) -> int:
         return self.settings.size("intermediate_size")

@@ -190,8 +190,19 @@ class Llama(Transformer):
     def rope(self) -> Rope:
         return RopeSettings(self.settings).build(self.head_dim, self.source.max_model_len)
 
+    def window_theta(self) -> float | None:
+        """The usual base of the sliding layers' rope, in a family where they have their own."""
+        return None
+
+    @cached_property
+    def window_rope(self) -> Rope | None:
+        if (theta := self.window_theta()) is None:
+            return None
+        settings = RopeSettings.of_windows(self.settings, theta)
+        return settings.build(self.head_dim, self.source.max_model_len)
+
     def rope_of(self, index: int) -> Rope | None:
-        return self.rope
+        return self.window_rope if self.window_rope and self.window(index) else self.rope
 
     def mlp(self, scope: Scope, index: int) -> FeedForward:
         inner = self.settings.size("intermediate_size")

@@ -7,16 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, ClassVar
 
 from selfright.models.blocks import Angles, FeedForward, Mixer, SelfAttention
 from selfright.models.blocks.experts import grouped_mixture
-from selfright.models.blocks.rope import RopeSettings
 from selfright.models.llama import Llama
 from selfright.models.settings import Settings
 from selfright.models.source import Scope, Source, constant
-from selfright.ops import Ops, Rope, Tensor
+from selfright.ops import Ops, Tensor
 from selfright.ops.matrices import Vector
 
 
@@ -72,11 +70,8 @@ class MiMoV2Flash(Llama):
         size = earlier + 1 if earlier else self.settings.size("sliding_window", 129)
         return size if self.layer_is(index, "sliding_attention", usual) else None
 
-    @cached_property
-    def local_rope(self) -> Rope:
-        theta = self.settings.number("swa_rope_theta", 1e4)
-        settings = RopeSettings.of_windows(self.settings, theta)
-        return settings.build(self.head_dim, self.source.max_model_len)
+    def window_theta(self) -> float:
+        return self.settings.number("swa_rope_theta", 1e4)
 
     def mixer(self, layer: Scope, index: int) -> Mixer:
         scope, hidden, spec = layer / "self_attn", self.hidden, self.attention_spec(index)
@@ -100,7 +95,7 @@ class MiMoV2Flash(Llama):
                 (scope / "v_proj").linear(spec.kv_heads * width, hidden, bias, role="values"),
             ],
             (scope / "o_proj").linear(hidden, spec.heads * width),
-            self.local_rope if spec.window else self.rope,
+            self.rope_of(index),
             sinks=sinks,
             value_dim=width,
             factor=constant(scope.name, self.settings.number("attention_value_scale", 1.0)),

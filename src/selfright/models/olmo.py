@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, ClassVar
 
 from selfright.models.blocks import Layer, SandwichLayer
@@ -11,7 +10,7 @@ from selfright.models.blocks.rope import RopeSettings
 from selfright.models.gguf_names import SANDWICH_NORMS, WINDOW_SETTINGS, layer_types
 from selfright.models.llama import GGUF_MODULES, Llama
 from selfright.models.source import Scope
-from selfright.ops import Ops, Rope, Tensor
+from selfright.ops import Ops, Tensor
 from selfright.weights.gguf.layout import GgufLayout
 
 
@@ -62,10 +61,5 @@ class Olmo3(Olmo2):
         slides = self.layer_is(index, "sliding_attention", default=(index + 1) % 4 > 0)
         return self.settings.size("sliding_window") if slides else None
 
-    def rope_of(self, index: int) -> Rope:
-        return self.rope if self.window(index) is None else self.local_rope
-
-    @cached_property
-    def local_rope(self) -> Rope:
-        settings = RopeSettings.of_windows(self.settings, RopeSettings(self.settings).theta)
-        return settings.build(self.head_dim, self.source.max_model_len)
+    def window_theta(self) -> float:
+        return RopeSettings(self.settings).theta
