@@ -52,7 +52,7 @@ SPECIAL = [
     *("<|tool_call_start|>", "<|tool_call_end|>", "<|tool_call_begin|>", "[THINK]", "[/THINK]"),
     *("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>", "<|tool_call_argument_begin|>"),
     *("\uff5cDSML\uff5c", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
-    *("<|user|>", "<|observation|>"),
+    *("<|user|>", "<|observation|>", "<|eom|>", "<|eot|>"),
 ]
 END = re.compile(
     r"\s*(<\|im_end\|>|</s>|<\|end_of_text\|>|<.end▁of▁sentence.>|\[e~\[|<\|observation\|>"
@@ -230,7 +230,11 @@ def test_a_template_that_shows_only_a_calls_id_gets_the_name_in_it(with_template
 
 @pytest.mark.parametrize(
     ("name", "ends"),
-    [(GPT_OSS, {"<|return|>", "<|call|>"}), ("trl/glm5_3", {"<|user|>", "<|observation|>"})],
+    [
+        (GPT_OSS, {"<|return|>", "<|call|>"}),
+        ("trl/glm5_3", {"<|user|>", "<|observation|>"}),
+        ("muse-glimmer", {"<|eot|>"}),
+    ],
 )
 def test_a_gguf_files_end_tokens_are_found_in_its_template(model, name, ends):
     assert set(model(name).convert_ids_to_tokens(turn_ends(model(name)))) == ends

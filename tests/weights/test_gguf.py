@@ -115,11 +115,11 @@ def test_generation_defaults_and_every_end_of_a_turn(tmp_path):
     sampling = {"top_p": 0.95, "top_k": 20, "temperature": 0, "suppress_tokens": [3]}
     assert checkpoint.generation_config == sampling | {"eos_token_id": [1, 0]}
 
-    metadata["tokenizer.ggml.tokens"] = ["<|end|>", "<|return|>", "a", "<|call|>"]
-    assert read_checkpoint(write_gguf(tmp_path / "b.gguf", {}, metadata=metadata)).end_tokens == [
-        1,
-        3,
-    ]
+    metadata["tokenizer.ggml.token_type"] = [3] * 4
+    for of_message, of_turn in [("<|end|>", "<|call|>"), ("<|eom|>", "<|eot|>")]:
+        metadata["tokenizer.ggml.tokens"] = [of_message, "</s>", "<|message|>", of_turn]
+        file = write_gguf(tmp_path / "b.gguf", {}, metadata=metadata)
+        assert read_checkpoint(file).end_tokens == [1, 3]
 
 
 @pytest.mark.parametrize(

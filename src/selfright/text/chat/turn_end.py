@@ -17,6 +17,8 @@ def turn_ends(tokenizer: Tokenizer) -> list[int | None]:
         end = _after_reply(tokenizer, [user, reply, user])
     added, source = tokenizer.added_tokens_decoder, str(tokenizer.chat_template)
     written = [spelling for spelling in _AFTER_CALLS if spelling in source]
+    if "<|message|>" in source and "<|eom|>" in written:  # Muse ends its thinking with it
+        written.remove("<|eom|>")
     return [end, *(index for index, token in added.items() if token.content in written)]
 
 

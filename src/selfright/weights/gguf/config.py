@@ -129,8 +129,8 @@ def generation_config(file: GgufFile) -> dict[str, Any]:
     if tokens is not None and kinds is not None:
         is_whole = np.isin(kinds[: len(tokens)], (CONTROL_TOKEN, USER_DEFINED_TOKEN))
         whole = {tokens[token]: token for token in np.flatnonzero(is_whole).tolist()}
-        if "<|return|>" in whole:  # in Harmony, a turn has several messages, and this ends each
-            whole.pop("<|end|>", None)
+        if "<|message|>" in whole:  # a turn of Harmony or Muse has several, and these end each
+            whole = {text: whole[text] for text in whole if text not in ("<|end|>", "<|eom|>")}
         ends += [token for text, token in whole.items() if text in _TURN_ENDS]
     if ends := [token for token in dict.fromkeys(ends) if token is not None]:
         config["eos_token_id"] = ends
