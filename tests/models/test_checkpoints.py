@@ -96,6 +96,46 @@ def test_published_tensor_names_load(recipe, prefix, buffers, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("recipe", "renamed"),
+    [
+        ("nemotron_super", {"backbone.embeddings.": "backbone.embedding."}),
+        (
+            "qwen3_5",
+            {"language_model.": "language_model." * 3, "visual.": "language_model.visual."},
+        ),
+    ],
+)
+def test_the_names_that_earlier_transformers_saved_load(recipe, renamed, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    folder = edited_copy(random_checkpoint(recipe), tmp_path / "model")
+    tensors = load_file(random_checkpoint(recipe) / "model.safetensors")
+    for usual, saved in renamed.items():
+        assert any(usual in name for name in tensors)
+        tensors = {name.replace(usual, saved): each for name, each in tensors.items()}
+    save_file(tensors, folder / "model.safetensors")
+    assert_same_logprobs(recipe, folder)
+
+
+@pytest.mark.parametrize("module", ["experts", "moe.experts"])
+def test_gemmas_experts_load_one_by_one_as_quantisers_store_them(module, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    folder = edited_copy(random_checkpoint("gemma4_moe"), tmp_path / "model")
+    tensors = load_file(random_checkpoint("gemma4_moe") / "model.safetensors")
+    layers = [name.partition("experts.")[0] for name in tensors if name.endswith("gate_up_proj")]
+    assert layers
+    for layer in layers:
+        gates, ups = tensors.pop(f"{layer}experts.gate_up_proj").chunk(2, dim=1)
+        stacks = {"gate": gates, "up": ups, "down": tensors.pop(f"{layer}experts.down_proj")}
+        for kind, stack in stacks.items():
+            for at, each in enumerate(stack):
+                tensors[f"{layer}{module}.{at}.{kind}_proj.weight"] = each.clone()
+    save_file(tensors, folder / "model.safetensors")
+    assert_same_logprobs("gemma4_moe", folder)
+
+
+@pytest.mark.parametrize(
     ("recipe", "drafting", "stray"),
     [
         ("deepseek_v3", "model.layers.3.eh_proj.weight", "model.layers.4.eh_proj.weight"),

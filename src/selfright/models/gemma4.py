@@ -175,10 +175,12 @@ class Gemma4(Llama):
         settings, hidden = self.settings, self.hidden
         count, router = settings.count("num_experts"), Router(settings.count("top_k_experts"))
         check_router(router, count, settings, "top_k_experts")
+        # Some quantisers store them under vLLM's name.
+        experts = layer.find("experts", "moe.experts", holding="0.down_proj.weight")
         return blocks.NormedExperts(
             (layer / "router.proj").linear(count, hidden, role="router"),
             router,
-            load_experts(layer / "experts", count, hidden, settings.size("moe_intermediate_size")),
+            load_experts(experts, count, hidden, settings.size("moe_intermediate_size")),
             self.activation,
             router_norm=RMSNorm((layer / "router.scale").vector(hidden), self.eps).times(
                 hidden**-0.5

@@ -75,8 +75,8 @@ class NemotronH(Transformer):
     model_types = ("nemotron_h",)
     gguf = NEMOTRON_H
     inert_settings = (
-        *("rope_theta", "partial_rotary_factor", "*norm_eps", "mamba_proj_bias"),  # never read
-        *("chunk_size", "moe_shared_expert_overlap", "residual_in_fp32"),  # how, and not what
+        *("rope_theta", "partial_rotary_factor", "*norm_eps"),  # never read
+        *("*chunk_size", "moe_shared_expert_overlap"),  # how, and not what
         "rescale_prenorm_residual",  # for initialising
     )
 
@@ -91,7 +91,9 @@ class NemotronH(Transformer):
         source.ignored.append("mtp.*")  # predicts further tokens, for drafting
 
         body = source.root.find("backbone", "model", "", holding="norm_f.weight")
-        self.embedding = self.load_embedding(body / "embeddings", self.hidden)
+        # Several releases of transformers 5 saved it under the second name.
+        table = body.find("embeddings", "embedding", holding="weight")
+        self.embedding = self.load_embedding(table, self.hidden)
         starts = (index for index, kind in enumerate(self.pattern) if kind in "M*")
         self.layers = [self._layer(body / "layers", index) for index in starts]
         self.final_norm = self._norm(body / "norm_f")

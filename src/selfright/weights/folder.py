@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from selfright.ops.matrices import Matrix, Rows, Vector
 from selfright.protocol.errors import CheckpointError
 from selfright.weights.files.layout import damaged, training_hint, weight_files
 from selfright.weights.files.safetensors import read_safetensors
-from selfright.weights.files.stored import DENSE, StoredTensor, TensorTable, Transposer
+from selfright.weights.files.stored import DENSE, StoredTensor, TensorTable, columns_of
 from selfright.weights.files.wrappers import check_gathered, model_name
 from selfright.weights.quantized.config import parse_quantization, quantization_options
-from selfright.weights.quantized.layers import quantized_matrix, stacked_mxfp4
+from selfright.weights.quantized.layers import quantized_matrix, stacked_fp8, stacked_mxfp4
 
 _NO_WEIGHTS_ADVICE = "Download them, or try random ones with --load-format dummy."
 
@@ -56,6 +53,7 @@ class FolderWeights:
         # Fixed scales for activations and the cache: ours are measured as the model runs.
         spare = [".input_scale", ".input_zero_point", ".output_scale", ".output_zero_point"]
         spare += [".input_global_scale", ".activation_scale"]
+        spare += ["_proj_input_scale", "_proj_activation_scale"]  # of a stack of experts
         spare += [".q_scale", ".k_scale", ".v_scale", ".kv_scale"]
         if self._schemes and self._schemes.usual and self._schemes.usual.layout == "gptq":
             spare.append("_proj.bias")  # AutoGPTQ gave zeros to each layer that had no bias
@@ -67,19 +65,23 @@ class FolderWeights:
             scheme = self._schemes.named(name.removesuffix(".weight")) or self._schemes.usual
             if scheme and scheme.layout == "mxfp4" and f"{name}_blocks" in self._tensors:
                 return stacked_mxfp4(self._tensors, name, outputs, inputs)
-            if scheme and name.endswith("weight"):
+            is_stack = plain is not None and len(plain.shape) == 3
+            if scheme and scheme.layout == "fp8" and is_stack:
+                return stacked_fp8(self._tensors, scheme, name, outputs, inputs, transposed)
+            if scheme and name.endswith("weight") and not is_stack:
                 return quantized_matrix(self._tensors, scheme, name, outputs, inputs)
             if scheme:
                 raise CheckpointError(
                     f"The tensor {name} holds several experts in one {scheme.layout} tensor. "
-                    "Selfright reads quantised experts that are stored apart, and gpt-oss's. "
+                    "Selfright reads such a tensor only in FP8, or in gpt-oss's MXFP4. "
                     "Use another checkpoint of this model."
                 )
         tensor = self._tensors.use(name)
         tensor.check_dtype(*DENSE)
         format = DENSE[tensor.dtype]
         if transposed:
-            return Matrix(name, outputs, inputs, format, _columns(tensor, outputs, inputs))
+            columns = columns_of(tensor, outputs, inputs)
+            return Matrix(name, outputs, inputs, format, lambda a, b: Rows(columns(a, b)))
         # A stack of experts flattens into more outputs, and a convolution into more inputs.
         leading = (math.prod(tensor.shape[:cut]) for cut in range(1, len(tensor.shape)))
         if tensor.size != outputs * inputs or outputs not in leading:
@@ -92,23 +94,6 @@ class FolderWeights:
         if tensor.size != size:
             raise tensor.misshapen(size)
         return Vector(name, size, tensor.floats)
-
-
-def _columns(tensor: StoredTensor, outputs: int, inputs: int) -> Callable[[int, int], Rows]:
-    """Reads [inputs, outputs] as its transpose, and a stack of them as one after another."""
-    if tensor.shape[-2:-1] != (inputs,) or tensor.size != outputs * inputs:
-        raise tensor.misshapen(inputs, outputs)
-    width = tensor.shape[-1]
-    parts = [Transposer(tensor, index) for index in range(outputs // width)]
-
-    def read(start: int, stop: int) -> Rows:
-        rows = [
-            parts[at].rows(max(start - at * width, 0), min(stop - at * width, width))
-            for at in range(start // width, -(-stop // width))
-        ]
-        return Rows(rows[0] if len(rows) == 1 else np.concatenate(rows))
-
-    return read
 
 
 def read_tensors(path: Path) -> list[StoredTensor]:

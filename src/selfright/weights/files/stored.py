@@ -11,7 +11,7 @@ import json
 import math
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -155,6 +155,25 @@ class Transposer:
         for first in range(0, len(whole), 128):  # in bands that stay in the CPU's cache
             rows[:, first : first + 128] = whole[first : first + 128, start:stop].T
         return rows
+
+
+def columns_of(
+    tensor: StoredTensor, outputs: int, inputs: int
+) -> Callable[[int, int], NDArray[Any]]:
+    """Reads [inputs, outputs] as its transpose, and a stack of them as one after another."""
+    if tensor.shape[-2:-1] != (inputs,) or tensor.size != outputs * inputs:
+        raise tensor.misshapen(inputs, outputs)
+    width = tensor.shape[-1]
+    parts = [Transposer(tensor, index) for index in range(outputs // width)]
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        rows = [
+            parts[at].rows(max(start - at * width, 0), min(stop - at * width, width))
+            for at in range(start // width, -(-stop // width))
+        ]
+        return rows[0] if len(rows) == 1 else np.concatenate(rows)
+
+    return read
 
 
 def extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:

@@ -15,6 +15,8 @@ _OUTER = re.compile(r"^((module|base_model\.model|pretrained_model|_forward_modu
 _INNER = re.compile(
     r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\."
 )
+# Some releases of transformers 5 saved Qwen3.5's language model and tower too deep inside it.
+_TOO_DEEP = re.compile(r"(?<=^model\.)(language_model\.)+(?=language_model\.|visual\.)")
 # TRL's critic, and Transformer Engine's statistics.
 _ONLY_FOR_TRAINING = re.compile(r"^v_head\.summary\.|\._extra_state$")
 _OF_AN_ADAPTER = re.compile(r"\.(lora_(A|B|embedding_A|embedding_B)|modules_to_save)\.")
@@ -22,7 +24,7 @@ _OF_AN_ADAPTER = re.compile(r"\.(lora_(A|B|embedding_A|embedding_B)|modules_to_s
 
 def model_name(stored: str) -> str | None:
     """A tensor's name in the bare model, or None if only training uses it."""
-    name = _OUTER.sub("", _INNER.sub("", stored))
+    name = _TOO_DEEP.sub("", _OUTER.sub("", _INNER.sub("", stored)))
     return None if _ONLY_FOR_TRAINING.search(name) else name
 
 

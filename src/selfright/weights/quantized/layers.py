@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from selfright.ops.matrices import MXFP4, Floats, Ints, Matrix, Rows
 from selfright.protocol.errors import CheckpointError
 from selfright.weights.files.layout import damaged
-from selfright.weights.files.stored import DENSE, StoredTensor, TensorTable, Transposer
+from selfright.weights.files.stored import DENSE, StoredTensor, TensorTable, Transposer, columns_of
 from selfright.weights.quantized.schemes import Quantization
 
 Bytes = NDArray[np.uint8]
@@ -40,6 +41,45 @@ def stacked_mxfp4(
         if tensor.shape[-len(row) :] != row or tensor.size != outputs * math.prod(row):
             raise tensor.misshapen(outputs, *row)
     return Matrix(name, outputs, inputs, MXFP4, _four_bit_floats(values, scales, inputs, lambda: 1))
+
+
+def stacked_fp8(
+    tensors: TensorTable[StoredTensor],
+    scheme: Quantization,
+    name: str,
+    outputs: int,
+    inputs: int,
+    transposed: bool,
+) -> Matrix:
+    """Experts as [experts, outputs of each, inputs]. If they are transposed, so are the scales."""
+    values = tensors.use(name)
+    values.check_dtype("F8_E4M3")
+    if not transposed and (values.shape[-1] != inputs or values.size != outputs * inputs):
+        raise values.misshapen(outputs, inputs)
+    rows = columns_of(values, outputs, inputs) if transposed else partial(values.rows, width=inputs)
+    experts, format = values.shape[0], scheme.format(inputs, compact=False)
+    height, groups = outputs // experts, -(-inputs // format.group)
+
+    # As transformers, ModelOpt and compressed-tensors name them.
+    spellings = [f"{name}_{part}" for part in ("scale_inv", "weight_scale", "scale")]
+    scales = tensors.use(next(filter(tensors.__contains__, spellings), spellings[0]))
+    scales.check_dtype(*DENSE)
+    grid = (-(-height // scheme.block_outputs), groups)[:: -1 if transposed else 1]
+    is_coarse = not scheme.group and scales.shape in [(), (1,), (experts,), (experts, 1, 1)]
+    if not is_coarse and scales.shape != (experts, *grid):
+        raise scales.misshapen(experts, *grid)
+
+    def read(start: int, stop: int) -> Rows:
+        expert, output = np.divmod(np.arange(start, stop), height)
+        if is_coarse:
+            return Rows(rows(start, stop), scales.floats()[expert % scales.size, None])
+        first, last, size = start // height, -(-stop // height), math.prod(grid)
+        grids = scales.floats(first * size, last * size).reshape(-1, *grid)
+        grids = grids.swapaxes(1, 2) if transposed else grids
+        own = grids[expert - first, output // scheme.block_outputs]
+        return Rows(rows(start, stop), np.ascontiguousarray(own))
+
+    return Matrix(name, outputs, inputs, format, read)
 
 
 class _Layer:
