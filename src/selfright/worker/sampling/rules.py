@@ -117,7 +117,7 @@ class Rules:
         draw.row = row
         if draw.temperature:
             draw.uniform = uniform(self._sampling.seed, self._choice, position)
-        if self._history is not None:
+        if self._history is not None and length > self._history_start:
             draw.history = self._history[self._history_start : length]
         if self._grammar:
             mask = self._grammar.mask()[: self._mask_words]  # llguidance may add a spare word
