@@ -22,6 +22,7 @@ from selfright.protocol.errors import CheckpointError
 from selfright.weights.files.layout import weight_files
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".index.json")
+_MODULES = "[0-9]*_*"  # sentence-transformers keeps a head's weights in a folder such as 2_Dense
 # A file's header comes first, and is known last. So each has this much room, padded with spaces.
 _HEADER_BYTES = 1 << 16
 _LONGEST_NAME = 1024
@@ -36,9 +37,7 @@ class StagedWeights:
         with _writing():
             self._folder = tempfile.TemporaryDirectory(prefix="selfright-weights-")
             self.path = Path(self._folder.name)
-            for entry in model.iterdir():
-                if not entry.name.endswith(_WEIGHTS):
-                    (self.path / entry.name).symlink_to(entry)
+            _link_all_but_weights(model, self.path)
 
     def add(self, name: object, tensor: Any) -> None:
         """Of PyTorch or NumPy. It is written at once, so its owner may then change or free it."""
@@ -69,11 +68,14 @@ class StagedWeights:
 
     def copy_from(self, folder: Path) -> None:
         """In place of `add` and `finish`."""
-        if not (files := weight_files(folder) if folder.is_dir() else []):
-            raise CheckpointError(f"{folder} is not a folder with a model's weights.")
         with _writing():
-            for file in (*files, *folder.glob("*.index.json")):
-                shutil.copyfile(file, self.path / file.name)
+            _copy_weights(folder, self.path)
+            for link in list(self.path.glob(_MODULES)):
+                if link.is_dir() and weight_files(module := link.readlink()):
+                    link.unlink()
+                    link.mkdir()
+                    _link_all_but_weights(module, link)
+                    _copy_weights(folder / link.name, link)
 
     def close(self) -> None:
         self._folder.cleanup()
@@ -85,6 +87,22 @@ class StagedWeights:
                 file.write(struct.pack("<Q", len(header)) + header)
         self._shard += 1
         self._header, self._offset, self._header_size = {}, 0, 0
+
+
+def _link_all_but_weights(source: Path, target: Path) -> None:
+    for entry in source.iterdir():
+        if not entry.name.endswith(_WEIGHTS):
+            (target / entry.name).symlink_to(entry)
+
+
+def _copy_weights(source: Path, target: Path) -> None:
+    if not (files := weight_files(source) if source.is_dir() else []):
+        raise CheckpointError(f"{source} is not a folder with a model's weights.")
+    for file in (*files, *source.glob("*.index.json")):
+        # An index may name any file, and a copy would go through a link into the model's own.
+        if not (file.name.endswith(_WEIGHTS) and file.is_file()):
+            raise CheckpointError(f"{file} is missing, or is not a file of weights.")
+        shutil.copyfile(file, target / file.name)
 
 
 def _contents(name: str, tensor: Any) -> tuple[str, NDArray[np.uint8]]:
