@@ -201,6 +201,12 @@ def test_markdown_is_rendered_and_copied_and_stays_over_a_reload(page):
         assert page.evaluate("navigator.clipboard.readText()") == copied
     assert [message["content"] for message in send(page)] == ["How?", reply, "Unsent"]
     settled(page)
+    almost_a_fence = "~" * 20_000 + "`"  # a pattern that backtracked would freeze the page
+    render = """text => import("./page/markdown.js").then(({ showMarkdown }) => {
+        const shown = document.createElement("div");
+        return showMarkdown(shown, text) ?? shown.firstChild.tagName;
+    })"""
+    assert page.evaluate(render, almost_a_fence) == "P"
 
 
 def test_a_tool_call_takes_its_result_on_a_narrow_screen(page):

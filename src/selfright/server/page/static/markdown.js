@@ -3,8 +3,9 @@
 import { copyButton, element } from "./dom.js";
 
 const DEEPEST = 12;
-const FENCE = /^( *)(`{3,}|~{3,})\s*([^`\s]*)[^`]*$/;
-const HEADING = /^ {0,3}(#{1,6}) +(.*)$/;
+// No two parts of a pattern may take the same characters, or a near miss would take cubic time.
+const FENCE = /^( *)(`{3,}|~{3,}(?!~))([^`]*)$/;
+const HEADING = /^ {0,3}(#{1,6}) (.*)$/s;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( *)([-*+]|\d{1,9}[.)]) +/;
@@ -69,11 +70,12 @@ function paragraph(lines) {
 
 function heading(lines) {
   const [, marks, text] = lines.shift().match(HEADING);
-  return element(`h${Math.min(marks.length + 2, 6)}`, "", ...inline(text));
+  return element(`h${Math.min(marks.length + 2, 6)}`, "", ...inline(text.trim()));
 }
 
 function codeBlock(lines) {
-  const [, indent, fence, language] = lines.shift().match(FENCE);
+  const [, indent, fence, info] = lines.shift().match(FENCE);
+  const [language] = info.trim().split(/\s/, 1);
   const closing = new RegExp(`^ *${fence}+ *$`);
   const inside = takeWhile(lines, (line) => !closing.test(line));
   const code = inside.map((line) => outdent(line, indent.length)).join("\n");
