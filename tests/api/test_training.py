@@ -1,6 +1,8 @@
 """Sleep, pause and new weights, against a fresh start on the same files."""
 
 import asyncio
+import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -10,7 +12,9 @@ from safetensors.numpy import save_file
 from selfright import LLM, SamplingParams
 from selfright.api.async_llm import AsyncLLM
 from selfright.protocol.errors import CheckpointError, ConfigError, RequestError, UnavailableError
+from selfright.sampling_params import BeamSearchParams
 from selfright.weights.files.safetensors import read_safetensors
+from selfright.weights.files.staging import StagedWeights
 from tests.support.checkpoints import edited_copy, random_checkpoint
 from tests.support.server import Server, wait_until
 from tests.support.traffic import COMPLETIONS, post, refusal
@@ -135,6 +139,71 @@ def test_a_request_mixes_two_versions_only_if_it_was_kept_across_a_pause(trained
     with pytest.raises(ConfigError, match=r"collective_rpc\('print'\) is not supported"):
         llm.collective_rpc(print)
     llm.shutdown()
+
+
+def test_a_series_keeps_its_weights_and_no_part_of_an_aborted_one_passes_for_whole(trained):
+    _, folder, new = trained
+    llm, threads = LLM(random_checkpoint("llama"), **OPTIONS), ThreadPoolExecutor(2)
+    engine, old = llm.llm_engine.engine, bits(llm)
+
+    def beams():
+        [found] = llm.beam_search([PROMPT], BeamSearchParams(2, 6, ignore_eos=True))
+        return [(beam.tokens, beam.cum_logprob) for beam in found.sequences]
+
+    def run(series=None, background=False):
+        request = engine.prepare(PROMPT, SamplingParams(**ASK), "step")
+        request.background = background
+        return logprobs_of(list(engine.run([request], series))[-1])
+
+    def stalled(*works):
+        (worker := worker_of(llm)).suspend()
+        started = [threads.submit(work) for work in works]
+        wait_until(lambda: engine.live_requests == len(works))
+        return worker, started
+
+    expected, (worker, [search]) = beams(), stalled(beams)
+    update = threads.submit(engine.training.reload_weights, None, folder)
+    wait_until(lambda: not engine.ready)
+    worker.resume()
+    assert search.result() == expected
+    assert update.result() is None and bits(llm) == new != old
+
+    with engine.series() as between_steps:
+        assert run(between_steps) == new
+        worker, cut = stalled(beams, lambda: run(background=True))
+        llm.sleep(level=0)
+        worker.resume()
+        llm.wake_up()
+        for result in (*(each.result for each in cut), lambda: run(between_steps)):
+            with pytest.raises(UnavailableError, match="paused before this request had finished"):
+                result()
+
+    worker_of(llm).kill()
+    wait_until(lambda: engine.restarts)
+    llm.sleep()
+    assert llm.wake_up() and engine.restarts[0].recovered_after
+    with pytest.raises(RequestError, match="not both"):
+        engine.training.reload_weights([], folder)
+    llm.shutdown()
+
+
+def test_a_copy_takes_the_heads_weights_and_writes_nothing_into_the_model(tmp_path):
+    head = "2_Dense/model.safetensors"
+    for version in ("old", "new"):
+        (tmp_path / version / "2_Dense").mkdir(parents=True)
+        for name in ("config.json", "model.safetensors", "2_Dense/config.json", head):
+            (tmp_path / version / name).write_text(version)
+    (staged := StagedWeights(tmp_path / "old")).copy_from(tmp_path / "new")
+    assert [(staged.path / n).read_text() for n in (head, "2_Dense/config.json")] == ["new", "old"]
+    staged.close()
+
+    (tmp_path / "new/model.safetensors").unlink()
+    index = json.dumps({"weight_map": {"weight": "config.json"}})
+    (tmp_path / "new/model.safetensors.index.json").write_text(index)
+    with pytest.raises(CheckpointError, match="not a file of weights"):
+        (staged := StagedWeights(tmp_path / "old")).copy_from(tmp_path / "new")
+    staged.close()
+    assert {file.read_text() for file in (tmp_path / "old").rglob("*.*")} == {"old"}
 
 
 @wide_test

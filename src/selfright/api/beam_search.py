@@ -17,7 +17,7 @@ from selfright.sampling_params import BeamSearchParams, RequestOutputKind, Sampl
 if TYPE_CHECKING:
     from selfright.frontend.engine import Engine
     from selfright.frontend.requests.generation import GenerationRequest
-    from selfright.frontend.requests.request import Request
+    from selfright.frontend.requests.request import Request, Series
 
 
 def search_beams(
@@ -35,11 +35,12 @@ def search_beams(
         BeamSearch(engine.prepare(prompt, checked, "beam", lora_request=adapter), params)
         for prompt, adapter in prompts
     ]
-    while running := [search for search in searches if search.beams]:
-        steps = [search.next_requests() for search in running]
-        _run(engine, [request for requests in steps for request in requests])
-        for search, requests in zip(running, steps, strict=True):
-            search.extend(requests)
+    with engine.series() as series:
+        while running := [search for search in searches if search.beams]:
+            steps = [search.next_requests() for search in running]
+            _run(engine, [request for requests in steps for request in requests], series)
+            for search, requests in zip(running, steps, strict=True):
+                search.extend(requests)
     for search in searches:
         for beam in search.ended:
             beam.tokens = search.prompt.prompt_token_ids + beam.tokens
@@ -57,8 +58,8 @@ def check_width(name: str, width: int, max_logprobs: int) -> None:
         )
 
 
-def _run(engine: Engine, requests: list[Request]) -> None:
-    with contextlib.closing(engine.run(requests)) as outputs:
+def _run(engine: Engine, requests: list[Request], series: Series) -> None:
+    with contextlib.closing(engine.run(requests, series)) as outputs:
         for _ in outputs:
             pass
     for request in requests:

@@ -27,7 +27,10 @@ def transcribe(
     waiting = iter(enumerate(recordings))
     results: dict[int, Transcript] = {}
     jobs: dict[Transcription, int] = {}
-    with open_bar(use_tqdm, total=0, desc="Transcribed", unit="s") as bar:
+    with (
+        open_bar(use_tqdm, total=0, desc="Transcribed", unit="s") as bar,
+        engine.series() as series,
+    ):
         passed = 0.0  # seconds, in the recordings that are done
 
         def show() -> None:
@@ -52,7 +55,7 @@ def transcribe(
                 if len(running) >= ROUND_SIZE:
                     break
             show()
-            with closing(engine.run(request for _, request in running.values())) as outputs:
+            with closing(engine.run([each for _, each in running.values()], series)) as outputs:
                 for output in outputs:
                     job, request = running[output.request_id]
                     job.accept(request)

@@ -10,8 +10,9 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
     from selfright.frontend.processes.interface import Launcher
     from selfright.frontend.requests.pooling_request import PoolingPreparer
     from selfright.frontend.requests.preparation import CheckedParams, Preparer
-    from selfright.frontend.requests.request import Request
+    from selfright.frontend.requests.request import Request, Series
     from selfright.frontend.supervision.replica import Restart
     from selfright.inputs import PromptType
     from selfright.lora.request import LoRARequest
@@ -53,6 +54,7 @@ logger = log.get_logger(__name__)
 
 _INT64 = 2**63
 _MAX_REPLICAS = 1024
+_in_series: ContextVar[bool] = ContextVar("in_series", default=False)
 
 
 class Engine:
@@ -64,10 +66,12 @@ class Engine:
         log_stats: bool = False,
         log_requests: bool = False,
         metrics: Metrics | None = None,
+        code: str | None = None,
     ) -> None:
         """Fetches the model if need be, and returns while the workers are still loading it.
 
-        `metrics` carries on the counts of an earlier engine for the same model.
+        `metrics` carries on the counts of an earlier engine for the same model. `code` is the
+        digest that the installed code must have, in a process that may have outlived an upgrade.
         """
         log.configure()
         self.given_config = config  # `config` will have local paths in place of hub names
@@ -75,7 +79,7 @@ class Engine:
         if config.distributed_executor_backend == "ray":  # its nodes are checked for the files
             config = with_local_paths(config)
         with ExitStack() as undo:
-            launcher, groups = _launcher(config), []
+            launcher, groups = _launcher(config, code), []
             undo.callback(launcher.close)
             for number in range(replicas):
                 launching = launcher.launch(number, replicas)
@@ -239,7 +243,8 @@ class Engine:
         lora_request: LoRARequest | Adapter | None = None,
     ) -> Request:
         """Checks and tokenizes a request, and starts nothing. Raises RequestError."""
-        self.training.commit_loaded()
+        if not _in_series.get():  # an update would wait for this very thread
+            self.training.commit_loaded()
         preparer, arrived_at = self.preparer(), time.monotonic()
         return preparer.prepare(
             prompt,
@@ -251,18 +256,38 @@ class Engine:
             arrived_at=arrived_at,
         )
 
-    def submit(self, requests: Sequence[Request], queue_limit: int | None = None) -> None:
+    def submit(
+        self,
+        requests: Sequence[Request],
+        queue_limit: int | None = None,
+        series: Series | None = None,
+    ) -> None:
         """Starts all of the requests, or raises UnavailableError and starts none.
 
         `queue_limit` is the most sequences that may wait, though an idle engine refuses nothing.
         The requests share the engine as one, and the queue counts no other as larger than that.
         """
-        self.supervisor.submit(requests, queue_limit)
+        self.supervisor.submit(requests, queue_limit, series)
         for request in requests if self._log_requests else ():
             name, length = request.request_id, len(request.prompt_token_ids)
             logger.info("Request %r: %d prompt tokens, %.1000r", name, length, request.params)
 
-    def run(self, requests: Iterable[Request]) -> Generator[Any, None, None]:
+    @contextmanager
+    def series(self) -> Iterator[Series]:
+        """For a thread that prepares requests in turn, and gives them to `run` with this."""
+        from selfright.frontend.requests.request import Series
+
+        self.training.commit_loaded()
+        series, outside = Series(), _in_series.set(True)
+        try:
+            yield series
+        finally:
+            _in_series.reset(outside)
+            self.supervisor.end_series(series)
+
+    def run(
+        self, requests: Iterable[Request], series: Series | None = None
+    ) -> Generator[Any, None, None]:
         """Yields RequestOutputs or PoolingRequestOutputs as they come. Closing aborts the rest.
 
         A generation that fails alone ends with the finish_reason "error", its message as the
@@ -272,7 +297,7 @@ class Engine:
         ready: queue.SimpleQueue[int] = queue.SimpleQueue()
         for index, request in unfinished.items():
             request.notify = partial(ready.put, index)
-        self.submit(list(unfinished.values()))
+        self.submit(list(unfinished.values()), series=series)
         try:
             while unfinished:
                 index = ready.get()
@@ -343,10 +368,10 @@ class Engine:
         return operator.index(priority)
 
 
-def _launcher(config: EngineConfig) -> Launcher:
+def _launcher(config: EngineConfig, code: str | None) -> Launcher:
     if config.distributed_executor_backend == "ray":
         from selfright.frontend.processes.ray_launcher import RayLauncher
 
         return RayLauncher(config, worker_environment())
     ranks = config.tensor_parallel_size * config.pipeline_parallel_size
-    return LocalLauncher(ranks, worker_environment())
+    return LocalLauncher(ranks, worker_environment(), code)

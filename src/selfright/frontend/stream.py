@@ -13,7 +13,7 @@ from selfright.protocol.errors import SelfrightError
 
 if TYPE_CHECKING:
     from selfright.frontend.engine import Engine
-    from selfright.frontend.requests.request import Request
+    from selfright.frontend.requests.request import Request, Series
 
 _TIME_SLICE = 0.005  # seconds for which one stream's reader may keep the event loop
 
@@ -27,7 +27,11 @@ class OutputStream:
     """
 
     def __init__(
-        self, engine: Engine, requests: Sequence[Request], queue_limit: int | None = None
+        self,
+        engine: Engine,
+        requests: Sequence[Request],
+        queue_limit: int | None = None,
+        series: Series | None = None,
     ) -> None:
         self._engine = engine
         self._unfinished = dict(enumerate(requests))
@@ -38,7 +42,7 @@ class OutputStream:
             request.loop = asyncio.get_running_loop()
             # Not a method: a request that referred to its stream would keep it from being dropped.
             request.notify = partial(_mark_ready, self._ready, self._wakeup, index)
-        engine.submit(requests, queue_limit)
+        engine.submit(requests, queue_limit, series)
 
     def __aiter__(self) -> OutputStream:
         return self

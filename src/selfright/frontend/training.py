@@ -134,6 +134,8 @@ class Training:
         self, weights_iterator: Iterable[tuple[str, Any]] | None = None, weights_path: Any = None
     ) -> None:
         """From tensors or a local folder. With neither, the model's own folder is read again."""
+        if weights_iterator is not None and weights_path is not None:
+            raise RequestError("Give weights_iterator or weights_path, not both.", "weights_path")
         with self._lock:
             self.start_update()
             if weights_iterator is not None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING
 
 from selfright.api.beam_search import BeamSearch, check_width
+from selfright.frontend.requests.request import Request, Series
 from selfright.outputs import BeamSearchSequence, CompletionOutput, Logprob, RequestOutput
 from selfright.protocol.errors import RequestError
 from selfright.sampling_params import BeamSearchParams, SamplingParams
@@ -15,7 +17,6 @@ from selfright.text.detokenizer import Detokenizer
 from selfright.text.stop_strings import StopStrings
 
 if TYPE_CHECKING:
-    from selfright.frontend.requests.request import Request
     from selfright.frontend.stream import OutputStream
 
 # Beams are ranked by the model's own logprobs, and end only at its end token.
@@ -53,11 +54,14 @@ class BeamOutputs:
         self, service: Service, prompts: Sequence[Request], params: BeamSearchParams
     ) -> None:
         self._service = service
+        self._series = Series()
+        self._end = weakref.finalize(self, service.engine.supervisor.end_series, self._series)
         self._searches = dict(enumerate(BeamSearch(prompt, params) for prompt in prompts))
         self._start(self._next_requests())  # so that a full queue is a status, even for a stream
 
     def abort(self) -> None:
         self._step.abort()
+        self._end()
 
     async def let_others_run(self) -> None:
         await self._step.let_others_run()
@@ -73,6 +77,7 @@ class BeamOutputs:
                     yield index, await self._service.in_thread(_output, self._searches.pop(index))
                 await self.let_others_run()
             if not self._searches:
+                self._end()
                 return
             self._start(await self._service.in_thread(self._next_requests))
 
@@ -81,7 +86,8 @@ class BeamOutputs:
 
     def _start(self, running: dict[int, list[Request]]) -> None:
         self._running = running
-        self._step: OutputStream = self._service.submit([r for rs in running.values() for r in rs])
+        requests = [request for requests in running.values() for request in requests]
+        self._step: OutputStream = self._service.submit(requests, self._series)
 
 
 def _output(search: BeamSearch) -> RequestOutput:

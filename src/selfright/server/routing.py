@@ -153,6 +153,9 @@ class EndpointApp:
                 body = await _run(lambda: to_body(self._parse(call, upload), endpoint.bodies))
             if endpoint.needs_model:
                 await call.pick(getattr(body, "model", None))
+        named = call.http.query_params.get("model")
+        if body and named and getattr(body, "model", "") is None and call.models.shares_memory:
+            body.model = named  # it may be an adapter, which the handler must know of
         if body and getattr(body, "request_id", "") is None and (record := current_record.get()):
             body.request_id = record.id
         return [] if body is None else [body]

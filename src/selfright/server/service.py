@@ -28,7 +28,7 @@ from selfright.text.templates.template import TEMPLATE_LIMITS
 from selfright.text.tokenization.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from selfright.frontend.requests.request import Request
+    from selfright.frontend.requests.request import Request, Series
     from selfright.lora.request import LoRARequest
     from selfright.pooling_params import PoolingParams
 
@@ -123,7 +123,9 @@ class Service:
     def _warm_template(self) -> None:
         """Starts the process that renders it. If it is missing or bad, each chat is told so."""
         with suppress(RequestError):
-            traits_of(self.tokenizer.template())
+            template = self.tokenizer.template()
+            traits_of(template)
+            template.variables_read()  # the traits outlast an unload, and the process does not
 
     async def add_adapter(self, adapter: LoRARequest, replace: bool = False) -> None:
         name = adapter.lora_name
@@ -224,18 +226,15 @@ class Service:
             raise at_index(error, len(requests), len(prompts), place) from None
         return requests
 
-    def submit(self, requests: Sequence[Request], admitted: bool = False) -> OutputStream:
-        """Starts all of the prepared requests, or none. They share no cache with another key's.
-
-        The queue's limit does not refuse those that go on with work that it has `admitted`.
-        """
+    def submit(self, requests: Sequence[Request], series: Series | None = None) -> OutputStream:
+        """Starts all of the prepared requests, or none. They share no cache with another key's."""
         for request in requests:
             request.cache_salt = callers_salt(request.cache_salt)
             request.tenant = caller.get()
             request.background = in_background.get()
         note_work(self.engine, requests)
-        queue_limit = None if admitted or in_background.get() else self.options.max_num_queued_reqs
-        return OutputStream(self.engine, requests, queue_limit)
+        queue_limit = None if in_background.get() else self.options.max_num_queued_reqs
+        return OutputStream(self.engine, requests, queue_limit, series)
 
 
 def _no_tokenizer() -> RequestError:

@@ -119,6 +119,7 @@ def test_an_adapter_outlasts_its_model_and_a_batch_finds_both(pool, tmp_path):
     assert pool.http.post("/v1/load_lora_adapter", json=adding | {"lora_name": "red"}).is_success
     expected = [bits(pool, "red"), bits(pool, "other")]
     assert expected[0] != expected[1]
+    assert post(pool, f"{COMPLETIONS}?model=red", **ASK)["choices"] == expected[0]
     only(pool)
     assert pool.http.get("/v1/models/red").json()["parent"] == "other"
 

@@ -176,12 +176,12 @@ class LocalLauncher:
     The program around us may use up its descriptors, so enough for a launch are held in reserve.
     """
 
-    def __init__(self, ranks: int, environment: dict[str, str]) -> None:
+    def __init__(self, ranks: int, environment: dict[str, str], code: str | None = None) -> None:
         self._ranks = ranks
         self._environment = environment
         self._reserve = ExitStack()
         self._cache_files: dict[int, int] = {}  # by slot
-        self._code: str | None = None  # as it was for the first worker
+        self._code = code  # its digest; unless given, as it was for the first worker
 
     def launch(self, replica: int, replicas: int) -> Future[list[Rank]]:
         self._reserve.close()
@@ -222,8 +222,6 @@ class LocalLauncher:
         launched: Future[list[Rank]] = Future()
         ranks: list[Rank] = []
         try:
-            if self._code:
-                check_unchanged(self._code)
             self._open_caches(replica)
             with ExitStack() as undo:
                 for slot in self._slots(replica):
@@ -232,7 +230,10 @@ class LocalLauncher:
                         WorkerProcess(self._environment, location, self._cache_files.get(slot))
                     )
                     undo.callback(ranks[-1].close)
-                self._code = self._code or code_digest()  # while the worker starts
+                if self._code:  # while the worker starts, and before it is told anything
+                    check_unchanged(self._code)
+                else:
+                    self._code = code_digest()
                 undo.pop_all()
         except (OSError, UpgradedError) as error:
             launched.set_exception(error)

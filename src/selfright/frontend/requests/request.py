@@ -45,6 +45,17 @@ class Choice:
     taken: CompletionOutput | None = None  # the last cumulative output
 
 
+@dataclass(slots=True, eq=False)
+class Series:
+    """Requests that run in turn for one result, as a beam search's steps do.
+
+    A pause treats them as one request, so all run on the same weights. The supervisor sets these.
+    """
+
+    has_begun: bool = False
+    has_ended: bool = False
+
+
 @dataclass(slots=True, eq=False, kw_only=True, repr=False)
 class Request(ABC):
     """What generating and pooling have in common: all that the journal needs to know."""
@@ -66,6 +77,7 @@ class Request(ABC):
     background: bool = False  # it gives way to other requests, and takes no place in their queue
     tenant: str = ""  # stands for its API key
     submission: int = 0  # the same for requests that were submitted together, which share as one
+    series: Series | None = None
     subject: str = field(default_factory=log.subject.get)  # for lines that other threads log
 
     # Called when there is something to take: on `loop`, or with none on the supervisor's thread.

@@ -90,6 +90,10 @@ class Replica:
         del self._outage[1:-KEPT_RESTARTS]  # a replica may be retried for ever
         return self._outage[-1]
 
+    def inherit_outage(self, earlier: Replica) -> None:
+        """Deaths that a pause came after are made good when this one is ready."""
+        self._outage = [each for each in earlier._outage if each.recovered_after is None]
+
     def give_up(self, last: Death, max_restarts: int) -> EngineDeadError:
         first = self._first_death or last
         lines = [

@@ -184,6 +184,8 @@ class ReplicaSet:
             self._launcher, groups, config, self._limits, self._journal, self._metrics, on_started
         )
         successor.restarts, successor._resets = self.restarts, self._resets
+        for replica, earlier in zip(successor.replicas, self.replicas, strict=True):
+            replica.inherit_outage(earlier)
         return successor
 
     def close(self) -> None:

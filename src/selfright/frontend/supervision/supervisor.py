@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 
 from selfright.frontend.metrics import Metrics
 from selfright.frontend.processes.interface import Launcher
-from selfright.frontend.requests.request import Request
+from selfright.frontend.requests.request import Request, Series
 from selfright.frontend.supervision.journal import Journal
 from selfright.frontend.supervision.rank_group import RankGroup
 from selfright.frontend.supervision.replica_set import ReplicaSet
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 _JOIN_SECONDS = 10.0
+_CUT_SHORT = "The engine was paused before this request had finished. Send it again."
 
 
 class Supervisor:
@@ -72,6 +73,7 @@ class Supervisor:
         self._pause_refusal: SelfrightError | None = None
         self._held: dict[Request, None] | None = None  # while paused: those that have arrived since
         self._idle: Future[None] | None = None
+        self._open_series: set[Series] = set()  # those that have begun
         self._has_workers = True
         self._starting: tuple[Future[Ready | None], ReplicaSet] | None = None  # and its forerunner
         self._submissions = itertools.count(1)
@@ -99,8 +101,16 @@ class Supervisor:
     def is_scaling(self) -> bool:
         return self._scaled is not None and not self._scaled.done()
 
-    def submit(self, requests: Sequence[Request], queue_limit: int | None = None) -> None:
-        """Admits all of the requests, or raises and admits none."""
+    def submit(
+        self,
+        requests: Sequence[Request],
+        queue_limit: int | None = None,
+        series: Series | None = None,
+    ) -> None:
+        """Admits all of the requests, or raises and admits none.
+
+        Neither a pause nor the queue's limit refuses those of a series that has begun.
+        """
         if os.getpid() != self._process_id:
             raise EngineDeadError(
                 "This engine belongs to the process that built it, and this is a fork of that "
@@ -111,19 +121,25 @@ class Supervisor:
         sequences = sum(len(request.choices) for request in requests if not request.background)
         with self._lock:
             self._check_open()
-            if self._pause_refusal:
-                raise _copy(self._pause_refusal)
-            if queue_limit is not None and requests:
-                self._check_queue(requests[0], sequences, queue_limit)
+            if not (series and series.has_begun):
+                if self._pause_refusal:
+                    raise _copy(self._pause_refusal)
+                if queue_limit is not None and requests:
+                    self._check_queue(requests[0], sequences, queue_limit)
             now, submission = time.monotonic(), next(self._submissions)
             for request in requests:
                 request.timings.queued_ts, request.submission = now, submission
+                request.series = series
                 self._journal.live.change(request, len(request.choices))
             self._command(lambda _: self._add(requests))
 
     def abort(self, requests: Iterable[Request]) -> None:
         """Takes no lock, so that a finalizer may call it."""
         self._command(lambda now: self._end(requests, None, now))
+
+    def end_series(self, series: Series) -> None:
+        """Each must be ended, or a pause would wait for it. Takes no lock."""
+        self._command(lambda _: self._end_series([series]))
 
     def abort_named(self, request_id: str) -> None:
         def end(now: float) -> None:
@@ -152,7 +168,8 @@ class Supervisor:
 
         def begin(now: float) -> None:
             self._held, self._idle = self._held or {}, idle
-            self._end(self._unfinished() if abort else (), None, now)
+            if abort:
+                self._abort_all(now)
 
         with self._lock:
             self._check_open()
@@ -269,7 +286,7 @@ class Supervisor:
             self._end(self._unfinished(), UnavailableError(error), now)
         self._drive(lambda: self.replica_set.advance(time.monotonic()))
         self._publish()
-        if self._idle and not self._journal:
+        if self._idle and not (self._journal or self._open_series):
             idle, self._idle = self._idle, None
             idle.set_result(None)
         if self._status_log:
@@ -318,10 +335,29 @@ class Supervisor:
 
     def _add(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            if self._held is None:
+            series = request.series
+            if series and series.has_ended:
                 self._journal.add(request)
+                self._journal.end(request, UnavailableError(_CUT_SHORT), time.monotonic())
+            elif self._held is None or series in self._open_series:
+                self._journal.add(request)
+                if series:
+                    series.has_begun = True
+                    self._open_series.add(series)
             else:
                 self._held[request] = None
+
+    def _end_series(self, ended: Iterable[Series]) -> None:
+        for series in list(ended):
+            series.has_ended = True
+            self._open_series.discard(series)
+
+    def _abort_all(self, now: float) -> None:
+        """What is cut short must not pass for a whole step of a series, or line of a batch."""
+        self._end_series(self._open_series)
+        for request in self._unfinished():
+            must_be_whole = request.series or request.background
+            self._end([request], UnavailableError(_CUT_SHORT) if must_be_whole else None, now)
 
     def _end(self, requests: Iterable[Request], error: SelfrightError | None, now: float) -> None:
         for request in requests:

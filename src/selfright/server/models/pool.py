@@ -151,9 +151,10 @@ class ModelPool(Models):
             raise UnavailableError(_STOPPING)
         if model.state == "failed" and time.monotonic() < model.failed_at + _RETRY_SECONDS:
             raise _cannot_run(model)
-        if len(model.waiting) > (limit := model.options.max_num_queued_reqs):
+        queued = sum(not claim.background for claim in model.waiting)
+        if queued > (limit := model.options.max_num_queued_reqs):
             raise UnavailableError(
-                f"{len(model.waiting)} requests are waiting for {model.name} to load, and the "
+                f"{queued} requests are waiting for {model.name} to load, and the "
                 f"limit is {limit} (--max-num-queued-reqs). Try again shortly."
             )
         model.waiting[claim := Claim(in_background.get())] = None

@@ -22,7 +22,6 @@ from selfright.server.models.room import COMMON_BYTES, Room
 from selfright.server.service import Service
 from selfright.server.threads import in_own_thread
 from selfright.system import host
-from selfright.system.installation import check_unchanged
 from selfright.system.log import get_logger
 
 if TYPE_CHECKING:
@@ -98,12 +97,9 @@ class PooledModel(Model):
         config, listed = self._measured, self._listed
         assert config is not None
         self.metrics = metrics = self.metrics or Metrics.of(config)
-
-        def launch() -> Engine:
-            check_unchanged(code)
-            return Engine(config, listed.log_stats, listed.log_requests, metrics)
-
-        self.engine = await in_own_thread(launch)
+        self.engine = await in_own_thread(
+            lambda: Engine(config, listed.log_stats, listed.log_requests, metrics, code)
+        )
         # The first time, an adapter that cannot be loaded is a fault in the settings.
         options = replace_options(self.options, lora_modules=[]) if self.loads else self.options
         service = Service(self.engine, options)
@@ -113,6 +109,7 @@ class PooledModel(Model):
                 await service.add_adapter(adapter)
             except RequestError as error:
                 logger.warning("The adapter %r could not be loaded again: %s", name, error)
+        host.release_free_memory()  # reading a tokenizer takes more than keeping it
         self.service, self.state, self.error = service, "loaded", None
         self.loads += 1
         self.last_used = time.monotonic()

@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta
 from starlette.responses import PlainTextResponse, Response
 
+from selfright.frontend.requests.request import Series
 from selfright.frontend.transcription.formats import TEXT_FORMATS, as_verbose_json
 from selfright.frontend.transcription.job import Transcription
 from selfright.frontend.transcription.options import TranscriptionOptions
@@ -126,17 +127,18 @@ class _Reply:
         return json_reply(reply)
 
     async def _segments(self, job: Transcription) -> AsyncGenerator[TranscriptSegment, None]:
-        """A recording that has begun is not refused for the queue's limit."""
-        begun = False
-        while requests := await self._service.in_thread(job.next_round):
-            outputs = self._service.submit(requests, admitted=begun)
-            begun = True
-            try:
-                async for index, _ in outputs:
-                    for segment in job.accept(requests[index]):
-                        yield segment
-            finally:
-                outputs.abort()
+        service, series = self._service, Series()
+        try:
+            while requests := await service.in_thread(job.next_round):
+                outputs = service.submit(requests, series)
+                try:
+                    async for index, _ in outputs:
+                        for segment in job.accept(requests[index]):
+                            yield segment
+                finally:
+                    outputs.abort()
+        finally:
+            service.engine.supervisor.end_series(series)
 
     async def _events(self, job: Transcription) -> AsyncGenerator[bytes, None]:
         """Text is sent once its piece is settled: until then it may be dropped or tried again."""

@@ -22,7 +22,7 @@ async def _health(call: Call) -> Response:
 async def _ready(call: Call) -> Response:
     response = await _health(call)
     if not call.models.ready:
-        raise UnavailableError("The engine is replacing its worker, or stopping.")
+        raise UnavailableError("The engine is replacing its worker, paused or stopping.")
     return response
 
 

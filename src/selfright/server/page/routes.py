@@ -82,6 +82,7 @@ def _describe(model: Model) -> dict[str, Any]:
     state: str = model.state
     if state == "loaded" and model.engine and not model.engine.ready:
         is_recovering = any(each.recovered_after is None for each in model.restarts)
+        is_recovering &= not model.engine.training.is_paused
         state = "recovering" if is_recovering else state if model.engine.draining else "paused"
     return {
         "name": model.name,

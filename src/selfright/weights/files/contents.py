@@ -5,12 +5,15 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+from collections import deque
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from threading import Event
 from typing import Any
 
 _CHUNK_BYTES = 4 * 2**20
+# By the files' identities, so that a model that is loaded again, or wakes, is not hashed again.
+_known: deque[tuple[object, str]] = deque(maxlen=64)
 
 
 def modification_times(files: Iterable[Path]) -> dict[str, int]:
@@ -24,6 +27,9 @@ def content_digest(
     digest = hashlib.sha256(json.dumps(config, default=str).encode())
     chunk = memoryview(bytearray(_CHUNK_BYTES))
     try:
+        identity = digest.digest(), tuple((path, at, _stamp(path)) for path, at in files.items())
+        if known := dict(_known.copy()).get(identity):
+            return known
         for path, modified in files.items():
             digest.update(os.fsencode(Path(path).name))
             with open(path, "rb", buffering=0) as file:
@@ -35,4 +41,11 @@ def content_digest(
                     return None
     except OSError:
         return None
+    _known.append((identity, digest.hexdigest()))
     return digest.hexdigest()
+
+
+def _stamp(path: str) -> tuple[int, ...]:
+    """Any write changes it, even one after which the modification time is set back."""
+    found = os.stat(path)
+    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
