@@ -16,7 +16,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from selfright.media import image_sources
+from selfright.media import image_sources, images
+from selfright.media.image_request import read_videos
 from selfright.media.images import ImageInputs
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import RequestError
@@ -175,6 +176,22 @@ def test_an_animation_is_refused_and_sixteen_bits_are_scaled():
 def test_a_bad_image_is_refused(source, message):
     with pytest.raises(RequestError, match=f"Image 1: .*{message}"):
         load(source)
+
+
+def test_a_jpeg_may_have_a_hundred_scans():
+    picture(64, 96).save(file := io.BytesIO(), "JPEG", progressive=True)
+    data, mark = file.getvalue()[:-2], b"\xff\xda"
+    full = data + (last := data[data.rindex(mark) :]) * (100 - data.count(mark))
+    assert load(full + b"\xff\xd9").length == 6
+    with pytest.raises(RequestError, match="more than 100 scans"):
+        load(full + last + b"\xff\xd9")
+
+
+def test_all_of_a_requests_fetches_share_a_deadline(monkeypatch):
+    monkeypatch.setattr(images, "_FETCH_SECONDS", 0)
+    taker = inputs()
+    with pytest.raises(RequestError, match=r"in frame 2, .* took over 0 s to fetch"):
+        taker.attach([taker._geometry.video.placeholder], read_videos([PNG, PNG]), 256)
 
 
 def test_the_size_limit_is_exact():

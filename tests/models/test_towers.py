@@ -9,6 +9,7 @@ from selfright.media.image_request import read_videos
 from selfright.media.images import ImageInputs
 from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import RequestError
+from selfright.protocol.image_geometry import AreaGeometry, VideoGeometry
 from selfright.text.tokenization.tokenizer import Tokenizer
 from tests.models.support import (
     build,
@@ -209,10 +210,21 @@ def test_video_matches(family, size):
         spelled = "".join(f"<{t:.1f} seconds><|vision_start|>{tile}<|vision_end|>" for t in times)
     else:
         spelled, inputs["second_per_grid_ts"] = tile * 3, [1.0]
-    text = text.replace("<|image_pad|>", processor.replace_image_token(inputs, 0))
-    assert prompt == processor.tokenizer(text.replace("<|video_pad|>", spelled)).input_ids
+    still = processor.replace_image_token(inputs, 0)
+    texts, _ = processor.get_text_with_replacements([text], [still], [spelled])
+    assert [prompt] == processor.tokenizer(texts).input_ids
     tokens, actual = our_logprobs(folder, prompt, images, dtype="float32")
     assert np.abs(actual - their_logprobs(folder, tokens, **inputs)).max() < EXACT
+
+
+@pytest.mark.parametrize("size", [(10, 700), (90, 20), (100, 150), (1080, 1920)])
+def test_frames_are_sized_as_in_transformers(size):
+    from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
+
+    areas = {"min_pixels": 4096, "max_pixels": 25165824}
+    video = VideoGeometry(placeholder=1, frames=2, marks=(2, 3), **areas)
+    geometry = AreaGeometry(placeholder=0, token=0, patch=16, merge=2, resample=3, **areas)
+    assert geometry.fit_frames(video, 25, *size) == smart_resize(25, *size, factor=32, **areas)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import time
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Protocol
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
 _IMAGES_IN_A_VIDEO = 16  # its frames together may have the pixels of this many
+_FETCH_SECONDS = 120  # for all of a request's images and frames
 
 
 class Speller(Protocol):
@@ -30,12 +32,15 @@ class Speller(Protocol):
 
 
 class ImageInputs:
+    """For one request."""
+
     def __init__(
         self, config: EngineConfig, geometry: ImageGeometry | None, tokenizer: Speller | None = None
     ) -> None:
         self._config = config
         self._geometry = geometry
         self._tokenizer = tokenizer
+        self._fetch_seconds = 0.0
 
     def attach(
         self,
@@ -60,8 +65,11 @@ class ImageInputs:
         prompt = _Prompt(geometry, self._tokenizer, max_model_len)
         done = 0
         for place, (kind, number, source) in sorted(placed.items()):
-            prompt.add_given(token_ids[done:place])
-            done = place + 1
+            # Each tile of a video gets its own marks, in place of the template's one pair.
+            marks = _video_geometry(geometry)[1].marks if isinstance(source, Video) else None
+            margin = place > done and tuple(token_ids[place - 1 : place + 2 : 2]) == marks
+            prompt.add_given(token_ids[done : place - margin])
+            done = place + 1 + margin
             prompt.to_come = len(token_ids) - done
             try:
                 if isinstance(source, Video):
@@ -89,11 +97,20 @@ class ImageInputs:
                 )
         return self._geometry
 
+    def _open(self, source: object) -> Picture:
+        """Each download has a deadline, but a video makes hundreds of them."""
+        if self._fetch_seconds > _FETCH_SECONDS:
+            raise RequestError(f"the images before it took over {_FETCH_SECONDS} s to fetch")
+        started = time.monotonic()
+        picture = open_picture(source, self._config)
+        self._fetch_seconds += time.monotonic() - started
+        return picture
+
     def _add_picture(self, prompt: _Prompt, source: object, geometry: ImageGeometry) -> None:
         """Whatever can be refused from the header is refused before any pixel is decoded."""
         if isinstance(source, ImageRequest):
             source, geometry = source.source, geometry.within(source.max_pixels)
-        picture = open_picture(source, self._config)
+        picture = self._open(source)
         parts = geometry.layout(picture.height, picture.width).parts
         prompt.check_room([part.size for part in parts if isinstance(part, Tile)])
         picture = decoded(picture, source)
@@ -129,7 +146,7 @@ class ImageInputs:
     def _frame(self, video: Video, index: int) -> Picture:
         source = video.frames[index]
         try:
-            picture = open_picture(source, self._config)
+            picture = self._open(source)
             most = _IMAGES_IN_A_VIDEO * self._config.max_image_pixels // len(video.frames)
             if picture.width * picture.height > most:
                 raise RequestError(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+import re
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from selfright.protocol.config import EngineConfig
@@ -11,6 +13,10 @@ from selfright.protocol.image_geometry import MAX_ASPECT_RATIO
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
+
+# Each scan of a JPEG is a pass over all its pixels, and may take a few bytes. Encoders write ten.
+_MOST_SCANS = 100
+_SCAN_HEADER = re.compile(rb"\xff\xda\x00(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
 
 
 def open_picture(source: object, config: EngineConfig) -> Picture:
@@ -70,6 +76,8 @@ def _read_header(data: bytes) -> Picture:
     from PIL.PngImagePlugin import PngImageFile
     from PIL.WebPImagePlugin import WebPImageFile
 
+    if data.startswith(b"\xff\xd8") and any(islice(_SCAN_HEADER.finditer(data), _MOST_SCANS, None)):
+        raise RequestError(f"it is a JPEG of more than {_MOST_SCANS} scans")
     for reader in (PngImageFile, JpegImageFile, GifImageFile, BmpImageFile, WebPImageFile):
         try:
             return reader(io.BytesIO(data))

@@ -96,6 +96,8 @@ class AreaGeometry(ImageGeometry, frozen=True, kw_only=True):
 
     def fit_frames(self, video: VideoGeometry, count: int, height: int, width: int) -> Size:
         """No frame is larger than an image may be."""
+        if video.marks and (grow := self.side / min(height, width)) > 1:
+            height, width = int(height * grow), int(width * grow)
         shared = -(-count // video.frames) * video.frames if video.marks else 1
         most = min(video.max_pixels / shared, self.max_pixels)
         size = self._fit(height, width, video.min_pixels / shared, most)
