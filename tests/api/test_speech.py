@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from msgspec.structs import replace
 
 from benchmarks.recordings import recording, word_error_rate, words
 from selfright import LLM, SamplingParams
@@ -109,9 +110,10 @@ def test_a_transcript_is_the_same_in_a_batch_and_through_the_workers_death(llm):
     assert len(llm._engine.restarts) == 1
 
 
-def test_what_one_pass_leaves_unsaid_gets_another(llm):
+@pytest.mark.parametrize("timestamps", ["segment", None])
+def test_what_one_pass_leaves_unsaid_gets_another(llm, timestamps):
     samples, said, _ = spoken(2, 3, 4, pause=1.0)
-    options = {"timestamps": "segment", "sampling": {"max_tokens": 40}, "use_tqdm": False}
+    options = {"timestamps": timestamps, "sampling": {"max_tokens": 40}, "use_tqdm": False}
     (transcript,) = llm.transcribe(samples, **options)
     assert len({segment.seek for segment in transcript.segments}) == 2
     assert len(words(transcript.text)) == len(words(said))
@@ -123,8 +125,16 @@ def test_a_piece_that_loops_is_tried_again_five_times(llm):
 
     before, (word,) = finished(), llm.get_tokenizer().encode(" tomorrow", add_special_tokens=False)
     looping = {"allowed_token_ids": [word], "max_tokens": 12}
-    llm.transcribe(spoken(2, 3, 4, pause=1.0)[0], sampling=looping, use_tqdm=False)
+    llm.transcribe(spoken(2)[0], sampling=looping, use_tqdm=False)
     assert finished() - before == 6
+
+
+def test_the_logprobs_mode_does_not_reach_a_transcript(llm, monkeypatch):
+    samples, preparer = spoken(0, 1)[0], llm._engine.preparer()
+    expected = llm.transcribe(samples, use_tqdm=False)
+    config = replace(preparer._config, logprobs_mode="processed_logprobs")
+    monkeypatch.setattr(preparer, "_config", config)
+    assert llm.transcribe(samples, use_tqdm=False) == expected
 
 
 def test_a_prompt_sets_the_style_and_its_control_tokens_are_text(llm):

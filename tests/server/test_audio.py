@@ -129,6 +129,7 @@ def test_a_bad_file_gets_a_400_with_the_cause(audio, long, tmp_path):
     [
         ({"language": "klingon"}, "language"),
         ({"languages[]": ["en", "xx"]}, "languages"),
+        ({"languages[]": ["en", "de"], "language": "fr"}, "languages"),
         ({"language": ["en", "de"]}, "language"),
         ({"response_format": "diarized_json"}, "response_format"),
         ({"temperature": "2"}, "temperature"),

@@ -61,6 +61,8 @@ class Dialect(ABC):
 
     def _asked_languages(self, known: Collection[str]) -> list[str]:
         options = self._options
+        if options.language and options.languages:
+            raise RequestError("Give language or languages, not both.", "languages")
         field = "language" if options.language else "languages"
         asked = [options.language] if options.language else options.languages
         for given in asked:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 ROUND_SIZE = 32  # pieces that run at once
 _TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 _MOST_PROBES = 3  # pieces that are listened to in turn, for the language
+_LONGEST_UNDIVIDED = 8 * SAMPLE_RATE  # no speech fills the context in less
 
 
 @dataclass(eq=False)
@@ -46,7 +47,7 @@ class Transcription:
         self._params(options.temperature)
 
         self._samples: Samples = load_sound(audio, engine.config.max_audio_seconds, field)
-        self._pieces = self._pieces_in(range(len(self._samples)))
+        self._pieces = self._pieces_in(range(len(self._samples)), self._dialect.longest)
         self._running: dict[Request, _Piece] = {}
         self._probes: list[Reading] = []
         self._is_probing = len(self._pieces) > 1 and len(self._dialect.languages) > 1
@@ -115,7 +116,9 @@ class Transcription:
         params = self._params(options.temperature or _TEMPERATURES[len(piece.readings)])
         prepared = self._engine.prepare(prompt, params, self._name, priority=options.priority)
         request = cast(GenerationRequest, prepared)
-        sampling = self._dialect.sampling(request.sampling)
+        # A Reading is judged by the model's own logprobs, whatever --logprobs-mode says.
+        raw = replace(request.sampling, draw_options=params.params.draw_options)
+        sampling = self._dialect.sampling(raw)
         request.sampling = replace(sampling, max_tokens=1) if self._is_probing else sampling
         return request
 
@@ -137,15 +140,20 @@ class Transcription:
         if may_retry and (reading.repeats or reading.is_unsure):
             return
         best = max(piece.readings, key=lambda each: (not each.repeats, each.avg_logprob))
+        after, rest, length = self._pieces.index(piece) + 1, best.rest, len(piece.samples)
+        if best.was_cut_short and not rest and length > _LONGEST_UNDIVIDED:
+            # No time says how far it got. In some scripts, 30 s take more tokens than there are.
+            piece.segments = []
+            self._pieces[after:after] = self._pieces_in(piece.samples, length * 2 // 3)
+            return
         piece.segments = best.segments()
         self._language = self._language or best.language
-        after, rest = self._pieces.index(piece) + 1, best.rest
         if rest and not is_a_pause(self._cut(rest), self._cut(piece.samples)):
-            self._pieces[after:after] = self._pieces_in(rest)
+            self._pieces[after:after] = self._pieces_in(rest, self._dialect.longest)
 
     def _cut(self, run: range) -> Samples:
         return self._samples[run.start : run.stop]
 
-    def _pieces_in(self, run: range) -> list[_Piece]:
-        found = pieces(self._cut(run), self._dialect.longest)
+    def _pieces_in(self, run: range, longest: int) -> list[_Piece]:
+        found = pieces(self._cut(run), longest)
         return [_Piece(run[each.start : each.stop]) for each in found]

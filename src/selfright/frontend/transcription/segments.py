@@ -43,7 +43,7 @@ class Reading:
         self._tokens = choice.tokens
         self._starts = choice.starts
         self._temperature = request.params.temperature
-        self._was_cut_short = choice.finish_reason != "stop"
+        self.was_cut_short = choice.finish_reason != "stop"
         self._logprobs = [r[t].logprob for t, r in zip(choice.tokens, choice.logprobs, strict=True)]
 
         self.language, self.no_speech_prob = opening.language, opening.no_speech_prob
@@ -70,7 +70,7 @@ class Reading:
         """What the model left for another pass: it opened a segment, and did not close it."""
         closed = [run.stop for run in self._runs if run.stop is not None]
         first_time = self._dialect.first_time
-        is_open = self._was_cut_short or min(self._tokens[-3:-1], default=0) >= first_time
+        is_open = self.was_cut_short or min(self._tokens[-3:-1], default=0) >= first_time
         if not (is_open and closed and closed[-1] >= _LEAST_PROGRESS):
             return range(0)
         return self._piece[closed[-1] :]
