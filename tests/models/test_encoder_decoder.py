@@ -1,9 +1,11 @@
 """Whisper, BART and T5 on random checkpoints: against transformers, and for the same bits."""
 
 import hashlib
+import os
 import random
 import re
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import torch
 import transformers
 from msgspec.structs import replace
 
+from selfright.frontend.supervision.crash_isolation import probe_sequence
 from selfright.protocol.config import SpeculativeConfig
 from selfright.protocol.encoder_decoder import EncoderInput, SpeechRules
 from selfright.protocol.errors import CheckpointError, ConfigError
@@ -219,6 +222,36 @@ def test_choices_and_repeats_share_one_pass_of_the_encoder(built):
         while client.loop.busy:
             read += client.step().stats.tokens
     assert ROWS < read < 2 * ROWS
+
+
+def test_a_new_worker_adopts_the_encoders_output_for_the_same_salt(built):
+    file = os.memfd_create("cache")
+    options = {"backend": "cpu", "cache_file": file, "num_gpu_blocks_override": 64}
+    spec, replies, passes = requests("whisper")[1], [], []
+    for salt in (None, None, "another"):
+        client = Listener(start_loop(built("whisper")[0], **options))
+        client.submit(replace(spec, cache_salt=salt))
+        read = 0
+        while client.loop.busy:
+            read += client.step().stats.tokens
+        client.loop.close()
+        replies.append(client.replies)
+        passes.append(read // ROWS)
+    os.close(file)
+    assert passes == [1, 0, 1] and replies[0] == replies[1] == replies[2]
+
+
+@pytest.mark.parametrize("name", ["whisper", "t5"])
+def test_the_probe_after_a_crash_runs(built, name):
+    loop = start_loop(built(name)[0])
+    ready = SimpleNamespace(
+        settled=SimpleNamespace(max_model_len=loop.context),
+        vocab_size=loop.vocab_size,
+        pooling_tasks=(),
+        encoder_limits=loop.runner.encoder.limits,
+    )
+    (reply,) = Client(loop).run(probe_sequence(ready))
+    assert (reply.fault, reply.finish) == (None, "length")
 
 
 def test_an_input_that_is_aborted_in_mid_pass_harms_no_other(built, monkeypatch):

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from selfright.frontend.requests.request import Request
 from selfright.frontend.supervision.router import Assignment, Sequence
+from selfright.protocol.encoder_decoder import EncoderInput
 from selfright.protocol.messages import Pooling, Ready, Sampling, SequenceSpec
 
 _CRASHES_TO_BLAME = 2
@@ -84,6 +85,10 @@ def probe_sequence(ready: Ready) -> SequenceSpec:
     length = min(_PROBE_PROMPT, max(context - _TOKENS_TO_CLEAR, 1))
     prompt = [token % vocab_size for token in range(length)]
     spec = SequenceSpec(id=_PROBE_ID, prompt=prompt, cache_salt="probe")
+    if (limits := ready.encoder_limits) and limits.samples:
+        spec.encoder_input = EncoderInput(limits.length, b"", samples=bytes(4))
+    elif limits:
+        spec.encoder_input = EncoderInput(length, b"", prompt)
     if ready.pooling_tasks:
         spec.pooling = Pooling(task=ready.pooling_tasks[0])
     else:
