@@ -1,5 +1,7 @@
 """The tower works between steps, on each image once."""
 
+import json
+import shutil
 import threading
 
 import pytest
@@ -52,6 +54,36 @@ def test_others_get_a_token_in_every_step_meanwhile(client):
     tower.open.set()
     client.run()
     assert len(client.replies[1].tokens) == 3
+
+
+def test_a_background_image_takes_no_slice_between_live_steps(client):
+    tower = Tower(client)
+    tower.open.clear()
+    client.submit(pictured(1, 1, background=True))
+    while not tower.seen:
+        client.step()
+    client.submit(sequence(2, [7, 8], 30))
+    client.step()
+    while not client.replies[2].finish:
+        client.step()
+        assert not client.loop.cost_model.encoder_seconds
+    tower.open.set()
+    client.run()
+    assert len(client.replies[1].tokens) == 3
+
+
+def test_images_on_disk_are_not_used_once_their_scaling_has_changed(tmp_path):
+    folder = shutil.copytree(random_checkpoint("qwen3_vl"), tmp_path / "model")
+    options = {"backend": "cpu", "kv_offloading_bytes": 1 << 30, "kv_offloading_dir": str(tmp_path)}
+    for file in folder.glob("*processor_config.json"):
+        file.unlink()
+    found = []
+    for mean in (0.5, 0.5, 0.1):
+        (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [mean] * 3}))
+        client = Client(start_loop(folder, **options))
+        found += [reply.cached_tokens for reply in client.run(pictured(1, 1))]
+        client.loop.close()
+    assert found == [0, 32, 0]
 
 
 def test_a_slice_leaves_less_of_a_step_for_prompts(client, monkeypatch):

@@ -198,7 +198,7 @@ class StepLoop:
             return self._encode_inputs(self.runner.encoder, updates)
         images = self.runner.images
         sequence = images and images.choose(self.scheduler.running)
-        if not (images and sequence):
+        if not (images and sequence and self.scheduler.may_encode(sequence)):
             return False
         if self._progress:
             self._progress.running = [sequence.id]
@@ -210,7 +210,8 @@ class StepLoop:
         return True
 
     def _encode_inputs(self, encoder: Encoder, updates: list[Update]) -> bool:
-        if not (sequences := encoder.choose(self.scheduler.running)):
+        sequences = encoder.choose(self.scheduler.running)
+        if not (sequences and self.scheduler.may_encode(sequences[0])):
             return False
         if self._progress:
             self._progress.running = [sequence.id for sequence in sequences]

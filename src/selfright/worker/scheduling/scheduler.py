@@ -67,6 +67,10 @@ class Scheduler(Seating):
         if sequence.alone:
             sequence.alone = sequence.output_length < sequence.spec.alone_until
 
+    def may_encode(self, sequence: Sequence) -> bool:
+        """An encoder's slice delays the step, so the background gets one only after its turn."""
+        return not (sequence.spec.background and self._live_steps)
+
     def commit_encoded(self, sequence: Sequence) -> None:
         assert sequence.encoder_output is not None
         self.cache.commit(sequence.encoder_output, sequence.encoder_rows)

@@ -110,6 +110,8 @@ def _identity(
     parts = (
         *(code_digest(), family and Path(family).read_bytes(), np.__version__, platform.libc_ver()),
         *(checkpoint.local_fingerprint, checkpoint.config, options),
+        # An image's key covers its pixels, and these say how they are scaled.
+        [file.read_bytes() for file in sorted(checkpoint.path.glob("*processor_config.json"))],
         *(settled.isa, settled.max_model_len, shard.windows, rank),
         shard.draft_head is not None,  # it adds a layer to each page
     )
