@@ -5,6 +5,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -50,8 +51,8 @@ class Fields {
   std::vector<nb::ndarray<nb::ro>> held_;
 };
 
-void run(Program& program, nb::handle source, nb::handle pause) {
-  Fields fields;
+// It refers to arrays that `fields` keeps alive.
+Batch to_batch(nb::handle source, Fields& fields) {
   Batch batch;
   batch.tokens = fields.span(source, "tokens");
   batch.row_starts = fields.span(source, "row_starts");
@@ -77,6 +78,19 @@ void run(Program& program, nb::handle source, nb::handle pause) {
   for (const auto [name, values] : nb::cast<nb::dict>(source.attr("inputs"))) {
     batch.inputs[nb::cast<std::string>(name)] = fields.floats(values, "an input");
   }
+  return batch;
+}
+
+std::vector<SurveyedRun> survey(Program& program, nb::handle source) {
+  Fields fields;
+  Batch batch = to_batch(source, fields);
+  const nb::gil_scoped_release release;
+  return program.survey(batch);
+}
+
+void run(Program& program, nb::handle source, nb::handle pause) {
+  Fields fields;
+  Batch batch = to_batch(source, fields);
   std::optional<Pauses> pauses;
   if (!pause.is_none()) {
     pauses.emplace([pause] {
@@ -341,6 +355,7 @@ void bind_program(nb::module_& m) {
            })
       .def("append", append_call)
       .def("run", run, "batch"_a, "pause"_a = nb::none())
+      .def("survey", survey)
       .def("sample", sample)
       .def("seconds", &Program::seconds)
       .def(

@@ -180,6 +180,27 @@ void Program::run(Batch& batch) {
   progress.announce("");
 }
 
+std::vector<SurveyedRun> Program::survey(Batch& batch) {
+  std::vector<SurveyedRun> runs;
+  Stopwatch stopwatch;
+  ThreadPool& pool = device_->pool;
+  pool.surveyor = [&](size_t tasks, const std::function<void()>& work) {
+    const double before = stopwatch.lap();
+    work();
+    const double seconds = stopwatch.lap();
+    runs.emplace_back(running_->label, tasks, before, seconds);
+    stopwatch.lap();
+  };
+  try {
+    run(batch);
+  } catch (...) {
+    pool.surveyor = nullptr;
+    throw;
+  }
+  pool.surveyor = nullptr;
+  return runs;
+}
+
 View Program::result(size_t index) const {
   check(rows_ > 0, "the program has not run yet");
   return view(results_.at(index));

@@ -23,6 +23,10 @@ struct Device {
   const bool exact;
 };
 
+// An operation's label, the tasks that it offered to the threads at once, the seconds since the run
+// before, and the seconds of those tasks together.
+using SurveyedRun = std::tuple<std::string, size_t, double, double>;
+
 class Program {
  public:
   // Draws are made from the first of the results.
@@ -34,6 +38,8 @@ class Program {
               std::span<const Argument> arguments);
 
   void run(Batch& batch);
+  // Runs on this thread alone, but cut up as for all of the pool's, however many cores there are.
+  std::vector<SurveyedRun> survey(Batch& batch);
   View result(size_t index) const;
   // Checks each draw, and points it at its row of the result.
   std::vector<Drawn> sample(std::span<Draw> draws, std::span<const int> rows);

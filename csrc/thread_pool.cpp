@@ -116,6 +116,11 @@ void ThreadPool::stop() {
 
 void ThreadPool::dispatch(size_t count, const void* task, Call call) {
   check(count <= INT_MAX, "too many tasks: ", count);
+  if (surveyor) {
+    return surveyor(count, [&] {
+      for (size_t i = 0; i < count; ++i) call(task, i);
+    });
+  }
   Pauses* const pauses = current_pauses;
   if (!pauses) return run_wave(0, count, task, call);
   using Clock = std::chrono::steady_clock;
@@ -162,8 +167,8 @@ void ThreadPool::run_wave(size_t first, size_t count, const void* task, Call cal
 }
 
 void ThreadPool::work(int thread) {
-  uint32_t done = 0;
   for (int offset = 0; offset < threads_; ++offset) {
+    uint32_t done = 0;
     std::atomic<uint64_t>& range = shares_[(thread + offset) % threads_].range;
     uint64_t seen = range.load(std::memory_order_relaxed);
     while (uint32_t(seen) < seen >> 32) {
@@ -181,8 +186,10 @@ void ThreadPool::work(int thread) {
       ++done;
       ++seen;
     }
+    // Counted at once: a look at every other share costs a cache miss for each thread, and the
+    // end of the run must not wait for that.
+    if (done != 0 && unfinished_.value.fetch_sub(done) == done) return unfinished_.wake();
   }
-  if (done != 0 && unfinished_.value.fetch_sub(done) == done) unfinished_.wake();
 }
 
 void ThreadPool::serve(int thread) {

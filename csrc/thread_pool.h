@@ -60,6 +60,9 @@ class ThreadPool {
   // that memory is not idle between two runs. The memory need not outlive the call.
   void expect(int thread, const void* start, size_t bytes);
 
+  // While it is set, each run is handed to it, with a function that does every task on the caller.
+  std::function<void(size_t count, const std::function<void()>& work)> surveyor;
+
  private:
   using Call = void (*)(const void*, size_t);
 

@@ -44,31 +44,35 @@ float narrow(const float* x, int size, Cached* out) {
 }
 
 template <class Cached>
+INLINE void write_row(const Batch& batch, const PagedLayer& layer, View k, View v, int row,
+                      int head) {
+  static thread_local Scratch scratch;
+  const int key_dim = layer.key_dim;
+  Cached* key = scratch.get<Cached>(round_up(key_dim, kLanes));
+  const int position = batch.positions[row];
+  const int slot = position % kStrip;
+  const StripPlace strip = layer.strip(layer.pages_of(batch.sequence_of[row]), head, position);
+  Cached* value = reinterpret_cast<Cached*>(strip.values) + slot * layer.row_width();
+  const float key_scale = narrow(k.row(row) + head * key_dim, key_dim, layer.latent ? value : key);
+  float value_scale = key_scale;
+  if (!layer.latent) {
+    Cached* keys = reinterpret_cast<Cached*>(strip.keys) + slot;
+    for (int d = 0; d < key_dim; ++d) keys[d * kStrip] = key[d];
+    value_scale = narrow(v.row(row) + head * layer.value_dim, layer.value_dim, value);
+  }
+  if constexpr (sizeof(Cached) == 1) {
+    strip.scales[slot] = key_scale;
+    strip.scales[kStrip + slot] = value_scale;
+  }
+}
+
+template <class Cached>
 void write_rows(ThreadPool& pool, const Batch& batch, const PagedLayer& layer, View k, View v) {
   const int chunks = divide_up(batch.rows(), kStrip);
   pool.run(size_t(chunks) * layer.kv_heads, [&](size_t task) {
-    const int head = int(task / chunks);
     const int first = int(task % chunks) * kStrip;
-    static thread_local Scratch scratch;
-    Cached* key = scratch.get<Cached>(round_up(layer.key_dim, kLanes));
     for (int row = first; row < std::min(first + kStrip, batch.rows()); ++row) {
-      const int position = batch.positions[row];
-      const int slot = position % kStrip;
-      const StripPlace strip = layer.strip(layer.pages_of(batch.sequence_of[row]), head, position);
-      Cached* value = reinterpret_cast<Cached*>(strip.values) + slot * layer.row_width();
-      const int key_dim = layer.key_dim;
-      const float key_scale =
-          narrow(k.row(row) + head * key_dim, key_dim, layer.latent ? value : key);
-      float value_scale = key_scale;
-      if (!layer.latent) {
-        Cached* keys = reinterpret_cast<Cached*>(strip.keys) + slot;
-        for (int d = 0; d < key_dim; ++d) keys[d * kStrip] = key[d];
-        value_scale = narrow(v.row(row) + head * layer.value_dim, layer.value_dim, value);
-      }
-      if constexpr (sizeof(Cached) == 1) {
-        strip.scales[slot] = key_scale;
-        strip.scales[kStrip + slot] = value_scale;
-      }
+      write_row<Cached>(batch, layer, k, v, row, int(task / chunks));
     }
   });
 }

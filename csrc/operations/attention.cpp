@@ -8,6 +8,8 @@ namespace selfright::SELFRIGHT_ISA {
 
 // Query rows that pass over a span while it is in cache.
 constexpr int kBlockRows = 48;
+// With fewer rows, a span's time is that of reading it, which each further block would do again.
+constexpr int kLeastBlockHeads = 4;
 constexpr size_t kMostSplitBytes = size_t{32} << 20;
 
 struct Attention {
@@ -33,35 +35,32 @@ struct Attention {
 template <class Cached>
 class AttentionPass {
  public:
-  AttentionPass(const Batch& batch, const PagedLayer& layer, const Attention& spec, View q,
-                View out)
-      : batch_(batch),
+  // If `k` is given, it and `v` are written to the cache before they are read.
+  AttentionPass(ThreadPool& pool, const Batch& batch, const PagedLayer& layer,
+                const Attention& spec, View q, View k, View v, View out)
+      : pool_(pool),
+        batch_(batch),
         layer_(layer),
         spec_(spec),
         q_(q),
+        k_(k),
+        v_(v),
         out_(out),
-        group_(spec.heads / spec.kv_heads),
         stride_(Partial::floats(layer)) {
-    const int block_tokens = spec.selected.data ? 1 : std::max(1, kBlockRows / group_);
-    for (int sequence = 0; sequence < batch.sequences(); ++sequence) {
-      const int end = batch.row_starts[sequence + 1];
-      for (int head = 0; head < spec.kv_heads; ++head) {
-        for (int row = batch.row_starts[sequence]; row < end; row += block_tokens) {
-          const int tokens = std::min(block_tokens, end - row);
-          const Range context = seen_by_any(row, tokens);
-          const Range spans{context.first / kSpan, divide_up(context.end, kSpan)};
-          const int count = spans.end - spans.first;
-          blocks_.push_back({row, tokens * group_, head, context, spans, spans_, span_rows_});
-          spans_ += count;
-          span_rows_ += size_t(count) * tokens * group_;
-        }
-      }
-    }
+    const int group = spec.heads / spec.kv_heads;
+    make_blocks(group);
+    // Threads that would have no span share a KV head's query heads out.
+    int cuts =
+        std::min(int(pool.threads() / std::max<size_t>(spans_, 1)), group / kLeastBlockHeads);
+    while (cuts > 1 && group % cuts != 0) --cuts;
+    if (cuts > 1) make_blocks(group / cuts);
+    tasks_write_ = k.data && cuts <= 1 && !spec.selected.data && batch.rows() == batch.sequences();
   }
 
-  void run(ThreadPool& pool) const {
-    const bool split = pool.threads() > 1 && blocks_.size() < 8 * size_t(pool.threads()) &&
-                       spans_ > blocks_.size() &&
+  void run() const {
+    if (k_.data && !tasks_write_) write_rows<Cached>(pool_, batch_, layer_, k_, v_);
+    const size_t threads = pool_.threads();
+    const bool split = threads > 1 && blocks_.size() < 8 * threads && spans_ > blocks_.size() &&
                        span_rows_ * stride_ * sizeof(float) <= kMostSplitBytes;
     static thread_local Scratch split_scratch;
     float* all_partials = split ? split_scratch.get<float>(span_rows_ * stride_) : nullptr;
@@ -69,24 +68,29 @@ class AttentionPass {
       return all_partials +
              (block.first_span_row + size_t(span - block.spans.first) * block.rows) * stride_;
     };
-    pool.run(split ? spans_ : 0, [&](size_t task) {
+    pool_.run(split ? spans_ : 0, [&](size_t task) {
       const Block& block = std::partition_point(
           blocks_.begin(), blocks_.end(), [&](const Block& b) { return b.first_task <= task; })[-1];
       const int span = block.spans.first + int(task - block.first_task);
       attend_span(block, span, gather_queries(block), partials_of(block, span));
     });
-    pool.run(blocks_.size(), [&](size_t task) {
-      const Block& block = blocks_[task];
+    // Once the spans are done, any thread can merge any row.
+    const int parts =
+        split ? int(std::clamp<size_t>(threads / blocks_.size(), 1, block_heads_)) : 1;
+    pool_.run(blocks_.size() * parts, [&](size_t task) {
+      const Block& block = blocks_[task / parts];
+      const int part = int(task % parts);
+      const int first = block.rows * part / parts, end = block.rows * (part + 1) / parts;
       static thread_local Scratch scratch;
       float* merged = scratch.get<float>(2 * block.rows * stride_);
       const float* queries = split ? nullptr : gather_queries(block);
-      for (int r = 0; r < block.rows; ++r) partial(merged, r).total() = 0;
+      for (int r = first; r < end; ++r) partial(merged, r).total() = 0;
       for (int span = block.spans.first; span < block.spans.end; ++span) {
         float* partials = split ? partials_of(block, span) : merged + block.rows * stride_;
         if (!split) attend_span(block, span, queries, partials);
-        for (int r = 0; r < block.rows; ++r) partial(merged, r).merge(partial(partials, r));
+        for (int r = first; r < end; ++r) partial(merged, r).merge(partial(partials, r));
       }
-      for (int r = 0; r < block.rows; ++r) {
+      for (int r = first; r < end; ++r) {
         const Partial result = partial(merged, r);
         float* to = head_of(out_, layer_.value_dim, block, r);
         float total = result.total();
@@ -100,16 +104,40 @@ class AttentionPass {
   }
 
  private:
-  // Consecutive tokens of one sequence, with each query head that shares one KV head.
+  // Consecutive tokens of one sequence, with consecutive query heads that share one KV head.
   struct Block {
     int first_token;  // a row of the batch
     int rows;
+    int first_head;
     int kv_head;
     Range context;
     Range spans;
     size_t first_task;
     size_t first_span_row;
   };
+
+  void make_blocks(int heads) {
+    block_heads_ = heads;
+    blocks_.clear();
+    spans_ = span_rows_ = 0;
+    const int group = spec_.heads / spec_.kv_heads;
+    const int block_tokens = spec_.selected.data ? 1 : std::max(1, kBlockRows / group);
+    for (int sequence = 0; sequence < batch_.sequences(); ++sequence) {
+      const int end = batch_.row_starts[sequence + 1];
+      for (int head = 0; head < spec_.heads; head += heads) {
+        for (int row = batch_.row_starts[sequence]; row < end; row += block_tokens) {
+          const int tokens = std::min(block_tokens, end - row);
+          const Range context = seen_by_any(row, tokens);
+          const Range spans{context.first / kSpan, divide_up(context.end, kSpan)};
+          const int count = spans.end - spans.first;
+          blocks_.push_back(
+              {row, tokens * heads, head, head / group, context, spans, spans_, span_rows_});
+          spans_ += count;
+          span_rows_ += size_t(count) * tokens * heads;
+        }
+      }
+    }
+  }
 
   Range seen_by(int row) const {
     if (!spec_.lengths.empty()) return {0, spec_.lengths[batch_.sequence_of[row]]};
@@ -140,17 +168,17 @@ class AttentionPass {
     if (spec_.distance_bias.empty()) return {};
     const int radius = int(spec_.distance_bias.size() / spec_.heads / 2);
     return {spec_.distance_bias.data() + query_head(block, row) * (2 * radius + 1) + radius, radius,
-            batch_.positions[block.first_token + row / group_] - span * kSpan};
+            batch_.positions[block.first_token + row / block_heads_] - span * kSpan};
   }
 
   Partial partial(float* partials, int row) const { return {partials + row * stride_, stride_}; }
 
   size_t query_head(const Block& block, int row) const {
-    return block.kv_head * group_ + row % group_;
+    return block.first_head + row % block_heads_;
   }
 
   float* head_of(View tensor, int width, const Block& block, int row) const {
-    return tensor.row(block.first_token + row / group_) + query_head(block, row) * width;
+    return tensor.row(block.first_token + row / block_heads_) + query_head(block, row) * width;
   }
 
   const float* gather_queries(const Block& block) const {
@@ -191,6 +219,9 @@ class AttentionPass {
   }
 
   void attend_span(const Block& block, int index, const float* queries, float* partials) const {
+    if (tasks_write_ && index == block.spans.end - 1) {
+      write_row<Cached>(batch_, layer_, k_, v_, block.first_token, block.kv_head);
+    }
     const int32_t* pages = layer_.pages_of(batch_.sequence_of[block.first_token]);
     const auto span = spec_.selected.data
                           ? gather_span(block, pages, index)
@@ -199,7 +230,7 @@ class AttentionPass {
       Range ranges[count()];
       DistanceBias biases[count()];
       for (int r = 0; r < count(); ++r) {
-        ranges[r] = seen_by(block.first_token + (first + r) / group_).within_span(index);
+        ranges[r] = seen_by(block.first_token + (first + r) / block_heads_).within_span(index);
         biases[r] = bias_of(block, first + r, index);
       }
       const float* query = queries + size_t(first) * layer_.key_dim;
@@ -213,13 +244,18 @@ class AttentionPass {
     });
   }
 
+  ThreadPool& pool_;
   const Batch& batch_;
   const PagedLayer& layer_;
   const Attention& spec_;
   const View q_;
+  const View k_;
+  const View v_;
   const View out_;
-  const int group_;
   const size_t stride_;
+  int block_heads_ = 0;
+  // In plain decoding, only one task reads a new token's KV head. It writes it, which saves a run.
+  bool tasks_write_ = false;
   std::vector<Block> blocks_;
   size_t spans_ = 0;
   size_t span_rows_ = 0;
@@ -229,8 +265,7 @@ class AttentionPass {
 void attend(ThreadPool& pool, const Batch& batch, const PagedLayer& layer, const Attention& spec,
             View q, View k, View v, View out) {
   with_cached(layer, [&]<class Cached>(Cached) {
-    write_rows<Cached>(pool, batch, layer, k, v);
-    AttentionPass<Cached>(batch, layer, spec, q, out).run(pool);
+    AttentionPass<Cached>(pool, batch, layer, spec, q, k, v, out).run();
   });
 }
 
@@ -265,7 +300,7 @@ void cross_attention(Step& step, View q, Attention spec, const std::string&, con
   const PagedLayer layer = in_encoder_pages(own, step.batch);
   spec.lengths = step.batch.encoder_lengths;
   with_cached(layer, [&]<class Cached>(Cached) {
-    AttentionPass<Cached>(step.batch, layer, spec, q, out).run(step.pool);
+    AttentionPass<Cached>(step.pool, step.batch, layer, spec, q, {}, {}, out).run();
   });
 }
 OPERATION(cross_attention);

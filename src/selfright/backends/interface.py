@@ -67,7 +67,8 @@ class Batch:
     row_starts: Ints  # [sequences + 1]
     computed: Ints  # [sequences]: its tokens already in the cache, so its first row's position
     # [tables * sequences, any width], table by table. A row covers computed + rows tokens; what
-    # follows them is ignored, and so is what lies before the table's window.
+    # follows them is ignored, and so is what lies before the table's window. No sequence reads
+    # a page that another writes in the same step.
     pages: Ints
     outputs: Ints  # the rows that select_outputs keeps, in this order
     rope_positions: Ints | None = None  # [3, rows]; None means the position in the sequence

@@ -195,6 +195,37 @@ def test_batching_changes_no_bit(isa, name):
     assert_batching_changes_no_bit(CASES[name], isa, (1, 2, 1, 5, 1, 16, 3, 33, 1, 200))
 
 
+MANY_HEADS = {
+    "grouped": attention(24, 2, 16, lengths=(2, 520), sinks=[vector(24)]),
+    "window": attention(8, 1, 16, 100, (2, 520), options={"cache_dtype": "int8"}),
+    "latent": latent(16, 24, 6, (2, 520)),
+    "sparse": sparse(8, 13, 4, 270, (2, 300)),
+}
+
+
+@pytest.mark.parametrize("name", MANY_HEADS)
+def test_more_threads_than_spans_change_no_bit(isa, name):
+    """Single rows fall on both sides of a span's end."""
+    case, chunks = MANY_HEADS[name], (1, 1, 1, 252, 1, 1, 1, 2, 250, 1)
+    whole = case.run(isa)
+    assert_close(whole, case.expected, 2e-5)
+    for threads in (3, 24):
+        assert_same_bits(case.run(isa, chunks, threads=threads), whole)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "context", "tasks"),
+    [(8, 2, 200, [2]), (8, 2, 600, [6, 8]), (32, 1, 200, [8]), (32, 1, 600, [12, 16])],
+)
+def test_decoding_offers_many_threads_enough_tasks(isa, heads, kv_heads, context, tasks):
+    """Each run of several tasks ends in a barrier, so writing the cache must not be one."""
+    case = attention(heads, kv_heads, 16)
+    program = ready(isa, case.forward, 1, pages=38, threads=16)
+    batch = one_sequence(normal(1, *case.widths))
+    batch.computed, batch.pages = ints(context), ints(range(38))
+    assert [count for _, count, _, _ in program.survey(batch) if count > 1] == tasks
+
+
 @pytest.mark.parametrize("name", SELECTIONS)
 def test_the_same_tokens_are_selected_as_by_the_reference_in_any_batch(isa, name):
     assert_same_bits(SELECTIONS[name].run(isa), SELECTIONS[name].expected)

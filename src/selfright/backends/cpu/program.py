@@ -65,6 +65,10 @@ class CpuProgram:
         program of this back end. If it raises, so does this."""
         self._program.run(batch, pause)
 
+    def survey(self, batch: Batch) -> list[tuple[str, int, float, float]]:
+        """Runs it on one core, and lists what it offered to the threads: see csrc/program.h."""
+        return cast(list[tuple[str, int, float, float]], self._program.survey(batch))
+
     def result(self, name: str | None = None) -> Floats:
         return cast(Floats, self._program.result(self._recording.output_index(name)))
 
