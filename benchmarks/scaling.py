@@ -1,4 +1,4 @@
-"""Prefill on one-thread replicas and ranks, against as many times one thread.
+"""Prefill on one-thread replicas, ranks and stages, against as many times one thread.
 
 The model has the Qwen3-0.6B shape and random weights. Rounds alternate between the forms.
 """
@@ -19,7 +19,11 @@ from benchmarks.options import save
 from benchmarks.workspace import shared_file
 from selfright import LLM, SamplingParams
 
-_FORMS = {"replicas": "data_parallel_size", "ranks": "tensor_parallel_size"}
+_FORMS = {
+    "replicas": "data_parallel_size",
+    "ranks": "tensor_parallel_size",
+    "stages": "pipeline_parallel_size",
+}
 
 
 def prefill_rate(llm: LLM, prompts: int, length: int) -> float:
@@ -34,7 +38,7 @@ def prefill_rate(llm: LLM, prompts: int, length: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=2, help="replicas, and ranks")
+    parser.add_argument("--size", type=int, default=2, help="replicas, ranks and stages")
     parser.add_argument("--prompt", type=int, default=512, help="tokens")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--layers", type=int, help="fewer than the model's 28, for a quick look")

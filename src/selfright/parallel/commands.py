@@ -64,11 +64,12 @@ class Run(msgspec.Struct, tag=True):
 
     arrays: dict[str, _Array | None]
     inputs: dict[str, _Array | None]
+    stages: int  # for `micro_batches`, which every rank applies alike
 
     @classmethod
-    def of(cls, batch: Batch) -> Run:
+    def of(cls, batch: Batch, stages: int = 1) -> Run:
         arrays = {name: _pack(getattr(batch, name)) for name in _BATCH_ARRAYS}
-        return cls(arrays, {name: _pack(values) for name, values in batch.inputs.items()})
+        return cls(arrays, {name: _pack(values) for name, values in batch.inputs.items()}, stages)
 
     def batch(self) -> Batch:
         inputs = {name: _unpack(value) for name, value in self.inputs.items()}

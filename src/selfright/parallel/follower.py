@@ -11,6 +11,7 @@ from selfright.backends.interface import Backend, Program
 from selfright.cache.store import ANSWERED, Store
 from selfright.ops.matrices import LowRank, Matrix
 from selfright.parallel.commands import Allocate, Build, Done, Keep, Load, Run, SetAdapter, Working
+from selfright.parallel.micro_batches import micro_batches
 from selfright.parallel.rendezvous import Member
 from selfright.protocol.messages import Fault, Settled
 from selfright.protocol.progress import ProgressPage
@@ -46,7 +47,8 @@ def follow(
         command, refusal = leader.receive(None), None
         if isinstance(command, Run):
             progress.enter("running a step")
-            program.run(command.batch())
+            for part in micro_batches(command.batch(), command.stages):
+                program.run(part)
             continue
         if isinstance(command, Keep):
             assert store is not None

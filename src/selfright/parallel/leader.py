@@ -11,20 +11,24 @@ from selfright.cache.store import ANSWERED, Store, Task
 from selfright.ops import Forward
 from selfright.ops.matrices import Floats, LowRank, Matrix
 from selfright.parallel.commands import Allocate, Build, Done, Keep, Load, Message, Run, SetAdapter
+from selfright.parallel.micro_batches import micro_batches
 from selfright.parallel.rendezvous import Member
 from selfright.protocol.errors import CheckpointError
 from selfright.protocol.messages import Settled
 
 
 class Ranks:
-    """`backend` and `program` are the leader's own shard, which ends with the whole result."""
+    """`backend` and `program` are the leader's own shard, which ends with the whole result.
+
+    Steps are cut up for `stages` to work on at once. With 1, they stay whole.
+    """
 
     def __init__(
-        self, member: Member, settled: Settled, backend: Backend, program: Program
+        self, member: Member, settled: Settled, backend: Backend, program: Program, stages: int
     ) -> None:
         self._channels = member.channels
         self._backend = backend
-        self.program = _GroupProgram(program, self._broadcast)
+        self.program = _GroupProgram(program, self._broadcast, stages)
         self._broadcast(Build(settled))
 
     @property
@@ -86,14 +90,16 @@ class Ranks:
 class _GroupProgram:
     """It cannot run a step ahead, since a token still on the leader's device is on no other."""
 
-    def __init__(self, program: Program, broadcast: Callable[[Message], None]) -> None:
+    def __init__(self, program: Program, broadcast: Callable[[Message], None], stages: int) -> None:
         self._program = program
         self._broadcast = broadcast
+        self._stages = stages
 
     def run(self, batch: Batch) -> None:
         """If it raises, the ranks are out of step, and the group must be replaced."""
-        self._broadcast(Run.of(batch))
-        self._program.run(batch)
+        self._broadcast(Run.of(batch, self._stages))
+        for part in micro_batches(batch, self._stages):
+            self._program.run(part)
 
     def result(self, name: str | None = None) -> Floats:
         return self._program.result(name)

@@ -56,7 +56,7 @@ def load(
     if member:
         from selfright.parallel.leader import Ranks
 
-        ranks = Ranks(member, settled, target.backend, target.program)
+        ranks = Ranks(member, settled, target.backend, target.program, _overlapping(config, target))
         target = replace(target, backend=ranks, program=ranks.program)
         share_adapter = ranks.share_adapter
         ask = partial(ranks.ask, store) if store else None
@@ -154,3 +154,13 @@ def warm_up(loop: StepLoop) -> Fault | None:
     cache.forget(PageKeys(spec.prompt, cache.page_size, spec.cache_salt), length)
     loop.forget_inputs()
     return None
+
+
+def _overlapping(config: EngineConfig, target: Recording) -> int:
+    """How many stages can work at once, on a step's micro-batches."""
+    if target.limits.whole or target.draft_head:  # they need all of a step's rows in one run
+        return 1
+    # A micro-batch has too few rows to pay for reading the weights on a GPU, or those of experts.
+    if config.backend != "cpu" or target.footprint().expert_bytes:
+        return 1
+    return config.pipeline_parallel_size
