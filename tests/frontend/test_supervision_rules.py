@@ -185,6 +185,18 @@ def test_the_watchdog_counts_only_watched_time_without_progress():
     assert not watchdog.timed_out
 
 
+def test_each_gap_between_tokens_is_counted_once_in_its_bucket():
+    metrics = Metrics("m")
+    for gaps in ([0.25, 0.25, 0.5, 4096], [], [0.25]):
+        for gap in gaps:
+            metrics.count_tokens(None, Choice(0), 2, 1, 1 + gap)
+        metrics.flush()
+    [found] = [m for m in metrics.snapshot() if m.name == "vllm:inter_token_latency_seconds"]
+    assert (found.count, found.sum) == (5, 4097.25)
+    assert [found.buckets[bound] for bound in ("0.2", "0.25", "0.5", "2560.0")] == [0, 3, 4, 4]
+    assert metrics.totals()["vllm:generation_tokens"] == 10
+
+
 def test_the_status_line_comes_every_ten_busy_seconds(monkeypatch):
     lines = []
     recorder = SimpleNamespace(info=lambda text, *values: lines.append(text % values))
@@ -194,9 +206,8 @@ def test_the_status_line_comes_every_ten_busy_seconds(monkeypatch):
     status.tick(100, busy=False)
     assert status.due_at is None
     status.tick(200, busy=True)
-    metrics.count_tokens(
-        SimpleNamespace(prompt_token_ids=[1] * 70, arrived_at=200), Choice(0), 25, 0, 201
-    )
+    metrics.count_tokens(SimpleNamespace(input_tokens=70, arrived_at=200), Choice(0), 25, 0, 201)
+    metrics.flush()
     metrics.set_levels(2, 3, 0.25)
     status.tick(209, busy=True)
     status.tick(210, busy=False)

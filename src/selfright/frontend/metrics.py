@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from bisect import bisect_left
 from collections import Counter as Tally
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -59,6 +60,12 @@ class Histogram(Metric):
     count: int
     sum: float
     buckets: dict[str, int]  # cumulative, by upper bound
+
+
+class _RepeatingHistogram(prometheus.Histogram):
+    def observe_repeatedly(self, amount: float, times: int) -> None:
+        self._sum.inc(amount * times)
+        self._buckets[bisect_left(self._upper_bounds, amount)].inc(times)
 
 
 class Metrics:
@@ -127,6 +134,9 @@ class Metrics:
         self.blamed = counter("selfright:blamed_requests", "Requests failed for crashing workers.")
         self._dropped_lines = counter("selfright:dropped_log_lines", "Lines that stderr refused.")
         self._dropped_lines_counted = 0
+        # Until `flush`. Each series takes a lock, and a step's streams mostly have one gap.
+        self._new_tokens = 0
+        self._new_gaps: list[float] = []
 
         self._first_token = histogram("time_to_first_token", "From arrival.", _TOKEN_SECONDS)
         self._inter_token = histogram("inter_token_latency", "Between outputs.", _TOKEN_SECONDS)
@@ -233,13 +243,20 @@ class Metrics:
         self, request: Request, choice: Choice, count: int, previous_at: float, now: float
     ) -> None:
         """`previous_at` is when this choice last had a token: 0 if these are its first."""
-        self._generation_tokens.inc(count)
+        self._new_tokens += count
         if previous_at:
-            self._inter_token.observe(now - previous_at)
+            self._new_gaps.append(now - previous_at)
         else:
             self._prompt_tokens.inc(request.input_tokens)
             self._cached_tokens.inc(choice.cached_tokens)
             self._first_token.observe(now - request.arrived_at)
+
+    def flush(self) -> None:
+        """Shows what `count_tokens` has counted."""
+        self._generation_tokens.inc(self._new_tokens)
+        for gap, times in Tally(self._new_gaps).items():
+            self._inter_token.observe_repeatedly(gap, times)
+        self._new_tokens, self._new_gaps = 0, []
 
     def count_finish(self, request: Request, choice: Choice, now: float) -> None:
         self._finished[choice.finish_reason or "error"].inc()
@@ -294,8 +311,8 @@ class Metrics:
         meaning: str,
         buckets: Sequence[float] = _REQUEST_SECONDS,
         unit: str = "seconds",
-    ) -> prometheus.Histogram:
-        family = prometheus.Histogram(
+    ) -> _RepeatingHistogram:
+        family = _RepeatingHistogram(
             f"vllm:{name}_{unit}", meaning, self._labels, buckets=buckets, registry=self.registry
         )
         return family.labels(**self._labels)

@@ -35,27 +35,28 @@ class OutputStream:
     ) -> None:
         self._engine = engine
         self._unfinished = dict(enumerate(requests))
-        self._ready: OrderedDict[int, None] = OrderedDict()  # a queue that holds no index twice
-        self._wakeup = asyncio.Event()
+        self._ready = _ReadyQueue()
+        self._loop = asyncio.get_running_loop()
         self._slice_ends = 0.0
         for index, request in enumerate(requests):
-            request.loop = asyncio.get_running_loop()
-            # Not a method: a request that referred to its stream would keep it from being dropped.
-            request.notify = partial(_mark_ready, self._ready, self._wakeup, index)
+            request.loop = self._loop
+            # A request that referred to its stream would keep it from being dropped.
+            request.notify = partial(self._ready.add, index)
         engine.submit(requests, queue_limit, series)
 
     def __aiter__(self) -> OutputStream:
         return self
 
     async def __anext__(self) -> tuple[int, Any]:
+        ready = self._ready
         while self._unfinished:
-            if self._ready:
+            if ready.indices:
                 await self.let_others_run()
             else:
-                self._wakeup.clear()
-                await self._wakeup.wait()
+                ready.waiter = self._loop.create_future()
+                await ready.waiter
                 self._slice_ends = time.monotonic() + _TIME_SLICE
-            index, _ = self._ready.popitem(last=False)
+            index, _ = ready.indices.popitem(False)
             if (output := self._take(index)) is not None:
                 return index, output
         raise StopAsyncIteration
@@ -84,10 +85,20 @@ class OutputStream:
         if output is not None and output.finished:
             del self._unfinished[index]
         elif request.error:
-            self._ready[index] = None  # the next `take` raises it
+            self._ready.add(index)  # the next `take` raises it
         return output
 
 
-def _mark_ready(ready: OrderedDict[int, None], wakeup: asyncio.Event, index: int) -> None:
-    ready[index] = None
-    wakeup.set()
+class _ReadyQueue:
+    """Holds no index twice. It has one reader, so a bare future does for an asyncio.Event."""
+
+    __slots__ = ("indices", "waiter")
+
+    def __init__(self) -> None:
+        self.indices: OrderedDict[int, None] = OrderedDict()
+        self.waiter: asyncio.Future[None] | None = None
+
+    def add(self, index: int) -> None:
+        self.indices[index] = None
+        if self.waiter and not self.waiter.done():
+            self.waiter.set_result(None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import TYPE_CHECKING
 
 from starlette.applications import Starlette
@@ -60,12 +60,12 @@ def build_app(
         headers = Headers(scope=scope)
         record = begin_record(headers.get("x-request-id"), is_traced=tracer is not None)
 
-        async def recorded(message: Message) -> None:
+        def recorded(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 record.status = message["status"]
                 if options.enable_request_id_headers:
                     MutableHeaders(scope=message)["x-request-id"] = record.id
-            await send(message)
+            return send(message)
 
         refusal = guard.refusal(headers)
         try:

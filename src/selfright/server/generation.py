@@ -43,7 +43,7 @@ class Usage:
     reasoning_tokens: int = 0
 
 
-@dataclass
+@dataclass(slots=True)
 class Delta:
     """What is new in one choice of one prompt. Only its last delta has a finish reason."""
 
@@ -57,11 +57,11 @@ class Delta:
 
     @property
     def reasoning(self) -> str:
-        return "".join(event.text for event in self.events if isinstance(event, Reasoning))
+        return self._text(Reasoning)
 
     @property
     def content(self) -> str:
-        return "".join(event.text for event in self.events if isinstance(event, Content))
+        return self._text(Content)
 
     @property
     def tool_calls(self) -> list[ToolCall]:
@@ -72,6 +72,12 @@ class Delta:
         self.token_ids += later.token_ids
         self.logprobs += later.logprobs
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+
+    def _text(self, kind: type[Content | Reasoning]) -> str:
+        events = self.events
+        if len(events) == 1:  # as for most tokens of a stream
+            return events[0].text if isinstance(events[0], kind) else ""
+        return "".join([event.text for event in events if isinstance(event, kind)])
 
 
 class Generation:

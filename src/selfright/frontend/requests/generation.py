@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from msgspec import structs
@@ -26,6 +27,10 @@ from selfright.text.stop_strings import StopStrings
 if TYPE_CHECKING:
     from selfright.text.tokenization.tokenizer import Tokenizer
 
+# Read for every token, and an enum's attributes are slow to look up.
+_DELTA, _FINAL_ONLY = RequestOutputKind.DELTA, RequestOutputKind.FINAL_ONLY
+_timings = attrgetter(*(each.name for each in fields(RequestMetrics)))
+
 
 @dataclass(slots=True, eq=False, kw_only=True, repr=False)
 class GenerationRequest(Request):
@@ -46,9 +51,9 @@ class GenerationRequest(Request):
 
     @property
     def has_output(self) -> bool:
-        if not self._changed or self.finished:
+        if not (self._changed and self._unfinished):
             return bool(self._changed)
-        if self.params.output_kind is RequestOutputKind.FINAL_ONLY:
+        if self.params.output_kind is _FINAL_ONLY:
             return False
         # The first output carries the prompt's logprobs, so the other choices wait for them.
         return self.sampling.prompt_logprobs is None or bool(self.choices[0].tokens)
@@ -112,7 +117,7 @@ class GenerationRequest(Request):
             output = self._next_output() if self.has_output else None
             if not (raise_error and self.error):
                 return output
-        deltas = self.params.output_kind is RequestOutputKind.DELTA
+        deltas = self.params.output_kind is _DELTA
         if not (output and deltas and any(choice.token_ids for choice in output.outputs)):
             raise self.error
         output.finished = False
@@ -123,8 +128,12 @@ class GenerationRequest(Request):
 
     def _next_output(self) -> RequestOutput:
         prompt_logprobs = self._prompt_logprobs
-        if self.params.output_kind is RequestOutputKind.DELTA:
-            outputs = [self._delta(self._changed[index]) for index in sorted(self._changed)]
+        if self.params.output_kind is _DELTA:
+            outputs = []
+            for index in sorted(self._changed):
+                choice = self._changed[index]
+                outputs.append(self._output(choice, "", choice.taken_tokens))
+                choice.taken_tokens = len(choice.tokens)
             prompt_logprobs = None if self._anything_taken else prompt_logprobs
         else:
             outputs = [self._whole(choice) for choice in self.choices]
@@ -137,7 +146,7 @@ class GenerationRequest(Request):
             prompt_logprobs,
             outputs,
             self.finished,
-            replace(self.timings),
+            RequestMetrics(*_timings(self.timings)),  # `replace` takes several times as long
             self._cached_tokens or 0,
             self.encoder_prompt,
             (self.encoder_input.tokens or None) if self.encoder_input else None,
@@ -191,11 +200,6 @@ class GenerationRequest(Request):
             for listed, entry in ranking.items():
                 entry.decoded_token = self.tokenizer.token_text(listed)
         return ranking
-
-    def _delta(self, choice: Choice) -> CompletionOutput:
-        output = self._output(choice, "", choice.taken_tokens)
-        choice.taken_tokens = len(choice.tokens)
-        return output
 
     def _whole(self, choice: Choice) -> CompletionOutput:
         if choice.taken is None or choice.index in self._changed:

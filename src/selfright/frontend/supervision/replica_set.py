@@ -259,9 +259,11 @@ class ReplicaSet:
             return
         replica.stats = step.stats
         self._metrics.count_step(step.stats)
+        began = now - step.stats.step_seconds
         for update in step.updates:
-            if self._journal.apply(replica.assignment, update, now - step.stats.step_seconds, now):
+            if self._journal.apply(replica.assignment, update, began, now):
                 replica.deaths = 0
+        self._metrics.flush()
 
     def _on_ready(self, replica: Replica, ready: Ready, now: float) -> bool:
         """False if its group has had to be replaced."""

@@ -13,7 +13,7 @@ import socket
 import threading
 import time
 import traceback
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -375,10 +375,10 @@ class Supervisor:
         running = min(sum(stats.running for stats in all_stats), live)
         cache_usage = sum(stats.cache_usage for stats in all_stats) / len(all_stats)
         self.metrics.set_levels(running, live - running, cache_usage)
-        calls: dict[AbstractEventLoop | None, list[Callable[[], object]]] = {}
+        calls: dict[AbstractEventLoop | None, list[Callable[[], object]]] = defaultdict(list)
         for request in self._journal.take_updated():
             if request.notify:
-                calls.setdefault(request.loop, []).append(request.notify)
+                calls[request.loop].append(request.notify)
         _call_all(calls.pop(None, []))
         for loop, notifications in calls.items():
             with suppress(RuntimeError):  # the loop has closed, so no caller is waiting

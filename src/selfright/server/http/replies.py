@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from selfright.protocol.errors import RequestError
 from selfright.server.http.failures import HttpError, openai_envelope
@@ -52,7 +52,7 @@ def check_reply_size(size: int, limit: int) -> None:
 def event(data: Any, name: str | None = None, event_id: str | None = None) -> bytes:
     heading = f"event: {name}\n".encode() if name else b""
     heading += f"id: {event_id}\n".encode() if event_id else b""
-    return heading + b"data: " + _encode(data) + b"\n\n"
+    return b"%bdata: %b\n\n" % (heading, _encode(data))
 
 
 def _openai_error_event(error: HttpError) -> bytes:
@@ -92,7 +92,8 @@ class EventStream(Response):
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             async with aclosing(self._events) as events:
                 async for data in events:
-                    await self._send(send, data)
+                    await send(_part(data))
+                    self._last_sent = time.monotonic()
         except Exception as error:
             ending = self._error_event(note_error(HttpError.of(error)))
         finally:
@@ -100,14 +101,15 @@ class EventStream(Response):
             self._on_close()
         await send({"type": "http.response.body", "body": ending})
 
-    async def _send(self, send: Send, data: bytes) -> None:
-        await send({"type": "http.response.body", "body": data, "more_body": True})
-        self._last_sent = time.monotonic()
-
     async def _comment_while_waiting(self, send: Send) -> None:
         while True:
             remaining = self._last_sent + _COMMENT_SECONDS - time.monotonic()
             if remaining > 0.01:
                 await asyncio.sleep(remaining)
             else:
-                await self._send(send, self._comment)
+                await send(_part(self._comment))
+                self._last_sent = time.monotonic()
+
+
+def _part(data: bytes) -> Message:
+    return {"type": "http.response.body", "body": data, "more_body": True}

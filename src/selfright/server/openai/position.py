@@ -21,12 +21,13 @@ class Position(msgspec.Struct, array_like=True):
     finished: bool = False
 
     def advance(self, delta: Delta) -> None:
-        text = "".join(map(_spelling, delta.events))
         self.tokens += len(delta.token_ids)
-        self.characters += len(text)
         for token in delta.token_ids:
             self.token_checksum = crc32(token.to_bytes(4, "little"), self.token_checksum)
-        self.text_checksum = crc32(text.encode(), self.text_checksum)
+        for event in delta.events:
+            text = _spelling(event)
+            self.characters += len(text)
+            self.text_checksum = crc32(text.encode(), self.text_checksum)
         self.finished = delta.finish_reason is not None
 
     def has_reached(self, other: Position) -> bool:

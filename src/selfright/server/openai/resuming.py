@@ -93,16 +93,21 @@ class Resumption:
         return self._prefix + _text(self.progress)
 
     def advance(self, choice: int, delta: Delta) -> None:
-        self.progress.choices.setdefault(choice, Position()).advance(delta)
+        if choice not in self.progress.choices:
+            self.progress.choices[choice] = Position()
+        self.progress.choices[choice].advance(delta)
 
     async def deltas(self, generation: Generation) -> AsyncIterator[tuple[Delta, bool]]:
         """Each with whether it is new. What the client has of a choice comes first, as one."""
         replayed: dict[int, tuple[Delta, Position]] = {}
         async for delta in generation:
-            choice = generation.position(delta)
-            if (had := self._unverified.get(choice)) is None:
+            if (
+                not self._unverified
+                or (choice := generation.position(delta)) not in self._unverified
+            ):
                 yield delta, True
                 continue
+            had = self._unverified[choice]
             held, reached = replayed.setdefault(
                 choice, (Delta(delta.prompt, delta.index), Position())
             )

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Reasoning:
     text: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Content:
     text: str
 
@@ -37,6 +37,8 @@ def joined_calls(events: Iterable[Event]) -> list[ToolCall]:
     for event in events:
         if isinstance(event, ToolCall):
             pieces.setdefault(event.index, []).append(event)
+    if not pieces:
+        return []
     return [
         replace(run[0], arguments="".join(piece.arguments for piece in run), last=run[-1].last)
         for run in pieces.values()

@@ -135,12 +135,15 @@ class Reader:
         self, markers: tuple[str, ...], sink: Callable[[str], object]
     ) -> Reading[str | None]:
         """Hands text to `sink` as it arrives, up to a marker (which stays unread) or the end."""
+        longest, initials = max(map(len, markers), default=0), {each[:1] for each in markers}
         while True:
             match = _any_of(markers).search(self._text, self._at) if markers else None
             end = match.start() if match else len(self._text)
-            if match is None and not self._ended:
-                tail = range(max(self._at, end - max(map(len, markers), default=0)), end)
-                end = next((at for at in tail if self._may_begin(at, markers)), end)
+            if markers and match is None and not self._ended:
+                for at in range(max(self._at, end - longest), end):
+                    if self._text[at] in initials and self._may_begin(at, markers):
+                        end = at
+                        break
             if end > self._at:
                 sink(self._advance(end))
             if match or self._ended:
