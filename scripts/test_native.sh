@@ -68,7 +68,7 @@ unpack_arm_python() {
   version=$(readlink "$1/usr/bin/python3")
   "$python" -m pip install -q --target "$1/wheels" --python-version "${version#python}" \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --only-binary :all: \
-    hypothesis msgspec numpy pytest pytest-timeout xxhash
+    hypothesis msgspec numpy platformdirs pytest pytest-timeout xxhash
 }
 
 neon() {
