@@ -65,7 +65,9 @@ def test_streams_go_on_from_their_pages_until_a_second_death(family, options, fa
             before, pid = recomputed(engine), engine.worker_pids[0][-1]
             assert interrupted(engine, faults, jobs, signal.SIGKILL, 630, pid) == undisturbed
             costs.append(recomputed(engine) - before - PROMPT)
-        assert 1 <= costs[0] <= (16 if family == "qwen3_5" else 1) and costs[1] > PROMPT
+        # A leader does not wait for its followers' seals, so one may die before its last.
+        has_last_page = family != "qwen3_5" and len(engine.worker_pids[0]) == 1
+        assert 1 <= costs[0] <= (1 if has_last_page else 16) and costs[1] > PROMPT
         assert sum("died on an adopted cache" in line for line in engine_log) == 1
         assert cache_files() - others
     assert not cache_files() - others
