@@ -83,6 +83,8 @@ target_compile_options(core PUBLIC ${options})
 target_link_libraries(core PUBLIC Threads::Threads)
 
 file(GLOB operations CONFIGURE_DEPENDS csrc/operations/*.cpp)
+# The rest are compiled as one unit. This takes nearly as long, and can have a second core.
+set_source_files_properties(csrc/operations/attention.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 foreach(isa IN LISTS all_isas)
   if(NOT isa IN_LIST SELFRIGHT_ISAS)
     continue()
@@ -92,7 +94,6 @@ foreach(isa IN LISTS all_isas)
   if(SELFRIGHT_EMULATE)
     list(FILTER flags EXCLUDE REGEX "^-mavx(512|vnni)")
   endif()
-  # One object, since the linker would drop any whose operations only register themselves.
   add_library(kernels_${isa} STATIC csrc/kernels/table.cpp ${operations})
   set_target_properties(kernels_${isa} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_include_directories(kernels_${isa} PRIVATE csrc)
@@ -100,11 +101,12 @@ foreach(isa IN LISTS all_isas)
   target_compile_definitions(kernels_${isa} PRIVATE SELFRIGHT_ISA=${isa}
                              SELFRIGHT_ISA_HEADER="simd/${header}.h")
   target_compile_definitions(core PRIVATE SELFRIGHT_HAS_${isa})
-  target_link_libraries(core PUBLIC kernels_${isa})
+  list(APPEND kernels kernels_${isa})
 endforeach()
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP csrc/bindings.cpp)
-target_link_libraries(_native PRIVATE core)
+# Or the linker would drop an object whose operations only register themselves.
+target_link_libraries(_native PRIVATE core -Wl,--whole-archive ${kernels} -Wl,--no-whole-archive)
 # These files are short, and nearly all their time goes to headers, which one unit reads once.
 set_target_properties(core nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 install(TARGETS _native LIBRARY DESTINATION selfright/backends/cpu)
