@@ -9,7 +9,7 @@ from hypothesis import settings
 from tests.support.public_data import public_data
 from tests.support.wide import fewer
 
-pytest_plugins = ["tests.support.no_silent_skips"]
+pytest_plugins = ["tests.support.no_silent_skips", "tests.support.wide_marker"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=fewer(150)

@@ -181,6 +181,7 @@ def test_among_others_and_again_from_the_prefix_cache(setup):
 
 
 @pytest.mark.parametrize(("rows", "threads"), [(1, 1), (7, 2), (33, 3)])
+@pytest.mark.wide(sample=31)
 def test_at_any_chunk_size_and_thread_count(setup, rows, threads):
     client = setup.client(max_num_batched_tokens=rows, threads=threads)
     assert client.run(*setup.specs) == setup.alone
@@ -194,6 +195,7 @@ def test_when_several_compute_the_last_token_of_a_shared_page(setup):
     assert replies[3].cached_tokens == len(greedy.prompt) - 1
 
 
+@pytest.mark.wide(sample=15)
 def test_after_preemption(setup):
     pages = len(setup.specs[0].prompt) // 16 + 4
     for sharing in (True, False):

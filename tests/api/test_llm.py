@@ -213,6 +213,7 @@ def test_a_lower_priority_number_goes_first():
     assert ends == sorted(ends) and ends[0] < ends[-1]  # news that is read together shares a time
 
 
+@pytest.mark.wide
 def test_many_thousands_of_prompts_come_back_in_order():
     count = 100_000 if WIDE else 10_000
     prompts = [[index % 499 + 3] for index in range(count)]
@@ -253,6 +254,7 @@ def test_a_script_needs_no_main_guard_and_prints_no_warning(tiny, tmp_path, llm)
     assert "warning" not in done.stderr.lower() and "error" not in done.stderr.lower()
 
 
+@pytest.mark.wide
 def test_it_works_in_a_notebook(tiny, tmp_path, monkeypatch):
     """A real kernel: an event loop is running, stderr is no file, and Stop signals the group."""
     from jupyter_client import KernelManager

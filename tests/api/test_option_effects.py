@@ -14,6 +14,7 @@ from tests.support.checkpoints import edited_copy, random_checkpoint, reference
 OPTIONS = {"skip_tokenizer_init": True, "threads": 1}
 
 
+@pytest.mark.wide
 def test_each_precision_is_less_exact_than_the_one_before():
     tokens, expected = reference("llama")
 
@@ -29,6 +30,7 @@ def test_each_precision_is_less_exact_than_the_one_before():
 
 
 @pytest.mark.parametrize(("source", "top_k"), [("auto", 3), ("vllm", 0), ("{folder}", 7)])
+@pytest.mark.wide(sample=1)
 def test_the_generation_config_names_where_defaults_come_from(tmp_path, source, top_k):
     model = edited_copy(random_checkpoint("llama"), tmp_path / "model")
     for folder, value in ((model, 3), (tmp_path, 7)):
@@ -37,6 +39,7 @@ def test_the_generation_config_names_where_defaults_come_from(tmp_path, source, 
         assert llm.get_default_sampling_params().top_k == top_k
 
 
+@pytest.mark.wide
 def test_another_tokenizer_reads_the_prompt_and_spells_the_grammar(tiny, tmp_path):
     other = edited_copy(tiny, tmp_path / "other")
     saved = json.loads((other / "tokenizer.json").read_bytes())

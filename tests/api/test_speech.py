@@ -63,6 +63,7 @@ def test_greedy_tokens_are_those_of_transformers(llm):
     assert llm.generate(explicit, GREEDY, use_tqdm=False)[0].outputs[0].text == text
 
 
+@pytest.mark.wide
 def test_times_are_those_of_transformers_and_of_the_recording(llm):
     samples, _, edges = spoken(2, 3, 4, pause=1.0)
     expected = theirs(samples, language="en", return_timestamps=True, return_token_timestamps=True)
@@ -176,6 +177,7 @@ if WIDE:
 
 
 @pytest.mark.parametrize("name", ["google/flan-t5-small", *wide_only("google-t5/t5-small")])
+@pytest.mark.wide
 def test_t5_matches_transformers(name):
     prompts = [
         "translate English to German: The house is small.",

@@ -141,6 +141,7 @@ def test_a_request_mixes_two_versions_only_if_it_was_kept_across_a_pause(trained
     llm.shutdown()
 
 
+@pytest.mark.wide
 def test_a_series_keeps_its_weights_and_no_part_of_an_aborted_one_passes_for_whole(trained):
     _, folder, new = trained
     llm, threads = LLM(random_checkpoint("llama"), **OPTIONS), ThreadPoolExecutor(2)

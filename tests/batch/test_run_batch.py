@@ -89,6 +89,7 @@ def test_a_line_is_held_to_the_servers_rules_on_text_and_fields(tmp_path):
         assert words in row["error"]["message"]
 
 
+@pytest.mark.wide
 def test_a_job_killed_three_times_ends_with_the_same_rows(tmp_path):
     lines = [
         line(f"r{index}", prompt=[index + 3], max_tokens=5 + index % 7 * 9, return_token_ids=True)

@@ -73,6 +73,7 @@ def test_every_one_is_covered(shared_data):
 
 
 @pytest.mark.parametrize("name", ACCEPTED)
+@pytest.mark.wide(sample=8)
 def test_it_is_accepted(doctor, name):
     checks = doctor(name)
     assert [check["detail"] for check in checks.values() if not check["ok"]] == []

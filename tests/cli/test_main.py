@@ -15,6 +15,7 @@ def test_it_lists_its_commands_and_its_version(capsys):
 
 
 @pytest.mark.parametrize("command", ["serve", "chat", "doctor", "map", "run-batch", "bench"])
+@pytest.mark.wide(sample=2)
 def test_each_command_has_help(command):
     words = [sys.executable, "-m", "selfright", command, "--help"]
     done = subprocess.run(words, capture_output=True, text=True, timeout=60)

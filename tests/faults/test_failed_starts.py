@@ -92,6 +92,7 @@ def test_weights_that_exceed_the_container(faults, tmp_path, smollm, cgroup):
 
 
 @pytest.mark.parametrize("cgroup", [*wide_only(1), 2])
+@pytest.mark.wide
 def test_a_cache_that_exceeds_the_container(faults, tmp_path, smollm, cgroup):
     host = fake_host(tmp_path, cgroup, memory=2048 * MiB)
     ending = refusal(faults, smollm, "--kv-cache-memory-bytes", "8G", env=host)
@@ -117,6 +118,7 @@ def test_threads_follow_the_cpu_quota_and_one_line_says_why(tmp_path, engine_log
         ("refuse_memory", "raised MemoryError", "--quantization"),
     ],
 )
+@pytest.mark.wide(sample=2)
 def test_a_worker_that_dies_while_loading_is_reported(faults, kind, cause, advice):
     faults.set(load=kind)
     with patch.dict(os.environ, faults.environment), pytest.raises(EngineDeadError) as raised:
@@ -154,6 +156,7 @@ def test_a_warm_up_that_hangs_has_a_deadline(faults):
 
 
 @pytest.mark.parametrize("cgroup", [1, 2])
+@pytest.mark.wide(sample=1)
 def test_an_out_of_memory_kill_is_called_one(faults, tmp_path, cgroup):
     events = "sys/fs/cgroup/" + ("memory.events" if cgroup == 2 else "memory/memory.oom_control")
     host = fake_host(tmp_path, cgroup, memory=1024 * MiB, quota=2)

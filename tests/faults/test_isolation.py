@@ -59,6 +59,7 @@ def beside_others(engine, undisturbed, *prompts):
         ("fail_decode", "was killed by SIGSEGV"),
     ],
 )
+@pytest.mark.wide(sample=1)
 def test_a_request_that_crashes_the_worker_is_found_and_fails_alone(rig, engine_log, kind, cause):
     engine, _, undisturbed = rig
     restarts, blamed = count(engine, "worker_restarts"), count(engine, "blamed_requests")
@@ -82,6 +83,7 @@ def test_an_exception_in_the_worker_arrives_whole(rig, engine_log):
     assert "in misbehave" in report
 
 
+@pytest.mark.wide
 def test_crashing_requests_cannot_use_up_the_restarts(faults):
     environment = faults.environment | {"SELFRIGHT_MAX_RESTARTS": "1"}
     with running_engine(tiny_config(), environment) as engine:
@@ -101,6 +103,7 @@ def test_crashing_requests_cannot_use_up_the_restarts(faults):
         assert stream_all(engine, [([5], TEN_TOKENS)])[0, 0].finish == ("length", None)
 
 
+@pytest.mark.wide
 def test_a_request_that_crashes_the_worker_between_steps_is_found_among_others(faults):
     faults.set(on_arrival=True)
     environment = faults.environment | {"SELFRIGHT_MAX_RESTARTS": "1"}
@@ -112,6 +115,7 @@ def test_a_request_that_crashes_the_worker_between_steps_is_found_among_others(f
 
 
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGSTOP", "SIGSEGV"])
+@pytest.mark.wide(sample=1)
 def test_a_signal_from_outside_never_counts_against_a_request(rig, engine_log, name):
     engine, faults, undisturbed = rig
     wait_until(lambda: engine.ready)
@@ -153,6 +157,7 @@ def test_a_worker_that_keeps_dying_is_given_up_with_the_first_cause(faults, engi
 @pytest.mark.parametrize(
     ("runner", "params"), [("generate", TEN_TOKENS), ("pooling", PoolingParams())]
 )
+@pytest.mark.wide(sample=1)
 def test_a_worker_that_crashes_on_every_request_is_given_up_and_none_is_blamed(
     faults, engine_log, runner, params
 ):
@@ -170,6 +175,7 @@ def test_a_worker_that_crashes_on_every_request_is_given_up_and_none_is_blamed(
     ]
 
 
+@pytest.mark.wide
 def test_a_request_outlasts_a_spell_in_which_every_worker_crashes(rig):
     engine, faults, undisturbed = rig
     restarts = count(engine, "worker_restarts")
@@ -181,6 +187,7 @@ def test_a_request_outlasts_a_spell_in_which_every_worker_crashes(rig):
     assert replies.result(DEADLINE) == {(0, 0): undisturbed[0, 0]}
 
 
+@pytest.mark.wide
 def test_a_new_token_resets_the_count_of_deaths(faults):
     environment = faults.environment | {"SELFRIGHT_MAX_RESTARTS": "1"}
     with running_engine(tiny_config(), environment) as engine:

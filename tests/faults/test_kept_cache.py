@@ -56,6 +56,7 @@ def cache_files():
 
 
 @pytest.mark.parametrize(("family", "options"), [*FORMS, ("llama", {"data_parallel_size": 2})])
+@pytest.mark.wide(sample=2)
 def test_streams_go_on_from_their_pages_until_a_second_death(family, options, faults, engine_log):
     jobs, others = [long_job(1)], cache_files()
     with running_engine(config_of(family, **options), faults.environment) as engine:

@@ -40,6 +40,7 @@ def assert_all_gone(processes):
 
 @pytest.mark.parametrize("state", ["loading", "idle", "generating", "stopped"])
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM", "SIGINT"])
+@pytest.mark.wide(sample=3)
 def test_nothing_outlives_the_server(faults, state, name):
     faults.set(**({"load": "hold"} if state == "loading" else {"hold_at": 30}))
     server = Server(random_checkpoint("llama"), "--skip-tokenizer-init", env=faults.environment)
@@ -92,6 +93,7 @@ sys.stdin.read()
         assert_all_gone([worker])
 
 
+@pytest.mark.wide
 def test_deleting_an_llm_frees_everything_without_the_collector():
     process = psutil.Process()
 
@@ -137,6 +139,7 @@ def test_an_idle_server_never_wakes(server):
     wait_until(stays_asleep, seconds=20)
 
 
+@pytest.mark.wide
 def test_memory_and_open_files_level_off(server):
     """5,000 short requests, 500 aborted streams and 500 distinct schemas, in five equal parts."""
 

@@ -41,6 +41,7 @@ def wait_for_every_replica(engine):
 
 
 @pytest.mark.parametrize("form", ["tensor_parallel_size", "pipeline_parallel_size"])
+@pytest.mark.wide(sample=1)
 def test_a_lost_rank_is_the_one_named_and_its_group_restarts(faults, engine_log, form):
     strikes = [(0, signal.SIGKILL), (1, signal.SIGSTOP), (1, signal.SIGKILL), (0, signal.SIGSTOP)]
     with running_engine(tiny_config(**{form: 2}), faults.environment | SHORT_FREEZE) as engine:
@@ -56,6 +57,7 @@ def test_a_lost_rank_is_the_one_named_and_its_group_restarts(faults, engine_log,
 
 
 @pytest.mark.parametrize("number", HOW)
+@pytest.mark.wide(sample=1)
 def test_a_rank_lost_in_the_first_start_is_named_and_leaves_nothing(faults, number):
     faults.set(load="hold")
     config = tiny_config(tensor_parallel_size=2)
@@ -72,6 +74,7 @@ def test_a_rank_lost_in_the_first_start_is_named_and_leaves_nothing(faults, numb
     assert HOW[number] in ending
 
 
+@pytest.mark.wide
 def test_a_request_that_crashes_only_a_follower_is_still_found(faults):
     faults.set(spare_leader=True)
     with running_engine(tiny_config(tensor_parallel_size=2), faults.environment) as engine:
@@ -104,6 +107,7 @@ def test_a_dead_replicas_streams_move_and_its_deaths_do_not_stop_the_rest(faults
             stream_all(engine, varied_jobs())
 
 
+@pytest.mark.wide
 def test_chaos_among_ranks_and_replicas_changes_no_reply(faults):
     chance, calm = random.Random(7), threading.Event()
     config = tiny_config(tensor_parallel_size=2, data_parallel_size=2)
@@ -145,6 +149,7 @@ def test_chaos_among_ranks_and_replicas_changes_no_reply(faults):
         assert count(engine, "resumed_streams") > 0
 
 
+@pytest.mark.wide
 def test_replicas_are_added_and_retired_under_open_streams(faults, tmp_path):
     host = fake_host(tmp_path, memory=4 * 2**30, quota=1)
     with running_engine(tiny_config(), faults.environment | host) as engine:

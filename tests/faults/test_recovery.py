@@ -45,6 +45,7 @@ def assert_recovers(config, faults, jobs, position=36):
 
 # One for each kind of cache. test_same_bits.py resumes every family, without the processes.
 @pytest.mark.parametrize("family", FAMILIES if WIDE else ["mistral", "deepseek_v3", "qwen3_5_moe"])
+@pytest.mark.wide(sample=1)
 def test_every_family_resumes_to_the_same_bits(family, faults):
     assert_recovers(tiny_config(family), faults, varied_jobs())
 
@@ -74,10 +75,12 @@ def test_the_smallest_model_has_the_same_bits_alone_and_resumed_in_a_batch(fault
     ],
     ids=lambda options: ",".join(f"{name}={value}" for name, value in options.items()),
 )
+@pytest.mark.wide(sample=1)
 def test_every_precision_resumes_to_the_same_bits(options, faults):
     assert_recovers(tiny_config(**options), faults, varied_jobs())
 
 
+@pytest.mark.wide
 def test_a_draft_model_resumes_to_the_same_bits(faults):
     draft = SpeculativeConfig(
         method="draft_model", model=str(random_checkpoint("llama")), num_speculative_tokens=3
@@ -149,6 +152,7 @@ def test_a_request_with_no_seed_keeps_the_one_that_it_was_given(faults):
         assert interrupted(engine, faults, jobs, signal.SIGKILL) == undisturbed
 
 
+@pytest.mark.wide
 def test_a_stopped_worker_is_noticed_within_ten_seconds_by_default(faults, engine_log):
     with running_engine(tiny_config(), faults.environment) as engine:
         undisturbed = stream_all(engine, varied_jobs())
@@ -160,6 +164,7 @@ def test_a_stopped_worker_is_noticed_within_ten_seconds_by_default(faults, engin
     assert any("frozen by a stop signal (SIGSTOP) while running a step" in m for m in engine_log)
 
 
+@pytest.mark.wide
 def test_a_worker_that_dies_or_freezes_while_idle_is_replaced(faults):
     with running_engine(tiny_config(), faults.environment | SHORT_FREEZE) as engine:
         undisturbed = stream_all(engine, varied_jobs())
@@ -179,6 +184,7 @@ def test_a_slow_step_is_not_a_freeze(faults):
         assert count(engine, "worker_restarts") == 0
 
 
+@pytest.mark.wide
 def test_the_kernels_show_progress_within_one_starved_step(smollm):
     """The worker gets a fortieth of a core, so one real prefill outlasts the freeze timeout."""
     config = EngineConfig(model=str(smollm), skip_tokenizer_init=True, threads=1)

@@ -85,6 +85,7 @@ def test_a_suspended_host_is_not_a_frozen_worker(rig):
     assert server.metric(RESTARTS) == restarts
 
 
+@pytest.mark.wide
 def test_a_blamed_request_gets_an_error_that_says_so(rig):
     server, _ = rig
     ask = {"model": server.model, "prompt": poison("segfault")}
@@ -179,6 +180,7 @@ def test_chaos_changes_no_reply(rig):
     assert server.metric("selfright:resumed_streams_total") >= resumed + len(signals)
 
 
+@pytest.mark.wide
 def test_numa_affinity_and_huge_pages_are_optional(faults):
     strict = {"FORBID_CALLS": "1", "VLLM_CPU_OMP_THREADS_BIND": "0"}
     with Server(random_checkpoint("qwen3_5", True), env=faults.environment | strict) as server:
@@ -189,6 +191,7 @@ def test_numa_affinity_and_huge_pages_are_optional(faults):
     assert all(line.startswith("INFO ") for line in server.log.splitlines())
 
 
+@pytest.mark.wide
 def test_a_server_that_can_serve_no_request_says_so_and_exits(faults):
     environment = faults.environment | {"SELFRIGHT_MAX_RESTARTS": "1"}
     with Server(random_checkpoint("llama", True), env=environment) as server:
@@ -198,6 +201,7 @@ def test_a_server_that_can_serve_no_request_says_so_and_exits(faults):
     assert "causal_conv has no kernel for this device" in last_five_lines(server.log)
 
 
+@pytest.mark.wide
 def test_a_server_whose_workers_keep_dying_exits_with_the_first_cause(faults, children_heed_sighup):
     environment = faults.environment | {"SELFRIGHT_MAX_RESTARTS": "2"}
     with Server(random_checkpoint("llama", True), env=environment) as server:

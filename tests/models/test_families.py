@@ -44,6 +44,7 @@ def test_float32_matches(recipe, prefill):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.wide(sample=4)
 def test_the_default_precision_matches_through_the_engine(family):
     """Over several texts: in one, a few experts that rounding swaps can decide the mean."""
     folder, first = random_checkpoint(family), reference(family)[0].tolist()

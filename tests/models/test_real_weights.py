@@ -43,6 +43,7 @@ def assert_matches(folder, theirs, text):
 
 
 @pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.wide(sample=2)
 def test_smollm(smollm, smollm_reference, text, isa, monkeypatch):
     monkeypatch.setenv("SELFRIGHT_ISA", isa)
     assert_matches(smollm, smollm_reference, text)
@@ -51,6 +52,7 @@ def test_smollm(smollm, smollm_reference, text, isa, monkeypatch):
 @pytest.mark.parametrize(
     "name", ["openai-community/gpt2", *wide_only("allenai/OLMo-2-0425-1B-Instruct")]
 )
+@pytest.mark.wide
 def test_other_families(name, text):
     folder = resolve(name)
     assert_matches(folder, load_reference(folder), text)

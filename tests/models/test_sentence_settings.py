@@ -155,6 +155,7 @@ def test_every_module_after_pooling(base, tmp_path):
     ],
     ids=["flat", "structured"],
 )
+@pytest.mark.wide(sample=1)
 def test_an_embedder_with_a_chat_template(base, template, processing, tmp_path):
     options = {"processing_kwargs": {"chat_template": processing}}
     parts = [
@@ -203,6 +204,7 @@ def with_only_documents_cut(base):
     ],
     ids=["a template", "logits with a template", "dense head", "no token types", "only_second"],
 )
+@pytest.mark.wide(sample=2)
 def test_cross_encoders(base, make, tmp_path):
     theirs = saved(make(base), tmp_path)
     with LLM(tmp_path, dtype="float32") as llm:

@@ -39,6 +39,7 @@ def weight_bytes(model):
     ids=["more ranks than key heads", "all forms at once"],
 )
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.wide(sample=37)
 def test_shards_match_transformers(recipe, form):
     tokens, expected = reference(recipe)
     actual = split_logprobs(random_checkpoint(recipe), tokens, shards(**form))

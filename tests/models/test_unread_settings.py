@@ -5,6 +5,7 @@ import pytest
 from selfright.protocol.errors import CheckpointError
 from tests.models.support import build
 from tests.support.checkpoints import BRIEF_FAMILIES, FAMILIES, edited_copy, random_checkpoint
+from tests.support.wide import wide_only
 
 OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "modeling.Model"}}
 
@@ -61,7 +62,7 @@ def test_it_is_named_and_can_be_overruled(recipe, key, value, tmp_path):
         ("llama", {"mm_vision_select_layer": -2, "fuse_attention_qkv": True}),
         ("qwen2", {"attention_bias": True, "kv_dim": 32}),
         ("qwen3_moe", {"use_qk_norm": True, "routed_scaling_factor": 1.0}),  # Qwen3-Coder-480B
-        ("llama4_text", {"nope_layer_interval": 4}),
+        *wide_only(("llama4_text", {"nope_layer_interval": 4})),
         ("nemotron_super", {"time_step_limit": [0.0, 1e308]}),
     ],
 )

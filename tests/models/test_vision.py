@@ -57,6 +57,7 @@ def generate(llm, pictures):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.wide(sample=1)
 def test_multi_modal_data(family):
     folder = random_checkpoint(family)
     # Steps of 20 tokens cut through the larger image.

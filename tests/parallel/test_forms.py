@@ -87,6 +87,7 @@ def named(value):
     ],
     ids=named,
 )
+@pytest.mark.wide(sample=2)
 def test_split_layers_match_one_rank_and_transformers(family, form):
     split = random_answers(family, form, dtype="float32")
     assert_close(split, on_one_rank(family, dtype="float32"))
@@ -110,12 +111,14 @@ def test_stages_and_replicas_match_bit_for_bit(family, form, options):
 
 
 @pytest.mark.parametrize("options", [{}, {"quantization": "int8"}], ids=["bfloat16", "int8"])
+@pytest.mark.wide(sample=1)
 def test_rounded_activations_stay_close(options):
     split, whole = random_answers(DENSE, {"tensor": 2}, **options), on_one_rank(DENSE, **options)
     assert mean_error(split, whole) < 0.15
 
 
 @pytest.mark.parametrize(("family", "scheme"), [(MOE, "fp8"), (LATENT, "awq"), (DENSE, "gptq")])
+@pytest.mark.wide(sample=1)
 def test_quantized_checkpoints_split_exactly(family, scheme, tmp_path):
     config = json.loads((random_checkpoint(family) / "config.json").read_text())
     folder, prompt = write_quantized(tmp_path, config, scheme), reference(family)[0].tolist()
@@ -151,6 +154,7 @@ def test_the_comparison_sees_a_sum_that_misses_a_rank(tmp_path, monkeypatch):
     assert mean_error(random_answers(DENSE, {"tensor": 2}), whole) > 1
 
 
+@pytest.mark.wide
 def test_the_torch_back_end_over_gloo(monkeypatch):
     whole = on_one_rank(MOE, dtype="float32")
     monkeypatch.setenv("SELFRIGHT_BACKEND", "torch")

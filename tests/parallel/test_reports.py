@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from tests.faults.support import is_gone
 from tests.parallel.quantized_checkpoints import write_quantized
@@ -73,6 +74,7 @@ def test_an_fp8_moe_on_two_ranks_prints_no_warning_and_leaves_nothing(smollm, tm
     assert not list(scratch.iterdir())
 
 
+@pytest.mark.wide
 def test_a_padded_awq_deepseek_on_eight_ranks(shared_data, smollm, tmp_path):
     config = json.loads((shared_data / "configs" / "deepseek-ai--DeepSeek-V3.json").read_text())
     config |= {"hidden_size": 64, "num_hidden_layers": 2, "first_k_dense_replace": 1}

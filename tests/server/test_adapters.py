@@ -94,5 +94,6 @@ def test_loading_while_serving_is_off_unless_allowed(tiny, adapters):
         (("--enable-lora", "--lora-modules", "a={misfit}"), "--max-lora-rank"),
     ],
 )
+@pytest.mark.wide(sample=1)
 def test_an_adapter_that_cannot_be_served_ends_the_start(tiny_model, adapters, flags, expected):
     assert expected in last_words(tiny_model, *(flag.format(**adapters) for flag in flags))

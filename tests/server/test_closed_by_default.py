@@ -257,6 +257,7 @@ def test_its_own_page_works_behind_a_proxy_that_rewrites_the_host(laptop):
     assert laptop.http.post(COMPLETIONS, content=ASK, headers=headers).status_code == 200
 
 
+@pytest.mark.wide
 def test_unseeded_requests_differ_after_a_restart_unless_a_seed_is_given(tiny_model):
     def first_reply(*flags):
         with Server(tiny_model, "--kv-cache-memory=16M", "--skip-tokenizer-init", *flags) as server:

@@ -102,6 +102,7 @@ def tagged(**format):
     ],
     ids=["gbnf", "special token", "schema", "structural tag"],
 )
+@pytest.mark.wide(sample=1)
 def test_other_costly_constraints_in_a_chat(trusting, constraint):
     body = {"messages": HELLO, "structured_outputs": constraint}
     with helpers_capped(trusting, cpu_seconds=4, mebibytes=500):
@@ -109,6 +110,7 @@ def test_other_costly_constraints_in_a_chat(trusting, constraint):
     assert "did not compile within" in message or "--max-schema-bytes" in message
 
 
+@pytest.mark.wide
 def test_sixteen_endless_templates_are_refused_while_others_are_served(trusting):
     def endless(number):  # some are padded, to stand in the queue of large requests
         messages = [{"role": "user", "content": "a" * (70_000 * (number % 2))}]
@@ -148,6 +150,7 @@ def test_a_killed_helper_is_replaced(trusting):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.wide(sample=1)
 def test_work_stops_with_its_client_and_with_the_server(tiny_model, ending):
     patient = ("--chat-template-timeout", 600, "--shutdown-timeout", 0)
     with Server(tiny_model, *FLAGS, *patient) as server:

@@ -44,6 +44,7 @@ def test_leaving_ends_running_and_queued_requests(cramped, path, body, stream):
     wait_until(lambda: live() == [0, 0] and cramped.metric("vllm:kv_cache_usage_perc") == 0)
 
 
+@pytest.mark.wide
 def test_a_waiting_stream_gets_comments(cramped):
     request = {"prompt": "a", "max_tokens": 2, "stream": True}
     with contextlib.ExitStack() as stack:

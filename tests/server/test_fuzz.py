@@ -40,6 +40,7 @@ def description(servers):
 
 
 @pytest.mark.parametrize("route", OPERATIONS.values(), ids=lambda r: f"{r.method} {r.path}")
+@pytest.mark.wide(sample=11)
 def test_no_generated_request_is_a_server_error(servers, description, route):
     from schemathesis import GenerationMode
 

@@ -23,6 +23,7 @@ def refused(server, path, body, cpu_seconds=2, mebibytes=300):
 
 
 @pytest.mark.parametrize("field", LISTS)
+@pytest.mark.wide(sample=1)
 def test_a_huge_list_is_refused_naming_its_limit(tiny, field):
     limit, entries = LISTS[field]
     message = refused(tiny, CHAT, {"messages": HELLO, field: entries()})

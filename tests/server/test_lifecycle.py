@@ -74,6 +74,7 @@ def test_a_half_sent_body_gets_a_503_at_the_end(launch):
 @pytest.mark.parametrize(
     ("flags", "number"), [(("--shutdown-timeout", 0.3), signal.SIGTERM), ((), signal.SIGINT)]
 )
+@pytest.mark.wide(sample=1)
 def test_what_is_still_open_at_the_end_gets_an_error(launch, flags, number):
     server = launch(*flags).wait_ready()
     with paused(server), ThreadPoolExecutor(2) as pool:
@@ -117,6 +118,7 @@ def test_an_early_request_waits_for_the_model_while_health_says_no(launch):
         assert http.get("/health").status_code == 200
 
 
+@pytest.mark.wide
 def test_an_idle_server_never_wakes_and_one_without_a_tokenizer_says_so(launch):
     server = launch("--disable-log-stats").wait_ready()
     [choice] = post(server, COMPLETIONS, prompt=[5, 6], logprobs=0, echo=True)["choices"]
@@ -133,6 +135,7 @@ def test_an_idle_server_never_wakes_and_one_without_a_tokenizer_says_so(launch):
     wait_until(sleeps_for_a_second, 10)
 
 
+@pytest.mark.wide
 def test_an_unknown_parser_ends_the_start(tiny_model):
     words = last_words(tiny_model, "--tool-call-parser", "nonesuch")
     assert "nonesuch" in words and "hermes" in words

@@ -69,6 +69,7 @@ LIMITS = {
 
 
 @pytest.mark.parametrize("flag", LIMITS)
+@pytest.mark.wide(sample=4)
 def test_a_limit_admits_its_value_and_names_itself_past_that(tiny, flag):
     limit, path, fields = LIMITS[flag]
     plain = {"prompt": "a", "max_tokens": 1}
@@ -101,6 +102,7 @@ def test_a_small_request_for_a_huge_reply(cramped):
     assert len(streamed(cramped, COMPLETIONS, **request)) == 200
 
 
+@pytest.mark.wide
 def test_a_prompt_of_20_megabytes_is_refused_without_being_tokenized(tiny):
     text = "Some ordinary words. " * 1_000_000
     for path, body in [

@@ -245,6 +245,7 @@ def test_a_bad_option_is_opened_with_its_error(page, field, value):
     assert not settled(page) and page.input_value("#message") == "Again"
 
 
+@pytest.mark.wide
 def test_a_restarted_server_is_unreachable_and_then_current(browser, tiny_model):
     with Server(tiny_model, *SMALL) as first, opened(browser, first.url) as page:
         first.worker.kill()
@@ -331,6 +332,7 @@ def test_the_reference_asks_for_the_key_and_sends_its_sample(browser, site):
         assert route.locator("pre").text_content().startswith("HTTP 200")
 
 
+@pytest.mark.wide
 def test_every_sample_for_a_model_is_accepted(pool):
     for route in ROUTES:
         sample = SAMPLES[route.bodies[0]] if route.bodies and not route.form else {}

@@ -78,6 +78,7 @@ def test_normalising_and_truncation_can_be_chosen(embedder):
         assert reply["usage"]["prompt_tokens"] == tokens
 
 
+@pytest.mark.wide
 def test_a_decoder_embeds_conversations_and_keeps_some_dimensions(tiny_model):
     flags = ("--runner", "pooling", "--hf-overrides", '{"is_matryoshka": true}')
     with Server(tiny_model, *flags, "--kv-cache-memory-bytes", "16M") as server:

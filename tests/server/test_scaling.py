@@ -2,6 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.checkpoints import random_checkpoint
 from tests.support.server import Server, wait_until
 from tests.support.traffic import COMPLETIONS, post, refusal
@@ -9,6 +11,7 @@ from tests.support.traffic import COMPLETIONS, post, refusal
 SCALE = "/scale_elastic_ep"
 
 
+@pytest.mark.wide
 def test_scaling_up_and_down():
     request = {"prompt": [5], "seed": 1, "max_tokens": 50, "return_token_ids": True}
     flags = ("--skip-tokenizer-init", "--kv-cache-memory-bytes", "16M")

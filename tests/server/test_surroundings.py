@@ -73,6 +73,7 @@ def unlogged(redirection="", command=("-m", "selfright", "serve"), **streams):
             process.kill()
 
 
+@pytest.mark.wide
 def test_a_log_that_nobody_reads_is_dropped_and_counted():
     with unlogged(stderr=subprocess.PIPE) as (process, http):
 
@@ -99,6 +100,7 @@ def test_a_log_that_nobody_reads_is_dropped_and_counted():
         flood()  # and SIGTERM finds the pipe full again
 
 
+@pytest.mark.wide
 def test_a_plugin_that_prints_to_an_unread_pipe_holds_nobody_up():
     printing = after(
         "from selfright.server.service import Service\nsubmit = Service.submit\n"
@@ -117,6 +119,7 @@ def test_a_result_that_cannot_be_written_is_an_error_with_its_cause():
 
 
 @pytest.mark.parametrize("redirection", ["<&- >&- 2>&-", "2>/dev/full"])
+@pytest.mark.wide(sample=1)
 def test_a_server_needs_no_standard_streams(redirection):
     with unlogged(redirection) as (process, http):
         psutil.Process(process.pid).children()[0].kill()
@@ -124,6 +127,7 @@ def test_a_server_needs_no_standard_streams(redirection):
 
 
 @pytest.mark.parametrize("redirection", [">&-", "2>&-", "2>/dev/full"])
+@pytest.mark.wide(sample=1)
 def test_nor_does_a_batch_job(redirection, tmp_path):
     line = {"custom_id": "a", "url": COMPLETIONS, "body": ASK}
     (tmp_path / "in").write_text(json.dumps(line))
@@ -161,6 +165,7 @@ def test_idle_connections_cannot_take_the_descriptors_that_a_recovery_needs():
         assert server.metric("selfright:worker_restarts_total") == 1
 
 
+@pytest.mark.wide
 def test_nor_can_a_script_that_opens_all_the_files_it_may():
     words = [sys.executable, "-c", SCRIPT + HOARDING, random_checkpoint("llama")]
     done = subprocess.run(words, capture_output=True, text=True, timeout=120)
@@ -192,6 +197,7 @@ def test_time_for_which_the_server_was_stopped_is_not_held_against_a_client(cram
     [("service.Service.prepare", 0), ("service.Service.submit", 1)],
     ids=["in a thread", "on the event loop"],
 )
+@pytest.mark.wide(sample=1)
 def test_sigterm_ends_a_server_that_is_stuck(where, status):
     stuck = after(
         "import sys, time\nfrom selfright.server import service\n"

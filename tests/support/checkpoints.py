@@ -98,7 +98,9 @@ def _build(name):
     """Importing torch costs more than building, so the likely next ones come along."""
     if _recipe_of(name).published:
         public_data()
-    names = dict.fromkeys([name, *RECIPES, "llama+tokenizer", "qwen3_5+tokenizer"])
+    names = dict.fromkeys(
+        [name, *RECIPES, *(f"{family}+tokenizer" for family in ("llama", "qwen3_5", "opt"))]
+    )
     folders = [
         _folder_of(each) for each in names if DATA.is_dir() or not _recipe_of(each).published
     ]

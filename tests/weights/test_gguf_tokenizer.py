@@ -28,6 +28,7 @@ from tests.weights.gguf_files import byte_level_metadata, write_gguf
         *wide_only(("refact", []), ("starcoder", [])),
     ],
 )
+@pytest.mark.wide(sample=4)
 def test_real_vocabularies_give_the_expected_ids(name, start):
     path = llama_cpp.source() / "models" / f"ggml-vocab-{name}.gguf"
     tokenizer = Tokenizer.load(path)

@@ -90,6 +90,7 @@ class Deferring:
         self._program.run(batch)
 
 
+@pytest.mark.wide
 def test_slow_masks_delay_nobody_and_meet_one_limit_for_all_choices(client):
     siblings = {"siblings": [Sibling(number, number) for number in range(1, 40)]}
     rule = source(grammar=AMBIGUOUS)

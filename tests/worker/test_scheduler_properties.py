@@ -118,6 +118,7 @@ def step_and_check_progress(client, model):
 
 @pytest.mark.parametrize(("method", "overlap"), LOOPS)
 @pytest.mark.parametrize("hybrid", [False, True])
+@pytest.mark.wide(sample=5)
 def test_every_sequence_gets_its_own_tokens_and_nothing_leaks(hybrid, method, overlap, monkeypatch):
     monkeypatch.setattr(adapters, "open_adapter", open_fake_adapter)
     monkeypatch.setattr(turns, "_LEAST_ROWS", 2)

@@ -87,6 +87,7 @@ def check_product(isa, weights, x, exact):
 
 @pytest.mark.parametrize("exact", [True, False], ids=["exact", "fast"])
 @pytest.mark.parametrize("format", FORMATS, ids=named)
+@pytest.mark.wide(sample=97)
 def test_products(isa, format, exact):
     for index, (rows, outputs, inputs) in enumerate(SHAPES):
         x = normal(rows, inputs)

@@ -88,6 +88,7 @@ def test_every_kernel_is_compiled_and_waits_for_its_inputs(capability, workload)
     assert all(kernel["awaits_inputs"] == (capability >= 90) for kernel in kernels)
 
 
+@pytest.mark.wide
 def test_without_a_gpu_the_cpu_is_chosen_and_cuda_is_refused():
     script = """
 import sys

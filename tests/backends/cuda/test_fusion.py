@@ -66,6 +66,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.wide(sample=2)
 def test_a_fused_layer_matches_the_reference(name):
     assert_close(LAYERS[name].run("cuda"), LAYERS[name].expected, 2e-5)
 

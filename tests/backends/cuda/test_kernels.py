@@ -72,6 +72,7 @@ def test_weight_formats(format):
     assert_close(product("cuda", weights, x, exact=False), expected)
 
 
+@pytest.mark.wide
 def test_lanes_in_one_program_give_the_bits_of_lanes_apart(monkeypatch):
     case = attention(1, 1, 16, 280, (2, 330), options={"cache_dtype": "float16"})
     apart = case.run("cuda", chunks=(1, 299), exact=False)
@@ -108,6 +109,7 @@ def test_any_mix_of_sampling_rules(width, count):
     test_sampler.test_any_mix_of_rules_matches_the_reference("cuda", width, fewer(count))
 
 
+@pytest.mark.wide
 def test_sampler_at_its_edges():
     test_sampler.test_no_rule_hides_a_non_finite_logit("cuda", 37)
     test_sampler.test_it_says_when_nothing_is_allowed("cuda", 1.0)

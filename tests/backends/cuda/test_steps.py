@@ -49,6 +49,7 @@ def test_a_token_that_was_never_drawn_is_refused(name):
         MODEL.start(backend_for(name)).run(batch_of((0, 0, [-1])))
 
 
+@pytest.mark.wide
 def test_a_row_that_failed_changes_no_other_in_the_step_that_overlaps_it():
     def next_logits(first_draw):
         program = MODEL.start(backend_for("cuda"))

@@ -103,6 +103,7 @@ def test_a_mistake_is_named_and_changes_no_file(run, flags, words):
     assert {file: file.read_bytes() for file in Path().iterdir()} == before
 
 
+@pytest.mark.wide
 def test_a_schemas_fields_from_standard_input_to_standard_output(model):
     fields = {"label": {"const": "=1+1"}, "change": {"enum": [-3]}}
     schema = json.dumps({"properties": fields, "required": list(fields)})

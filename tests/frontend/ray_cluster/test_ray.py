@@ -121,6 +121,7 @@ def test_what_the_cluster_lacks_is_named(cluster, private_ray, tmp_path):
             launcher.launch(0, 1).result()
 
 
+@pytest.mark.wide
 def test_a_closed_replica_gives_its_room_back_and_a_changed_or_missing_model_is_named(
     cluster, private_ray, tmp_path
 ):
@@ -159,11 +160,12 @@ def test_two_gpu_ranks_on_one_node_each_use_the_gpu_that_ray_gave_them(
     monkeypatch.setattr("selfright.parallel.numa.pin", lambda _: [])
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     for rank in ranks:
-        bind_resources(Start(config, placement=Placement(**rank.location._asdict())), None)
+        bind_resources(Start(config, placement=Placement(**rank.location._asdict())), None, None)
     assert cuda.set_device.call_args_list == [call(0), call(0)]
     wait_until(lambda: not workers(cluster[1]), what="the end of the ranks")
 
 
+@pytest.mark.wide
 def test_streams_outlive_a_node(cluster, private_ray, model):
     environment, whole, head, other = cluster
     with Server(model, *FLAGS, "-tp", 2, env=private_ray | environment) as server:

@@ -210,6 +210,7 @@ def test_a_later_format_is_refused(tmp_path):
         Store(tmp_path)
 
 
+@pytest.mark.wide
 def test_a_second_server_carries_on_after_a_sigkill(server, tiny_model, folder):
     """It kills the module's server, so it comes last."""
     body = {"max_tokens": 40, "ignore_eos": True}
