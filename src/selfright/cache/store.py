@@ -20,6 +20,7 @@ ANSWERED: tuple[Task, ...] = ("verify", "poll", "restore", "flush")
 Ask = Callable[[Task, Sequence[Entry]], list[bool]]
 
 _MOST_UNWRITTEN = 1 << 18  # entries
+_FILES_AT_ONCE = 8  # a disk is fast only with several reads under way
 _FLUSH_SECONDS = 3.0
 
 _log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ class Store:
         self.seals = seals
         self.folder = folder
         self.reader = ThreadPoolExecutor(1, "cache-reader")
+        self._files = ThreadPoolExecutor(_FILES_AT_ONCE, "cache-file")
         self._writer = ThreadPoolExecutor(1, "cache-writer")
         self._queued = self._written = 0  # each is changed by one thread
         self._fetching: Future[dict[bytes, tuple[Bytes, int] | None]] | None = None
@@ -58,7 +60,9 @@ class Store:
         if task == "fetch":
             sizes = {entry.key: self.seals.content_bytes(entry.key) for entry in entries}
             self._fetching = self.reader.submit(
-                lambda: {key: folder.read(key, size) for key, size in sizes.items()}
+                lambda: dict(
+                    zip(sizes, self._files.map(folder.read, sizes, sizes.values()), strict=True)
+                )
             )
         elif task == "flush":
             wait([self._writer.submit(int)], _FLUSH_SECONDS)
