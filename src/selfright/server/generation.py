@@ -199,9 +199,10 @@ class Generation:
         return events, "tool_calls" if has_called else reason
 
 
-def prompt_text(tokenizer: Tokenizer, request: Request) -> str:
+def prompt_text(tokenizer: Tokenizer | None, request: Request, added: int = 0) -> str:
+    """The first `added` of its tokens stand for no text."""
     if request.prompt is None or request.params.truncate_prompt_tokens is not None:
-        return str(tokenizer.decode(request.prompt_token_ids))
+        return str(tokenizer.decode(request.prompt_token_ids[added:])) if tokenizer else ""
     return request.prompt
 
 

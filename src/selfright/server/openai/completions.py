@@ -15,7 +15,7 @@ from selfright.frontend.requests.request import Request
 from selfright.protocol.errors import RequestError
 from selfright.sampling_params import MOST_ENTRIES, RequestOutputKind, SamplingParams
 from selfright.server.bodies import CompletionRequest
-from selfright.server.generation import Delta, Generation
+from selfright.server.generation import Delta, Generation, prompt_text
 from selfright.server.http.replies import encoded
 from selfright.server.openai.chunks import ReplyWriter, reply_header, token_names
 from selfright.server.openai.logprobs import CompletionLogprobs, prompt_logprobs
@@ -197,7 +197,7 @@ class _Choices:
         with_logprobs = echoes and body.logprobs is not None
         added = self._added_at_start(request) if echoes else 0
         return _Prompt(
-            echo=self._prompt_text(request, added) if echoes else "",
+            echo=prompt_text(self._service.engine.tokenizer, request, added) if echoes else "",
             echo_logprobs=listing.next(request.prompt_token_ids, scored or [], added)
             if with_logprobs
             else {},
@@ -212,9 +212,3 @@ class _Choices:
             return 0
         pairs = zip(self._service.tokenizer.encode(""), request.prompt_token_ids, strict=False)
         return sum(takewhile(bool, (added == token for added, token in pairs)))
-
-    def _prompt_text(self, request: Request, added: int) -> str:
-        if request.prompt is not None and request.params.truncate_prompt_tokens is None:
-            return request.prompt
-        tokenizer = self._service.engine.tokenizer
-        return tokenizer.decode(request.prompt_token_ids[added:]) if tokenizer else ""

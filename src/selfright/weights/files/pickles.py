@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from selfright.ops.matrices import Floats, widen_bfloat16
+from selfright.ops.matrices import Floats
 from selfright.protocol.errors import CheckpointError
 from selfright.weights.files import unpickler
 from selfright.weights.files.layout import damaged
@@ -27,6 +27,7 @@ from selfright.weights.files.stored import (
     extent,
     opened,
     truncated,
+    widen,
 )
 from selfright.weights.files.unpickler import Call, Name, Persistent, unpickle
 
@@ -86,7 +87,7 @@ def read_lone_tensor(data: bytes) -> Floats:
     strides = [min(stride, len(data)) * dtype.itemsize for stride in view.strides]
     values = np.ndarray(view.shape, dtype, data, offset, strides).copy()
     with np.errstate(over="ignore"):
-        return widen_bfloat16(values) if view.dtype == "BF16" else values.astype(np.float32)
+        return widen(view.dtype, values)
 
 
 def _read_zip(file: BinaryIO, size: int, lone: str | None = None) -> _Contents:

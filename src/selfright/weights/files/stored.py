@@ -47,6 +47,10 @@ DENSE = {"F32": Dense("float32"), "F16": Dense("float16"), "BF16": Dense("bfloat
 MAX_DIMENSIONS = 16
 
 
+def widen(dtype: str, values: NDArray[Any]) -> Floats:
+    return widen_bfloat16(values) if dtype == "BF16" else values.astype(np.float32, copy=False)
+
+
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
     """Its reader has checked that it lies wholly inside its file."""
@@ -78,16 +82,11 @@ class StoredTensor:
         return self.read(start * width, stop * width).reshape(stop - start, width)
 
     def floats(self, start: int = 0, stop: int | None = None) -> Floats:
-        return self._widen(self.read(start, stop))
+        return widen(self.dtype, self.read(start, stop))
 
     def float_columns(self, start: int, stop: int) -> Floats:
         """Columns [start, stop) of a small 2-D tensor, as rows."""
-        return self._widen(self.read().reshape(self.shape)[:, start:stop].T.copy())
-
-    def _widen(self, values: NDArray[Any]) -> Floats:
-        if self.dtype == "BF16":
-            return widen_bfloat16(values)
-        return values.astype(np.float32, copy=False)
+        return widen(self.dtype, self.read().reshape(self.shape)[:, start:stop].T.copy())
 
     def check_dtype(self, *dtypes: str) -> None:
         if self.dtype not in dtypes:
