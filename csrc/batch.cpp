@@ -55,7 +55,7 @@ void Batch::prepare(const Needs& needs) {
   if (needs.positions >= 0) check_indices(positions, 0, needs.positions, "position");
 }
 
-void Batch::check_pages(const Cache& cache, std::span<const int> windows) const {
+void Batch::check_pages(const Cache& cache, std::span<const int> windows) {
   check(pages.size() == windows.size() * sequences() * pages_width,
         "pages must have a row for each of ", sequences(), " sequences, in ", windows.size(),
         " table(s)");
@@ -69,7 +69,7 @@ void Batch::check_pages(const Cache& cache, std::span<const int> windows) const 
       const int first_seen = window ? std::max(0, computed[sequence] + 1 - window) : 0;
       check_indices(own.subspan(first_seen / cache.page_size), 0, cache.pages.entries(), "page");
       for (const int32_t page : own.subspan(computed[sequence] / cache.page_size)) {
-        cache.pages.prepare(page);
+        cache.pages.claim(page, fresh_memory);
       }
     }
   }
@@ -87,14 +87,14 @@ void Batch::check_encoder_pages(const Cache& cache) const {
   }
 }
 
-void Batch::check_states(const Cache& cache) const {
+void Batch::check_states(const Cache& cache) {
   check(state_in.size() == computed.size() && state_out.size() == tokens.size(),
         "this model needs a state_in for each sequence and a state_out for each row");
   check(cache.states.entries() > 0, "this model needs state slots, but none is allocated");
   check_indices(state_in, -1, cache.states.entries(), "state slot");
   check_indices(state_out, -1, cache.states.entries(), "state slot");
   for (const int32_t slot : state_out) {
-    if (slot >= 0) cache.states.prepare(slot);
+    if (slot >= 0) cache.states.claim(slot, fresh_memory);
   }
 }
 

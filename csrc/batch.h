@@ -37,10 +37,10 @@ struct Batch {
 
   // Checks all but the caches' indices, and fills in `sequence_of` and `positions`.
   void prepare(const Needs& needs);
-  // These check, and prepare the memory that the batch is to write.
-  void check_pages(const Cache& cache, std::span<const int> windows) const;
+  // These check, and list in `fresh_memory` what the batch is the first to write.
+  void check_pages(const Cache& cache, std::span<const int> windows);
   void check_encoder_pages(const Cache& cache) const;
-  void check_states(const Cache& cache) const;
+  void check_states(const Cache& cache);
 
   Ints tokens;
   Ints row_starts;
@@ -61,6 +61,7 @@ struct Batch {
 
   std::vector<int32_t> sequence_of;  // per row
   std::vector<int32_t> positions;
+  std::vector<std::byte*> fresh_memory;  // for Region::make_huge
 };
 
 // Throws unless each index is in [low, high).

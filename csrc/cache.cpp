@@ -35,6 +35,10 @@ void Pool::prepare(int entry) const {
   region_->prepare(entry / shelved_ * shelf_bytes_, shelf_bytes_);
 }
 
+void Pool::claim(int entry, std::vector<std::byte*>& huge_pages) const {
+  region_->claim(entry / shelved_ * shelf_bytes_, shelf_bytes_, huge_pages);
+}
+
 Cache::Cache(CacheType type_, int page_size_) : type(type_), page_size(page_size_) {
   check(page_size > 0 && page_size % kStrip == 0, "a page must hold a multiple of ", kStrip,
         " tokens, not ", page_size);

@@ -100,6 +100,8 @@ class Pool {
   size_t allocate(int entries, int shelved, int file, size_t offset);
   // Call it before an entry is used.
   void prepare(int entry) const;
+  // Or this, and Region::make_huge for each page that it adds.
+  void claim(int entry, std::vector<std::byte*>& huge_pages) const;
 
   int entries() const { return entries_; }
   std::byte* data() const { return region_->data(); }

@@ -77,18 +77,29 @@ size_t Region::share(int file, size_t offset) {
 }
 
 bool Region::prepare(size_t offset, size_t bytes) {
+  std::vector<std::byte*> pages;
+  claim(offset, bytes, pages);
   bool granted = true;
+  for (std::byte* page : pages) granted &= make_huge(page);
+  return granted;
+}
+
+void Region::claim(size_t offset, size_t bytes, std::vector<std::byte*>& huge_pages) {
   const size_t end = std::min(divide_up(offset + bytes, kHugePage), prepared_.size());
   for (size_t page = offset / kHugePage; page < end; ++page) {
     if (prepared_[page].load(std::memory_order_relaxed) || prepared_[page].exchange(true)) continue;
-#ifdef __linux__
-    constexpr int kCollapse = 25;  // MADV_COLLAPSE, since Linux 6.1. It needs one small page there.
-    std::byte* start = data_ + page * kHugePage;
-    [[maybe_unused]] const std::byte first = *static_cast<volatile std::byte*>(start);
-    granted &= madvise(start, kHugePage, kCollapse) == 0;
-#endif
+    huge_pages.push_back(data_ + page * kHugePage);
   }
-  return granted;
+}
+
+bool Region::make_huge([[maybe_unused]] std::byte* page) {
+#ifdef __linux__
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, since Linux 6.1. It needs one small page there.
+  [[maybe_unused]] const std::byte first = *static_cast<volatile std::byte*>(page);
+  return madvise(page, kHugePage, kCollapse) == 0;
+#else
+  return true;
+#endif
 }
 
 Region::~Region() {

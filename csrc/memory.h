@@ -54,6 +54,9 @@ class Region {
   // Linux gives a shared file no huge pages unless each is asked for, which this does, once.
   // False if one was refused.
   bool prepare(size_t offset, size_t bytes);
+  // The same in two parts, so that threads can share the second, which clears the memory.
+  void claim(size_t offset, size_t bytes, std::vector<std::byte*>& huge_pages);
+  static bool make_huge(std::byte* page);
 
  private:
   std::vector<std::atomic<bool>> prepared_;  // for each huge page, if it is shared

@@ -164,6 +164,10 @@ void Program::run(Batch& batch) {
     arena_ = std::make_unique<Region>(arena_floats_ * sizeof(float), /*scratch=*/true);
   }
   check_batch(batch);
+  // In a virtual machine whose host hands memory over late, this can be a seventh of a prefill.
+  if (const std::vector<std::byte*>& fresh = batch.fresh_memory; !fresh.empty()) {
+    device_->pool.run(fresh.size(), [&](size_t i) { Region::make_huge(fresh[i]); });
+  }
 
   group_by_adapter(batch);
   rows_ = batch.rows();
@@ -190,7 +194,7 @@ std::vector<SurveyedRun> Program::survey(Batch& batch) {
     const double before = stopwatch.lap();
     work();
     const double seconds = stopwatch.lap();
-    runs.emplace_back(running_->label, tasks, before, seconds);
+    runs.emplace_back(running_ ? running_->label : "", tasks, before, seconds);
     stopwatch.lap();
   };
   try {
