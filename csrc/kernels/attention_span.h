@@ -340,8 +340,9 @@ class Span {
       F32 weights[kSweepVectors];
       UNROLL for (int v = 0; v < kSweepVectors; ++v) {
         next.fetch<kVectorBytes>();
-        weights[v] = exp_of_negative(load(scores + t + v * kLanes) - peak);
+        weights[v] = load(scores + t + v * kLanes) - peak;
       }
+      exp_of_negatives(weights);
       UNROLL for (int v = 0; v < kSweepVectors; ++v) {
         const int at = t + v * kLanes;
         totals += weights[v];

@@ -1,7 +1,7 @@
 // Stores new keys and values in their strips (see cache.h), at the cache's precision.
 #pragma once
 
-#include "kernels/tiles.h"
+#include "kernels/prefetch.h"
 
 namespace selfright::SELFRIGHT_ISA {
 
@@ -66,13 +66,32 @@ INLINE void write_row(const Batch& batch, const PagedLayer& layer, View k, View 
   }
 }
 
+// What write_row is to touch. A key is a column of its strip, so it takes all of the strip's lines.
+INLINE void prefetch_for_write(const Batch& batch, const PagedLayer& layer, int row, int head) {
+  const int position = batch.positions[row];
+  const StripPlace strip = layer.strip(layer.pages_of(batch.sequence_of[row]), head, position);
+  const int value_floats = int(layer.value_bytes() / kStrip / sizeof(float));
+  prefetch_floats<true>(reinterpret_cast<float*>(strip.keys),
+                        int(layer.key_bytes() / sizeof(float)));
+  prefetch_floats<true>(reinterpret_cast<float*>(strip.values) + position % kStrip * value_floats,
+                        value_floats);
+}
+
+INLINE void prefetch_head(const PagedLayer& layer, View k, View v, int row, int head) {
+  prefetch_floats(k.row(row) + head * layer.key_dim, layer.key_dim);
+  if (v.data) prefetch_floats(v.row(row) + head * layer.value_dim, layer.value_dim);
+}
+
 template <class Cached>
 void write_rows(ThreadPool& pool, const Batch& batch, const PagedLayer& layer, View k, View v) {
   const int chunks = divide_up(batch.rows(), kStrip);
   pool.run(size_t(chunks) * layer.kv_heads, [&](size_t task) {
-    const int first = int(task % chunks) * kStrip;
+    const int first = int(task / layer.kv_heads) * kStrip, head = int(task % layer.kv_heads);
+    // The thread's next task is probably the next head of these rows, or the first of the next.
+    const int next_head = (head + 1) % layer.kv_heads, rows_ahead = next_head ? 0 : kStrip;
     for (int row = first; row < std::min(first + kStrip, batch.rows()); ++row) {
-      write_row<Cached>(batch, layer, k, v, row, int(task / chunks));
+      if (row + rows_ahead < batch.rows()) prefetch_head(layer, k, v, row + rows_ahead, next_head);
+      write_row<Cached>(batch, layer, k, v, row, head);
     }
   });
 }

@@ -100,12 +100,12 @@ __attribute__((noinline)) void stream_panels(DecoderOf decoder_of, Run run,
   UNROLL for (int p = 0; p < kPanels; ++p) sums[p].save(run.sums + p * kRows * kPanel, kPanel);
 }
 
-template <class Arithmetic, int kRows, int kVectors>
+template <class Arithmetic, int kRows, int kVectors, int kFetches>
 __attribute__((noinline)) void float_tile(const float* weights, Run run, Prefetcher& shared) {
   Prefetcher next = shared;
   Tile<kRows, kVectors> sums(run.sums, kPanel, run.resume);
   for (int step = 0; step < run.steps; ++step) {
-    next.fetch<kStepFetches * kVectors / kPanelVectors>();
+    next.fetch<kFetches * kVectors / kPanelVectors>();
     UNROLL for (int word = 0; word < Arithmetic::kWords; ++word, ++run.x, weights += kPanel) {
       sums.template add_outer_product<Arithmetic>(
           run.x, run.stride, [&](int v) INLINED { return load(weights + v * kLanes); });
@@ -115,7 +115,7 @@ __attribute__((noinline)) void float_tile(const float* weights, Run run, Prefetc
   shared = next;
 }
 
-template <class Arithmetic>
+template <class Arithmetic, int kFetches = kStepFetches>
 void multiply_widened(const float* weights, Run run, int rows, Prefetcher next) {
   for_tiles<kTileRows>(rows, [&](int row, auto count) INLINED {
     // A tile of few rows takes the whole panel, to keep enough sums in flight.
@@ -123,7 +123,7 @@ void multiply_widened(const float* weights, Run run, int rows, Prefetcher next) 
     for (int column = 0; column < kPanel; column += kVectors * kLanes) {
       Run tile = run.from_row(row);
       tile.sums += column;
-      float_tile<Arithmetic, count(), kVectors>(weights + column, tile, next);
+      float_tile<Arithmetic, count(), kVectors, kFetches>(weights + column, tile, next);
     }
   });
 }
@@ -136,6 +136,29 @@ constexpr int kShortRunRows = 48;
 inline float* widened_scratch() {
   static thread_local Scratch scratch;
   return scratch.get<float>(kLongRun * 4 * kPanel);
+}
+
+// float32 weights need no widening, so all tiles read them where they lie.
+inline void multiply_in_place(const std::byte* weights, Run all, int rows) {
+  constexpr int kStepBytes = PlainDecoder<float>::kStepBytes;
+  const int longest = rows <= kShortRunRows ? 32 : kLongRun;  // 16 KB, and as much on its way
+  const int length = divide_up(all.steps, divide_up(all.steps, longest));
+  for (int step = 0; step < all.steps; step += length, weights += length * kStepBytes) {
+    const Run run{all.x + step * FloatInputs::kWords, all.stride,
+                  std::min(length, all.steps - step), step > 0, all.sums};
+    const size_t bytes = size_t(run.steps) * kStepBytes;
+    const auto with = [&](auto fetches) INLINED {
+      const Prefetcher next(weights + bytes, bytes,
+                            fetches() * run.steps * divide_up(rows, kTileRows));
+      multiply_widened<FloatInputs, fetches()>(reinterpret_cast<const float*>(weights), run, rows,
+                                               next);
+    };
+    if (rows > 3 * kTileRows) {  // four passes, which fetch all of a step's eight lines
+      with(std::integral_constant<int, kStepFetches>());
+    } else {
+      with(std::integral_constant<int, 2 * kStepFetches>());
+    }
+  }
 }
 
 // Several panels need at most kSideBySideRows rows, and a float format.
@@ -157,6 +180,9 @@ void float_product(DecoderOf decoder_of, int panels, Run all, int rows) {
     }
   }
   Decoder decoder = decoder_of(0);
+  if constexpr (std::is_same_v<Decoder, PlainDecoder<float>>) {
+    return multiply_in_place(decoder.at, all, rows);
+  }
   float* weights = widened_scratch();
   const int longest = rows <= kShortRunRows ? kShortRun : kLongRun;
   const int length = divide_up(all.steps, divide_up(all.steps, longest));

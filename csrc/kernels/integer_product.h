@@ -28,8 +28,8 @@ struct NibbleSums {
     UNROLL for (int v = 0; v < kCount; v += 2) {
       const U16 first = pinned(multiply_pairs(weights[v], x));
       const U16 second = pinned(multiply_pairs(weights[v + 1], x));
-      sums[v] = pinned(sums[v] + first);
-      sums[v + 1] = pinned(sums[v + 1] + second);
+      sums[v] = pinned(add_in_place(sums[v], first));
+      sums[v + 1] = pinned(add_in_place(sums[v + 1], second));
     }
   }
   static INLINE I32 finish(Sum sum) { return add_pairs(sum); }

@@ -3,11 +3,11 @@
 #pragma once
 
 #include "kernels/coded_product.h"
+#include "kernels/finish.h"
 #include "kernels/float_product.h"
 #include "kernels/panel_groups.h"
 #include "kernels/rotated_product.h"
 #include "matrix_unit.h"
-#include "simd/math.h"
 
 namespace selfright::SELFRIGHT_ISA {
 
@@ -43,7 +43,10 @@ struct Operand {
            (form != Form::runs || own.format == others.format);
   }
   // Rotated rows are stored a run at a time: see rotated_rows.h.
-  int runs() const { return form == Form::runs ? divide_up(matrix->layout.depth, kRun) : 1; }
+  int runs() const {
+    const Layout& layout = matrix->layout;
+    return form == Form::runs ? divide_up(layout.depth, run_inputs(layout.bits())) : 1;
+  }
   size_t staged_bytes() const { return runs() * staged_row_bytes() * x.rows; }
   size_t staged_row_bytes() const {
     if (form == Form::runs) return run_bytes(matrix->layout.bits());
@@ -172,32 +175,6 @@ inline void stage(ThreadPool& pool, std::vector<Operand>& operands) {
       room += operand.staged_bytes();
     }
   }
-}
-
-inline void finish_panel(const Product& product, int panel, int first_row, int rows,
-                         const float* sums, const float* up_sums) {
-  const int column = panel * kPanel;
-  const Product p = product;  // a local copy is not reloaded after each store
-  const auto finish = [&](int width, Activation activation) INLINED {
-    for (int r = 0; r < rows; ++r, sums += kPanel, up_sums += kPanel) {
-      for_lanes(width, [&](Lanes lanes) INLINED {
-        const auto biased = [&](const float* row, const float* bias) INLINED {
-          const F32 sum = load(row + lanes.index);
-          return bias ? sum + lanes.load(bias + column) : sum;
-        };
-        F32 value = activate(biased(sums, p.first.bias), activation);
-        if (p.up.matrix) value *= biased(up_sums, p.up.bias);
-        if (p.residual.data) value += lanes.load(p.residual.row(first_row + r) + column);
-        lanes.store(p.out.row(first_row + r) + column, value);
-      });
-    }
-  };
-  // The commonest cases get loops of their own, with the width and activation fixed.
-  const int width = std::min(kPanel, p.out.width - column);
-  if (width == kPanel && p.activation == Activation::none) return finish(kPanel, Activation::none);
-  if (width == kPanel && p.activation == Activation::silu) return finish(kPanel, Activation::silu);
-  if (width == kPanel && p.activation == Activation::gelu) return finish(kPanel, Activation::gelu);
-  finish(width, p.activation);
 }
 
 inline void add_update(const Update& update, int panel, int first_row, int rows, float* sums) {

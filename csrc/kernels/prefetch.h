@@ -28,6 +28,14 @@ constexpr int kReadOnceLocality = 0;
 constexpr int kReadOnceLocality = 3;
 #endif
 
+// Into the second-level cache. Some columns of many rows lie far apart, where the CPU would not
+// guess to fetch them. Inlined, or GCC finds that a call has no effect and drops it.
+template <bool kToWrite = false>
+INLINE void prefetch_floats(const float* from, int count) {
+  for (int i = 0; i < count; i += kCacheLine / sizeof(float))
+    __builtin_prefetch(from + i, kToWrite, 2);
+}
+
 // Covers `bytes` of weights in a known number of fetches.
 struct Prefetcher {
   Prefetcher(const std::byte* from, size_t bytes, size_t fetches)
@@ -59,17 +67,12 @@ INLINE void fetch_ahead(int turn, Position position_of) {
   }
 }
 
-// Where a task's results go. A panel's columns of many rows lie far apart, where the CPU would not
-// guess to fetch them.
+// Where a task's results go.
 struct Destination {
-  // Inlined, or GCC finds that a call has no effect and drops it.
   INLINE void prefetch(int panel, int first, int rows) const {
     for (const View& tensor : {residual, out}) {
       for (int r = first; tensor.data && r < first + rows; ++r) {
-        const float* columns = tensor.row(first_row + r) + panels[panel] * kPanel;
-        for (int i = 0; i < kPanel; i += kCacheLine / sizeof(float)) {
-          __builtin_prefetch(columns + i, 1, 2);
-        }
+        prefetch_floats<true>(tensor.row(first_row + r) + panels[panel] * kPanel, kPanel);
       }
     }
   }

@@ -10,14 +10,30 @@
 namespace selfright::SELFRIGHT_ISA {
 
 constexpr int kStepInputs = 8;
-constexpr int kRun = 256;  // inputs that are multiplied at a time
+
+// Whether many rows take some of their products by Winograd's identity: see winograd_tile.h.
+#ifdef SELFRIGHT_SPARE_ADDERS
+constexpr bool kWinograd = true;
+#else
+constexpr bool kWinograd = false;
+#endif
+
+// Inputs that are multiplied at a time. Two panels' unpacked weights must fit the first-level cache
+// beside the next ones.
+constexpr int kRun = 256;
+constexpr int run_inputs(int weight_bits) {
+  return kWinograd && weight_bits == 12 ? kRun / 2 : kRun;
+}
 
 // Three words keep their levels in the low 12 bits of each half. Their top nibbles carry the
 // fourth, mixed with what the shifts bring along, which spares the masks.
 struct Twelves {
   using Level = int16_t;  // of an activation
   static constexpr int kBits = 12, kZero = 2048, kLines = 3, kWords = 4;
-  static constexpr int kBlock = kRun;  // inputs that share an activation scale and an integer sum
+  static constexpr int kBlock =
+      run_inputs(kBits);  // inputs that share an activation scale and an integer sum
+  static constexpr int kTop = kWinograd ? 0x7FFF - 0xFFF : 0x7FFF;  // of an activation's levels
+  static constexpr int kLift = 0;  // added to the levels of each step's first word
 
   template <class Emit>
   static INLINE void decode(const std::byte* at, Emit emit) {
@@ -43,6 +59,7 @@ struct Twelves {
 struct Bytes {
   using Level = int8_t;
   static constexpr int kBits = 8, kZero = 128 - kByteShift, kLines = 2, kWords = 2;
+  static constexpr int kTop = 127, kLift = 0;
 #ifdef SELFRIGHT_PAIRED_BYTES
   static constexpr int kBlock = kRotation;  // finer scales make up for the bound on pairs
 #else
@@ -61,14 +78,20 @@ struct Nibbles {
   using Level = int8_t;
   static constexpr int kBits = 4, kZero = 8, kLines = 1, kWords = 2;
   static constexpr int kBlock = kRotation;
+  // An activation plus a level must fit a signed byte, and plus a lifted level an unsigned one.
+  static constexpr int kTop = kWinograd ? 112 : 127, kLift = kWinograd ? kTop : 0;
 
   template <class Emit>
   static INLINE void decode(const std::byte* at, Emit emit) {
     const U16 stored = load<U16>(at);
-    emit(0, U8(stored & 0x0F0F));
+    emit(0, U8((stored & 0x0F0F) | uint16_t(0x0101 * kLift)));
     emit(1, U8(stored >> 4 & 0x0F0F));
   }
 };
+
+// Bytes have no room for an activation to be added.
+template <class Weights>
+constexpr bool kByWinograd = kWinograd && Weights::kBits != 8;
 
 // Nibbles have float16 scales before each block; the others have float32 scales before the panel.
 template <class Weights>
@@ -111,8 +134,10 @@ inline void read_rotated_output(const Layout& layout, const std::byte* panel, in
         });
       }
       float values[kRotation];
-      for (int i = 0; i < kRotation; ++i)
-        values[i] = float(levels[i] - Weights::kZero) * scales[lane];
+      for (int i = 0; i < kRotation; ++i) {
+        const int zero = Weights::kZero + (i % kStepInputs < 4 ? Weights::kLift : 0);
+        values[i] = float(levels[i] - zero) * scales[lane];
+      }
       F32 block[kRotationVectors];
       std::memcpy(block, values, sizeof block);
       rotate_back(block);

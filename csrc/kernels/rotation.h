@@ -31,27 +31,32 @@ INLINE void mix_vectors(F32* x) {
   }
 }
 
-// A Hadamard transform across the lanes of one vector.
-template <int kDistance = 1>
-INLINE F32 mix_lanes(F32 x) {
-  x = fma(x, (lane_numbers() & kDistance) != 0 ? splat(-1) : splat(1), swap_lanes<kDistance>(x));
-  if constexpr (2 * kDistance < kLanes) return mix_lanes<2 * kDistance>(x);
-  return x;
+// A Hadamard transform across the lanes of each of kCount vectors.
+template <int kCount, int kDistance = 1>
+INLINE void mix_lanes(F32* x) {
+  const F32 signs = (lane_numbers() & kDistance) != 0 ? splat(-1) : splat(1);
+  UNROLL for (int v = 0; v < kCount; ++v) {
+    x[v] = pinned(fma(x[v], signs, swap_lanes<kDistance>(x[v])));
+  }
+  if constexpr (2 * kDistance < kLanes) mix_lanes<kCount, 2 * kDistance>(x);
 }
 
-// `x` is 64 consecutive inputs.
+INLINE void apply_signs(F32* x) {
+  UNROLL for (int v = 0; v < kRotationVectors; ++v) x[v] *= load(kRotationSigns.of + v * kLanes);
+}
+
+// `x` is kCount times 64 consecutive inputs.
+template <int kCount>
 INLINE void rotate(F32* x) {
-  UNROLL for (int v = 0; v < kRotationVectors; ++v) {
-    x[v] = mix_lanes(x[v] * load(kRotationSigns.of + v * kLanes));
-  }
-  mix_vectors<kRotationVectors>(x);
+  UNROLL for (int i = 0; i < kCount; ++i) apply_signs(x + i * kRotationVectors);
+  mix_lanes<kCount * kRotationVectors>(x);
+  UNROLL for (int i = 0; i < kCount; ++i) mix_vectors<kRotationVectors>(x + i * kRotationVectors);
 }
 
 INLINE void rotate_back(F32* x) {
   mix_vectors<kRotationVectors>(x);
-  UNROLL for (int v = 0; v < kRotationVectors; ++v) {
-    x[v] = mix_lanes(x[v]) * load(kRotationSigns.of + v * kLanes);
-  }
+  mix_lanes<kRotationVectors>(x);
+  apply_signs(x);
 }
 
 // `x` is 64 inputs, one a vector, with an output in each lane.

@@ -76,10 +76,10 @@ INLINE void with_constant(int count, Body body) {
 // leave the arithmetic units idle.
 template <int kMost, class Body>
 INLINE void for_tiles(int rows, Body body) {
-  for (int first = 0, tiles = divide_up(rows, kMost); tiles > 0; --tiles) {
-    const int count = divide_up(rows - first, tiles);
+  int count = kMost;
+  for (int first = 0, left = divide_up(rows, kMost); left > 0; --left, first += count) {
+    while ((count - 1) * left >= rows - first) --count;  // quicker than dividing
     with_constant<kMost>(count, [&](auto constant) INLINED { body(first, constant); });
-    first += count;
   }
 }
 

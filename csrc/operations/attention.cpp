@@ -187,14 +187,12 @@ class AttentionPass {
     float* queries = scratch.get<float>(size_t(block.rows) * width);
     // A token's heads lie together, and far from the next token's.
     const int floats = block_heads_ * width, outputs = block_heads_ * layer_.value_dim;
-    constexpr int kLine = kCacheLine / sizeof(float), kTokensAhead = 2;
+    for (int r = 0; r < block.rows; r += block_heads_) {
+      prefetch_floats(head_of(q_, width, block, r), floats);
+    }
     for (int r = 0; r < block.rows; r += block_heads_) {
       const float* from = head_of(q_, width, block, r);
-      const float* out = head_of(out_, layer_.value_dim, block, r);
-      for (int i = 0; r + kTokensAhead * block_heads_ < block.rows && i < floats; i += kLine) {
-        __builtin_prefetch(from + kTokensAhead * q_.stride + i);
-      }
-      for (int i = 0; i < outputs; i += kLine) __builtin_prefetch(out + i, 1, 2);
+      prefetch_floats<true>(head_of(out_, layer_.value_dim, block, r), outputs);
       for_lanes(floats, [&](Lanes lanes) INLINED {
         lanes.store(queries + size_t(r) * width, lanes.load(from) * scale);
       });
@@ -228,6 +226,11 @@ class AttentionPass {
   void attend_span(const Block& block, int index, const float* queries, float* partials) const {
     if (tasks_write_ && index == block.spans.end - 1) {
       write_row<Cached>(batch_, layer_, k_, v_, block.first_token, block.kv_head);
+      if (const Block* next = &block + 1; &block != &blocks_.back()) {
+        prefetch_head(layer_, k_, v_, next->first_token, next->kv_head);
+        prefetch_floats(head_of(q_, layer_.key_dim, *next, 0), block_heads_ * layer_.key_dim);
+        prefetch_for_write(batch_, layer_, next->first_token, next->kv_head);
+      }
     }
     const Tokens following = &block == &blocks_.back() ? Tokens{} : tokens_of((&block)[1]);
     const auto span = spec_.selected.data

@@ -2,7 +2,7 @@
 //
 // A lane is a query. Keys and values are then read where they lie, one number at a time, and the
 // softmax never looks across lanes. Each query takes the keys in runs that are fixed by position.
-#include "kernels/tiles.h"
+#include "kernels/prefetch.h"
 #include "operation.h"
 #include "simd/math.h"
 
@@ -176,7 +176,7 @@ class QueryTile {
     for (int t = 0; t < keys; t += kSweepVectors, scores += kSweepVectors * kQueries) {
       F32 weights[kSweepVectors];
       UNROLL for (int i = 0; i < kSweepVectors; ++i) weights[i] = load(scores + i * kQueries) - peak;
-      exp_each(weights);
+      exp_of_negatives(weights);
       UNROLL for (int i = 0; i < kSweepVectors; ++i) {
         total += weights[i];
         store(scores + i * kQueries, weights[i]);
@@ -215,13 +215,8 @@ class QueryTile {
   int end_key_;
 };
 
-// A head's columns of many rows lie far apart, where the CPU would not guess to fetch them.
-inline void prefetch_rows(View x, int first, int end) {
-  for (int row = first; row < std::min(end, x.rows); ++row) {
-    for (int i = 0; i < x.width; i += kCacheLine / sizeof(float)) {
-      __builtin_prefetch(x.row(row) + i, 0, 2);
-    }
-  }
+INLINE void prefetch_rows(View x, int first, int end) {
+  for (int row = first; row < std::min(end, x.rows); ++row) prefetch_floats(x.row(row), x.width);
 }
 
 // For the queries of one task, which start at `first`.
@@ -230,6 +225,7 @@ inline void attend(const Head& head, int first, float scale) {
   const size_t floats = QueryTile::floats(head.q.width);
   float* room = scratch.get<float>(kTaskTiles * floats);
   const int count = std::min(kTaskTiles, divide_up(head.q.rows - first, kQueries));
+  for (const View& x : {head.q, head.out}) prefetch_rows(x, first, first + count * kQueries);
   QueryTile tiles[kTaskTiles];
   int first_key = head.k.rows, end_key = 0;
   for (int i = 0; i < count; ++i) {

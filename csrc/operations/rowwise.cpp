@@ -15,9 +15,8 @@ void normalize_runs(Step& step, View x, int size, std::span<const float> weight,
       const float* from = x.row(row) + first;
       float* to = out.row(row) + first;
       const float* gains = weight.data() + first % int(weight.size());
-      F32 sum = {};
-      if (bias) for_lanes(size, [&](Lanes lanes) INLINED { sum += lanes.load(from); });
-      const float mean = sum_of_lanes(sum) / float(size);
+      const auto add = [&](Lanes lanes, F32 sum) INLINED { return sum + lanes.load(from); };
+      const float mean = bias ? sum_over_row(size, add) / float(size) : 0;
       const float scale = 1 / std::sqrt(sum_of_squares(from, size, mean) / float(size) + eps);
       for_lanes(size, [&](Lanes lanes) INLINED {
         const F32 value = (lanes.load(from) - mean) * scale * lanes.load(gains);

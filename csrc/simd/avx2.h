@@ -55,6 +55,10 @@ INLINE I32 dot_pairs(I32 sum, U8 weights, I32 x) {
 INLINE U16 multiply_pairs(U8 weights, I32 x) {
   return U16(_mm256_maddubs_epi16(__m256i(weights), __m256i(x)));
 }
+INLINE U16 add_in_place(U16 sum, U16 pairs) {
+  __asm__ volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(pairs));
+  return sum;
+}
 INLINE I32 add_pairs(U16 pairs) {
   return I32(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
 }

@@ -46,6 +46,7 @@ INLINE I32 dot_bytes(I32 sum, U8 weights, I32 x) {
 INLINE U16 multiply_pairs(U8 weights, I32 x) {
   return U16(_mm512_maddubs_epi16(__m512i(weights), __m512i(x)));
 }
+INLINE U16 add_in_place(U16 sum, U16 pairs) { return sum + pairs; }
 INLINE I32 add_pairs(U16 pairs) {
   return I32(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(1)));
 }
@@ -55,6 +56,7 @@ INLINE I32 dot_bytes(I32 sum, U8 weights, I32 x) {
 #endif
 
 #ifdef SELFRIGHT_BFLOAT16_DOTS
+#define SELFRIGHT_SPARE_ADDERS  // only AMD's CPUs choose this build unasked
 INLINE F32 dot_bfloat16(F32 sum, U32 a, U32 b) {
   return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
 }

@@ -39,32 +39,53 @@ inline bool all_finite(const float* values, int size) {
   return !any(I32(magnitudes) >= I32(splat(kInfinity)));
 }
 
-inline float sum_of_squares(const float* x, int size, float mean = 0) {
-  F32 squares = {};
-  for_lanes(size, [&](Lanes lanes) INLINED {
-    const F32 centred = lanes.present() ? lanes.load(x) - mean : F32{};
-    squares = fma(centred, centred, squares);
-  });
-  return sum_of_lanes(squares);
+// For a row of any size. add(lanes, sum) returns the sum with those lanes' terms.
+template <class Add>
+INLINE float sum_over_row(int size, Add add) {
+  F32 sums[kSweepVectors] = {};
+  const int whole = size / kSweep * kSweep;
+  for (int i = 0; i < whole; i += kSweep) {
+    UNROLL for (int v = 0; v < kSweepVectors; ++v) sums[v] = add({i + v * kLanes, kLanes}, sums[v]);
+  }
+  F32 sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  for_lanes(size - whole,
+            [&](Lanes lanes) INLINED { sum = add({whole + lanes.index, lanes.count}, sum); });
+  return sum_of_lanes(sum);
 }
 
-// Within 2 ulp. Exactly 0 below -87, capped above 88, and NaN for NaN. The vectors take each stage
-// together, since one alone is a chain too long for the CPU to overlap with the next.
+inline float sum_of_squares(const float* x, int size, float mean = 0) {
+  return sum_over_row(size, [&](Lanes lanes, F32 squares) INLINED {
+    const F32 centred = lanes.present() ? lanes.load(x) - mean : F32{};
+    return fma(centred, centred, squares);
+  });
+}
+
+// The terms run from the highest power down. Here and below, the vectors take each stage together,
+// since one alone is a chain too long for the CPU to overlap with the next.
+template <int kCount, int kTerms>
+INLINE void polynomial_each(F32 (&x)[kCount], const float (&terms)[kTerms]) {
+  F32 series[kCount];
+  UNROLL for (F32& sum : series) sum = splat(terms[0]);
+  UNROLL for (int i = 1; i < kTerms; ++i) {
+    UNROLL for (int v = 0; v < kCount; ++v) series[v] =
+        pinned(fma(series[v], x[v], splat(terms[i])));
+  }
+  UNROLL for (int v = 0; v < kCount; ++v) x[v] = series[v];
+}
+
+// Within 2 ulp. Exactly 0 below -87, capped above 88, and NaN for NaN.
 template <int kCount>
 INLINE void exp_each(F32 (&x)[kCount]) {
-  F32 r[kCount], power[kCount], series[kCount];
+  F32 power[kCount];
   UNROLL for (int v = 0; v < kCount; ++v) {
     const F32 bounded = min(splat(88), max(splat(-87), x[v]));
     const F32 shifted = fma(bounded, splat(1.44269504f), splat(kRounder));
     const F32 n = shifted - kRounder;
-    r[v] = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
     power[v] = F32((U32(shifted) + 127) << 23 & ~U32(x[v] < -87.0f));
-    series[v] = splat(1.0f / 5040);
+    x[v] = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
   }
-  UNROLL for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    UNROLL for (int v = 0; v < kCount; ++v) series[v] = pinned(fma(series[v], r[v], splat(term)));
-  }
-  UNROLL for (int v = 0; v < kCount; ++v) x[v] = series[v] * power[v];
+  polynomial_each(x, {1.0f / 5040, 1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1});
+  UNROLL for (int v = 0; v < kCount; ++v) x[v] *= power[v];
 }
 
 INLINE F32 exp(F32 x) {
@@ -74,55 +95,78 @@ INLINE F32 exp(F32 x) {
 }
 
 // 2^x for |x| <= 0.5, within 2e-7 of itself, and exactly 1 at 0.
-INLINE F32 exp2_of_fraction(F32 x) {
-  F32 power = splat(1.32647423e-3f);
-  UNROLL for (const float term : {9.67151798e-3f, 0.0555073376f, 0.24022242f, 0.693146978f, 1.0f}) {
-    power = fma(power, x, splat(term));
-  }
-  return power;
+template <int kCount>
+INLINE void exp2_of_fractions(F32 (&x)[kCount]) {
+  polynomial_each(x, {1.32647423e-3f, 9.67151798e-3f, 0.0555073376f, 0.24022242f, 0.693146978f, 1});
 }
 
-// A softmax's weight, for x <= 0, in two thirds of exp's time. Its error is under 3e-7, but grows
+// A softmax's weights, for x <= 0, in two thirds of exp's time. Its error is under 3e-7, but grows
 // against a tiny result. Exactly 0 below -88, and NaN for NaN.
-INLINE F32 exp_of_negative(F32 x) {
+template <int kCount>
+INLINE void exp_of_negatives(F32 (&x)[kCount]) {
   constexpr float kBiased = kRounder + 127;
-  const F32 exponent = max(splat(-127), x * 1.44269504f), shifted = exponent + kBiased;
-  return exp2_of_fraction(exponent - (shifted - kBiased)) * F32(U32(shifted) << 23);
+  F32 shifted[kCount];
+  UNROLL for (int v = 0; v < kCount; ++v) {
+    const F32 exponent = max(splat(-127), x[v] * 1.44269504f);
+    shifted[v] = exponent + kBiased;
+    x[v] = exponent - (shifted[v] - kBiased);
+  }
+  exp2_of_fractions(x);
+  UNROLL for (int v = 0; v < kCount; ++v) x[v] *= F32(U32(shifted[v]) << 23);
+}
+
+template <int kCount>
+INLINE void sigmoid_each(F32 (&x)[kCount]) {
+  UNROLL for (F32& value : x) value = -value;
+  exp_each(x);
+  UNROLL for (F32& value : x) value = 1.0f / (1.0f + value);
 }
 
 INLINE F32 sigmoid(F32 x) { return 1.0f / (1.0f + exp(-x)); }
 
 // x times the standard normal distribution function, within 2e-7 * max(1, |x|). The function's
 // tail is 2 to the power of a polynomial, so nothing is divided. Both polynomials are minimax fits.
-INLINE F32 gelu(F32 x) {
-  const F32 size = min(splat(6.5f), abs(x));
-  F32 exponent = splat(6.46730548e-6f);
-  UNROLL for (const float term : {-3.61835409e-5f, -4.79467314e-4f, 7.47754963e-3f, -0.0527529385f,
-                                  -0.45913626f, -1.15111166f, -1.0f}) {
-    exponent = fma(exponent, size, splat(term));
+template <int kCount>
+INLINE void gelu_each(F32 (&x)[kCount]) {
+  F32 size[kCount], tail[kCount], shifted[kCount];
+  UNROLL for (int v = 0; v < kCount; ++v) tail[v] = size[v] = min(splat(6.5f), abs(x[v]));
+  polynomial_each(tail, {6.46730548e-6f, -3.61835409e-5f, -4.79467314e-4f, 7.47754963e-3f,
+                         -0.0527529385f, -0.45913626f, -1.15111166f, -1});
+  UNROLL for (int v = 0; v < kCount; ++v) {
+    shifted[v] = tail[v] + kRounder;
+    tail[v] -= shifted[v] - kRounder;
   }
-  const F32 shifted = exponent + kRounder, fraction = exponent - (shifted - kRounder);
-  const F32 power = exp2_of_fraction(fraction);
-  return fma(-size, F32(U32(power) + (U32(shifted) << 23)), max(F32{}, x));
+  exp2_of_fractions(tail);
+  UNROLL for (int v = 0; v < kCount; ++v) {
+    x[v] = fma(-size[v], F32(U32(tail[v]) + (U32(shifted[v]) << 23)), max(F32{}, x[v]));
+  }
+}
+
+template <int kCount>
+INLINE void activate_each(F32 (&x)[kCount], Activation activation) {
+  if (activation == Activation::gelu) return gelu_each(x);
+  if (activation == Activation::sigmoid) return sigmoid_each(x);
+  if (activation == Activation::silu || activation == Activation::gelu_tanh) {
+    F32 gates[kCount];
+    UNROLL for (int v = 0; v < kCount; ++v) {
+      gates[v] = activation == Activation::silu
+                     ? x[v]
+                     : 1.595769122f * fma(0.044715f * x[v], x[v] * x[v], x[v]);
+    }
+    sigmoid_each(gates);
+    UNROLL for (int v = 0; v < kCount; ++v) x[v] *= gates[v];
+  } else if (activation == Activation::relu || activation == Activation::relu2) {
+    UNROLL for (F32& value : x) {
+      value = max(F32{}, value);
+      if (activation == Activation::relu2) value *= value;
+    }
+  }
 }
 
 INLINE F32 activate(F32 x, Activation activation) {
-  switch (activation) {
-    case Activation::silu:
-      return x * sigmoid(x);
-    case Activation::gelu:
-      return gelu(x);
-    case Activation::gelu_tanh:
-      return x * sigmoid(1.595769122f * fma(0.044715f * x, x * x, x));
-    case Activation::relu:
-      return max(F32{}, x);
-    case Activation::relu2:
-      return max(F32{}, x) * max(F32{}, x);
-    case Activation::sigmoid:
-      return sigmoid(x);
-    default:
-      return x;
-  }
+  F32 one[] = {x};
+  activate_each(one, activation);
+  return one[0];
 }
 
 }  // namespace selfright::SELFRIGHT_ISA

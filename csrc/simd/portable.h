@@ -58,6 +58,7 @@ INLINE U16 multiply_pairs(U8 weights, I32 x) {
   return (U16(weights) & 0xFF) * U16(I16(U16(x) << 8) >> 8) +
          (U16(weights) >> 8) * U16(I16(x) >> 8);
 }
+INLINE U16 add_in_place(U16 sum, U16 pairs) { return sum + pairs; }
 INLINE I32 add_pairs(U16 pairs) { return (I32(U32(pairs) << 16) >> 16) + (I32(pairs) >> 16); }
 INLINE I32 dot_bytes(I32 sum, U8 weights, I32 x) {
   return sum + add_pairs(multiply_pairs(weights, x));

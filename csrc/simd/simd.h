@@ -17,6 +17,9 @@ namespace selfright::SELFRIGHT_ISA {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+// As many vectors as the registers let take a long calculation's stages together.
+constexpr int kStagedVectors = kVectorBytes == 64 ? 8 : 4;
+
 // Stops the compiler from regrouping a chain of sums, which would spill the tile's registers.
 template <class V>
 INLINE V pinned(V sum) {

@@ -11,12 +11,13 @@
 //   any                      whether a comparison held in some lane
 //   look_up, zip_low, zip_high, unzip_low    byte shuffles within each 16 bytes
 //   dot_bytes                sum + four products of an unsigned and a signed byte, in each lane
-// If it multiplies bytes only in pairs, it defines SELFRIGHT_PAIRED_BYTES with multiply_pairs and
-// add_pairs. If it has a bfloat16 dot product, it defines SELFRIGHT_BFLOAT16_DOTS with
-// dot_bfloat16 and store_bfloat16. If its dot_bytes takes signed weights, kByteShift is the 128 to
-// take off them. If its look_up serves only packed bfloat16, it defines SELFRIGHT_NO_SHUFFLES.
-// If it adds two products of signed 16-bit halves to a lane faster than it does two FMAs, it
-// defines SELFRIGHT_PAIR_DOTS with dot_pairs, whose sum may wrap.
+// If it multiplies bytes only in pairs, it defines SELFRIGHT_PAIRED_BYTES with multiply_pairs,
+// add_in_place and add_pairs. If it has a bfloat16 dot product, it defines SELFRIGHT_BFLOAT16_DOTS
+// with dot_bfloat16 and store_bfloat16. If its dot_bytes takes signed weights, kByteShift is the
+// 128 to take off them. If its look_up serves only packed bfloat16, it defines
+// SELFRIGHT_NO_SHUFFLES. If it adds two products of signed 16-bit halves to a lane faster than it
+// does two FMAs, it defines SELFRIGHT_PAIR_DOTS with dot_pairs, whose sum may wrap. If it has more
+// pipes for integer additions than for products, it defines SELFRIGHT_SPARE_ADDERS.
 #pragma once
 
 #include <cstddef>

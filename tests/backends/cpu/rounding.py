@@ -12,14 +12,14 @@ def to_bfloat16(x):
     return np.ldexp(np.rint(mantissa * 256) / 256, exponent)
 
 
-def to_bytes(x, block, paired=True):
-    """Each block's scale puts every value within 127, and if `paired` every even-odd pair's sum."""
+def to_bytes(x, block, paired=True, top=127):
+    """A block's scale puts every value within `top`, and if `paired` every even-odd pair's sum."""
     rows, width = x.shape
     blocks = np.pad(x, [(0, 0), (0, -width % block)]).reshape(rows, -1, block)
     pairs = (blocks[..., ::2] + blocks[..., 1::2]) * paired
     bound = np.abs(np.concatenate([blocks, pairs], -1)).max(-1, keepdims=True)
-    levels = np.rint(blocks * (np.float32(127) / np.where(bound > 0, bound, np.float32(1))))
-    return (levels.astype(np.float64) * (bound / np.float32(127))).reshape(rows, -1)[:, :width]
+    levels = np.rint(blocks * (np.float32(top) / np.where(bound > 0, bound, np.float32(1))))
+    return (levels.astype(np.float64) * (bound / np.float32(top))).reshape(rows, -1)[:, :width]
 
 
 def rotate(x):

@@ -37,7 +37,8 @@ def check_product(isa, quantization, weights, x):
     order = weights.input_order() if weights.input_order else slice(None)
     paired = quantization == "int8" and isa in ("portable", "avx2", "avx512")
     block = 256 if quantization == "int8" and not paired else rounding.ROTATION
-    rounded = rounding.to_bytes(rounding.rotate(x[:, order]), block, paired)
+    top = 112 if (quantization, isa) == ("int4", "avx512bf16") else 127  # room for Winograd's sums
+    rounded = rounding.to_bytes(rounding.rotate(x[:, order]), block, paired, top)
     expected = rounded @ rounding.rotate(kept[:, order]).T
     assert_close(product(isa, weights, x, quantization=quantization, exact=False), expected)
 

@@ -67,12 +67,16 @@ def test_products_are_closer_than_with_bfloat16_activations(isa, shape):
 
 
 def test_the_largest_integers_overflow_no_sum(isa):
-    """Once they are rotated, every weight is at its extreme, and so is the activations' total."""
+    """Once they are rotated, every weight is at its extreme, and so is the activations' total.
+
+    Or one activation is, and Winograd's identity, which more than eight rows take, adds them up.
+    """
     unrotate = rounding.rotate(np.eye(64, dtype=np.float32)).T
-    signs = np.concatenate([np.ones((1, 64)), np.sign(normal(2, 64)), np.eye(64)[:1]])
+    signs = np.concatenate([np.ones((1, 64)), np.sign(normal(2, 64)), np.eye(64)[:4]])
     rows = np.tile(np.concatenate([signs, -signs]) @ unrotate, 9).astype(np.float32)
-    actual = product(isa, matrix_of(FLOAT16, rows.astype(np.float16)), rows, exact=False)
-    assert errors(actual, rows @ rows.T).max() < 1e-3
+    weights = matrix_of(FLOAT16, rows.astype(np.float16))
+    for x in (rows[:4], rows, np.repeat(rows, 3, axis=0)):
+        assert errors(product(isa, weights, x, exact=False), x @ rows.T).max() < 1e-3
 
 
 def test_row_counts_and_threads_change_no_bit(isa):

@@ -25,12 +25,9 @@ _CHUNK_WEIGHTS = 1 << 18  # read at a time: few enough to be still in cache when
 _MOST_LOADERS = 8
 _LEAST_WRITE_SECONDS, _MOST_WRITE_SECONDS = 5.0, 45.0  # a worker that is silent for 60 s is hung
 
-# Where products of 16-bit integers beat those of floats. bfloat16 dot products are as fast again.
-_PAIR_ISAS = ("avx2", "avxvnni", "avx512vnni")
-TWELVE_BIT_ISAS = {
-    Dense("bfloat16"): _PAIR_ISAS,
-    Dense("float16"): (*_PAIR_ISAS, "avx512bf16", "amx"),
-}
+# Where products of 16-bit integers beat those of floats. AMX multiplies bfloat16 faster still.
+_PAIR_ISAS = ("avx2", "avxvnni", "avx512vnni", "avx512bf16")
+TWELVE_BIT_ISAS = {Dense("bfloat16"): _PAIR_ISAS, Dense("float16"): (*_PAIR_ISAS, "amx")}
 _ROTATION = 64  # inputs are padded to a multiple of this
 _MOST_PADDING = 1 / 3  # with more, 12 bits would take more room than 16
 
