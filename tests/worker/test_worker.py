@@ -139,6 +139,19 @@ def test_it_serves_aborts_rests_and_ends_with_its_socket():
         assert w.process.wait(10) == 0
 
 
+def test_a_message_that_comes_in_parts_stops_no_stream():
+    with worker() as w:
+        w.receive()
+        large = frame(Submit([sequence(2, [5], 1)] * 10_000))  # many times the socket's buffer
+        assert len(large) > 1 << 20
+        w.socket.setblocking(True)
+        w.socket.sendall(frame(Submit([sequence(1, [5], 3)])) + large[:-1])
+        w.socket.setblocking(False)
+        assert [update.id for _ in range(3) for update in w.receive().updates] == [1, 1, 1]
+        w.socket.sendall(large[-1:])
+        assert [(u.id, u.finish) for u in w.receive().updates] == [(2, "length")]
+
+
 @pytest.mark.parametrize(
     ("target", "phase"), [("startup.load", "loading weights"), ("runner.Runner.run", "warming up")]
 )

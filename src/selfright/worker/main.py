@@ -6,26 +6,18 @@ is watching that socket, and while the front end is still working out what to se
 
 from __future__ import annotations
 
-import contextlib
 import faulthandler
 import gc
 import logging
-import os
 import signal
-import socket
 import sys
-import threading
 import time
 from importlib.util import find_spec
-from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, NoReturn
 
-from selfright.protocol.framing import FramedSocket
 from selfright.protocol.messages import (
     Abort,
-    Failed,
     Fault,
-    FromWorker,
     LeaderAddress,
     Loading,
     Ready,
@@ -38,6 +30,7 @@ from selfright.protocol.messages import (
 )
 from selfright.protocol.progress import ProgressPage
 from selfright.system.installation import pin_modules
+from selfright.worker.link import Link, exit_now
 
 if TYPE_CHECKING:
     from selfright.worker.loop import StepLoop
@@ -50,51 +43,6 @@ _VOCABULARY_SECONDS = 60.0  # before the first grammar
 _GRAMMAR_POLL_SECONDS = 0.002
 _REPORT_SECONDS = 0.1
 IDLE_SECONDS = 2.0  # after which scratch memory is given back
-
-
-def _exit(status: int) -> NoReturn:
-    """At once, from any thread: there is nothing to save, and a step may be under way."""
-    os._exit(status)
-
-
-class Link:
-    """The socket. A thread reads it, so that its end is noticed whatever the worker is doing."""
-
-    def __init__(self, fd: int) -> None:
-        self._connection = FramedSocket[ToWorker](socket.socket(fileno=fd), ToWorker, blocking=True)
-        self._inbox: SimpleQueue[ToWorker | Exception] = SimpleQueue()
-        threading.Thread(target=self._read, name="link", daemon=True).start()
-
-    def send(self, message: FromWorker) -> None:
-        self._connection.send(message)
-
-    def fail(self, fault: Fault) -> NoReturn:
-        self.send(Failed(fault))
-        _exit(1)
-
-    def receive(self, timeout: float | None) -> list[ToWorker]:
-        """All that has arrived. Waits up to `timeout` for the first."""
-        received: list[ToWorker | Exception] = []
-        if timeout != 0:
-            with contextlib.suppress(Empty):
-                received.append(self._inbox.get(timeout=timeout))
-        while not self._inbox.empty():
-            received.append(self._inbox.get())
-        messages = []
-        for message in received:
-            if isinstance(message, Exception):
-                raise message
-            messages.append(message)
-        return messages
-
-    def _read(self) -> None:
-        while self._connection.open:
-            try:
-                for message in self._connection.read():
-                    self._inbox.put(message)
-            except Exception as error:
-                self._inbox.put(error)
-        _exit(0)
 
 
 def _start(
@@ -111,7 +59,7 @@ def _start(
 
         native.module.note_signal_senders(progress.fd)
     progress.enter("waiting for its options", _IMPORT_SECONDS)
-    start, *early = link.receive(None)
+    start, *early = link.receive()
     if not isinstance(start, Start):
         raise TypeError(f"The first message to a worker must be Start, not {type(start).__name__}.")
     progress.enter("choosing its CPUs and device", _IMPORT_SECONDS)
@@ -192,7 +140,7 @@ def _serve(
                 loop.runner.adapters.note_weights(message.digest)
             elif isinstance(message, Stop):
                 loop.close()
-                _exit(0)
+                exit_now(0)
         loop.collect_grammars()
         if loop.runnable or aborted:
             enter("running a step")
@@ -206,7 +154,7 @@ def _serve(
             enter("idle")
             if not (messages := link.receive(IDLE_SECONDS)):
                 _release_scratch(loop)
-                messages = link.receive(None)
+                messages = link.receive()
 
 
 def _release_scratch(loop: StepLoop) -> None:
