@@ -81,8 +81,9 @@ class OfflineRunner:
         if mm_processor_kwargs:
             shared = {"mm_processor_kwargs": mm_processor_kwargs}
             prompts = [{**shared, **p} if isinstance(p, Mapping) else p for p in prompts]
+        pooler = self._engine.pooler
         entries = zip(
-            prompts,
+            pooler.ahead(prompts, params) if pooler else prompts,
             one_each("the parameters", params, len(prompts)),
             one_each("lora_request", lora_request, len(prompts)),
             one_each("priority", 0 if priority is None else priority, len(prompts)),

@@ -62,6 +62,8 @@ class Cache:
         Without state, it may end one token short of its last page. Computing that token again
         writes into a shared page, but only the bits that are already there.
         """
+        if not self.shares_prefixes:
+            return Match([[] for _ in self.tables.windows], 0, 0, NO_STATE, 0, False)
         states, size = self._states, self.page_size
         reach = self._pages_within(limit)
         count, seen = self.tables.longest_prefix(

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
     from selfright.frontend.metrics import Metrics
     from selfright.frontend.processes.interface import Launcher
-    from selfright.frontend.requests.pooling_request import PoolingPreparer
+    from selfright.frontend.requests.pooling_request import CheckedPooling, PoolingPreparer
     from selfright.frontend.requests.preparation import CheckedParams, Preparer
     from selfright.frontend.requests.request import Request, Series
     from selfright.frontend.supervision.replica import Restart
@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from selfright.pooling_params import PoolingParams
     from selfright.text.tokenization.tokenizer import Tokenizer
 
-    Params = SamplingParams | PoolingParams | CheckedParams
+    Params = SamplingParams | PoolingParams | CheckedParams | CheckedPooling
 
 logger = log.get_logger(__name__)
 

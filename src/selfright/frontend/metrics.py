@@ -14,6 +14,8 @@ import prometheus_client as prometheus
 from selfright.system import streams
 
 if TYPE_CHECKING:
+    from prometheus_client.samples import Sample
+
     from selfright.frontend.requests.request import Choice, Request
     from selfright.protocol.config import EngineConfig
     from selfright.protocol.messages import Settled, Stats
@@ -62,13 +64,22 @@ class Histogram(Metric):
     buckets: dict[str, int]  # cumulative, by upper bound
 
 
-class _RepeatingHistogram(prometheus.Histogram):
-    def observe(self, amount: float, exemplar: object = None) -> None:
-        self.observe_repeatedly(amount, 1)  # the library tries each bucket in turn
+class _OneWriterHistogram(prometheus.Histogram):
+    """The library's takes two locks for each value, and tries each bucket in turn."""
 
-    def observe_repeatedly(self, amount: float, times: int) -> None:
-        self._sum.inc(amount * times)
-        self._buckets[bisect_left(self._upper_bounds, amount)].inc(times)
+    def _metric_init(self) -> None:
+        super()._metric_init()
+        self._counts, self._total = [0] * len(self._upper_bounds), 0.0
+
+    def observe(self, amount: float, exemplar: object = None, times: int = 1) -> None:
+        self._total += amount * times
+        self._counts[bisect_left(self._upper_bounds, amount)] += times
+
+    def _child_samples(self) -> Iterable[Sample]:
+        for bucket, count in zip(self._buckets, self._counts, strict=True):
+            bucket.set(float(count))
+        self._sum.set(self._total)
+        return super()._child_samples()
 
 
 class Metrics:
@@ -264,7 +275,7 @@ class Metrics:
             return
         self._generation_tokens.inc(self._new_tokens)
         for gap, times in Tally(self._new_gaps).items():
-            self._inter_token.observe_repeatedly(gap, times)
+            self._inter_token.observe(gap, times=times)
         self._new_tokens, self._new_gaps = 0, []
 
     def count_finish(self, request: Request, choice: Choice, now: float) -> None:
@@ -320,8 +331,8 @@ class Metrics:
         meaning: str,
         buckets: Sequence[float] = _REQUEST_SECONDS,
         unit: str = "seconds",
-    ) -> _RepeatingHistogram:
-        family = _RepeatingHistogram(
+    ) -> _OneWriterHistogram:
+        family = _OneWriterHistogram(
             f"vllm:{name}_{unit}", meaning, self._labels, buckets=buckets, registry=self.registry
         )
         return family.labels(**self._labels)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+from selfright.frontend.requests.bulk_tokenizing import TokenizedText, tokenized_ahead
 from selfright.models.pooling.sentence_inputs import InputFormat, TemplateUse
 from selfright.protocol.errors import RequestError
 from selfright.text.tokenization.classes import lower_case
 from selfright.text.tokenization.tokenizer import Tokenizer
+from selfright.text.tokenization.truncation import cut_and_join
 
 # What clients call the two sides of a search.
 _ROLES = {
@@ -89,9 +92,14 @@ class InputEncoder:
             return Tokens(ids, [])
         special = add_special_tokens and self._format.add_special_tokens
         first, *second = texts
+        skipped = self._prompt_length(purpose.prompt, special)
+        if isinstance(first, TokenizedText) and first.prefix == purpose.prompt and not second:
+            backend = self._tokenizer.backend_tokenizer
+            side = side or self._tokenizer.truncation_side
+            ids = cut_and_join(backend, [first.encoding], most, special, side).token_ids
+            return Tokens(ids, [], skipped)
         if purpose.prompt:
             first = purpose.prompt + first
-        skipped = self._prompt_length(purpose.prompt, special)
         if second:
             spared = self._format.spared
             pair = self._tokenizer.encode_pair(
@@ -101,6 +109,12 @@ class InputEncoder:
         return Tokens(
             self._tokenizer.encode_within(first, most, special, "prompt", side), [], skipped
         )
+
+    def ahead(self, prompts: Sequence[Any], purpose: Purpose) -> Iterator[Any]:
+        """The same prompts, which `encode` will find quicker to take."""
+        if self._format.template:
+            return iter(prompts)
+        return tokenized_ahead(self._tokenizer.backend_tokenizer, prompts, purpose.prompt)
 
     @cached_property
     def boundary(self) -> tuple[int, int] | None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from selfright.frontend.requests.late_chunking import (
     LateChunking,
@@ -93,6 +93,12 @@ class PoolingRequest(Request):
         )
 
 
+class CheckedPooling(NamedTuple):
+    """Parameters that any number of prompts may share, with no further check."""
+
+    params: PoolingParams
+
+
 class PoolingPreparer:
     def __init__(self, config: EngineConfig, ready: Ready, tokenizer: Tokenizer | None) -> None:
         from selfright.models.pooling.spec import pooling_spec
@@ -123,7 +129,9 @@ class PoolingPreparer:
         self._context = ready.settled.max_model_len
         self._vocab_size = ready.vocab_size
 
-    def check(self, params: object, output_kind: object = None) -> PoolingParams:
+    def check(self, params: object, output_kind: object = None) -> CheckedPooling:
+        if isinstance(params, CheckedPooling):
+            return params
         tasks = " and ".join(self.spec.tasks)
         if isinstance(params, SamplingParams):
             raise RequestError(f"This model cannot generate text. Its tasks are {tasks}.", "model")
@@ -148,14 +156,25 @@ class PoolingPreparer:
                 f"or -1 for that; got {params.truncate_prompt_tokens}.",
                 "truncate_prompt_tokens",
             )
-        return params
+        return CheckedPooling(params)
+
+    def ahead(self, prompts: Sequence[Any], params: object) -> Iterable[Any]:
+        """The same prompts, of which a long list is tokenized on several threads."""
+        if self.encoder is None or len(prompts) < 2:
+            return prompts
+        try:
+            purpose = self._purpose(self.check(params).params, None)
+        except RequestError:  # it is raised again for each prompt
+            return prompts
+        return self.encoder.ahead(prompts, purpose)
 
     def prepare(
-        self, prompt: PromptType, params: PoolingParams, add_special_tokens: bool, **common: Any
+        self, prompt: PromptType, checked: CheckedPooling, add_special_tokens: bool, **common: Any
     ) -> PoolingRequest:
         """Beside the usual keys, a prompt may have `scored_as`, its role in a search, and
         `rendered`, which says that it already holds the model's prompt and template.
         """
+        params = checked.params
         given: Any = dict(prompt) if isinstance(prompt, Mapping) else prompt
         own = {}
         if isinstance(given, dict):

@@ -13,7 +13,7 @@ from selfright.text.tokenization.files import (
     Settings,
 )
 from selfright.text.tokenization.spelling import Spelling
-from selfright.text.tokenization.truncation import Encoded, encode_cut
+from selfright.text.tokenization.truncation import Encoded, cut_and_join
 
 if TYPE_CHECKING:
     import tokenizers
@@ -233,9 +233,9 @@ class TokenizerCore:
         if len(texts) == 1 and isinstance(texts[0], QuotingText):
             ids = self._encode_quoting(texts[0], add_special_tokens, max_length, side)
             return Encoded(ids, [0] * len(ids))
-        return encode_cut(
-            self.backend_tokenizer, texts, max_length, add_special_tokens, side, spared
-        )
+        backend = self.backend_tokenizer
+        parts = backend.encode_batch_fast(texts, add_special_tokens=False)
+        return cut_and_join(backend, parts, max_length, add_special_tokens, side, spared)
 
     def _encode(self, texts: list[str], add_special_tokens: bool, param: str) -> list[list[int]]:
         for text in texts:

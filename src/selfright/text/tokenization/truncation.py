@@ -1,4 +1,4 @@
-"""Encodes a text, or a pair of texts, within a length. The special tokens around them survive.
+"""Cuts the tokens of a text, or of a pair, to a length. The special tokens around them survive.
 
 The tokenizers library can do this too, but only through a setting that every thread would share.
 """
@@ -17,16 +17,15 @@ class Encoded(NamedTuple):
     token_types: list[int]  # 1 for a pair's second text, where the model tells them apart
 
 
-def encode_cut(
+def cut_and_join(
     backend: tokenizers.Tokenizer,
-    texts: Sequence[str],
+    parts: Sequence[tokenizers.Encoding],
     max_length: int | None,
     add_special_tokens: bool,
     side: str,
     spared: int | None = None,
 ) -> Encoded:
     """`side` is the end of each text that is cut. `spared` is a pair's text to keep whole."""
-    parts = backend.encode_batch_fast(list(texts), add_special_tokens=False)
     if max_length is not None:
         added = backend.num_special_tokens_to_add(len(parts) == 2) if add_special_tokens else 0
         lengths = _shares([len(part) for part in parts], max(max_length - added, 0), spared)
