@@ -16,6 +16,8 @@ from selfright.protocol.config import EngineConfig
 from tests.support.wide import WIDE
 
 BACKEND = os.environ.get("SELFRIGHT_BACKEND", "cpu")
+EXACT = 0.001  # the largest error, in float32 throughout
+ROUNDED = 0.15  # the mean error, where activations or the cache are rounded
 _PAGE = 16
 
 

@@ -11,6 +11,8 @@ from selfright.models.registry import build_model
 from selfright.protocol.config import EngineConfig
 from selfright.weights.checkpoint import Checkpoint
 from tests.models.support import (
+    EXACT,
+    ROUNDED,
     build,
     logprobs,
     of_next_tokens,
@@ -29,8 +31,6 @@ from tests.support.checkpoints import (
 )
 
 MIXTRAL, GPT_OSS = "mistralai--Mixtral-8x7B-v0.1", "openai--gpt-oss-20b"
-EXACT = 0.001  # the largest error, in float32 throughout
-ROUNDED = 0.15  # the mean error, where activations or the cache are rounded
 
 
 @pytest.mark.parametrize("prefill", [None, 3], ids=["prefill", "decode"])

@@ -12,11 +12,9 @@ from selfright.ops import record
 from selfright.ops.matrices import Vector
 from selfright.protocol.errors import CheckpointError, ConfigError
 from selfright.weights.checkpoint import Checkpoint
-from tests.models.support import build, logprobs
+from tests.models.support import EXACT, build, logprobs
 from tests.support.checkpoints import edited_copy, random_checkpoint, reference
 from tests.support.wide import wide_only
-
-EXACT = 0.001
 
 
 def errors(recipe, model=None):

@@ -14,12 +14,11 @@ from selfright.protocol.config import EngineConfig
 from selfright.protocol.errors import CheckpointError, ConfigError
 from selfright.weights.checkpoint import Checkpoint
 from selfright.weights.hub.resolution import resolve
-from tests.models.support import build
+from tests.models.support import EXACT, build
 from tests.support.checkpoints import edited_copy, random_checkpoint
 from tests.support.wide import wide_only
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-EXACT = 0.001
 PROMPTS = [np.random.default_rng(n).integers(7, 512, n).tolist() for n in (1, 7, 62, 30)]
 
 

@@ -12,6 +12,7 @@ from selfright.protocol.errors import RequestError
 from selfright.protocol.image_geometry import AreaGeometry, VideoGeometry
 from selfright.text.tokenization.tokenizer import Tokenizer
 from tests.models.support import (
+    EXACT,
     build,
     logprobs,
     of_next_tokens,
@@ -25,7 +26,6 @@ from tests.support.pictures import picture
 from tests.support.step_loop import Client, sequence, start_loop
 from tests.support.wide import wide_only
 
-EXACT = 0.001
 IN_INT8 = 0.3  # the mean error. Narrow random weights suffer far more than real ones
 PICTURES = [picture(30, 70), picture(200, 115)]
 VIDEO_TOKEN = 6

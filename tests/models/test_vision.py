@@ -8,7 +8,14 @@ import pytest
 
 from selfright import LLM, SamplingParams
 from selfright.weights.hub.resolution import resolve
-from tests.models.support import of_next_tokens, reported, transformers_logprobs, transformers_model
+from tests.models.support import (
+    EXACT,
+    ROUNDED,
+    of_next_tokens,
+    reported,
+    transformers_logprobs,
+    transformers_model,
+)
 from tests.support.checkpoint_recipes import IMAGE_TOKEN
 from tests.support.checkpoints import edited_copy, random_checkpoint
 from tests.support.pictures import data_url, encoded, picture
@@ -19,7 +26,6 @@ from tests.support.wide import WIDE
 # One is enlarged, and one reduced to more patches a side than the tower has learned places for.
 PICTURES = [picture(30, 70), picture(400, 230)]
 PARAMS = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True, prompt_logprobs=0, logprobs=0)
-EXACT, ROUNDED = 0.001, 0.15  # as in test_families.py
 
 
 def expected_logprobs(folder, tokens, pictures):

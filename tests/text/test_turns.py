@@ -46,7 +46,7 @@ def tools(strict=False):
     ]
 
 
-# Harmony and Muse put a header before an answer, and test_families.py has them.
+# Harmony and Muse put a header before an answer, and test_families.py has them with it.
 ALL = sorted({kind.name for kind in TOOL_FORMATS.values()} - {"openai", "muse"})
 FORMATS = [
     *(name for name in ALL if name not in LIKE_ANOTHER),
@@ -54,9 +54,11 @@ FORMATS = [
     "mistral [ARGS]",
     "hermes <tool_call>",
 ]
+# Without its headers, Muse is refused wherever a plain answer has to be told from a call.
+without_muse = pytest.mark.parametrize("chat", FORMATS, indirect=True)
 
 
-@pytest.fixture(params=FORMATS)
+@pytest.fixture(params=[*FORMATS, "muse"])
 def chat(request, with_template):
     name, _, hint = request.param.partition(" ")
     return ChatFormat(
@@ -91,7 +93,6 @@ def random_reply(turn, vocabulary, seed):
     pytest.fail("the reply never ended")
 
 
-@pytest.mark.parametrize("chat", [*FORMATS, "muse"], indirect=True)
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "book"}}])
 def test_a_random_model_makes_only_valid_calls(chat, vocabulary, choice):
     turn = chat.prepare(ASK, tools=tools(), tool_choice=choice)
@@ -113,6 +114,7 @@ def written(turn, *calls):
     return text.replace('"12"'.join(bare_string(turn)), '"12"'.join(bare_string(turn, "parameter")))
 
 
+@without_muse
 def test_strict_tools_leave_the_model_its_choice(chat, admits):
     assert chat.prepare(ASK, tools=tools()).structured_outputs is None
     turn = chat.prepare(ASK, tools=tools(strict=True))
@@ -129,6 +131,7 @@ def test_muse_without_its_headers_is_refused_and_not_forced_to_call(chat):
         chat.prepare(ASK, tools=tools(strict=True))
 
 
+@without_muse
 def test_a_loose_tool_beside_a_strict_one_is_held_only_to_names_and_types(chat, admits):
     properties = {
         "note": {"type": ["string", "null"]},
@@ -213,11 +216,13 @@ def test_the_most_tools_that_a_request_may_bring(with_template, admits):
         ),
     ],
 )
+@without_muse
 def test_refusals(chat, options, message):
     with pytest.raises(RequestError, match=message):
         chat.prepare(ASK, **options)
 
 
+@without_muse
 def test_tool_choice_narrows_what_is_parsed(chat):
     assert chat.prepare(ASK, tools=tools(), tool_choice="none").expected.tool_format is None
     only_ping = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools()[1:]}}
@@ -294,6 +299,7 @@ def test_a_continued_message_carries_on_where_it_was(with_template, prefill, sta
     assert turn.expected.thinking is state
 
 
+@without_muse
 def test_a_tool_that_is_not_allowed_cannot_be_called(chat, admits):
     allowed = {"type": "allowed_tools", "mode": "auto", "tools": tools()[1:]}
     turn = chat.prepare(ASK, tools=tools(), tool_choice=allowed)
@@ -302,6 +308,7 @@ def test_a_tool_that_is_not_allowed_cannot_be_called(chat, admits):
     assert not admits(source, write([GOOD]))
 
 
+@without_muse
 def test_a_loose_tool_beside_a_strict_one_keeps_its_arguments(chat, admits):
     pair = {"properties": {"to": {"enum": ["a"]}, "at": {"type": "integer"}}, "required": ["to"]}
     referred = {"$ref": "#/$defs/Pair", "$defs": {"Pair": pair}}
