@@ -40,10 +40,15 @@ inline void finish_panel(const Product& product, int panel, int first_row, int r
     }
   };
   // The commonest activations get loops of their own.
-  if (p.activation == Activation::none) finish_whole_rows(Activation::none);
-  if (p.activation == Activation::silu) finish_whole_rows(Activation::silu);
-  if (p.activation == Activation::gelu) finish_whole_rows(Activation::gelu);
-  finish_whole_rows(p.activation);
+  if (p.activation == Activation::none) {
+    finish_whole_rows(Activation::none);
+  } else if (p.activation == Activation::silu) {
+    finish_whole_rows(Activation::silu);
+  } else if (p.activation == Activation::gelu) {
+    finish_whole_rows(Activation::gelu);
+  } else {
+    finish_whole_rows(p.activation);
+  }
   for (; row < rows; ++row) {
     for_lanes(width, [&](Lanes lanes) INLINED {
       finish(std::integral_constant<int, 1>(), p.activation,

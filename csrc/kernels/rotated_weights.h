@@ -18,9 +18,8 @@ constexpr bool kWinograd = true;
 constexpr bool kWinograd = false;
 #endif
 
-// Inputs that are multiplied at a time. Two panels' unpacked weights must fit the first-level cache
-// beside the next ones.
-constexpr int kRun = 256;
+constexpr int kRun = 256;  // the most inputs that are multiplied at a time
+// Winograd's tile unpacks two panels, which must fit the first-level cache beside the next run.
 constexpr int run_inputs(int weight_bits) {
   return kWinograd && weight_bits == 12 ? kRun / 2 : kRun;
 }
@@ -30,9 +29,10 @@ constexpr int run_inputs(int weight_bits) {
 struct Twelves {
   using Level = int16_t;  // of an activation
   static constexpr int kBits = 12, kZero = 2048, kLines = 3, kWords = 4;
-  static constexpr int kBlock =
-      run_inputs(kBits);  // inputs that share an activation scale and an integer sum
-  static constexpr int kTop = kWinograd ? 0x7FFF - 0xFFF : 0x7FFF;  // of an activation's levels
+  // Inputs that share an activation scale and an integer sum.
+  static constexpr int kBlock = run_inputs(kBits);
+  // An activation's highest level. Winograd's tile adds a weight to it, in 16 bits.
+  static constexpr int kTop = kWinograd ? 0x7FFF - 0xFFF : 0x7FFF;
   static constexpr int kLift = 0;  // added to the levels of each step's first word
 
   template <class Emit>

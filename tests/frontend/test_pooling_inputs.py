@@ -51,3 +51,9 @@ def test_a_bad_text_among_those_tokenized_ahead_fails_alone(encoder):
     with pytest.raises(RequestError, match="lone surrogate"):
         encoder.encode([ahead.pop(40)], Purpose(), 12, True)
     assert len({tuple(encoder.encode([text], Purpose(), 12, True).ids) for text in ahead}) == 1
+
+
+def test_a_thread_that_outlives_the_main_one_still_gets_its_texts(encoder, monkeypatch):
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    texts = [str(n) for n in range(200)]
+    assert list(encoder.ahead(texts, Purpose())) == texts

@@ -47,6 +47,14 @@ def noted(release=module.release_scratch, memory=psutil.Process().memory_info):
         pathlib.Path({path!r}).touch()
 module.release_scratch = noted
 """
+SECOND_STEP_NEVER_ENDS = """
+run = runner.Runner.run
+def stuck(self, chunks):
+    if chunks[0].sequence.id == 1 and chunks[0].sequence.output_length:
+        time.sleep(600)
+    return run(self, chunks)
+runner.Runner.run = stuck
+"""
 ALWAYS_KEEP_WEIGHTS = """
 from selfright.backends.cpu.disk_cache import DiskCache
 keep = DiskCache.keep
@@ -139,17 +147,15 @@ def test_it_serves_aborts_rests_and_ends_with_its_socket():
         assert w.process.wait(10) == 0
 
 
-def test_a_message_that_comes_in_parts_stops_no_stream():
-    with worker() as w:
+def test_a_message_larger_than_the_socket_holds_is_read_during_a_step():
+    with worker(SECOND_STEP_NEVER_ENDS) as w:
         w.receive()
-        large = frame(Submit([sequence(2, [5], 1)] * 10_000))  # many times the socket's buffer
-        assert len(large) > 1 << 20
-        w.socket.setblocking(True)
-        w.socket.sendall(frame(Submit([sequence(1, [5], 3)])) + large[:-1])
-        w.socket.setblocking(False)
-        assert [update.id for _ in range(3) for update in w.receive().updates] == [1, 1, 1]
-        w.socket.sendall(large[-1:])
-        assert [(u.id, u.finish) for u in w.receive().updates] == [(2, "length")]
+        w.socket.settimeout(30)
+        large = frame(Abort(list(range(100, 1_000_000))))
+        w.socket.sendall(large + frame(Submit([sequence(1, [5], 3)])))  # to an idle worker
+        assert [update.id for update in w.receive().updates] == [1]
+        w.socket.sendall(large)
+        assert (w.progress.phase, w.process.poll()) == ("running a step", None)
 
 
 @pytest.mark.parametrize(

@@ -42,11 +42,6 @@ class FramedSocket(Generic[_Message]):
     def has_unsent(self) -> bool:
         return bool(self._unsent)
 
-    @property
-    def is_amid(self) -> bool:
-        """Only a part of the next message has arrived."""
-        return bool(self._undecoded)
-
     def watch(self, poller: select.poll) -> None:
         """Registers the events at which `receive` has something to do."""
         poller.register(self.socket, select.POLLIN | select.POLLOUT * self.has_unsent)

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import os
 import select
+import selectors
 import socket
 import threading
 import time
+from collections import deque
 from typing import NoReturn
 
 from selfright.protocol.framing import FramedSocket
 from selfright.protocol.messages import Failed, Fault, FromWorker, ToWorker
-
-# A message can be far larger than the socket's buffer. Between two steps, the worker waits this
-# long for each further part of one, and reads for at most that long.
-_PART_SECONDS = 0.01
-_READING_SECONDS = 0.1
 
 
 def exit_now(status: int) -> NoReturn:
@@ -25,47 +21,63 @@ def exit_now(status: int) -> NoReturn:
 
 
 class Link:
-    """The caller does the reading, since each thread that a request wakes adds to its latency.
+    """While the worker is busy, a thread reads the socket, and so notices its end at any time.
 
-    A thread waits only for the socket's end, which is then noticed whatever the worker is doing.
+    An idle worker reads for itself: each thread that a request wakes adds to its latency.
     """
 
     def __init__(self, fd: int) -> None:
         self._connection = FramedSocket[ToWorker](socket.socket(fileno=fd), ToWorker)
-        threading.Thread(target=self._exit_at_hangup, name="link", daemon=True).start()
+        self._inbox: deque[ToWorker | Exception] = deque()
+        self._reading = threading.Lock()
+        self._thread_waits_on = selectors.DefaultSelector()  # it can change while the thread waits
+        self._thread_waits_on.register(fd, selectors.EVENT_READ)
+        threading.Thread(target=self._read_in_background, name="link", daemon=True).start()
 
     def send(self, message: FromWorker) -> None:
         self._connection.send(message)
         while self._connection.has_unsent:
-            self._wait_for(select.POLLOUT, math.inf)
+            self._wait_for(select.POLLOUT, None)
             self._connection.flush()
 
     def fail(self, fault: Fault) -> NoReturn:
         self.send(Failed(fault))
         exit_now(1)
 
-    def receive(self, timeout: float = math.inf) -> list[ToWorker]:
+    def receive(self, timeout: float | None) -> list[ToWorker]:
         """All that has arrived. Waits up to `timeout` for the first."""
-        connection, messages = self._connection, list[ToWorker]()
-        deadline = time.monotonic() + timeout
-        stop_reading = deadline + _READING_SECONDS
-        while True:
-            wait = 0.0 if messages else max(deadline - time.monotonic(), 0)
-            if not self._wait_for(select.POLLIN, max(wait, _PART_SECONDS * connection.is_amid)):
-                return messages
-            if (arrived := connection.read()) and not messages:
-                stop_reading = time.monotonic() + _READING_SECONDS
-            messages += arrived
-            if not connection.open:
-                exit_now(0)
-            if time.monotonic() > stop_reading:
-                return messages
+        if timeout != 0 and not self._inbox:
+            self._read_until_one_arrives(None if timeout is None else time.monotonic() + timeout)
+        messages = []
+        while self._inbox:
+            if isinstance(message := self._inbox.popleft(), Exception):
+                raise message
+            messages.append(message)
+        return messages
 
-    def _wait_for(self, event: int, seconds: float) -> bool:
+    def _read_until_one_arrives(self, deadline: float | None) -> None:
+        key = self._thread_waits_on.unregister(self._connection.socket.fileno())
+        with self._reading:
+            while not self._inbox and self._wait_for(select.POLLIN, deadline):
+                self._read()
+        self._thread_waits_on.register(key.fd, key.events)
+
+    def _read_in_background(self) -> None:
+        while True:
+            self._thread_waits_on.select()
+            with self._reading:
+                self._read()
+
+    def _read(self) -> None:
+        try:
+            self._inbox.extend(self._connection.read())
+        except Exception as error:
+            self._inbox.append(error)
+        if not self._connection.open:
+            exit_now(0)
+
+    def _wait_for(self, event: int, deadline: float | None) -> bool:
         poller = select.poll()
         poller.register(self._connection.socket, event)
-        return bool(poller.poll(None if seconds == math.inf else 1000 * seconds))
-
-    def _exit_at_hangup(self) -> None:
-        self._wait_for(select.POLLHUP, math.inf)
-        exit_now(0)
+        milliseconds = None if deadline is None else 1000 * max(deadline - time.monotonic(), 0)
+        return bool(poller.poll(milliseconds))

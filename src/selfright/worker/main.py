@@ -59,7 +59,7 @@ def _start(
 
         native.module.note_signal_senders(progress.fd)
     progress.enter("waiting for its options", _IMPORT_SECONDS)
-    start, *early = link.receive()
+    start, *early = link.receive(None)
     if not isinstance(start, Start):
         raise TypeError(f"The first message to a worker must be Start, not {type(start).__name__}.")
     progress.enter("choosing its CPUs and device", _IMPORT_SECONDS)
@@ -154,7 +154,7 @@ def _serve(
             enter("idle")
             if not (messages := link.receive(IDLE_SECONDS)):
                 _release_scratch(loop)
-                messages = link.receive()
+                messages = link.receive(None)
 
 
 def _release_scratch(loop: StepLoop) -> None:

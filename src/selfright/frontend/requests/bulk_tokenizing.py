@@ -32,10 +32,14 @@ def tokenized_ahead(
         yield from prompts
         return
     with ThreadPoolExecutor(threads, "tokenize") as pool:
-        tasks: deque[Future[list[Any]]] = deque()
+        tasks: deque[Future[Sequence[Any]]] = deque()
         for first in range(0, len(prompts), _TEXTS_A_TASK):
-            part = list(prompts[first : first + _TEXTS_A_TASK])
-            tasks.append(pool.submit(_tokenize, backend, part, prefix))
+            part = prompts[first : first + _TEXTS_A_TASK]
+            try:
+                tasks.append(pool.submit(_tokenize, backend, list(part), prefix))
+            except RuntimeError:  # no thread can be had, as once the main one has returned
+                tasks.append(Future())
+                tasks[-1].set_result(part)
             if len(tasks) > 2 * threads:
                 yield from tasks.popleft().result()
         for task in tasks:
