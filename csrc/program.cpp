@@ -164,7 +164,7 @@ void Program::run(Batch& batch) {
     arena_ = std::make_unique<Region>(arena_floats_ * sizeof(float), /*scratch=*/true);
   }
   check_batch(batch);
-  // In a virtual machine whose host hands memory over late, this can be a seventh of a prefill.
+  // In a virtual machine whose host hands memory over late, this can be a seventh of the work.
   if (const std::vector<std::byte*>& fresh = batch.fresh_memory; !fresh.empty()) {
     device_->pool.run(fresh.size(), [&](size_t i) { Region::make_huge(fresh[i]); });
   }

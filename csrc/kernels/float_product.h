@@ -39,10 +39,6 @@ constexpr int kStreamedRows =
 
 // Prefetches in each step of a pass over the whole panel. There are at least two passes.
 constexpr int kStepFetches = 2;
-// The first fetches more where two such passes would leave lines out, as with float32.
-template <class Decoder>
-constexpr int kFirstFetches =
-    std::max(kStepFetches, Decoder::kStepBytes / int(kCacheLine) - kStepFetches);
 
 // With kKeep, it also writes the weights to `widened`, for more rows.
 template <class Arithmetic, bool kKeep, class Decoder, int kRows>
@@ -75,7 +71,7 @@ __attribute__((noinline)) void stream_and_widen(Decoder& shared, Run run, float*
   Decoder decoder = shared;  // a local copy stays in registers across the stores
   Tile<kRows, kPanelVectors> sums(run.sums, kPanel, run.resume);
   for (int step = 0; step < run.steps; ++step, run.x += Arithmetic::kWords) {
-    next.fetch<kFirstFetches<Decoder>>();
+    next.fetch<kStepFetches>();
     stream_step<Arithmetic, true>(decoder, run, sums, widened);
     widened += Arithmetic::kWords * kPanel;
   }
@@ -186,8 +182,7 @@ void float_product(DecoderOf decoder_of, int panels, Run all, int rows) {
   float* weights = widened_scratch();
   const int longest = rows <= kShortRunRows ? kShortRun : kLongRun;
   const int length = divide_up(all.steps, divide_up(all.steps, longest));
-  const size_t fetches =
-      kFirstFetches<Decoder> + kStepFetches * size_t(divide_up(rows - kStreamed, kTileRows));
+  const size_t fetches = kStepFetches * (1 + size_t(divide_up(rows - kStreamed, kTileRows)));
   for (int step = 0; step < all.steps; step += length) {
     const Run run{all.x + step * Arithmetic::kWords, all.stride, std::min(length, all.steps - step),
                   step > 0, all.sums};
@@ -195,7 +190,7 @@ void float_product(DecoderOf decoder_of, int panels, Run all, int rows) {
     Prefetcher next(decoder.at + bytes, bytes + bytes / 16, fetches * run.steps);
     if constexpr (kStreamed > 0) {
       stream_and_widen<Arithmetic, kStreamed>(decoder, run, weights, next);
-      next.at += next.stride * kFirstFetches<Decoder> * run.steps;
+      next.at += next.stride * kStepFetches * run.steps;
     } else {
       widen(decoder, run.steps, weights);
     }

@@ -122,8 +122,6 @@ INLINE void sigmoid_each(F32 (&x)[kCount]) {
   UNROLL for (F32& value : x) value = 1.0f / (1.0f + value);
 }
 
-INLINE F32 sigmoid(F32 x) { return 1.0f / (1.0f + exp(-x)); }
-
 // x times the standard normal distribution function, within 2e-7 * max(1, |x|). The function's
 // tail is 2 to the power of a polynomial, so nothing is divided. Both polynomials are minimax fits.
 template <int kCount>
@@ -168,5 +166,7 @@ INLINE F32 activate(F32 x, Activation activation) {
   activate_each(one, activation);
   return one[0];
 }
+
+INLINE F32 sigmoid(F32 x) { return activate(x, Activation::sigmoid); }
 
 }  // namespace selfright::SELFRIGHT_ISA
