@@ -75,7 +75,7 @@ def test_the_largest_integers_overflow_no_sum(isa):
     signs = np.concatenate([np.ones((1, 64)), np.sign(normal(2, 64)), np.eye(64)[:4]])
     rows = np.tile(np.concatenate([signs, -signs]) @ unrotate, 9).astype(np.float32)
     weights = matrix_of(FLOAT16, rows.astype(np.float16))
-    for x in (rows[:4], rows, np.repeat(rows, 3, axis=0)):
+    for x in (*np.split(rows, 2), rows, np.repeat(rows, 3, axis=0)):
         assert errors(product(isa, weights, x, exact=False), x @ rows.T).max() < 1e-3
 
 
